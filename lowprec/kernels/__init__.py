@@ -1,0 +1,1 @@
+"""The hot loops. ``ops`` is the way in; nothing here is public."""

@@ -1,0 +1,88 @@
+"""Reading and writing fp32, bf16 and fp16 memory as float32 vectors."""
+
+from typing import Any
+
+from numba import float32, uint16, uint32
+
+from lowprec.kernels.cpu.launch import BF16, FP32, Floats, inlined
+from lowprec.kernels.cpu.noise import noise_lanes
+from lowprec.kernels.cpu.simd import convert, from_half, load, prefetch, store, to_half, view, where
+
+NEAREST = 0  # in place of the address of noise
+
+_INFINITY = 0x7F800000
+_FP16_NORMAL = (127 - 14) << 23  # the float32 pattern of the least normal fp16 value
+
+
+@inlined
+def read(array: Floats, at: int, count: int) -> Any:
+    """Return up to 16 elements from position ``at``."""
+    address, kind = array
+    if kind == FP32:
+        return load(address + 4 * at, float32, count)
+    bits = load(address + 2 * at, uint16, count)
+    if kind == BF16:
+        return view(convert(bits, uint32) << 16, float32)
+    return from_half(bits)
+
+
+@inlined
+def write(array: Floats, at: int, count: int, x: Any, noise: int, lane: int) -> None:
+    """Store up to 16 elements, rounding with the draws from number ``lane`` at address ``noise``."""
+    address, kind = array
+    if kind == FP32:
+        store(address + 4 * at, x, count)
+        return
+    if noise == NEAREST:
+        bits = _nearest_bf16(x) if kind == BF16 else to_half(x)
+    else:
+        draws = noise_lanes(noise + 2 * lane)
+        bits = _round_bf16(x, draws) if kind == BF16 else _round_fp16(x, draws)
+    store(address + 2 * at, bits, count)
+
+
+@inlined
+def fetch(array: Floats, at: int, count: int) -> None:
+    """Start loading ``count`` elements from position ``at``."""
+    size = 4 if array[1] == FP32 else 2
+    first = array[0] + size * at
+    for line in range(0, size * count, 64):
+        prefetch(first + line)
+    if count & (count - 1):  # other lengths divide a cache line, or are a whole number of them
+        prefetch(first + size * count - 1)
+
+
+@inlined
+def _round_bf16(x: Any, draws: Any) -> Any:
+    #   s eeeeeeee mmmmmmm | mmmmmmmmmmmmmmmm
+    # +                    | 16 random bits
+    bits = view(x, uint32)
+    magnitude = bits & 0x7FFFFFFF
+    return _finish(bits, (magnitude + draws) >> 16, 0x7F7F)
+
+
+@inlined
+def _round_fp16(x: Any, draws: Any) -> Any:
+    bits = view(x, uint32)
+    magnitude = bits & 0x7FFFFFFF
+    normal = (magnitude - (_FP16_NORMAL - (1 << 23)) + (draws >> 3)) >> 13
+    # Subnormals are evenly spaced, 2**-24 apart: count in units of 2**-16 of that spacing.
+    tiny = magnitude < _FP16_NORMAL
+    halves = convert(view(where(tiny, magnitude, 0), float32) * 2.0**41, uint32)
+    subnormal = (((halves + 1) >> 1) + draws) >> 16
+    return _finish(bits, where(tiny, subnormal, normal), 0x7BFF)
+
+
+@inlined
+def _finish(bits: Any, code: Any, largest: int) -> Any:
+    magnitude = bits & 0x7FFFFFFF
+    code = where(magnitude < _INFINITY, where(code < largest, code, largest), largest + 1)
+    code = where(magnitude > _INFINITY, 0x7FFF, code)
+    return convert(code | ((bits >> 16) & 0x8000), uint16)
+
+
+@inlined
+def _nearest_bf16(x: Any) -> Any:
+    bits = view(x, uint32)
+    code = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return convert(where((bits & 0x7FFFFFFF) > _INFINITY, 0x7FFF, code), uint16)

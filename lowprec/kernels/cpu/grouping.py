@@ -1,0 +1,158 @@
+"""Sorting a gradient's entries by row, so that each row is summed once, in a fixed order."""
+
+from typing import NamedTuple
+
+import torch
+from numba import float32, int32
+from torch import Tensor
+
+from lowprec.kernels import reference
+from lowprec.kernels.cpu.floats import NEAREST, fetch, read, write
+from lowprec.kernels.cpu.launch import FORMATS, Constant, Floats, Ints, Kernel, Reals, Width, inlined
+from lowprec.kernels.cpu.simd import LANES, address_of, fill, stack
+
+_MAX_DIGIT = 11  # bits sorted in a pass: more buckets than this overflow the L1 cache
+_ENTRIES_AHEAD = 8
+
+
+class Groups(NamedTuple):
+    """Entries by row: ``rows[i]`` has those from ``starts[i]`` to ``starts[i + 1]``."""
+
+    size: int
+    rows: Tensor
+    starts: Tensor
+    sources: Tensor
+    scales: Tensor | None
+
+
+def sum_rows(
+    rows: Tensor, values: Tensor, sources: Tensor | None, scales: Tensor | None, num_rows: int
+) -> tuple[Tensor, Tensor]:
+    """See ``reference.sum_rows``."""
+    if values.dtype not in FORMATS:
+        return reference.sum_rows(rows, values, sources, scales, num_rows)
+    groups, width = group(rows, sources, scales, num_rows, len(values)), values.shape[1]
+    out = values.new_empty((groups.size, width), dtype=torch.float32)
+    entries = (groups.starts, groups.sources, groups.scales, scales is not None)
+    _sum_rows(groups.size, out, values.contiguous(), width, *entries, cost=width)
+    return groups.rows[: groups.size].clone(), out
+
+
+def group(
+    rows: Tensor, sources: Tensor | None, scales: Tensor | None, num_rows: int, num_values: int
+) -> Groups:
+    """Sort entries by row, keeping their order within a row and dropping those with no row."""
+    count = rows.numel()
+    row_bits, entry_bits = max(num_rows - 1, 1).bit_length(), max(count, num_values).bit_length()
+    if count >= 2**31 or row_bits + entry_bits > 63:
+        raise ValueError(f"{count:,} ids in one step are too many for a table of {num_rows:,} rows")
+    passes = -(-row_bits // min(max(count.bit_length(), 4), _MAX_DIGIT))
+    distinct, starts, ordered, result = rows.new_empty((4, count + 2)).unbind()
+    scales = None if scales is None else scales.float()
+    ordered_scales = None if scales is None else scales.new_empty(count)
+    entries = [None if x is None else x.contiguous().view(count) for x in (rows, sources, scales)]
+    sizes = (count, num_rows, num_values, entry_bits, passes, -(-row_bits // passes))
+    _sort(1, distinct, starts, ordered, ordered_scales, result, *entries, *sizes)
+    size = int(result[0])
+    if size < 0:
+        raise IndexError(f"entry {-1 - size} of a gradient is out of range for a table of {num_rows:,} rows")
+    return Groups(size, distinct, starts, ordered, ordered_scales)
+
+
+@inlined
+def sum_group(
+    out: Floats,
+    at: int,
+    values: Floats,
+    width: int,
+    span: tuple[int, int, int],
+    sources: Ints,
+    scales: Reals,
+    scaled: int,
+) -> None:
+    """Write the sum of the entries from ``span[0]`` to ``span[1]``, of ``span[2]`` in all."""
+    start, stop, end = span
+    for entry in range(start, stop):
+        fetch(values, sources[min(entry + _ENTRIES_AHEAD, end - 1)] * width, width)
+        source, scale = sources[entry] * width, scales[entry] if scaled else float32(1)
+        for column in range(0, width, LANES):
+            left = width - column
+            so_far = read(out, at + column, left) if entry > start else fill(-0.0, float32)
+            write(out, at + column, left, so_far + scale * read(values, source + column, left), NEAREST, 0)
+
+
+@Kernel
+def _sum_rows(
+    first: int,
+    last: int,
+    out: Floats,
+    values: Floats,
+    width: Width,
+    starts: Ints,
+    sources: Ints,
+    scales: Reals,
+    scaled: Constant,
+) -> None:
+    for i in range(first, last):
+        span = starts[i], starts[i + 1], starts[last]
+        sum_group(out, i * width, values, width, span, sources, scales, scaled)
+
+
+@Kernel
+def _sort(
+    _first: int,
+    _last: int,
+    distinct: Ints,
+    starts: Ints,
+    ordered: Ints,
+    ordered_scales: Reals,
+    result: Ints,
+    rows: Ints,
+    sources: Ints,
+    scales: Reals,
+    count: int,
+    num_rows: int,
+    num_values: int,
+    entry_bits: int,
+    passes: int,
+    digit: int,
+) -> None:
+    """A radix sort of ``row << entry_bits | entry``. The result is a size, or -1 - a bad entry."""
+    has_sources, has_scales = address_of(sources) != 0, address_of(scales) != 0
+    # The two buffers swap on each pass, and the last pass must fill `ordered`.
+    keys, spare = (distinct, ordered) if passes & 1 else (ordered, distinct)
+    kept = 0
+    for i in range(count):
+        source = sources[i] if has_sources else i
+        if rows[i] >= num_rows or not 0 <= source < num_values:
+            result[0] = -1 - i
+            return
+        keys[kept] = rows[i] << entry_bits | (i if has_scales else source)
+        kept += rows[i] >= 0
+
+    places, mask = stack(int32, 1 << _MAX_DIGIT), (1 << digit) - 1
+    for shift in range(entry_bits, entry_bits + passes * digit, digit):
+        for bucket in range(mask + 1):
+            places[bucket] = 0
+        for i in range(kept):
+            places[keys[i] >> shift & mask] += 1
+        place = 0
+        for bucket in range(mask + 1):
+            place, places[bucket] = place + places[bucket], place
+        for i in range(kept):
+            key = keys[i]
+            bucket = key >> shift & mask
+            place = places[bucket]
+            spare[place], places[bucket] = key, place + 1
+        keys, spare = spare, keys
+
+    size, previous = 0, -1
+    for i in range(kept):
+        row, entry = ordered[i] >> entry_bits, ordered[i] & ((1 << entry_bits) - 1)
+        distinct[size], starts[size] = row, i
+        size += row != previous
+        previous = row
+        if has_scales:
+            ordered_scales[i] = scales[entry]
+        ordered[i] = sources[entry] if has_scales and has_sources else entry
+    starts[size], result[0] = kept, size

@@ -1,0 +1,92 @@
+"""The stochastic cast, and the in-place ops of stock optimizers fused with it."""
+
+from numba import float32, uint16
+from torch import Tensor
+
+from lowprec.kernels import reference
+from lowprec.kernels.cpu.floats import fetch, read, write
+from lowprec.kernels.cpu.launch import FORMATS, Constant, Floats, Kernel, Key
+from lowprec.kernels.cpu.noise import PER_CALL, draw_run
+from lowprec.kernels.cpu.simd import LANES, address_of, stack
+from lowprec.kernels.memory import chunks
+from lowprec.kernels.rules import Pointwise
+from lowprec.kernels.streams import key_and_step
+
+TILE = 256  # elements between draws of noise: few enough that memory stays busy meanwhile
+AHEAD = 1024  # how far, in elements, prefetching leads
+
+
+def round_(out: Tensor, x: Tensor, stream: Tensor, start: int) -> None:
+    """See ``reference.round_``."""
+    if out.dtype not in FORMATS or x.dtype not in FORMATS:
+        reference.round_(out, x, stream, start)
+    elif out.is_contiguous() and x.is_contiguous() and not x.is_neg():
+        _cast(-(-x.numel() // TILE), out, x, x.numel(), key_and_step(stream), start, cost=TILE)
+    else:
+        for index, position in chunks(x.shape, start):
+            rounded = out.new_empty(out[index].shape)
+            round_(rounded, x[index].resolve_neg().contiguous(), stream, position)
+            out[index] = rounded
+
+
+def pointwise_(
+    target: Tensor, operands: list[Tensor], op: int, alpha: float, stream: Tensor, start: int
+) -> None:
+    """See ``reference.pointwise_``."""
+    if not all(t.dtype in FORMATS and t.is_contiguous() for t in (target, *operands)):
+        reference.pointwise_(target, operands, op, alpha, stream, start)
+        return
+    x, y = (*operands, target, target)[:2]
+    size = target.numel()
+    _pointwise(-(-size // TILE), target, x, y, size, op, alpha, key_and_step(stream), start, cost=TILE)
+
+
+@Kernel
+def _cast(first: int, last: int, out: Floats, x: Floats, size: int, key: Key, start: int) -> None:
+    buffer = address_of(stack(uint16, TILE + 2 * PER_CALL))
+    for tile in range(first * TILE, last * TILE, TILE):
+        count = min(TILE, size - tile)
+        noise = draw_run(buffer, start + tile, count, key)
+        for lane in range(0, count, LANES):
+            at, left = tile + lane, count - lane
+            fetch(x, at + AHEAD, 1)
+            fetch(out, at + AHEAD, 1)
+            write(out, at, left, read(x, at, left), noise, lane)
+
+
+@Kernel
+def _pointwise(
+    first: int,
+    last: int,
+    target: Floats,
+    x: Floats,
+    y: Floats,
+    size: int,
+    op: Constant,
+    number: float,
+    key: Key,
+    start: int,
+) -> None:
+    buffer = address_of(stack(uint16, TILE + 2 * PER_CALL))
+    alpha = float32(number)
+    for tile in range(first * TILE, last * TILE, TILE):
+        count = min(TILE, size - tile)
+        noise = draw_run(buffer, start + tile, count, key)
+        for lane in range(0, count, LANES):
+            at, left = tile + lane, count - lane
+            fetch(target, at + AHEAD, 1)
+            fetch(x, at + AHEAD, 1)
+            fetch(y, at + AHEAD, 1)
+            w, a, b = read(target, at, left), read(x, at, left), read(y, at, left)
+            if op == Pointwise.SCALE:
+                w = w * alpha
+            elif op == Pointwise.ADD:
+                w = w + alpha * a
+            elif op == Pointwise.LERP:
+                # Measuring from the nearer end makes both ends exact, as they are in torch.
+                w = w + alpha * (a - w) if abs(alpha) < 0.5 else a - (1 - alpha) * (a - w)
+            elif op == Pointwise.ADDCMUL:
+                w = w + alpha * a * b
+            else:
+                w = w + alpha * a / b
+            write(target, at, left, w, noise, lane)

@@ -1,0 +1,58 @@
+"""Allocating tables, and walking over them without a second copy."""
+
+import ctypes
+import math
+import mmap
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+CHUNK_ELEMENTS = 2**20
+
+_HUGE_PAGE = 2**21
+
+
+def empty_table(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
+    """Return an uninitialised tensor that is cheap to read at random."""
+    return use_huge_pages(torch.empty(shape, dtype=dtype, device=device))
+
+
+def use_huge_pages(table: Tensor) -> Tensor:
+    """Ask Linux for huge pages under a fresh tensor, and return it. The kernel is free to refuse.
+
+    With 4 KiB pages, nearly every row read from a large table misses the TLB.
+    """
+    is_real = not torch.compiler.is_compiling() and type(table) is Tensor and table.is_cpu
+    if is_real and table.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skip = -table.data_ptr() % mmap.PAGESIZE
+        length = (table.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE
+        _libc().madvise(ctypes.c_void_p(table.data_ptr() + skip), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    return table
+
+
+def chunks(shape: Sequence[int], start: int = 0) -> Iterator[tuple[tuple[slice, ...], int]]:
+    """Cover ``shape`` with pieces of bounded size, in row-major order.
+
+    Yields the index of each piece, which keeps every dimension, and its first element's position.
+    """
+    if math.prod(shape) <= CHUNK_ELEMENTS:
+        yield (), start
+        return
+    row = math.prod(shape[1:])
+    rows = max(1, CHUNK_ELEMENTS // row)
+    for first in range(0, shape[0], rows):
+        for rest, position in chunks(shape[1:], start + first * row):
+            yield (slice(first, first + rows), *rest), position
+
+
+def mark_changed(tensor: Tensor) -> None:
+    """Tell autograd of a write that a kernel made behind its back."""
+    if not torch.compiler.is_compiling() and not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

@@ -1,0 +1,189 @@
+"""The kernels as torch custom ops, and the one place that picks a back end by device.
+
+Being custom ops keeps them whole under ``torch.compile``, which would otherwise delete a cast
+to 16 bits and back, and every update with it. ``reference`` documents what each one computes.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from lowprec.kernels import reference, streams
+from lowprec.kernels.rules import Rule, working_dtype
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def _backend(tensor: Tensor) -> ModuleType:
+    return _cpu_backend() if tensor.is_cpu else reference
+
+
+@functools.cache
+def _cpu_backend() -> ModuleType:
+    from lowprec.kernels import cpu  # Numba takes a second to import
+
+    return cpu if cpu.is_usable() else reference
+
+
+def _op(
+    mutates: Sequence[str] = (), fake: Callable[..., Any] = lambda *_: None
+) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """Register a custom op. Plain eager calls skip the dispatcher, which outweighs a small kernel."""
+
+    def register(function: Callable[_P, _R]) -> Callable[_P, _R]:
+        op = torch.library.custom_op(f"lowprec::{function.__name__}", function, mutates_args=mutates)
+        op.register_fake(fake)
+
+        @functools.wraps(function)
+        def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
+            return (op if is_traced or _needs_dispatch(args) else function)(*args, **kwargs)
+
+        return call
+
+    return register
+
+
+def _needs_dispatch(args: Sequence[Any]) -> bool:
+    for arg in args:
+        if type(arg) is Tensor:
+            if arg.is_meta:
+                return True
+        elif isinstance(arg, Tensor) and type(arg) is not torch.nn.Parameter:
+            return True
+    return False
+
+
+def _new_rows(table: Tensor, count: Any) -> Tensor:
+    return table.new_empty((count, table.shape[1]), dtype=working_dtype(table))
+
+
+def _fake_bag_entries(rows: Tensor, offsets: Tensor, mean: bool) -> tuple[Tensor, Tensor]:
+    return rows.new_empty(rows.shape), rows.new_empty(rows.shape if mean else 0, dtype=torch.float32)
+
+
+def _fake_sum_rows(rows: Tensor, values: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    size = torch.library.get_ctx().new_dynamic_size()
+    return rows.new_empty(size), _new_rows(values, size)
+
+
+@_op(["stream"])
+def advance_(stream: Tensor) -> None:
+    """Move ``stream`` to its next step. Every write to a table is followed by this."""
+    stream.numpy()[streams.STEP] += 1
+
+
+@_op(["stream"], fake=torch.empty_like)
+def spawn_(stream: Tensor) -> Tensor:
+    """Return a new stream, independent of ``stream`` and of its other children."""
+    seed, table, _, children = stream.tolist()
+    stream.numpy()[streams.CHILDREN] += 1
+    return streams.new_stream(streams.derive(seed, table, streams.Purpose.CHILD, children), table)
+
+
+@_op(["out"])
+def round_(out: Tensor, x: Tensor, stream: Tensor, start: int) -> None:
+    """Round ``x`` stochastically into ``out``."""
+    _require_shape(out.shape, x)
+    _backend(out).round_(out, x, stream, start)
+
+
+@_op(fake=lambda x, stream: x.new_empty(x.shape))
+def round_integer(x: Tensor, stream: Tensor) -> Tensor:
+    """Round ``x`` stochastically to whole numbers."""
+    return reference.round_integer(x, stream)
+
+
+@_op(["target"])
+def pointwise_(
+    target: Tensor, operands: list[Tensor], op: int, alpha: float, stream: Tensor, start: int
+) -> None:
+    """Apply a ``Pointwise`` op in place."""
+    _require_shape(target.shape, *operands)
+    _backend(target).pointwise_(target, operands, op, alpha, stream, start)
+
+
+@_op(["table"])
+def init_rows_(table: Tensor, rows: Tensor, ids: Tensor, key: int, bounds: list[float]) -> None:
+    """Give rows the starting values of their ids."""
+    _backend(table).init_rows_(table, rows, ids, key, bounds)
+
+
+@_op(fake=lambda table, rows: _new_rows(table, rows.shape[0]))
+def gather(table: Tensor, rows: Tensor) -> Tensor:
+    """Read rows as float32."""
+    return _backend(table).gather(table, rows)
+
+
+@_op(fake=lambda table, rows, offsets, *_: _new_rows(table, offsets.shape[0] - 1))
+def pool(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool) -> Tensor:
+    """Sum or average bags of rows."""
+    return _backend(table).pool(table, rows, offsets, weights, mean)
+
+
+@_op(fake=_fake_bag_entries)
+def bag_entries(rows: Tensor, offsets: Tensor, mean: bool) -> tuple[Tensor, Tensor]:
+    """Say where each entry of ``pool`` went."""
+    return _backend(rows).bag_entries(rows, offsets, mean)
+
+
+@_op(fake=_fake_sum_rows)
+def sum_rows(
+    rows: Tensor, values: Tensor, sources: Tensor | None, scales: Tensor | None, num_rows: int
+) -> tuple[Tensor, Tensor]:
+    """Sum a gradient's entries by row."""
+    return _backend(rows).sum_rows(rows, values, sources, scales, num_rows)
+
+
+@_op(["weight", "states"])
+def dense_step_(
+    weight: Tensor,
+    states: list[Tensor],
+    grad: Tensor,
+    rule: int,
+    scalars: list[float],
+    stream: Tensor,
+    nearest: bool,
+) -> None:
+    """Apply a ``Rule`` to every row."""
+    _require_states(weight, states, Rule(rule))
+    _require_shape(weight.shape, grad)
+    _backend(weight).dense_step_(weight, states, grad, rule, scalars, stream, nearest)
+
+
+@_op(["weight", "states"])
+def sparse_step_(
+    weight: Tensor,
+    states: list[Tensor],
+    rows: Tensor,
+    values: Tensor,
+    sources: Tensor | None,
+    scales: Tensor | None,
+    rule: int,
+    scalars: list[float],
+    stream: Tensor,
+    nearest: bool,
+) -> None:
+    """Apply a ``Rule`` to the rows that a gradient's entries name."""
+    _require_states(weight, states, Rule(rule))
+    _require_shape((values.shape[0], weight.shape[1]), values)
+    _backend(weight).sparse_step_(
+        weight, states, rows, values, sources, scales, rule, scalars, stream, nearest
+    )
+
+
+def _require_states(weight: Tensor, states: list[Tensor], rule: Rule) -> None:
+    if len(states) != rule.num_states:
+        raise ValueError(f"{rule.name} keeps {rule.num_states} state tensors, got {len(states)}")
+    _require_shape((weight.shape[0], 1) if rule == Rule.ROWWISE_ADAGRAD else weight.shape, *states)
+
+
+def _require_shape(shape: tuple[int, ...], *tensors: Tensor) -> None:
+    for tensor in tensors:
+        if tensor.shape != shape:
+            raise ValueError(f"expected a tensor of shape {tuple(shape)}, got {tuple(tensor.shape)}")

@@ -1,0 +1,110 @@
+"""In-place updates: computed in float32, rounded once."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lowprec.kernels.memory import CHUNK_ELEMENTS, chunks
+from lowprec.kernels.reference.lookup import sum_rows
+from lowprec.kernels.reference.philox import noise_at
+from lowprec.kernels.reference.rounding import round_, round_with_noise
+from lowprec.kernels.rules import Pointwise, Rule, Scalars, working_dtype
+from lowprec.kernels.streams import Purpose, key_and_step
+
+_POINTWISE: dict[int, Callable[..., Tensor]] = {
+    Pointwise.SCALE: lambda w, alpha: w * alpha,
+    Pointwise.ADD: lambda w, alpha, x: w + alpha * x,
+    Pointwise.LERP: lambda w, alpha, x: w.lerp(x, alpha),
+    Pointwise.ADDCMUL: lambda w, alpha, x, y: w + alpha * x * y,
+    Pointwise.ADDCDIV: lambda w, alpha, x, y: w + alpha * x / y,
+}
+
+
+def pointwise_(
+    target: Tensor, operands: list[Tensor], op: int, alpha: float, stream: Tensor, start: int
+) -> None:
+    """Apply ``op`` to ``target``, rounding stochastically. All tensors have one shape."""
+    for index, position in chunks(target.shape, start):
+        exact = _POINTWISE[op](target[index].float(), alpha, *(x[index].float() for x in operands))
+        round_(target[index], exact, stream, position)
+
+
+def dense_step_(
+    weight: Tensor,
+    states: list[Tensor],
+    grad: Tensor,
+    rule: int,
+    scalars: list[float],
+    stream: Tensor,
+    nearest: bool,
+) -> None:
+    """Update every row of a 2-D ``weight``. ``nearest`` applies to the weight, never its state."""
+    step = partial(_step_rows, weight, states, Rule(rule), Scalars(*scalars), stream, nearest)
+    size = max(1, CHUNK_ELEMENTS // max(1, weight.shape[1]))
+    for first in range(0, len(weight), size):
+        rows = torch.arange(first, min(first + size, len(weight)), device=weight.device)
+        step(rows, grad[rows])
+
+
+def sparse_step_(
+    weight: Tensor,
+    states: list[Tensor],
+    rows: Tensor,
+    values: Tensor,
+    sources: Tensor | None,
+    scales: Tensor | None,
+    rule: int,
+    scalars: list[float],
+    stream: Tensor,
+    nearest: bool,
+) -> None:
+    """Update the rows that a gradient's entries name, each once, as ``dense_step_`` would."""
+    distinct, grad = sum_rows(rows, values, sources, scales, len(weight))
+    _step_rows(weight, states, Rule(rule), Scalars(*scalars), stream, nearest, distinct, grad)
+
+
+def _step_rows(
+    weight: Tensor,
+    states: list[Tensor],
+    rule: Rule,
+    scalars: Scalars,
+    stream: Tensor,
+    nearest: bool,
+    rows: Tensor,
+    grad: Tensor,
+) -> None:
+    exact = working_dtype(weight)
+    w, moments = weight[rows].to(exact), [state[rows].to(exact) for state in states]
+    w, *moments = _apply(rule, scalars, w, grad.to(exact), moments)
+    _store(weight, rows, w, None if nearest else key_and_step(stream))
+    for number, (state, moment) in enumerate(zip(states, moments, strict=True)):
+        _store(state, rows, moment, key_and_step(stream, Purpose.STATE + number))
+
+
+def _apply(rule: Rule, s: Scalars, w: Tensor, g: Tensor, moments: list[Tensor]) -> list[Tensor]:
+    g = g * s.sign + s.l2 * w if s.l2 else g * s.sign
+    if rule == Rule.SGD:
+        direction = g
+    elif rule in (Rule.MOMENTUM, Rule.NESTEROV):
+        moments = [s.keep * moments[0] + s.gain * g]
+        direction = moments[0] if rule == Rule.MOMENTUM else g + s.keep * moments[0]
+    elif rule in (Rule.ADAGRAD, Rule.ROWWISE_ADAGRAD):
+        moments = [moments[0] + (g * g if rule == Rule.ADAGRAD else (g * g).mean(1, keepdim=True))]
+        direction = g / (moments[0].sqrt() + s.eps)
+    else:
+        mean = s.keep * moments[0] + s.gain * g
+        square = moments[1] + s.square_gain * (g * g - moments[1])
+        moments = [mean, square, *(torch.maximum(peak, square) for peak in moments[2:])]
+        direction = mean / (moments[-1].sqrt() * s.root_scale + s.eps)
+    return [w * s.shrink - s.lr * direction, *moments]
+
+
+def _store(table: Tensor, rows: Tensor, exact: Tensor, noise: tuple[int, int] | None) -> None:
+    if noise is None or table.element_size() > 2:
+        table[rows] = exact.to(table.dtype)
+        return
+    width = table.shape[1]
+    positions = rows.unsqueeze(1) * width + torch.arange(width, device=rows.device)
+    table[rows] = round_with_noise(exact, table.dtype, noise_at(positions, 16, *noise), 16)

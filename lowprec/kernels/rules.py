@@ -1,0 +1,52 @@
+"""The arithmetic that kernels can fuse with rounding, as plain data that every back end reads."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+
+
+class Pointwise(IntEnum):
+    """In-place ops on a tensor ``w``, with tensors ``x`` and ``y`` and a number ``alpha``."""
+
+    SCALE = 0  # w * alpha
+    ADD = 1  # w + alpha * x
+    LERP = 2  # w + alpha * (x - w)
+    ADDCMUL = 3  # w + alpha * x * y
+    ADDCDIV = 4  # w + alpha * x / y
+
+
+class Rule(IntEnum):
+    """Optimizer updates. ``reference.update`` spells each one out."""
+
+    SGD = 0
+    MOMENTUM = 1
+    NESTEROV = 2
+    ADAGRAD = 3
+    ROWWISE_ADAGRAD = 4
+    ADAM = 5
+    AMSGRAD = 6
+
+    @property
+    def num_states(self) -> int:
+        """How many state tensors the rule keeps."""
+        return (0, 1, 1, 1, 1, 2, 3)[self]
+
+
+class Scalars(NamedTuple):
+    """The numbers of one step, with schedules and bias corrections already folded in."""
+
+    lr: float
+    sign: float = 1.0  # multiplies the gradient: -1 to maximise
+    l2: float = 0.0  # weight decay that joins the gradient
+    shrink: float = 1.0  # weight decay that multiplies the weight
+    eps: float = 0.0
+    keep: float = 0.0  # first moment = keep * itself + gain * gradient
+    gain: float = 1.0
+    square_gain: float = 0.0  # the second moment moves this far toward the squared gradient
+    root_scale: float = 1.0  # multiplies the second moment's root, before eps is added
+
+
+def working_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """Return the dtype in which arithmetic on ``tensor`` is done."""
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
