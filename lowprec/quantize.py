@@ -1,0 +1,164 @@
+"""The torchao plugin: ``quantize_(model, stochastic_rounding_config())``."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchao.core.config import AOBaseConfig
+from torchao.quantization import quant_api
+from torchao.quantization.transform_module import register_quantize_module_handler
+
+from lowprec.kernels.streams import SEED, TABLE, new_stream, resolve_seed
+from lowprec.tensor.convert import check_convertible, convert_, keep_checkpoints_plain
+from lowprec.tensor.subclass import SRTensor, check_dtypes
+
+
+def stochastic_rounding_config(
+    dtype: torch.dtype = torch.bfloat16, *, state_dtype: torch.dtype = torch.float32, seed: int = 0
+) -> "StochasticRoundingConfig":
+    """Return the config with which torchao's ``quantize_`` turns weights into ``SRTensor``\\ s.
+
+    Without a ``filter_fn``, it converts every ``nn.Embedding`` and ``nn.EmbeddingBag``.
+
+    Args:
+        dtype: The storage, ``torch.bfloat16`` or ``torch.float16``.
+        state_dtype: ``torch.bfloat16`` halves the optimizer's state, and rounds it stochastically.
+        seed: Keys the noise. Replicas must share it.
+
+    >>> from torchao.quantization import quantize_
+    >>> model = nn.Sequential(nn.Embedding(1000, 16), nn.Linear(16, 1))
+    >>> quantize_(model, stochastic_rounding_config())
+    >>> model[0].weight.stored.dtype, isinstance(model[1].weight, SRTensor)
+    (torch.bfloat16, False)
+    """
+    return StochasticRoundingConfig(dtype, state_dtype=state_dtype, seed=seed)
+
+
+@dataclass
+class StochasticRoundingConfig(AOBaseConfig):
+    """See :func:`stochastic_rounding_config`.
+
+    A config numbers the tables that it converts, and each number has its own noise. Two models
+    that must round alike each need a config of their own, with the same seed.
+    """
+
+    dtype: torch.dtype = torch.bfloat16
+    _: KW_ONLY
+    state_dtype: torch.dtype = torch.float32
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_dtypes(self.dtype, self.state_dtype)
+        self.seed = resolve_seed(self.seed)
+        self._next_table = 0
+
+
+def is_embedding(module: nn.Module, fqn: str = "") -> bool:
+    """Return whether ``module`` is converted by default. This is a ``filter_fn`` for ``quantize_``."""
+    return isinstance(module, (nn.Embedding, nn.EmbeddingBag))
+
+
+@register_quantize_module_handler(StochasticRoundingConfig)
+def _convert_module(
+    module: nn.Module, config: StochasticRoundingConfig, *, parameter_name: str = "weight"
+) -> nn.Module:
+    """The handler as ``FqnToConfig`` calls it: with one module, and not its name."""
+    name = f"{type(module).__name__}({module.extra_repr()}).{parameter_name}"
+    _convert(module, {name: _parameter(module, parameter_name, name)}, config)
+    return module
+
+
+def _convert_model(
+    walk: Callable[..., Any],
+    model: nn.Module,
+    filter_fn: Callable[..., bool],
+    config: StochasticRoundingConfig,
+    device: Any,
+) -> nn.Module:
+    """Convert all that ``filter_fn`` selects, once all of it is known to be convertible."""
+    selected: dict[str, Tensor] = {}
+
+    def select(module: nn.Module, fqn: str) -> bool:
+        if matches := filter_fn(module, fqn):
+            name = f"{fqn}.weight".lstrip(".")
+            selected[name] = _parameter(module, "weight", name)
+        return matches
+
+    walk(model, lambda module: module, select)
+    if not _convert(model, selected, config):
+        reason = f"{', '.join(selected)}: already converted" if selected else "no module matched the filter"
+        if not selected and filter_fn is is_embedding:
+            reason = "the model has no nn.Embedding or nn.EmbeddingBag; a filter_fn selects other modules"
+        warnings.warn(f"quantize_ converted nothing ({reason})", stacklevel=4)
+    return model if device is None else model.to(device)
+
+
+def _convert(model: nn.Module, selected: dict[str, Tensor], config: StochasticRoundingConfig) -> int:
+    """Convert the selected parameters of ``model``, and return how many were new."""
+    fresh: dict[Tensor, str] = {}
+    for name, parameter in selected.items():
+        if not isinstance(parameter, SRTensor):
+            fresh.setdefault(parameter, name)
+    for parameter, name in fresh.items():
+        check_convertible(name, parameter, config.dtype)
+
+    # Tables that another config converted under this seed keep their noise to themselves.
+    streams = [p._stream.tolist() for p in model.parameters() if isinstance(p, SRTensor)]
+    first = max([config._next_table, *(s[TABLE] + 1 for s in streams if s[SEED] == config.seed)])
+    for table, parameter in enumerate(fresh, first):
+        convert_(parameter, config.dtype, config.state_dtype, new_stream(config.seed, table))
+        config._next_table = table + 1
+    for module in model.modules():
+        if any(isinstance(parameter, SRTensor) for parameter in module.parameters(recurse=False)):
+            keep_checkpoints_plain(module)
+    return len(fresh)
+
+
+def _parameter(module: nn.Module, attribute: str, name: str) -> Tensor:
+    parameter = module._parameters.get(attribute)
+    if parameter is None:
+        raise ValueError(
+            f"cannot convert {name}: this {type(module).__name__} has no parameter called {attribute!r}; "
+            "select only the modules that own their weights"
+        )
+    return parameter
+
+
+def _default_to_embeddings(api: Any) -> None:
+    """Have a bare ``quantize_`` select embeddings when, and only when, the config is ours.
+
+    torchao's default filter matches only ``nn.Linear``, and no supported API lets a config change
+    it. Were this to stop working unnoticed, the wrong layers would be converted, so it is checked.
+    """
+    name = "_replace_with_custom_fn_if_matches_filter"
+    walk: Any = getattr(api, name, None)
+    expected = ["model", "replacement_fn", "filter_fn", "cur_fqn", "device", "extra_args"]
+    is_called = {name, "_is_linear"} <= set(inspect.unwrap(api.quantize_).__code__.co_names)
+    if walk is None or not is_called or list(inspect.signature(walk).parameters) != expected:
+        raise ImportError(
+            f"lowprec relies on torchao's quant_api.{name}, which has changed; install torchao 0.18"
+        )
+
+    @functools.wraps(walk)
+    def route(
+        model: nn.Module,
+        replacement_fn: Any,
+        filter_fn: Any,
+        cur_fqn: str = "",
+        device: Any = None,
+        extra_args: Any = (),
+    ) -> Any:
+        if replacement_fn is not _convert_module:
+            return walk(model, replacement_fn, filter_fn, cur_fqn, device, extra_args)
+        filter_fn = is_embedding if filter_fn is api._is_linear else filter_fn
+        return _convert_model(walk, model, filter_fn, extra_args[0], device)
+
+    setattr(api, name, route)
+
+
+_default_to_embeddings(quant_api)

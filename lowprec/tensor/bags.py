@@ -1,0 +1,108 @@
+"""Checking the input of a lookup, and bringing bags into one form."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MODES = ("sum", "mean", "max")
+
+
+class Bags(NamedTuple):
+    """Bag ``i`` holds ``ids[offsets[i] : offsets[i + 1]]``. All three are flat; the first two, int64."""
+
+    ids: Tensor
+    offsets: Tensor
+    weights: Tensor | None
+
+
+def check_ids(ids: Tensor, device: torch.device | None, name: str = "input") -> None:
+    """Raise unless ``ids`` is a dense integer tensor, on ``device`` if one is given."""
+    if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):
+        got = getattr(ids, "dtype", type(ids).__name__)
+        reason = (
+            ": a float cannot hold every id" if isinstance(ids, Tensor) and ids.is_floating_point() else ""
+        )
+        raise TypeError(f"{name} must be an int64 or int32 tensor, got {got}{reason}")
+    if ids.layout != torch.strided or ids.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got layout {ids.layout}")
+    if device is not None and ids.device != device:
+        raise ValueError(f"{name} is on {ids.device} but the table is on {device}; move it there")
+
+
+def check_mode(mode: str) -> None:
+    """Raise unless ``mode`` is a way to pool."""
+    if mode not in MODES:
+        raise ValueError(f"mode must be 'sum', 'mean' or 'max', got {mode!r}")
+
+
+def as_bags(
+    ids: Tensor,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+    mode: str,
+    include_last_offset: bool,
+    device: torch.device,
+) -> Bags:
+    """Check the arguments of ``nn.EmbeddingBag.forward``."""
+    check_mode(mode)
+    if isinstance(ids, Tensor) and ids.is_nested and offsets is None:
+        if weights is not None and not weights.is_nested:
+            raise ValueError("per_sample_weights must be a nested tensor, since input is one")
+        nested: Any = ids
+        values = None if weights is None else weights.values()
+        return as_bags(nested.values(), nested.offsets(), values, mode, True, device)
+    check_ids(ids, device)
+    if weights is not None:
+        _check_weights(weights, ids, mode)
+        weights = weights.reshape(-1)
+    if ids.dim() == 2:
+        if offsets is not None:
+            raise ValueError("offsets must be None when input is 2-D, since each row is then a bag")
+        return Bags(ids.reshape(-1).long(), torch.arange(len(ids) + 1, device=device) * ids.shape[1], weights)
+    if ids.dim() != 1:
+        raise ValueError(f"input must be 1-D or 2-D, got shape {tuple(ids.shape)}")
+    if offsets is None:
+        raise ValueError("offsets must be given when input is 1-D, to say where each bag starts")
+    check_ids(offsets, device, "offsets")
+    if offsets.dim() != 1:
+        raise ValueError(f"offsets must be 1-D, got shape {tuple(offsets.shape)}")
+    return Bags(ids.long(), _closed(offsets, ids.numel(), include_last_offset), weights)
+
+
+def _closed(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor:
+    """Return a checked copy of ``offsets`` that ends with ``count``."""
+    given = offsets.cpu().numpy()  # on arrays this small, NumPy is several times as quick as torch
+    bounds = np.empty(len(given) + (not include_last_offset), np.int64)
+    bounds[-1:] = count
+    bounds[: len(given)] = given
+    if not len(bounds):
+        raise ValueError("offsets is empty, but include_last_offset=True needs it to end with len(input)")
+    if bounds[0] != 0:
+        raise ValueError(f"offsets must start with 0, got {bounds[0] if len(given) else 'no offsets'}")
+    if bounds[-1] != count or (bounds[1:] < bounds[:-1]).any():
+        if given.max() > count:
+            raise ValueError(f"offsets holds {given.max()}, but input has only {count} ids")
+        if len(falls := np.flatnonzero(given[1:] < given[:-1])):
+            i = falls[0] + 1
+            raise ValueError(
+                f"offsets must not decrease, but offsets[{i}] is {given[i]}, after {given[i - 1]}"
+            )
+        raise ValueError(
+            f"with include_last_offset=True, offsets must end with len(input), {count}; got {given[-1]}"
+        )
+    return torch.from_numpy(bounds).to(offsets.device)
+
+
+def _check_weights(weights: Tensor, ids: Tensor, mode: str) -> None:
+    if mode != "sum":
+        raise NotImplementedError(f"per_sample_weights needs mode='sum', got mode={mode!r}")
+    if not isinstance(weights, Tensor) or not weights.is_floating_point():
+        got = getattr(weights, "dtype", type(weights).__name__)
+        raise TypeError(f"per_sample_weights must be a floating-point tensor, got {got}")
+    if weights.shape != ids.shape or weights.device != ids.device:
+        raise ValueError(
+            f"per_sample_weights must have input's shape and device, {tuple(ids.shape)} on {ids.device}; "
+            f"got {tuple(weights.shape)} on {weights.device}"
+        )

@@ -1,0 +1,76 @@
+"""Running any op that writes to an ``SRTensor`` on wide copies of its arguments."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lowprec.kernels import ops
+from lowprec.kernels.memory import CHUNK_ELEMENTS, chunks
+from lowprec.kernels.rules import working_dtype
+from lowprec.tensor.subclass import STORAGE_DTYPES, SRTensor, storage_of, store_
+
+
+def run_wide(func: Any, args: Any, kwargs: Any, written: list[Tensor], is_elementwise: bool) -> Any:
+    """Call ``func`` on wide copies, and round each of ``written`` back."""
+    tensors = {id(t): t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)}
+    outputs = {id(t): t for t in written}
+    sources = {key: storage_of(tensor) for key, tensor in tensors.items()}
+    shape = written[0].shape
+    # Traced tensors are left whole: the compiler fuses the widening away.
+    can_cut = all(
+        type(t) in (Tensor, torch.nn.Parameter) and t.layout == torch.strided for t in sources.values()
+    )
+    if is_elementwise and can_cut and shape.numel() > CHUNK_ELEMENTS and not written[0].is_meta:
+        for key, source in sources.items():
+            if key not in outputs and source.dim():
+                # A chunk must not read what an earlier chunk wrote.
+                overlaps = any(torch._C._is_alias_of(source, sources[output]) for output in outputs)
+                sources[key] = (source.clone() if overlaps else source).expand(shape)
+        plan: Any = chunks(shape)
+    else:
+        plan = [((), 0)]
+
+    for index, position in plan:
+        pieces = {key: source[index] if index and source.dim() else source for key, source in sources.items()}
+        wide = {key: widen(piece, working_dtype(tensors[key])) for key, piece in pieces.items()}
+        wide_args, wide_kwargs = _substitute((args, kwargs), wide)
+        result = func(*wide_args, **wide_kwargs)
+        if any(wide[key].shape != pieces[key].shape for key in outputs):
+            raise RuntimeError(f"{func} would resize an SRTensor; give it an output of the right shape")
+        for key, output in outputs.items():
+            if isinstance(output, SRTensor):
+                store_(output, pieces[key], wide[key], position)
+            elif wide[key] is not pieces[key]:
+                pieces[key].copy_(wide[key])
+    for output in outputs.values():
+        if isinstance(output, SRTensor):
+            ops.advance_(output._stream)
+    return _substitute(result, {id(wide[key]): output for key, output in outputs.items()})
+
+
+def widen(value: Any, dtype: torch.dtype | None = None) -> Any:
+    """Return 16-bit values in ``dtype``, by default their working dtype, and anything else as it is."""
+    if isinstance(value, Tensor) and storage_of(value).dtype in STORAGE_DTYPES:
+        return storage_of(value).to(dtype or working_dtype(value))
+    return value
+
+
+def written_tensors(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    """Return the tensors that the schema of ``func`` marks as written."""
+    given = [
+        args[place] if place < len(args) else kwargs.get(name) for place, name in _written_arguments(func)
+    ]
+    return [tensor for tensor in tree_leaves(given) if tensor is not None]
+
+
+@functools.cache
+def _written_arguments(func: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(func._schema.arguments)
+    return [(place, arg.name) for place, arg in arguments if arg.alias_info and arg.alias_info.is_write]
+
+
+def _substitute(tree: Any, replacements: dict[int, Tensor]) -> Any:
+    return tree_map_only(Tensor, lambda tensor: replacements.get(id(tensor), tensor), tree)

@@ -1,0 +1,249 @@
+"""The stand-in that keeps a table's gradient unbuilt in ``.grad``."""
+
+import warnings
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from lowprec.tensor.entries import Entries, joined
+from lowprec.tensor.fallback import written_tensors
+
+aten = torch.ops.aten
+
+# The optimizer that steps each weight by rows. It holds the weight, so the id stays valid, and
+# the weight itself gains neither a weak reference, which would stop `.to()`, nor an attribute.
+SPARSE_STEPPERS: "weakref.WeakValueDictionary[int, torch.optim.Optimizer]" = weakref.WeakValueDictionary()
+
+
+@dataclass
+class _Contents:
+    """Shared by a gradient and its aliases. Entries are replaced, never changed in place."""
+
+    parts: list[Entries]
+    dense: Tensor | None = None
+    is_summed: bool = False
+
+
+class RowGradient(Tensor):
+    """What ``.grad`` holds under ``sparse_step=True``: a dense gradient that is never built.
+
+    Being a real gradient, it is cleared by any ``zero_grad``, accumulates, and is seen by hooks,
+    clipping and GradScaler. Those work on its rows. Any other op gets the dense values.
+    """
+
+    _contents: _Contents
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, like: Any, contents: _Contents) -> "RowGradient":
+        tensor = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+        tensor._contents = contents
+        return tensor
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    @classmethod
+    def of(cls, like: Any, *parts: Entries) -> "RowGradient":
+        """Return the sum of ``parts``, with the shape, dtype and device of ``like``."""
+        return cls(like, _Contents(list(parts)))
+
+    @property
+    def is_built(self) -> bool:
+        """Whether an op that needed every row has made it an ordinary dense gradient."""
+        return self._contents.dense is not None
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether nothing has been added since it was zeroed."""
+        return not (self.is_built or self._contents.parts)
+
+    def entries(self) -> Entries:
+        """Return all that an unbuilt gradient holds."""
+        if parts := self._contents.parts:
+            return joined(parts)
+        rows = torch.empty(0, dtype=torch.int64, device=self.device)
+        return Entries(rows, rows.new_empty((0, self.shape[1]), dtype=torch.float32))
+
+    def to_dense(self, *_: Any, **__: Any) -> Tensor:
+        """Return the values as a plain tensor."""
+        dense = self._contents.dense
+        return self.entries().to_dense(self.shape, self.dtype) if dense is None else dense
+
+    def to_sparse(self, *_: Any, **__: Any) -> Tensor:
+        """Return the rows as a sparse tensor."""
+        return (
+            self.to_dense().to_sparse(1)
+            if self.is_built
+            else self.entries().to_sparse(self.shape, self.dtype)
+        )
+
+    def tolist(self) -> Any:
+        """Return the values as nested lists."""
+        return self.to_dense().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """Return the values as an array."""
+        return self.to_dense().numpy(force=force)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"RowGradient({self.to_dense() if self.is_built else self.to_sparse()!r})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.to_dense().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = _BY_ROWS[func](func, *args, **kwargs) if func in _BY_ROWS else NotImplemented
+        if result is not NotImplemented:
+            return result
+        if func._can_decompose():
+            return func.decompose(*args, **kwargs)
+        for tensor in args[:1] if func.is_view else written_tensors(func, args, kwargs):
+            if _is_unbuilt(tensor):
+                _build(tensor, func)
+        plain_args, plain_kwargs = tree_map_only(RowGradient, RowGradient.to_dense, (args, kwargs))
+        result = func(*plain_args, **plain_kwargs)
+        return args[0] if func._schema.is_mutable and result is plain_args[0] else result
+
+
+def _is_unbuilt(value: Any) -> TypeGuard[RowGradient]:
+    return isinstance(value, RowGradient) and not value.is_built
+
+
+def _build(gradient: RowGradient, func: Any) -> None:
+    warnings.warn(
+        f"{func} needs the whole of a gradient that sparse_step=True keeps as rows, so it is built and "
+        "this step is dense. To read it without that, use grad.to_sparse() or grad.to_dense().",
+        stacklevel=3,
+    )
+    gradient._contents.dense, gradient._contents.parts = gradient.to_dense(), []
+
+
+def _summed(gradient: RowGradient) -> Entries:
+    contents = gradient._contents
+    if not contents.is_summed:
+        contents.parts, contents.is_summed = [gradient.entries().summed(len(gradient))], True
+    return contents.parts[0]
+
+
+def _share(func: Any, gradient: RowGradient) -> RowGradient:
+    return RowGradient(gradient, gradient._contents)
+
+
+def _clone(func: Any, gradient: RowGradient, **_: Any) -> Any:
+    return RowGradient.of(gradient, *gradient._contents.parts) if _is_unbuilt(gradient) else NotImplemented
+
+
+def _zero(func: Any, gradient: RowGradient) -> RowGradient:
+    vars(gradient._contents).update(vars(_Contents([])))
+    return gradient
+
+
+def _add(func: Any, target: Tensor, other: Any, *, alpha: Any = 1) -> Any:
+    """Accumulate. As with torch's sparse gradients, the sum is dense once either term is."""
+    if (
+        alpha != 1
+        or not isinstance(other, Tensor)
+        or (other.shape, other.dtype) != (target.shape, target.dtype)
+    ):
+        return NotImplemented
+    if func is aten.add.Tensor:
+        first, second = (target, other) if _is_unbuilt(other) else (other, target)
+        return _add(aten.add_.Tensor, first.clone(), second) if _is_unbuilt(second) else NotImplemented
+    if not _is_unbuilt(target):
+        if not _is_unbuilt(other):
+            return NotImplemented
+        return target.add_(other.to_sparse())
+    contents = target._contents
+    if _is_unbuilt(other):
+        contents.parts = contents.parts + other._contents.parts
+    elif other.is_sparse and other.sparse_dim() == 1:
+        contents.parts = [*contents.parts, Entries(other._indices()[0].clone(), other._values().clone())]
+    else:
+        contents.dense, contents.parts = target.to_dense().add_(other), []
+    contents.is_summed = False
+    return target
+
+
+def _map_values(func: Any, gradient: Tensor, *args: Any) -> Any:
+    """Scale or clamp, where that would leave the untouched rows at zero."""
+    if not _is_unbuilt(gradient) or any(isinstance(arg, Tensor) and arg.dim() for arg in args):
+        return NotImplemented
+    if func.overloadpacket in _CLAMPS and func(torch.zeros(1), *args).item() != 0:
+        return NotImplemented
+    rows, values, *_ = _summed(gradient)
+    result = gradient if func._schema.is_mutable else RowGradient.of(gradient)
+    result._contents.parts, result._contents.is_summed = [Entries(rows, func(values.clone(), *args))], True
+    return result
+
+
+def _norm(
+    func: Any, gradient: RowGradient, order: Any = 2, dim: Any = None, keepdim: bool = False, **kwargs: Any
+) -> Any:
+    if not _is_unbuilt(gradient) or dim is not None or order < 0:
+        return NotImplemented
+    values = _summed(gradient).values
+    norm = func(values if len(values) else values.new_zeros(1, 1), order, dim, keepdim, **kwargs)
+    return norm.to(kwargs.get("dtype") or gradient.dtype)
+
+
+def _norms(func: Any, gradients: list[Tensor], order: Any = 2, dtype: Any = None) -> list[Tensor]:
+    return [torch.linalg.vector_norm(gradient, order, dtype=dtype) for gradient in gradients]
+
+
+def _map_each(func: Any, gradients: list[Tensor], argument: Any) -> None:
+    for gradient in gradients:
+        getattr(gradient, func.overloadpacket.__name__.removeprefix("_foreach_"))(argument)
+
+
+def _zero_each(func: Any, gradients: list[Tensor]) -> None:
+    for gradient in gradients:
+        gradient.zero_()
+
+
+def _unscale(func: Any, gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    def values(gradient: Tensor) -> Tensor:
+        if not _is_unbuilt(gradient):
+            return gradient.to_dense()
+        own = _summed(gradient)
+        gradient._contents.parts = [Entries(own.rows, own.values.clone())]
+        return gradient._contents.parts[0].values
+
+    for gradient in gradients:
+        func([values(gradient)], found_inf, inverse_scale)
+
+
+_CLAMPS = (aten.clamp_, aten.clamp_min_, aten.clamp_max_)
+_BY_ROWS: dict[Any, Callable[..., Any]] = {
+    aten.detach.default: _share,
+    aten.alias.default: _share,
+    aten.clone.default: _clone,
+    aten.zero_.default: _zero,
+    aten.add.Tensor: _add,
+    aten.add_.Tensor: _add,
+    aten.mul.Tensor: _map_values,
+    aten.mul_.Tensor: _map_values,
+    aten.div.Tensor: _map_values,
+    aten.div_.Tensor: _map_values,
+    aten.clamp_.default: _map_values,
+    aten.clamp_min_.default: _map_values,
+    aten.clamp_max_.default: _map_values,
+    aten.linalg_vector_norm.default: _norm,
+    aten._foreach_norm.Scalar: _norms,
+    aten._foreach_zero_.default: _zero_each,
+    aten._foreach_mul_.Tensor: _map_each,
+    aten._foreach_mul_.Scalar: _map_each,
+    aten._foreach_div_.Scalar: _map_each,
+    aten._foreach_clamp_min_.Scalar: _map_each,
+    aten._foreach_clamp_max_.Scalar: _map_each,
+    aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
+}

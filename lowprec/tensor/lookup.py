@@ -1,0 +1,108 @@
+"""Differentiable lookups by row, for converted and ZCH tables alike. A negative row is no row."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from lowprec.kernels import ops
+from lowprec.tensor.entries import Entries
+from lowprec.tensor.gradient import SPARSE_STEPPERS, RowGradient
+from lowprec.tensor.subclass import storage_of
+
+
+class Rows(NamedTuple):
+    """What a lookup reads and trains. The backward pass keeps both, so nobody may change them."""
+
+    read: Tensor
+    trained: Tensor
+    sparse: bool
+    on_backward: Callable[[], None] | None = None
+
+
+def gather(weight: Tensor, rows: Rows) -> Tensor:
+    """Return a vector for each row."""
+    return _Lookup.apply(weight, None, rows, None, False)
+
+
+def pool(weight: Tensor, rows: Rows, offsets: Tensor, weights: Tensor | None, mode: str) -> Tensor:
+    """Return a vector for each bag. A bag with no rows gives zeros."""
+    if mode != "max":
+        return _Lookup.apply(weight, weights, rows, offsets, mode == "mean")
+    present = rows.read >= 0
+    vectors = gather(weight, rows._replace(read=rows.read[present], trained=rows.trained[present]))
+    places = torch.arange(len(vectors), device=offsets.device)
+    offsets = F.pad(present.cumsum(0), (1, 0))[offsets]
+    return F.embedding_bag(places, vectors, offsets, mode="max", include_last_offset=True)
+
+
+def replicator_of(weight: Tensor) -> DistributedDataParallel | None:
+    """Return the DDP module that is running now, if it averages the gradient of ``weight``."""
+    ddp = DistributedDataParallel._active_ddp_module
+    is_replicated = ddp is not None and any(weight is parameter for parameter in ddp._module_parameters)
+    return ddp if is_replicated else None
+
+
+class _Table(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, weight: Tensor, weights: Tensor | None, rows: Rows, offsets: Tensor | None, mean: bool
+    ) -> Tensor:
+        table = _Table(weight.shape, weight.dtype, weight.device)
+        if any(ctx.needs_input_grad):
+            ctx.table, ctx.rows, ctx.offsets, ctx.mean = table, rows, offsets, mean
+            ctx.is_lazy = id(weight) in SPARSE_STEPPERS and _may_be_lazy(weight, rows.sparse)
+            ctx.save_for_backward(weight if ctx.needs_input_grad[1] else None, weights)
+        stored = storage_of(weight)
+        if offsets is None:
+            return ops.gather(stored, rows.read).to(table.dtype)
+        return ops.pool(stored, rows.read, offsets, weights, mean).to(table.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, weights = ctx.saved_tensors
+        rows, table = ctx.rows, ctx.table
+        bags, scales = None, weights
+        if ctx.offsets is not None:
+            bags, shares = ops.bag_entries(rows.read, ctx.offsets, ctx.mean)
+            scales = shares if ctx.mean else weights
+
+        weight_grad = weights_grad = None
+        if ctx.needs_input_grad[1]:
+            products = gather(weight, rows._replace(on_backward=None)) * grad[bags]
+            weights_grad = torch.where(rows.read >= 0, products.sum(1), 0).to(weights.dtype)
+        if ctx.needs_input_grad[0] and ctx.is_lazy and not torch.is_grad_enabled():
+            # These outlive the backward pass, and the caller may reuse their memory.
+            scales = None if weights is None and not ctx.mean else scales.clone()
+            values = grad.clone(memory_format=torch.contiguous_format)
+            weight_grad = RowGradient.of(table, Entries(rows.trained, values, bags, scales))
+        elif ctx.needs_input_grad[0]:
+            if not torch.is_grad_enabled():
+                grad, scales = grad.detach(), None if scales is None else scales.detach()
+            entries = Entries(rows.trained, grad, bags, scales)
+            weight_grad = (entries.to_sparse if rows.sparse else entries.to_dense)(table.shape, table.dtype)
+        if rows.on_backward is not None:
+            rows.on_backward()
+        return weight_grad, weights_grad, None, None, None
+
+
+def _may_be_lazy(weight: Tensor, sparse: bool) -> bool:
+    if replicator_of(weight) is None:
+        return True
+    if not sparse:
+        warnings.warn(
+            "DistributedDataParallel averages the whole gradient of a table built with sparse=False, so "
+            "sparse_step=True takes dense steps on it. Build it with sparse=True to step by rows.",
+            stacklevel=2,
+        )
+    return False

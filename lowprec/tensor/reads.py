@@ -1,0 +1,127 @@
+"""Ops that leave an ``SRTensor`` as it is. Lookups widen only the rows that they read."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from lowprec.kernels.rules import working_dtype
+from lowprec.tensor.subclass import SRTensor, implements, storage_of, wrap
+
+aten = torch.ops.aten
+
+
+@implements("read")
+def read(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """The general rule: run the op on the values, in the dtype that they report."""
+    args, kwargs = tree_map_only(SRTensor, values_of, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def values_of(tensor: SRTensor) -> Tensor:
+    """Return the values as a plain tensor of the reported dtype, which may be the storage itself."""
+    return tensor.stored.to(tensor.dtype)
+
+
+@implements(aten.sqrt.default, aten.rsqrt.default)
+def _root(func: Any, tensor: SRTensor) -> Tensor:
+    # For an fp16 model, the root of a second moment fits in fp16 where the moment does not.
+    return func(tensor.stored.to(working_dtype(tensor))).to(tensor.dtype)
+
+
+@implements(aten._foreach_sqrt.default)
+def _roots(func: Any, tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.sqrt() for tensor in tensors]
+
+
+@implements("composite")
+def _decompose(func: Any, *args: Any, **kwargs: Any) -> Any:
+    # Autograd normally takes these apart before they get here, but not under inference_mode.
+    return func.decompose(*args, **kwargs)
+
+
+@implements("view", aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
+def _view(func: Any, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
+    views = func(tensor.stored, *args, **kwargs)
+    if isinstance(views, Tensor):
+        return wrap(views, tensor._stream, tensor._settings)
+    return [wrap(view, tensor._stream, tensor._settings) for view in views]
+
+
+@implements(aten.view.dtype, aten.view_as_complex)
+def _reinterpret(func: Any, tensor: SRTensor, *args: Any) -> Any:
+    if args == (tensor.dtype,):
+        return _view(aten.alias.default, tensor)
+    raise TypeError(
+        f"an SRTensor does not hold the bits of {tensor.dtype} to reinterpret; view its .stored instead"
+    )
+
+
+@implements(
+    aten.index_select.default,
+    aten.index.Tensor,
+    aten.gather.default,
+    aten.take.default,
+    aten.embedding.default,
+)
+def _select(func: Any, table: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return func(storage_of(table), *args, **kwargs).to(table.dtype)
+
+
+@implements(aten.sparse_mask.default)
+def _sparse_mask(func: Any, tensor: SRTensor, mask: Tensor) -> Any:
+    if mask.layout != torch.sparse_coo or mask.shape != tensor.shape:
+        return NotImplemented
+    values = tensor.stored[tuple(mask._indices())].to(tensor.dtype)
+    return torch.sparse_coo_tensor(
+        mask._indices(), values, mask.shape, is_coalesced=mask.is_coalesced(), check_invariants=False
+    )
+
+
+@implements(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+def _embedding_bag(
+    func: Any,
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> tuple[Tensor, ...]:
+    vectors, places, padding, rows = _compact(table, indices, padding_idx)
+    weights = values_of(weights) if isinstance(weights, SRTensor) else weights
+    options = (scale_grad_by_freq, mode, sparse, weights, include_last_offset, padding)
+    *outputs, maxima = func(vectors, places, offsets, *options)
+    if mode == 2:  # for a max, the backward pass wants the rows that won; an empty bag has none
+        maxima = torch.where(maxima < 0, maxima, rows[maxima.clamp(0, len(rows) - 1)])
+    return (*outputs, maxima)
+
+
+@implements(aten._embedding_bag_per_sample_weights_backward.default)
+def _weights_backward(
+    func: Any,
+    grad: Tensor,
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    bags: Tensor,
+    mode: int,
+    padding_idx: int = -1,
+) -> Tensor:
+    vectors, places, padding, _ = _compact(table, indices, padding_idx)
+    return func(grad, vectors, places, offsets, bags, mode, padding)
+
+
+def _compact(table: Tensor, indices: Tensor, padding_idx: int) -> tuple[Tensor, Tensor, int, Tensor]:
+    """Return a table with a row for each index and one for padding, and how to look it up."""
+    count = indices.shape[0]
+    rows = torch.cat([indices, indices.new_zeros(1)])
+    places = torch.arange(count, dtype=indices.dtype, device=indices.device)
+    vectors = storage_of(table).index_select(0, rows).to(table.dtype)
+    if padding_idx < 0:
+        return vectors, places, -1, rows
+    return vectors, places.masked_fill(indices == padding_idx, count), count, rows

@@ -1,0 +1,267 @@
+"""The tensor subclass, and the tables through which every op on it passes."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from lowprec.kernels import ops
+from lowprec.kernels.memory import empty_table
+from lowprec.kernels.streams import new_stream, resolve_seed
+
+STORAGE_DTYPES = (torch.bfloat16, torch.float16)
+STATE_DTYPES = (torch.float32, torch.bfloat16)
+
+Rounding = Literal["stochastic", "nearest"]
+Handler = Callable[..., Any]
+
+# Keys are overloads, overload packets, or the kinds that `_kind` gives to all other ops.
+_ATEN_OPS: dict[Any, Handler] = {}
+_FUNCTIONS: dict[Any, Handler] = {}
+
+
+class Settings(NamedTuple):
+    """All that an ``SRTensor`` has besides its two tensors."""
+
+    dtype: torch.dtype = torch.float32
+    state_dtype: torch.dtype = torch.float32
+    nearest: bool = False
+
+
+class SRTensor(Tensor):
+    """A tensor that stores 16 bits, reports a wider dtype, and rounds every write stochastically.
+
+    Reads give plain tensors of the reported dtype, so gradients and optimizer arithmetic keep
+    their precision. Views and clones are ``SRTensor``\\ s. ``quantize_`` makes these for you.
+
+    Args:
+        stored: The bf16 or fp16 values. They are shared, not copied.
+        dtype: The dtype to report.
+        state_dtype: ``torch.float32`` or ``torch.bfloat16``: how optimizers store its state.
+        rounding: ``"nearest"`` gives the baseline that loses small updates.
+        seed: Keys the noise. ``None`` draws one from torch's generator.
+
+    >>> weight = SRTensor(torch.ones(10_000, dtype=torch.bfloat16), seed=0)
+    >>> for _ in range(100):
+    ...     _ = weight.add_(0.001)
+    >>> weight.dtype, weight.stored.dtype, round(weight.mean().item(), 2)
+    (torch.float32, torch.bfloat16, 1.1)
+    """
+
+    stored: Tensor
+    """The plain 16-bit tensor itself. Writes to it are not rounded stochastically."""
+
+    _stream: Tensor
+    _settings: Settings
+
+    def __new__(
+        cls,
+        stored: Tensor,
+        *,
+        dtype: torch.dtype = torch.float32,
+        state_dtype: torch.dtype = torch.float32,
+        rounding: Rounding = "stochastic",
+        seed: int | None = None,
+    ) -> "SRTensor":
+        check_dtypes(getattr(stored, "dtype", None), state_dtype, "the dtype of stored")
+        if isinstance(stored, SRTensor) or stored.layout != torch.strided:
+            raise TypeError("stored must be a plain dense tensor")
+        if dtype not in (torch.float64, torch.float32, *STORAGE_DTYPES):
+            raise ValueError(f"dtype must be a floating-point dtype of 16 bits or more, got {dtype!r}")
+        settings = Settings(dtype, state_dtype, is_nearest(rounding))
+        return wrap(stored.detach(), new_stream(resolve_seed(seed)), settings)
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if not torch.compiler.is_compiling() and func in _FUNCTIONS:
+                result = _FUNCTIONS[func](*args, **kwargs or {})
+                if result is not NotImplemented:
+                    return result
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = _handler(func)(func, *args, **kwargs or {})
+            if result is NotImplemented:
+                result = _ATEN_OPS[_kind(func)](func, *args, **kwargs or {})
+            return result
+
+    def __tensor_flatten__(self) -> tuple[list[str], Settings]:
+        return ["stored", "_stream"], self._settings
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], settings: Settings, *_: Any) -> "SRTensor":
+        return wrap(inner["stored"], inner["_stream"], settings)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        notes = ", rounding='nearest'" * self._settings.nearest + ", requires_grad=True" * self.requires_grad
+        return f"SRTensor({self.stored!r}, dtype={self.dtype}{notes})"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        attributes = {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES}
+        return _rebuild, (self.stored, self._stream, tuple(self._settings), self.requires_grad, attributes)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SRTensor":
+        rebuild, parts = self.__reduce_ex__(None)
+        return rebuild(*copy.deepcopy(parts, memo))
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        """An alias that autograd does not see. Assigning to it keeps the storage at 16 bits."""
+        return wrap(self.stored, self._stream, self._settings)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not isinstance(value, Tensor) or not value.is_floating_point():
+            raise TypeError(
+                f"an SRTensor's data must be floating point, got {getattr(value, 'dtype', value)}"
+            )
+        stored = getattr(value, "stored", value).detach()
+        is_exact = stored.dtype == self.stored.dtype
+        if not is_exact:
+            stored = empty_table(value.shape, self.stored.dtype, value.device)
+        new = wrap(stored, self._stream, self._settings._replace(dtype=value.dtype))
+        Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+        if not is_exact:
+            new.copy_(value.detach())
+        self.stored, self._settings = new.stored, new._settings
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The bytes really stored."""
+        return self.stored.nbytes
+
+    def element_size(self) -> int:
+        """Return the bytes really stored for each element."""
+        return self.stored.element_size()
+
+    def tolist(self) -> Any:
+        """Return the values as nested lists."""
+        return self.stored.tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """Return a read-only copy, since a write to it could not reach the storage."""
+        array = self.stored.to(self.dtype, copy=True).requires_grad_(self.requires_grad).numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def share_memory_(self) -> "SRTensor":
+        """Move the values, and the step that keys their noise, to shared memory."""
+        self.stored.share_memory_()
+        self._stream.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        """Return whether the values are in shared memory."""
+        return self.stored.is_shared()
+
+
+_OWN_ATTRIBUTES = ("stored", "_stream", "_settings")
+
+
+def wrap(stored: Tensor, stream: Tensor, settings: Settings) -> SRTensor:
+    """Make an ``SRTensor`` from parts that are known to be sound."""
+    if torch.is_inference_mode_enabled() and not stored.is_inference():
+        # A view of a normal tensor must be a normal tensor, whatever the mode.
+        with torch.inference_mode(False):
+            return wrap(stored, stream, settings)
+    tensor = Tensor._make_wrapper_subclass(
+        SRTensor,
+        stored.shape,
+        strides=stored.stride(),
+        storage_offset=stored.storage_offset(),
+        dtype=settings.dtype,
+        device=stored.device,
+    )
+    tensor.stored, tensor._stream, tensor._settings = stored, stream, settings
+    return tensor
+
+
+def storage_of(tensor: Tensor) -> Tensor:
+    """Return the plain tensor that holds the values of ``tensor``."""
+    return tensor.stored if isinstance(tensor, SRTensor) else tensor
+
+
+def store_(target: SRTensor, destination: Tensor, exact: Tensor, position: int = 0) -> None:
+    """Round ``exact`` into ``destination``, by the rule of ``target``. Advance its stream afterwards."""
+    if target._settings.nearest:
+        destination.copy_(exact)
+    else:
+        ops.round_(destination, exact, target._stream, position)
+
+
+def implements(*keys: Any) -> Callable[[Handler], Handler]:
+    """Register ``handler(func, *args, **kwargs)``. ``NotImplemented`` passes to the general rule."""
+    return functools.partial(_register, _ATEN_OPS, keys)
+
+
+def overrides(*functions: Any) -> Callable[[Handler], Handler]:
+    """Register an eager stand-in for a torch function. ``NotImplemented`` passes to torch's own."""
+    return functools.partial(_register, _FUNCTIONS, functions)
+
+
+def check_dtypes(dtype: Any, state_dtype: Any, name: str = "dtype") -> None:
+    """Raise unless these are a storage dtype and a state dtype."""
+    if dtype not in STORAGE_DTYPES:
+        raise ValueError(f"{name} must be torch.bfloat16 or torch.float16, got {dtype!r}")
+    check_state_dtype(state_dtype)
+
+
+def check_state_dtype(state_dtype: Any) -> None:
+    """Raise unless optimizer state can be kept in ``state_dtype``."""
+    if state_dtype not in STATE_DTYPES:
+        reason = ": squared gradients underflow in fp16" if state_dtype == torch.float16 else ""
+        raise ValueError(f"state_dtype must be torch.float32 or torch.bfloat16, got {state_dtype!r}{reason}")
+
+
+def is_nearest(rounding: str) -> bool:
+    """Return whether ``rounding`` names nearest rounding, and raise if it names nothing."""
+    if rounding not in ("stochastic", "nearest"):
+        raise ValueError(f"rounding must be 'stochastic' or 'nearest', got {rounding!r}")
+    return rounding == "nearest"
+
+
+def _register(table: dict[Any, Handler], keys: tuple[Any, ...], handler: Handler) -> Handler:
+    table.update(dict.fromkeys(keys, handler))
+    return handler
+
+
+@functools.cache
+def _handler(func: OpOverload) -> Handler:
+    return _ATEN_OPS.get(func) or _ATEN_OPS.get(func.overloadpacket) or _ATEN_OPS[_kind(func)]
+
+
+@functools.cache
+def _kind(func: OpOverload) -> str:
+    if func._can_decompose():
+        return "composite"
+    if torch.Tag.inplace_view in func.tags:
+        return "reshape in place"
+    if func._schema.is_mutable:
+        return "write"
+    return "view" if func.is_view else "read"
+
+
+def _rebuild(
+    stored: Tensor, stream: Tensor, settings: tuple[Any, ...], requires_grad: bool, attributes: dict[str, Any]
+) -> SRTensor:
+    """Unpickle an ``SRTensor``. Saved files name this function and fix its arguments."""
+    if stream.shape != (4,) or stream.dtype != torch.int64:
+        raise ValueError(f"a saved SRTensor has a malformed noise stream: {stream!r}")
+    # `torch.load(map_location=...)` moves the stream too.
+    tensor = wrap(stored, stream.cpu(), Settings(*settings))
+    vars(tensor).update(attributes)
+    tensor.requires_grad_(requires_grad)
+    return tensor
+
+
+torch.serialization.add_safe_globals([_rebuild])

@@ -1,0 +1,37 @@
+"""Changing what a parameter is without changing which object it is, so ties and optimizers hold."""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+
+def replace_(parameter: Tensor, new: Tensor) -> None:
+    """Make ``parameter`` become ``new``, but keep its attributes and hooks. Its gradient is dropped."""
+    for name, value in vars(parameter).items():
+        vars(new).setdefault(name, value)
+    parameter.grad = None
+    torch.utils.swap_tensors(parameter, new)
+    restore_hooks(parameter)
+
+
+def restore_hooks(parameter: Tensor) -> None:
+    """Attach gradient hooks again after a swap, which leaves them on the old autograd node."""
+    if parameter._backward_hooks is not None:
+        parameter._backward_hooks = parameter._backward_hooks
+    if parameter._post_accumulate_grad_hooks is not None:
+        parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+
+
+def check_replaceable(name: str, parameter: Tensor) -> None:
+    """Raise if ``replace_`` would fail. A graph whose backward pass is over is no obstacle."""
+    allowed, accumulator = 1, None
+    if parameter._use_count() > 1 and parameter.requires_grad:
+        allowed, accumulator = 2, torch.autograd.graph.get_gradient_edge(parameter).node
+    is_in_use = parameter._use_count() > allowed or weakref.getweakrefs(parameter)
+    del accumulator  # it was held so that it would be counted, whether or not a graph holds it too
+    if is_in_use:
+        raise RuntimeError(
+            f"{name} cannot be replaced in place while a view of it, a weak reference to it or an "
+            "unfinished autograd graph is alive; delete those first"
+        )

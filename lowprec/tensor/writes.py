@@ -1,0 +1,197 @@
+"""Ops that write to an ``SRTensor``: widen it, run the op, and round the result back.
+
+Rounding never moves a value that the storage can hold, so what an op leaves alone keeps its bits.
+"""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lowprec.kernels import ops
+from lowprec.kernels.rules import Pointwise, Rule, Scalars, working_dtype
+from lowprec.tensor.fallback import run_wide, widen, written_tensors
+from lowprec.tensor.gradient import RowGradient
+from lowprec.tensor.reads import values_of
+from lowprec.tensor.subclass import SRTensor, implements, storage_of, store_
+
+aten = torch.ops.aten
+
+_FILLS = {aten.fill_, aten.copy_, aten.masked_fill_, aten.uniform_, aten.normal_, aten.bernoulli_}
+_FUSED_STEPS = (aten._fused_sgd_, aten._fused_adagrad_, aten._fused_adam_, aten._fused_adamw_)
+_FOREACH_METHODS = {"maximum_": "clamp_min_", "minimum_": "clamp_max_"}
+
+
+@implements("write")
+def _write(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """The general rule. Elementwise ops go in chunks, so that a table is never wide all at once."""
+    if func.__name__.startswith("_foreach_") and func.overloadpacket.__name__.endswith("_"):
+        return _one_by_one(func, *args, **kwargs)
+    written = written_tensors(func, args, kwargs)
+    if not any(isinstance(tensor, SRTensor) for tensor in written):
+        args, kwargs = tree_map_only(SRTensor, values_of, (args, kwargs))
+        return func(*args, **kwargs)
+    is_elementwise = torch.Tag.pointwise in func.tags or func.overloadpacket in _FILLS
+    return run_wide(func, args, kwargs, written, is_elementwise)
+
+
+@implements("reshape in place")
+def _refuse(func: Any, *args: Any, **kwargs: Any) -> Any:
+    if func is aten.detach_.default:
+        return args[0]
+    raise NotImplementedError(f"{func} would reshape an SRTensor in place; use the op that returns a view")
+
+
+@implements(*_FUSED_STEPS)
+def _fused_step(func: Any, *args: Any, **kwargs: Any) -> None:
+    for i in range(len(args[0])):
+        lists = tuple(tensors[i : i + 1] for tensors in args)
+        # These kernels walk memory, not indices, so only contiguous tensors can be cut up.
+        is_contiguous = all(tensor.is_contiguous() for tensor in tree_leaves(lists))
+        run_wide(func, lists, kwargs, written_tensors(func, lists, kwargs), is_contiguous)
+
+
+@implements(aten.zero_.default)
+def _zero(func: Any, target: SRTensor) -> SRTensor:
+    target.stored.zero_()
+    return target
+
+
+@implements(aten.fill_.Scalar)
+def _fill(func: Any, target: SRTensor, value: Any) -> Any:
+    return target.zero_() if value == 0 and math.copysign(1, value) > 0 else NotImplemented
+
+
+@implements(aten.copy_.default)
+def _copy(func: Any, target: Tensor, source: Any, non_blocking: bool = False) -> Any:
+    if not isinstance(source, Tensor):
+        return NotImplemented
+    source = storage_of(source)
+    if not isinstance(target, SRTensor) or source.dtype == target.stored.dtype:
+        func(storage_of(target), source, non_blocking)
+        return target
+    if not (source.is_floating_point() and _matches(target, source)):
+        return NotImplemented
+    store_(target, target.stored, source.detach())
+    ops.advance_(target._stream)
+    return target
+
+
+@implements(aten.add_.Tensor, aten.sub_.Tensor)
+def _add(func: Any, target: Tensor, x: Any, *, alpha: Any = 1) -> Any:
+    alpha = alpha if func is aten.add_.Tensor else -alpha
+    if isinstance(target, SRTensor) and isinstance(x, Tensor) and x.is_sparse:
+        return _add_sparse(target, x, alpha)
+    return _fused(Pointwise.ADD, target, [x], alpha)
+
+
+@implements(aten.mul_.Tensor, aten.mul_.Scalar)
+def _scale(func: Any, target: Tensor, factor: Any) -> Any:
+    return _fused(Pointwise.SCALE, target, [], factor)
+
+
+@implements(aten.lerp_.Scalar)
+def _lerp(func: Any, target: Tensor, end: Tensor, weight: Any) -> Any:
+    return _fused(Pointwise.LERP, target, [end], weight)
+
+
+@implements(aten.addcmul_.default, aten.addcdiv_.default)
+def _add_product(func: Any, target: Tensor, x: Tensor, y: Tensor, *, value: Any = 1) -> Any:
+    return _fused(
+        Pointwise.ADDCMUL if func is aten.addcmul_.default else Pointwise.ADDCDIV, target, [x, y], value
+    )
+
+
+@implements(aten.embedding_renorm_.default)
+def _renorm(func: Any, target: SRTensor, indices: Tensor, *args: Any) -> SRTensor:
+    return _write_rows(target, indices, lambda rows, places: func(rows, places, *args))
+
+
+@implements(aten.index_add_.default, aten.index_copy_.default, aten.index_fill_.int_Scalar)
+def _index_write(func: Any, target: Tensor, dim: int, index: Tensor, source: Any, **kwargs: Any) -> Any:
+    if dim != 0 or not _are_rows(target, index):
+        return NotImplemented
+    return _write_rows(target, index, lambda rows, places: func(rows, 0, places, widen(source), **kwargs))
+
+
+@implements(aten.index_put_.default)
+def _index_put(func: Any, target: Tensor, indices: list[Tensor | None], values: Tensor, *args: Any) -> Any:
+    first, *rest = indices
+    if first is None or not _are_rows(target, first):
+        return NotImplemented
+    return _write_rows(target, first, lambda rows, places: func(rows, [places, *rest], widen(values), *args))
+
+
+def _fused(op: Pointwise, target: Tensor, operands: list[Any], alpha: Any) -> Any:
+    if not (isinstance(target, SRTensor) and isinstance(alpha, Real)) or target._settings.nearest:
+        return NotImplemented
+    if not all(isinstance(x, Tensor) and x.is_floating_point() and _matches(target, x) for x in operands):
+        return NotImplemented
+    ops.pointwise_(
+        target.stored, [storage_of(x).detach() for x in operands], op, float(alpha), target._stream, 0
+    )
+    ops.advance_(target._stream)
+    return target
+
+
+def _matches(target: SRTensor, x: Tensor) -> bool:
+    """Return whether a kernel can read ``x`` alongside ``target``, element for element."""
+    x = storage_of(x)
+    is_alike = x.shape == target.shape and x.device == target.device and x.layout == torch.strided
+    return is_alike and not torch._C._is_alias_of(x, target.stored) and not isinstance(x, RowGradient)
+
+
+def _add_sparse(target: SRTensor, x: Tensor, alpha: float) -> SRTensor:
+    if x.shape != target.shape:
+        raise RuntimeError(
+            f"cannot add a sparse tensor of shape {tuple(x.shape)} to one of {tuple(target.shape)}"
+        )
+    if x.sparse_dim() != 1 or x.dim() != 2:
+        x = x.coalesce()
+        return target.index_put_(tuple(x.indices()), x.values() * alpha, accumulate=True)
+    entries = (x._indices()[0], x._values(), None, None)
+    step = (Rule.SGD, list(Scalars(lr=-alpha)), target._stream, target._settings.nearest)
+    ops.sparse_step_(target.stored, [], *entries, *step)
+    ops.advance_(target._stream)
+    return target
+
+
+def _are_rows(target: Tensor, index: Tensor) -> bool:
+    """Return whether ``index`` counts rows from the front, and its values can be looked at."""
+    is_eager = isinstance(target, SRTensor) and type(index) is Tensor and not target.is_meta
+    return (
+        is_eager
+        and target.dim() > 0
+        and index.dtype in (torch.int64, torch.int32)
+        and bool((index >= 0).all())
+    )
+
+
+def _write_rows(target: Any, index: Tensor, op: Callable[[Tensor, Tensor], Any]) -> SRTensor:
+    """Run ``op(rows, places)`` on a wide copy of only the rows in ``index``."""
+    distinct, places = index.to(target.device).long().unique(return_inverse=True)
+    rounded = target.stored.index_select(0, distinct)
+    rows = rounded.to(working_dtype(target))
+    op(rows, places)
+    store_(target, rounded, rows)
+    target.stored.index_copy_(0, distinct, rounded)
+    ops.advance_(target._stream)
+    return target
+
+
+def _one_by_one(func: Any, targets: list[Tensor], *args: Any, **kwargs: Any) -> None:
+    """Run a foreach op as the tensor method of the same name, which may have a fused kernel."""
+    name = func.overloadpacket.__name__.removeprefix("_foreach_")
+    takes_value = name in ("addcmul_", "addcdiv_") and len(args) == 3
+    if takes_value and isinstance(args[2], Tensor):
+        args = (*args[:2], args[2].tolist())
+    if any(isinstance(arg, list) and len(arg) != len(targets) for arg in args):
+        raise RuntimeError(f"the lists given to {func} must all have {len(targets)} items")
+    for i, target in enumerate(targets):
+        own = [arg[i] if isinstance(arg, list) else arg for arg in args]
+        value = {"value": own.pop()} if takes_value else {}
+        getattr(target, _FOREACH_METHODS.get(name, name))(*own, **value, **kwargs)
