@@ -1,0 +1,65 @@
+"""Adagrad, by element and by row."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from lowprec.kernels.rules import Rule
+from lowprec.optim.base import FusedOptimizer, Group, Update, check_at_least_zero, common_scalars
+
+
+class Adagrad(FusedOptimizer):
+    """``torch.optim.Adagrad``, fused. In a sparse step, weight decay applies to the touched rows."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        state_dtype: torch.dtype | None = None,
+        sparse_step: bool = False,
+    ) -> None:
+        own = {"lr_decay": lr_decay, "initial_accumulator_value": initial_accumulator_value, "eps": eps}
+        super().__init__(params, own, lr, weight_decay, maximize, differentiable, state_dtype, sparse_step)
+
+    def _check_options(self, group: Group) -> None:
+        check_at_least_zero(group, "lr_decay", "initial_accumulator_value", "eps")
+
+    def _update(
+        self, group: Group, weight: Tensor, state: dict[str, Any], step: int, is_sparse: bool
+    ) -> Update:
+        lr = float(group["lr"]) / (1 + (step - 1) * group["lr_decay"])
+        scalars = common_scalars(group)._replace(lr=lr, eps=float(group["eps"]))
+        return Update(Rule.ADAGRAD, scalars, ("sum",), group["initial_accumulator_value"])
+
+
+class RowwiseAdagrad(Adagrad):
+    """Adagrad with one number of state for each row: the sum of its mean squared gradients.
+
+    This is FBGEMM's ``EXACT_ROWWISE_ADAGRAD``. A row is an index of the first dimension, so for a
+    bias it is plain Adagrad.
+
+    >>> from lowprec import ZCHEmbeddingBag
+    >>> table = ZCHEmbeddingBag(1000, 64, mode="sum")
+    >>> optimizer = RowwiseAdagrad(table.parameters(), lr=0.05, sparse_step=True)
+    >>> table(torch.tensor([[3, 2**50]])).sum().backward()
+    >>> optimizer.step()
+    >>> optimizer.state[table.weight]["sum"][:3]
+    tensor([1., 1., 0.])
+    """
+
+    def _update(
+        self, group: Group, weight: Tensor, state: dict[str, Any], step: int, is_sparse: bool
+    ) -> Update:
+        update = super()._update(group, weight, state, step, is_sparse)
+        return update._replace(rule=Rule.ROWWISE_ADAGRAD) if weight.dim() > 1 else update

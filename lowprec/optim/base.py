@@ -1,0 +1,260 @@
+"""What the optimizers share: state, checks, and the choice of a dense or a sparse step."""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from lowprec.kernels import ops
+from lowprec.kernels.memory import empty_table, mark_changed
+from lowprec.kernels.rules import Rule, Scalars, working_dtype
+from lowprec.kernels.streams import Purpose, derive, new_stream
+from lowprec.tensor.entries import Entries
+from lowprec.tensor.gradient import SPARSE_STEPPERS, RowGradient
+from lowprec.tensor.subclass import STORAGE_DTYPES, SRTensor, check_state_dtype, storage_of
+
+Group = dict[str, Any]
+
+_PLAIN_SEED = derive(Purpose.STATE)
+
+
+class Update(NamedTuple):
+    """One parameter's step."""
+
+    rule: Rule
+    scalars: Scalars
+    states: tuple[str, ...] = ()
+    start: float = 0.0  # the value of state that is new
+
+
+class FusedOptimizer(Optimizer):
+    """A subclass checks its own options, and says what a step is."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        own_options: Group,
+        lr: float | Tensor,
+        weight_decay: float | Tensor,
+        maximize: bool,
+        differentiable: bool,
+        state_dtype: torch.dtype | None,
+        sparse_step: bool,
+    ) -> None:
+        shared = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "maximize": maximize,
+            "differentiable": differentiable,
+        }
+        super().__init__(
+            params, {**shared, **own_options, "state_dtype": state_dtype, "sparse_step": sparse_step}
+        )
+
+    def _check_options(self, group: Group) -> None:
+        raise NotImplementedError
+
+    def _update(
+        self, group: Group, weight: Tensor, state: dict[str, Any], step: int, is_sparse: bool
+    ) -> Update:
+        """Describe step number ``step``, counted from 1. Change nothing."""
+        raise NotImplementedError
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        try:
+            self._check_group(self.param_groups[-1])
+        except Exception:
+            self.param_groups.pop()
+            raise
+        self._claim_tables()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._claim_tables()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load the state of this optimizer, or of its ``torch.optim`` namesake."""
+        # torch would cast state to the dtype of its parameter, so it is kept out of torch's sight.
+        hidden: dict[Any, dict[str, Any]] = {}
+
+        def hide(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            groups = []
+            for own, group in zip(self.param_groups, saved["param_groups"], strict=False):
+                groups.append({**own, **group})
+                self._check_group({**groups[-1], "params": own["params"]})
+                for weight, number in zip(own["params"], group["params"], strict=False):
+                    if state := saved["state"].get(number):
+                        hidden[weight] = self._loaded(groups[-1], weight, state)
+            return {"state": {}, "param_groups": groups + saved["param_groups"][len(groups) :]}
+
+        with (
+            self.register_load_state_dict_pre_hook(hide),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(hidden), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, and return what ``closure`` returns."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._step_all()
+        return loss
+
+    @torch._disable_dynamo
+    def _step_all(self) -> None:
+        weights = [(group, weight) for group in self.param_groups for weight in group["params"]]
+        with torch._C.DisableTorchFunctionSubclass():
+            # Every parameter is checked before any is changed.
+            steps = [
+                self._prepare(number, *pair)
+                for number, pair in enumerate(weights)
+                if pair[1].grad is not None
+            ]
+            for step in steps:
+                step()
+
+    def _prepare(self, number: int, group: Group, weight: Tensor) -> Callable[[], None]:
+        stored = storage_of(weight)
+        if type(stored) not in (Tensor, torch.nn.Parameter):
+            raise TypeError(
+                f"lowprec.optim cannot update a {type(stored).__name__}; use a torch.optim optimizer"
+            )
+        grad = _gradient(weight)
+        state = self.state.get(weight, {})
+        step = int(state.get("step", 0)) + 1
+        update = self._update(group, weight, state, step, isinstance(grad, Entries))
+        self._check_state(update, weight, state)
+
+        def run() -> None:
+            state = self.state[weight]
+            for name in update.states:
+                if state.get(name) is None:
+                    state[name] = empty_table(*_state_form(group, update, weight), weight.device).fill_(
+                        update.start
+                    )
+            state["step"] = step
+            # A plain parameter's noise follows from its place and step, so it needs no saving.
+            stream = weight._stream if isinstance(weight, SRTensor) else new_stream(_PLAIN_SEED, number, step)
+            nearest = isinstance(weight, SRTensor) and weight._settings.nearest
+            _apply(stored.data, [state[name] for name in update.states], grad, update, stream, nearest)
+            ops.advance_(stream)
+            mark_changed(weight)
+
+        return run
+
+    def _loaded(self, group: Group, weight: Tensor, saved: dict[str, Any]) -> dict[str, Any]:
+        state = {**saved, "step": int(saved.get("step", 1))}  # torch's SGD does not count its steps
+        update = self._update(group, weight, state, state["step"] + 1, False)
+        self._check_state(update, weight, state)
+        shape, dtype = _state_form(group, update, weight)
+        for name in update.states:
+            if state.get(name) is not None:
+                state[name] = empty_table(shape, dtype, weight.device).copy_(state[name].to_dense())
+        return state
+
+    def _check_state(self, update: Update, weight: Tensor, state: dict[str, Any]) -> None:
+        shape = _state_shape(update, weight)
+        for name in update.states:
+            value = state.get(name)
+            if value is None and state.get("step") and update.rule not in (Rule.MOMENTUM, Rule.NESTEROV):
+                raise ValueError(f"the optimizer's state has no {name!r}; was it saved by another optimizer?")
+            if value is not None and value.shape != shape:
+                raise ValueError(
+                    f"the optimizer's {name!r} has shape {tuple(value.shape)}, but a parameter of shape "
+                    f"{tuple(weight.shape)} needs {tuple(shape)}; to resize a ZCH table, pass the "
+                    "optimizer to its grow() or load()"
+                )
+
+    def _check_group(self, group: Group) -> None:
+        check_at_least_zero(group, "lr", "weight_decay")
+        if group["state_dtype"] is not None:
+            check_state_dtype(group["state_dtype"])
+        for option in ("differentiable", "capturable"):
+            if group.get(option):
+                raise ValueError(f"lowprec.optim does not support {option}=True; use a torch.optim optimizer")
+        for weight in group["params"]:
+            if weight.dtype not in (torch.float64, torch.float32, *STORAGE_DTYPES) and weight.requires_grad:
+                raise TypeError(f"lowprec.optim cannot update a parameter of dtype {weight.dtype}")
+        self._check_options(group)
+
+    def _claim_tables(self) -> None:
+        """Tell lookups which kind of gradient to make. The newest optimizer of a weight decides."""
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if group["sparse_step"]:
+                    SPARSE_STEPPERS[id(weight)] = self
+                else:
+                    SPARSE_STEPPERS.pop(id(weight), None)
+
+
+def check_at_least_zero(group: Group, *names: str) -> None:
+    """Raise unless each of these options is a finite number, zero or more."""
+    for name in names:
+        value = group[name]
+        is_number = isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
+        if not (is_number and 0 <= float(value) < math.inf):
+            raise ValueError(f"{name} must be a finite number, 0 or more; got {value!r}")
+
+
+def common_scalars(group: Group) -> Scalars:
+    """Return the numbers of a plain gradient step."""
+    return Scalars(float(group["lr"]), -1.0 if group["maximize"] else 1.0, float(group["weight_decay"]))
+
+
+def _gradient(weight: Tensor) -> Tensor | Entries:
+    grad = weight.grad
+    assert grad is not None
+    if isinstance(grad, RowGradient):
+        return grad.to_dense() if grad.is_built else grad.entries()
+    if grad.layout == torch.strided:
+        return storage_of(grad).detach()
+    if not grad.is_sparse or grad.sparse_dim() != 1:
+        raise TypeError(
+            "a sparse gradient must be COO and list whole rows, as grad.to_dense().to_sparse(1) does"
+        )
+    return Entries(grad._indices()[0], grad._values().reshape(grad._nnz(), math.prod(grad.shape[1:])))
+
+
+def _state_shape(update: Update, weight: Tensor) -> torch.Size:
+    return weight.shape[:1] if update.rule == Rule.ROWWISE_ADAGRAD else weight.shape
+
+
+def _state_form(group: Group, update: Update, weight: Tensor) -> tuple[torch.Size, torch.dtype]:
+    dtype = group["state_dtype"] or (
+        weight._settings.state_dtype if isinstance(weight, SRTensor) else torch.float32
+    )
+    return _state_shape(update, weight), working_dtype(
+        storage_of(weight)
+    ) if dtype == torch.float32 else dtype
+
+
+def _apply(
+    stored: Tensor,
+    states: list[Tensor],
+    grad: Tensor | Entries,
+    update: Update,
+    stream: Tensor,
+    nearest: bool,
+) -> None:
+    if not stored.numel():
+        return
+    # Kernels take contiguous tables of rows. Anything else goes through a copy that is one.
+    targets = [stored, *states]
+    tables = [tensor.contiguous().view(stored.shape[0] if stored.dim() else 1, -1) for tensor in targets]
+    step = (update.rule, list(update.scalars), stream, nearest)
+    if isinstance(grad, Entries):
+        ops.sparse_step_(tables[0], tables[1:], *grad, *step)
+    else:
+        ops.dense_step_(tables[0], tables[1:], grad.reshape(tables[0].shape), *step)
+    for target, table in zip(targets, tables, strict=True):
+        if not target.is_contiguous():
+            target.copy_(table.view(target.shape))

@@ -1,0 +1,47 @@
+"""Stochastic gradient descent."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from lowprec.kernels.rules import Rule
+from lowprec.optim.base import FusedOptimizer, Group, Update, check_at_least_zero, common_scalars
+
+
+class SGD(FusedOptimizer):
+    """``torch.optim.SGD``, fused. In a sparse step, an untouched row gets no momentum and no decay."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        state_dtype: torch.dtype | None = None,
+        sparse_step: bool = False,
+    ) -> None:
+        own = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov}
+        super().__init__(params, own, lr, weight_decay, maximize, differentiable, state_dtype, sparse_step)
+
+    def _check_options(self, group: Group) -> None:
+        check_at_least_zero(group, "momentum")
+        if group["nesterov"] and (not group["momentum"] or group["dampening"]):
+            raise ValueError("nesterov=True needs momentum above 0 and dampening=0")
+
+    def _update(
+        self, group: Group, weight: Tensor, state: dict[str, Any], step: int, is_sparse: bool
+    ) -> Update:
+        if not group["momentum"]:
+            return Update(Rule.SGD, common_scalars(group))
+        gain = 1.0 if state.get("momentum_buffer") is None else 1.0 - group["dampening"]
+        scalars = common_scalars(group)._replace(keep=float(group["momentum"]), gain=gain)
+        return Update(Rule.NESTEROV if group["nesterov"] else Rule.MOMENTUM, scalars, ("momentum_buffer",))
