@@ -1,0 +1,42 @@
+"""Train huge embedding tables in 16 bits, with stochastic rounding and no hash collisions."""
+
+from typing import TYPE_CHECKING, Any
+
+from lowprec import init, optim, zch
+from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
+from lowprec.rounding import stochastic_round, stochastic_round_integer
+from lowprec.tensor import SRTensor, get_rng_state, set_rng_state
+
+if TYPE_CHECKING:
+    from lowprec.quantize import StochasticRoundingConfig, is_embedding, stochastic_rounding_config
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "SRTensor",
+    "StochasticRoundingConfig",
+    "ZCHEmbedding",
+    "ZCHEmbeddingBag",
+    "get_rng_state",
+    "init",
+    "is_embedding",
+    "optim",
+    "set_rng_state",
+    "stochastic_round",
+    "stochastic_round_integer",
+    "stochastic_rounding_config",
+    "zch",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # The names not yet bound need torchao, which takes seconds to import and loads Triton.
+    if name in __all__:
+        from lowprec import quantize
+
+        return getattr(quantize, name)
+    raise AttributeError(f"module 'lowprec' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

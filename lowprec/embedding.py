@@ -1,0 +1,150 @@
+"""Embedding modules in which every id has a row of its own."""
+
+import functools
+from collections.abc import Callable
+from typing import Literal, ParamSpec
+
+import torch
+from torch import Tensor
+
+from lowprec.tensor import lookup
+from lowprec.tensor.bags import as_bags, check_ids, check_mode
+from lowprec.tensor.subclass import Rounding
+from lowprec.zch.admission import Admission
+from lowprec.zch.eviction import Eviction
+from lowprec.zch.stored_table import StoredTable
+from lowprec.zch.table import OnMiss
+
+__all__ = ["ZCHEmbedding", "ZCHEmbeddingBag"]
+
+_P = ParamSpec("_P")
+
+
+def _eager(forward: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
+    """Keep ``torch.compile`` out of a lookup, without importing the compiler for those who never use it."""
+    uncompiled = torch._disable_dynamo(forward)
+
+    @functools.wraps(forward)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> Tensor:
+        return (uncompiled if torch.compiler.is_compiling() else forward)(*args, **kwargs)
+
+    return call
+
+
+class ZCHEmbedding(StoredTable):
+    """An ``nn.Embedding`` for any int64 ids, with no collisions, stored in 16 bits.
+
+    Training gives each new id a row, whose starting values depend on the seed and the id alone.
+    Eval changes nothing. An id without a row is a miss: it reads zeros and gets no gradient.
+
+    Args:
+        capacity: How many ids it can hold. All rows can be used.
+        embedding_dim: The width of a vector.
+        dtype: The storage: ``torch.bfloat16``, ``float16``, or ``float32`` for a plain table.
+            Outputs and gradients are float32.
+        virtual_size: The size of the id space, for :func:`lowprec.init.uniform_range`. It does not
+            limit ids.
+        on_miss: ``"zeros"``; ``"fallback"`` to read, but never train, the row that the id hashes
+            to; or ``"error"`` to raise ``KeyError``.
+        eviction: ``lowprec.zch.LRU()``, ``LFU()`` or ``TTL(...)``. Without one, a full table
+            misses new ids, and warns once.
+        admission: ``lowprec.zch.MinCount(n)`` or ``Probability(p)``.
+        init_range: ``(low, high)`` of the starting values, in place of the policy's.
+        sparse: Whether the gradient is a sparse tensor.
+        state_dtype: ``torch.bfloat16`` halves the optimizer's state.
+        rounding: ``"nearest"`` gives the baseline that loses small updates.
+        seed: Keys the starting values and the noise. ``None`` draws one from torch's generator.
+        device: Where the vectors are. The index of ids stays on the CPU.
+
+    >>> table = ZCHEmbedding(1000, 8)
+    >>> table(torch.tensor([[-1, 2**60], [0, -1]])).shape
+    torch.Size([2, 2, 8])
+    >>> table.num_ids
+    3
+    >>> table.eval()(torch.tensor([5])).count_nonzero()
+    tensor(0)
+    """
+
+    @_eager
+    def forward(self, input: Tensor, *, feature: str | None = None) -> Tensor:
+        """Return a vector for each id. ``feature`` selects a TTL, where the table has several."""
+        stored = self._real_storage()
+        if isinstance(input, Tensor) and input.layout == torch.jagged and input.is_contiguous():
+            vectors = self.forward(input.values(), feature=feature)
+            return torch.nested.nested_tensor_from_jagged(vectors, input.offsets())  # type: ignore[attr-defined]
+        check_ids(input, stored.device)
+        with self._lock, torch._C.DisableTorchFunctionSubclass():
+            return lookup.gather(self.weight, self._rows(input, feature)).view(*input.shape, stored.shape[1])
+
+
+class ZCHEmbeddingBag(StoredTable):
+    """An ``nn.EmbeddingBag`` for any int64 ids. It takes the arguments of :class:`ZCHEmbedding`.
+
+    A missed id is left out of its bag, as ``padding_idx`` would be: it is not in the sum, the
+    mean's count or the max. A bag with nothing left gives zeros.
+
+    Args:
+        mode: ``"sum"``, ``"mean"`` or ``"max"``.
+        include_last_offset: Whether ``offsets`` ends with ``len(input)``.
+
+    >>> table = ZCHEmbeddingBag(1000, 8, mode="sum")
+    >>> table(torch.tensor([10**15, 7, 7]), offsets=torch.tensor([0, 2])).shape
+    torch.Size([2, 8])
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        embedding_dim: int,
+        *,
+        mode: Literal["sum", "mean", "max"] = "mean",
+        include_last_offset: bool = False,
+        dtype: torch.dtype = torch.bfloat16,
+        virtual_size: int = 2**50,
+        on_miss: OnMiss = "zeros",
+        eviction: Eviction | None = None,
+        admission: Admission | None = None,
+        init_range: tuple[float, float] | None = None,
+        sparse: bool = False,
+        state_dtype: torch.dtype = torch.float32,
+        rounding: Rounding = "stochastic",
+        seed: int | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        check_mode(mode)
+        super().__init__(
+            capacity,
+            embedding_dim,
+            dtype=dtype,
+            virtual_size=virtual_size,
+            on_miss=on_miss,
+            eviction=eviction,
+            admission=admission,
+            init_range=init_range,
+            sparse=sparse,
+            state_dtype=state_dtype,
+            rounding=rounding,
+            seed=seed,
+            device=device,
+        )
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    @_eager
+    def forward(
+        self,
+        input: Tensor,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+        *,
+        feature: str | None = None,
+    ) -> Tensor:
+        """Return a vector for each bag. ``feature`` selects a TTL, where the table has several."""
+        device = self._real_storage().device
+        bags = as_bags(input, offsets, per_sample_weights, self.mode, self.include_last_offset, device)
+        with self._lock, torch._C.DisableTorchFunctionSubclass():
+            return lookup.pool(
+                self.weight, self._rows(bags.ids, feature), bags.offsets, bags.weights, self.mode
+            )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"

@@ -1,0 +1,7 @@
+"""Policies for zero-collision-hash tables: which ids get a row, and which lose theirs."""
+
+from lowprec.zch.admission import MinCount, Probability
+from lowprec.zch.deltas import DeltaLog
+from lowprec.zch.eviction import LFU, LRU, TTL
+
+__all__ = ["LFU", "LRU", "TTL", "DeltaLog", "MinCount", "Probability"]

@@ -1,0 +1,125 @@
+"""Keeping serving copies of a table up to date with only what has changed."""
+
+import os
+import secrets
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from lowprec.kernels.memory import CHUNK_ELEMENTS
+from lowprec.kernels.streams import derive
+from lowprec.tensor.subclass import storage_of
+from lowprec.zch import files
+from lowprec.zch.directory import Directory
+from lowprec.zch.idmap import hashed
+
+DELTA_VERSION = 1
+
+
+class _Table(Protocol):
+    @property
+    def weight(self) -> Tensor: ...
+
+    @property
+    def _directory(self) -> Directory: ...
+
+
+class DeltaLog:
+    """Follows a ZCH table. The first :meth:`next` gives all of it; each later one, what changed.
+
+    Changes are found by comparing a 63-bit digest of each row, so none is missed, whether it came
+    from a gradient, momentum, weight decay or a write by hand. That takes 17 bytes a row, and one
+    pass over the table for each delta. After a restart, begin a new log.
+
+    >>> from lowprec import ZCHEmbedding
+    >>> live, serving = ZCHEmbedding(100, 4), ZCHEmbedding(100, 4).eval()
+    >>> log = DeltaLog(live)
+    >>> _ = live(torch.tensor([7, 8]))
+    >>> serving.apply_delta(log.next())
+    >>> _ = live(torch.tensor([8, 9]))
+    >>> delta = log.next()
+    >>> delta["ids"]
+    tensor([9])
+    >>> serving.apply_delta(delta)
+    >>> serving.num_ids
+    3
+    """
+
+    def __init__(self, table: _Table) -> None:
+        if not hasattr(type(table), "_directory"):
+            raise TypeError(f"table must be a ZCHEmbedding or ZCHEmbeddingBag, got {type(table).__name__}")
+        self._table = table
+        self._name = secrets.randbits(62) + 1  # not from a seed: two runs of one script are two logs
+        self._number = 0
+        self._ids = self._digests = torch.empty(0, dtype=torch.int64, device="cpu")
+        self._occupied = self._ids.bool()
+
+    def next(self, path: str | os.PathLike[str] | None = None) -> dict[str, Tensor]:
+        """Return the next delta as plain tensors, and write it to ``path`` if one is given.
+
+        Call it between training steps. If the write fails, the log stays where it was.
+        """
+        index, stored = self._table._directory.map, storage_of(self._table.weight).detach()
+        ids, occupied, digests = index.ids.clone(), index.occupied.mask(), _digests(stored)
+        before = len(self._ids)
+        is_kept = self._occupied & occupied[:before] & (self._ids == ids[:before])
+        is_changed = occupied.clone()
+        is_changed[:before] &= ~(is_kept & (self._digests == digests[:before]))
+        gone = self._ids[self._occupied & ~is_kept]
+        delta = {
+            "delta_version": ids.new_tensor(DELTA_VERSION),
+            "position": ids.new_tensor([self._name, self._number]),
+            "ids": ids[is_changed],
+            "vectors": stored[is_changed.to(stored.device)].cpu(),
+            "evicted": gone[index.find(gone) < 0],  # an id may have come back to another row
+        }
+        if path is not None:
+            files.write(path, delta)
+        self._ids, self._occupied, self._digests = ids, occupied, digests
+        self._number += 1
+        return delta
+
+
+class Delta(NamedTuple):
+    """A delta that has been checked, and is the next one for its table."""
+
+    position: tuple[int, int]
+    ids: Tensor
+    vectors: Tensor
+    evicted: Tensor
+
+
+def checked(delta: Mapping[str, Tensor], directory: Directory) -> Delta:
+    """Raise unless ``delta`` is a base, or follows the last delta that the table took."""
+    files.check_version(delta, "delta_version", DELTA_VERSION)
+    log, number = files.field(delta, "position", torch.int64, 2).tolist()
+    ids = files.field(delta, "ids", torch.int64, None).cpu()
+    vectors = files.field(delta, "vectors", None, len(ids), None)
+    evicted = files.field(delta, "evicted", torch.int64, None).cpu()
+    own_log, own_number = directory.last_delta
+    if log == own_log and number != own_number + 1:
+        problem = "has been applied already" if number <= own_number else "skips some"
+        raise ValueError(f"delta {number} {problem}: the table needs delta {own_number + 1} next")
+    if log != own_log and number != 0:
+        raise ValueError(
+            f"delta {number} needs the base (delta 0) of its log and the deltas since; "
+            "this table has not had them, or has been changed in another way"
+        )
+    if number == 0:  # a base replaces whatever is there
+        present = directory.map.ids[directory.map.occupied.mask()]
+        evicted = present[~torch.isin(present, ids)]
+    return Delta((log, number), ids, vectors, evicted)
+
+
+def _digests(stored: Tensor) -> Tensor:
+    """Return the sum of the hashes of each row's 64-bit words, each keyed by its column."""
+    digests = torch.empty(len(stored), dtype=torch.int64, device="cpu")
+    size = max(1, CHUNK_ELEMENTS // stored.shape[1])
+    for rows, out in zip(stored.split(size), digests.split(size), strict=True):
+        data = rows.cpu().contiguous().view(torch.uint8)
+        words = torch.nn.functional.pad(data, (0, -data.shape[1] % 8)).view(torch.int64)
+        columns = hashed(torch.arange(words.shape[1], device="cpu"), derive(DELTA_VERSION))
+        torch.sum(hashed((words ^ columns).view(-1), 0).view(words.shape), 1, out=out)
+    return digests

@@ -1,0 +1,120 @@
+"""Eviction policies. Each gives rows a score that only rises, and the lowest score goes first."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import NamedTuple
+
+from lowprec._checks import positive_int
+
+
+@dataclass(frozen=True)
+class LRU:
+    """When the table is full, evict the id whose last training lookup is the oldest."""
+
+
+@dataclass(frozen=True)
+class LFU:
+    """When the table is full, evict the id that has been looked up least, with old uses counting less.
+
+    Args:
+        half_life: The number of training lookups after which a use counts for half.
+    """
+
+    half_life: int = 10_000
+
+    def __post_init__(self) -> None:
+        positive_int("half_life", self.half_life)
+
+
+@dataclass(frozen=True)
+class TTL:
+    """Evict an id once more than ``ttl`` has passed since its last training lookup, full or not.
+
+    An id that has not expired is never evicted, so a table full of them misses new ids.
+
+    Args:
+        ttl: A number of steps, or a time on ``clock``. Where features share a table it may be a
+            dict from feature name to either; each lookup then names its ``feature``.
+        clock: Returns the time, such as that of the batch's latest event. It never runs backwards:
+            an earlier reading counts as the latest so far. Without it, a step is one training
+            lookup of each feature.
+    """
+
+    ttl: float | Mapping[str, float]
+    clock: Callable[[], float] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.ttl, Mapping):
+            object.__setattr__(self, "ttl", dict(self.ttl))
+        spans = self.ttl.values() if isinstance(self.ttl, Mapping) else [self.ttl]
+        if not spans or not all(isinstance(span, Real) and 0 < float(span) < math.inf for span in spans):
+            raise ValueError(f"ttl must be a positive number, or a dict of them by feature; got {self.ttl!r}")
+        if self.clock is not None and not callable(self.clock):
+            raise TypeError(f"clock must be a function that returns the time, got {self.clock!r}")
+
+
+Eviction = LRU | LFU | TTL
+
+# LFU's scores grow instead of decaying. After this many half-lives they are all scaled back.
+_HALF_LIVES_PER_ERA = 256
+
+
+class Tick(NamedTuple):
+    """What one training lookup does to the scores."""
+
+    times: list[float]  # the policy's clocks, afterwards
+    value: float  # what the rows that it uses are raised to
+    adds: bool = False  # or, instead, what each use adds
+    expiry: float | None = None  # rows below this go, whether or not there is need
+    rescale: float = 1.0
+
+
+def describe(policy: Eviction | None) -> list[int]:
+    """Return numbers that are equal for two policies when one can use the other's scores."""
+    if isinstance(policy, TTL):
+        return [3, len(start_times(policy))] if policy.clock is None else [4, 0]
+    if isinstance(policy, LFU):
+        return [2, policy.half_life]
+    return [int(policy is not None), 0]
+
+
+def start_times(policy: Eviction) -> list[float]:
+    """Return the clocks of a new table. Features that have their own TTL in steps each have one."""
+    if isinstance(policy, TTL) and policy.clock is not None:
+        return [-math.inf]
+    return [0.0] * (len(policy.ttl) if isinstance(policy, TTL) and isinstance(policy.ttl, Mapping) else 1)
+
+
+def tick(policy: Eviction, times: list[float], feature: str | None, steps: int = 1) -> Tick:
+    """Work out a lookup's effect, changing nothing. With ``steps=0``, rows arrive by another way."""
+    if isinstance(policy, TTL):
+        return _tick_ttl(policy, times, feature, steps)
+    now = times[0] + steps
+    if isinstance(policy, LRU):
+        return Tick([now], now)
+    into_era = now % (_HALF_LIVES_PER_ERA * policy.half_life)
+    rescale = 2.0**-_HALF_LIVES_PER_ERA if steps and not into_era else 1.0
+    return Tick([now], 2.0 ** (into_era / policy.half_life), adds=True, rescale=rescale)
+
+
+def _tick_ttl(policy: TTL, times: list[float], feature: str | None, steps: int) -> Tick:
+    if not isinstance(policy.ttl, Mapping):
+        span, own = policy.ttl, 0
+    elif not steps:
+        span, own = max(policy.ttl.values()), 0
+    elif feature in policy.ttl:
+        span, own = policy.ttl[feature], sorted(policy.ttl).index(feature)
+    else:
+        raise ValueError(
+            f"this table has a TTL for each of {sorted(policy.ttl)}; pass one as feature=, not {feature!r}"
+        )
+    if policy.clock is None:
+        times = [time + steps * (place == own) for place, time in enumerate(times)]
+    else:
+        reading = float(policy.clock())
+        if not math.isfinite(reading):
+            raise ValueError(f"the TTL's clock must return a finite number, got {reading}")
+        times = [max(times[0], reading)]
+    return Tick(times, max(times) + span, expiry=max(times))

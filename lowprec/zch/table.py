@@ -1,0 +1,257 @@
+"""What both ZCH modules are: a directory of ids, and a weight with a row for each."""
+
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+
+from lowprec import init
+from lowprec._checks import positive_int
+from lowprec.kernels import ops
+from lowprec.kernels.memory import CHUNK_ELEMENTS, empty_table
+from lowprec.kernels.streams import Purpose, derive, new_stream, resolve_seed
+from lowprec.tensor import lookup
+from lowprec.tensor.bags import check_ids
+from lowprec.tensor.convert import new_parameter
+from lowprec.tensor.subclass import (
+    STORAGE_DTYPES,
+    Rounding,
+    Settings,
+    check_state_dtype,
+    is_nearest,
+    storage_of,
+)
+from lowprec.zch.admission import Admission
+from lowprec.zch.directory import Directory
+from lowprec.zch.eviction import Eviction
+from lowprec.zch.idmap import MAX_CAPACITY, hashed
+from lowprec.zch.lock import SharedLock
+from lowprec.zch.pending import Pending
+from lowprec.zch.row_state import StateTracker, without_rows
+
+OnMiss = Literal["zeros", "fallback", "error"]
+
+
+class Table(nn.Module):
+    """Turns ids into rows, and gives a row fresh values whenever it goes to a new id."""
+
+    weight: nn.Parameter
+
+    def __init__(
+        self,
+        capacity: int,
+        embedding_dim: int,
+        *,
+        dtype: torch.dtype = torch.bfloat16,
+        virtual_size: int = 2**50,
+        on_miss: OnMiss = "zeros",
+        eviction: Eviction | None = None,
+        admission: Admission | None = None,
+        init_range: tuple[float, float] | None = None,
+        sparse: bool = False,
+        state_dtype: torch.dtype = torch.float32,
+        rounding: Rounding = "stochastic",
+        seed: int | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        shape = positive_int("capacity", capacity, MAX_CAPACITY), positive_int("embedding_dim", embedding_dim)
+        if dtype not in (*STORAGE_DTYPES, torch.float32):
+            raise ValueError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, got {dtype!r}")
+        check_state_dtype(state_dtype)
+        if dtype == torch.float32 and state_dtype != dtype:
+            raise ValueError(
+                "state_dtype=torch.bfloat16 needs a 16-bit dtype; for an fp32 table, pass it to lowprec.optim"
+            )
+        _check_policies(on_miss, eviction, admission)
+        settings = Settings(torch.float32, state_dtype, is_nearest(rounding))
+        default_range = init.uniform_range(positive_int("virtual_size", virtual_size), dtype)
+        self.init_range = default_range if init_range is None else init._checked_range(init_range, dtype)
+        self.virtual_size, self.on_miss, self.sparse = virtual_size, on_miss, sparse
+        self._eviction, self._admission, self._seed = eviction, admission, resolve_seed(seed)
+        self._bounds = init._bounds(self.init_range, dtype)
+        self._lock = SharedLock()
+        self._has_warned = False
+
+        stored = empty_table(shape, dtype, device)
+        is_plain = dtype == torch.float32
+        self.weight = (
+            nn.Parameter(stored) if is_plain else new_parameter(stored, new_stream(self._seed), settings)
+        )
+        self._fill_free_rows(0)
+
+    @property
+    def capacity(self) -> int:
+        """How many ids the table can hold."""
+        return self.weight.shape[0]
+
+    @property
+    def embedding_dim(self) -> int:
+        """The width of a vector."""
+        return self.weight.shape[1]
+
+    @property
+    def num_ids(self) -> int:
+        """How many ids have a row."""
+        return self._directory.map.size
+
+    def contains(self, ids: Tensor) -> Tensor:
+        """Return whether each id has a row, in the shape of ``ids``. Nothing changes."""
+        check_ids(ids, None, "ids")
+        with self._lock:
+            return (self._directory.map.find(flat_ids(ids)) >= 0).view(ids.shape).to(ids.device)
+
+    def stats(self) -> dict[str, int | float]:
+        """Return numbers that are ready to log.
+
+        ``hits``, ``inserts`` and ``misses`` add up to the ids of all the training ``lookups`` so far;
+        eval counts nothing. ``bytes`` covers the vectors and all bookkeeping, but no optimizer.
+        """
+        parts = (self.weight, self._directory, self._pending, self._tracker)
+        sizes = {"num_ids": self.num_ids, "capacity": self.capacity, "load": self.num_ids / self.capacity}
+        return {**self._directory.counters, **sizes, "bytes": sum(part.nbytes for part in parts)}
+
+    def reset_parameters(self) -> None:
+        """Forget every id."""
+        with self._lock.exclusive():
+            self._adopt(Directory(self.capacity, self._seed, self._eviction, self._admission))
+            self._fill_free_rows(0)
+
+    def extra_repr(self) -> str:
+        policies = {"eviction": self._eviction, "admission": self._admission, "sparse": self.sparse}
+        options = "".join(f", {name}={value}" for name, value in policies.items() if value)
+        dtype = storage_of(self.weight).dtype
+        return f"{self.capacity}, {self.embedding_dim}, dtype={dtype}, on_miss={self.on_miss!r}{options}"
+
+    # These are made at first use, so that a huge table on the meta device costs nothing. That use
+    # may be under inference_mode, whose tensors could not be trained on afterwards.
+    @cached_property
+    @torch.inference_mode(False)
+    def _directory(self) -> Directory:
+        return Directory(self.capacity, self._seed, self._eviction, self._admission)
+
+    @cached_property
+    @torch.inference_mode(False)
+    def _pending(self) -> Pending:
+        return Pending(self.capacity)
+
+    @cached_property
+    @torch.inference_mode(False)
+    def _tracker(self) -> StateTracker:
+        return StateTracker(self.capacity)
+
+    def _adopt(self, directory: Directory) -> None:
+        """Take another set of ids."""
+        self._directory, self._seed, self._pending = (
+            directory,
+            directory.seed,
+            Pending(directory.map.capacity),
+        )
+        self._tracker.restart(directory.map.capacity)
+        self._has_warned = False
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        was_meta = self.weight.is_meta
+        super()._apply(fn, recurse)
+        if was_meta and not self.weight.is_meta:
+            self.reset_parameters()
+        return self
+
+    def _real_storage(self) -> Tensor:
+        stored = storage_of(self.weight)
+        if stored.is_meta:
+            raise RuntimeError("the table is on the meta device; call to_empty(device=...) before using it")
+        return stored.data
+
+    def _rows(self, ids: Tensor, feature: str | None) -> lookup.Rows:
+        """Map checked ids to rows. In training, new ids get theirs first."""
+        weight, ids, device = self.weight, flat_ids(ids), ids.device
+        has_policy = self._eviction is not None or self._admission is not None
+        if torch._C._current_graph_task_id() != -1:  # an activation checkpoint is redoing a lookup
+            rows = self._pending.replay(ids) if has_policy else None
+            rows = self._directory.map.find(ids) if rows is None else rows
+        else:
+            rows = self._assign(weight, ids, feature) if self.training else self._directory.map.find(ids)
+
+        read = rows
+        if self.on_miss != "zeros" and (is_missed := rows < 0).any():
+            if self.on_miss == "error":
+                raise KeyError(f"id {ids[is_missed][0]} is not in the table (on_miss='error')")
+            read = torch.where(is_missed, hashed(ids, 0) % self.capacity, rows)
+        on_backward = self._pending.record(weight, ids, rows) if has_policy else None
+        return lookup.Rows(read.to(device), rows.to(device), self.sparse, on_backward)
+
+    def _assign(self, weight: Tensor, ids: Tensor, feature: str | None) -> Tensor:
+        _check_unshared(weight)
+        self._tracker.watch(weight, self._pending.stepped)
+        outcome = self._directory.assign(ids, feature, self._pending, self.on_miss == "error")
+        if outcome.new_rows.numel():
+            self._fill(outcome.new_rows, outcome.new_ids, derive(self._seed, Purpose.INIT))
+            self._reset_rows(outcome.new_rows, may_have_grad=self._eviction is not None)
+        if outcome.turned_away and not self._has_warned:
+            self._has_warned = True
+            remedy = (
+                "an eviction policy" if self._eviction is None else "fewer new ids between optimizer steps"
+            )
+            warnings.warn(
+                f"this {type(self).__name__} is full: none of its {self.capacity:,} rows can go to a new "
+                f"id, so new ids are misses. It needs a larger capacity or {remedy}. "
+                "This is said once; stats() counts them.",
+                stacklevel=2,
+            )
+        return outcome.rows
+
+    def _reset_rows(self, rows: Tensor, may_have_grad: bool = True) -> None:
+        """Remove every trace of the ids that had ``rows`` before."""
+        self._tracker.reset(self.weight, rows)
+        if may_have_grad and self.weight.grad is not None:  # applied already, but not yet cleared
+            self.weight.grad = without_rows(self.weight.grad, rows)
+
+    def _fill(self, rows: Tensor, ids: Tensor, key: int) -> None:
+        # This goes around autograd's version count: no pending backward pass refers to these rows.
+        stored = self._real_storage()
+        ops.init_rows_(stored, rows.to(stored.device), ids.to(stored.device), key, self._bounds)
+
+    def _fill_free_rows(self, first: int) -> None:
+        """Fill rows from ``first`` on, so that a fallback to one reads an ordinary starting vector."""
+        for start in range(first, 0 if self.weight.is_meta else self.capacity, CHUNK_ELEMENTS):
+            rows = torch.arange(start, min(start + CHUNK_ELEMENTS, self.capacity), device="cpu")
+            self._fill(rows, rows, derive(self._seed, Purpose.INIT, 1))
+
+
+def flat_ids(ids: Tensor) -> Tensor:
+    """Return ids in the form that the directory takes."""
+    return ids.to("cpu", torch.int64).contiguous().view(-1)
+
+
+def _check_policies(on_miss: str, eviction: Any, admission: Any) -> None:
+    if on_miss not in ("zeros", "fallback", "error"):
+        raise ValueError(f"on_miss must be 'zeros', 'fallback' or 'error', got {on_miss!r}")
+    if not isinstance(eviction, Eviction | None):
+        raise TypeError(f"eviction must be None or lowprec.zch.LRU(), LFU() or TTL(...), got {eviction!r}")
+    if not isinstance(admission, Admission | None):
+        raise TypeError(
+            f"admission must be None or lowprec.zch.MinCount(n) or Probability(p), got {admission!r}"
+        )
+    if admission is not None and on_miss == "error":
+        raise ValueError("admission makes new ids miss, so it cannot go with on_miss='error'; choose 'zeros'")
+
+
+def _check_unshared(weight: Tensor) -> None:
+    """Raise if other processes train these rows too, since each would give them to its own ids."""
+    ddp = lookup.replicator_of(weight)
+    if ddp is not None and ddp.process_group.size() > 1:
+        raise RuntimeError(
+            "a ZCH table cannot train under DistributedDataParallel: each rank would give the same row to a "
+            "different id. Shard it with lowprec.torchrec.shard, so that each id has one owner rank, or put "
+            "it in eval mode to fix its ids."
+        )
+    stored = storage_of(weight)
+    if stored.is_cpu and stored.is_shared():
+        raise RuntimeError(
+            "a ZCH table in shared memory cannot train: each process would give the same row to a different "
+            "id. Train a copy.deepcopy of it, or put it in eval mode to fix its ids."
+        )
