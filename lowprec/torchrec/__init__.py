@@ -1,0 +1,15 @@
+"""ZCH collections for models written against torchrec, and tables sharded across ranks."""
+
+try:
+    import torchrec  # noqa: F401
+except (ImportError, OSError) as error:  # FBGEMM's CUDA build raises OSError without an NVIDIA driver
+    raise ImportError(
+        f"lowprec.torchrec needs a working torchrec, and importing it failed ({type(error).__name__}: "
+        f"{error}).\nWith an NVIDIA GPU:\n"
+        "    pip install 'lowprec[torchrec]'\n"
+        "Without one, FBGEMM's CPU build must take the place of its CUDA build:\n"
+        "    pip uninstall fbgemm-gpu fbgemm-gpu-cpu\n"
+        "    pip install fbgemm-gpu-cpu tensordict torchmetrics==1.0.3 pyre-extensions iopath\n"
+        "    pip install --no-deps torchrec\n"
+        "Versions pair strictly: torch 2.13 goes with FBGEMM 1.8 and torchrec 1.8."
+    ) from error
