@@ -1,0 +1,92 @@
+"""Work on every element of a table: the cast, and dense optimizer steps."""
+
+from typing import Any
+
+import torch
+from harness import Contender, compare
+from torch import nn
+from torchao.optim import _AdamW
+from torchao.optim.quant_utils import _fp32_to_bf16_sr
+from torchao.quantization import quantize_
+
+import lowprec
+
+SHAPE = (2**18, 64)
+SIZE = 2**24
+
+
+def cast() -> None:
+    x = torch.randn(SIZE)
+    out, half = torch.empty_like(x, dtype=torch.bfloat16), torch.empty_like(x, dtype=torch.float16)
+    compiled = torch.compile(_fp32_to_bf16_sr)
+    compare(
+        "Cast 16M elements from fp32 to bf16",
+        Contender(
+            "stochastic_round(out=...)", lambda _: lowprec.stochastic_round(x, out.dtype, out=out), 6 * SIZE
+        ),
+        [
+            Contender("out.copy_(x), to nearest", lambda _: out.copy_(x), 6 * SIZE),
+            Contender(
+                "stochastic_round, allocating", lambda _: lowprec.stochastic_round(x, out.dtype), 6 * SIZE
+            ),
+            Contender(
+                "stochastic_round to fp16",
+                lambda _: lowprec.stochastic_round(x, half.dtype, out=half),
+                6 * SIZE,
+            ),
+            Contender("torchao, compiled", lambda _: compiled(x), 6 * SIZE),
+            Contender("torchao, eager", lambda _: _fp32_to_bf16_sr(x), 6 * SIZE),
+        ],
+        rounds=15,
+    )
+
+
+def adamw() -> None:
+    def stepper(name: str, weight: torch.Tensor, moved: int, optimizer: Any, **options: Any) -> Contender:
+        weight = nn.Parameter(weight)
+        weight.grad = torch.randn(SHAPE, dtype=weight.dtype)
+        step = optimizer([weight], **options).step
+        return Contender(name, lambda _: step(), moved * SIZE)
+
+    x, narrow = torch.randn(SHAPE), {"state_dtype": torch.bfloat16}
+    compare(
+        "AdamW step, 16M elements",
+        stepper("lowprec.optim, all bf16", x.bfloat16(), 14, lowprec.optim.AdamW, **narrow),
+        [
+            stepper(
+                "lowprec.optim, SRTensor, fp32 gradient",
+                lowprec.SRTensor(x.bfloat16()),
+                16,
+                lowprec.optim.AdamW,
+                **narrow,
+            ),
+            stepper(
+                "torchao _AdamW, bf16_stochastic_round", x.bfloat16(), 14, _AdamW, bf16_stochastic_round=True
+            ),
+            stepper("torch fused, fp32", x, 28, torch.optim.AdamW, fused=True),
+        ],
+        rounds=15,
+    )
+
+
+def stock_adam() -> None:
+    def trainer(name: str, convert: bool) -> Contender:
+        table = nn.EmbeddingBag(*SHAPE, mode="sum")
+        if convert:
+            quantize_(table, lowprec.stochastic_rounding_config())
+        optimizer = torch.optim.Adam(table.parameters())
+
+        def step(ids: torch.Tensor) -> None:
+            optimizer.zero_grad()
+            table(ids).sum().backward()
+            optimizer.step()
+
+        return Contender(name, step)
+
+    compare(
+        "torch.optim.Adam, dense: forward, backward and step on 16M elements, 4,096 bags of 20",
+        trainer("converted to bf16", True),
+        [trainer("fp32", False)],
+        lambda: torch.randint(SHAPE[0], (4096, 20)),
+        rounds=15,
+    )

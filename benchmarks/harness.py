@@ -1,0 +1,79 @@
+"""Timing contenders in turns, so that a noisy machine slows them alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+
+@dataclass(frozen=True)
+class Contender:
+    """``step`` does the work once on an input. ``moved`` is the least memory traffic that takes."""
+
+    name: str
+    step: Callable[[Any], object]
+    moved: int = 0
+
+
+def compare(
+    title: str,
+    ours: Contender,
+    peers: Iterable[Contender],
+    make_input: Callable[[], Any] = lambda: None,
+    rounds: int = 30,
+) -> None:
+    """Print each contender's median time, and the ratio to ours with its quartiles across rounds."""
+    contenders = [ours, *peers]
+    times: dict[str, list[float]] = {contender.name: [] for contender in contenders}
+    for turn in range(-3, rounds):  # the first rounds compile, and allocate state
+        batch = make_input()
+        for contender in contenders if turn % 2 else reversed(contenders):
+            seconds = timed(contender.step, batch)
+            if turn >= 0:
+                times[contender.name].append(seconds)
+
+    print(f"\n{title}")
+    for contender in contenders:
+        own = times[contender.name]
+        median = statistics.median(own)
+        line = f"  {contender.name:<46}{median * 1e3:9.2f} ms"
+        line += f"  peak {peak_bytes(contender.step, make_input()) / 2**20:7.1f} MiB"
+        line += (
+            f"  {contender.moved / median / bandwidth():4.0%} of bandwidth" if contender.moved else " " * 19
+        )
+        if contender is not ours:
+            low, ratio, high = statistics.quantiles(a / b for a, b in zip(own, times[ours.name], strict=True))
+            line += f"  {ratio:6.2f}x our time ({low:.2f} to {high:.2f})"
+        print(line, flush=True)
+
+
+def timed(step: Callable[[Any], object], batch: Any) -> float:
+    """Return the seconds that one step takes."""
+    start = time.perf_counter()
+    step(batch)
+    return time.perf_counter() - start
+
+
+def peak_bytes(step: Callable[[Any], object], batch: Any) -> int:
+    """Return the most that torch's allocator held during one step, beyond what it held before."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        step(batch)
+    results: Any = trace.profiler
+    events = [event for event in results.kineto_results.events() if event.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak
+
+
+@cache
+def bandwidth() -> float:
+    """Return the bytes a second, read and written, of an in-place add on 256 MiB tensors."""
+    source, target = torch.ones(2**26), torch.ones(2**26)
+    return 3 * source.nbytes / min(timed(target.add_, source) for _ in range(7))

@@ -1,0 +1,147 @@
+"""Mapping ids to rows, beside torchrec's sorted ZCH: 4M rows and 81,920 ids a batch.
+
+Ours is timed through ``ZCHEmbedding`` with vectors one element wide, since the map alone is not
+public. So it also pays for a lookup and for filling new rows, which torchrec's module does not.
+"""
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from harness import Contender, compare, timed
+from torch import Tensor
+
+import lowprec
+
+ROWS, BATCH = 4_000_000, 81_920
+NEW = BATCH // 20
+
+_SPREAD = 0x1E3779B97F4A7C15  # odd, so that multiplying by it is one-to-one modulo 2**62
+
+
+def known_ids() -> None:
+    known = _opaque(torch.arange(ROWS * 4 // 5))
+    table, peer = _full_table(ROWS, known).eval(), _sorted_zch(known, training=False)
+    compare(
+        "Map known ids, eval, 80% full",
+        Contender("lowprec", torch.no_grad()(table)),
+        [Contender("torchrec MCHManagedCollisionModule", peer)],
+        lambda: known[torch.randint(len(known), (BATCH,))],
+    )
+
+
+def churn() -> None:
+    ids, stream = _opaque(torch.arange(ROWS)), _Stream(ROWS)
+    compare(
+        "Map ids, training, full table, 5% new ids a batch",
+        Contender("lowprec, LRU", _mapper(ROWS, ids, lowprec.zch.LRU())),
+        [
+            Contender("lowprec, LFU", _mapper(ROWS, ids, lowprec.zch.LFU())),
+            Contender("torchrec MCHManagedCollisionModule, LRU", _sorted_zch(ids, training=True)),
+        ],
+        stream,
+        rounds=10,
+    )
+
+
+def turnovers() -> None:
+    """Means, not medians: they include the occasional scan that refills the eviction queue."""
+    print("\nMean time of a training step as a full LRU table turns over")
+    step, stream, steps = (
+        _mapper(ROWS, _opaque(torch.arange(ROWS)), lowprec.zch.LRU()),
+        _Stream(ROWS),
+        ROWS // NEW,
+    )
+    means, worst = [], 0.0
+    for _ in range(20):
+        times = [timed(step, stream()) for _ in range(steps)]
+        means.append(statistics.mean(times))
+        worst = max(worst, statistics.quantiles(times, n=200)[-1])
+    print("  turnovers 1 to 20, ms:", " ".join(f"{mean * 1e3:.1f}" for mean in means))
+    print(f"  slowest 0.5% of steps in any turnover: from {worst * 1e3:.0f} ms")
+
+
+def more_rows() -> None:
+    print("\nMean time of a training step on a full LRU table, over 1,300 steps (two scans of the larger)")
+    sizes = (ROWS, 10 * ROWS)
+    runs = [(_mapper(rows, _opaque(torch.arange(rows)), lowprec.zch.LRU()), _Stream(rows)) for rows in sizes]
+    times = [[timed(step, stream()) for step, stream in runs] for _ in range(1300)]
+    small, large = map(statistics.mean, zip(*times, strict=True))
+    print(f"  4M rows {small * 1e3:.2f} ms, 40M rows {large * 1e3:.2f} ms: {large / small:.2f}x")
+
+
+def patterns() -> None:
+    count = torch.arange(ROWS)
+    kinds = {
+        "random": torch.randint(-(2**63), 2**63 - 1, (ROWS,)),
+        "sequential": count,
+        "multiples of 2**32": count << 32,
+    }
+    kinds |= {"multiples of the capacity": count * ROWS, "high bits only": count << 41}
+
+    def contender(name: str, ids: Tensor) -> Contender:
+        table = torch.no_grad()(_full_table(ROWS, ids).eval())
+        return Contender(name, lambda batches: table(batches[name]))
+
+    def batches() -> dict[str, Tensor]:
+        places = torch.randint(ROWS, (BATCH,))
+        return {name: ids[places] for name, ids in kinds.items()}
+
+    first, *rest = (contender(*kind) for kind in kinds.items())
+    compare("Map known ids with a pattern, eval, full table", first, rest, batches)
+
+
+def row_bytes() -> None:
+    print("\nBytes a row beyond 2 x width: index, metadata and row-wise Adagrad state, 4M x 64")
+    for name, admission in (("LRU", None), ("LRU and MinCount", lowprec.zch.MinCount(1))):
+        table = lowprec.ZCHEmbeddingBag(ROWS, 64, eviction=lowprec.zch.LRU(), admission=admission)
+        optimizer = lowprec.optim.RowwiseAdagrad(table.parameters(), sparse_step=True)
+        for ids in torch.arange(ROWS + 10**6).view(5, -1, 20):
+            optimizer.zero_grad()
+            table(ids).sum().backward()
+            optimizer.step()
+        total = table.stats()["bytes"] + optimizer.state[table.weight]["sum"].nbytes
+        print(f"  {name}: {total / ROWS - 2 * 64:.1f}")
+
+
+class _Stream:
+    """Batches of 5% new ids. The rest are drawn from the newest half of a table's worth."""
+
+    def __init__(self, rows: int) -> None:
+        self._rows, self._next = rows, rows
+
+    def __call__(self) -> Tensor:
+        old = self._next - 1 - torch.randint(self._rows // 2, (BATCH - NEW,))
+        self._next += NEW
+        return _opaque(torch.cat([old, torch.arange(self._next - NEW, self._next)])[torch.randperm(BATCH)])
+
+
+def _opaque(numbers: Tensor) -> Tensor:
+    return numbers * _SPREAD & (2**62 - 1)
+
+
+def _full_table(rows: int, ids: Tensor, eviction: Any = None) -> lowprec.ZCHEmbedding:
+    table = lowprec.ZCHEmbedding(rows, 1, eviction=eviction)
+    with torch.no_grad():
+        for batch in ids.split(BATCH):
+            table(batch)
+    return table
+
+
+def _mapper(rows: int, ids: Tensor, eviction: Any) -> Callable[[Tensor], object]:
+    return torch.no_grad()(_full_table(rows, ids, eviction))
+
+
+def _sorted_zch(ids: Tensor, training: bool) -> Callable[[Tensor], object]:
+    from torchrec import JaggedTensor
+    from torchrec.modules.mc_modules import LRU_EvictionPolicy, MCHManagedCollisionModule
+
+    module = MCHManagedCollisionModule(ROWS, torch.device("cpu"), LRU_EvictionPolicy(), eviction_interval=1)
+
+    def step(batch: Tensor) -> object:
+        return module({"feature": JaggedTensor(values=batch, lengths=torch.tensor([len(batch)]))})
+
+    step(ids)
+    module.train(training)
+    return step

@@ -1,0 +1,61 @@
+"""Reproduce the figures in docs/performance.md: ``python benchmarks/run.py [CASE ...]``."""
+
+import argparse
+import gc
+import logging
+import os
+import warnings
+from importlib import import_module
+from importlib.metadata import version
+
+CASES = {
+    "dense": ["cast", "adamw", "stock_adam"],
+    "sparse": [
+        "uniform",
+        "zipf",
+        "fp16",
+        "through_zch",
+        "stock_adagrad",
+        "widths",
+        "small_batches",
+        "more_rows",
+    ],
+    "idmap": ["known_ids", "churn", "turnovers", "more_rows", "patterns", "row_bytes"],
+}
+
+
+def main() -> None:
+    names = [f"{module}.{case}" for module, cases in CASES.items() for case in cases]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join([*CASES, *names])}")
+    parser.add_argument("--threads", type=int, help="default: torch's")
+    options = parser.parse_args()
+    if unknown := set(options.cases) - {*CASES, *names}:
+        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+
+    # The peers are talkative about CUDA libraries, sparse invariants and profilers.
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    import harness
+    import torch
+
+    torch.manual_seed(0)
+    torch.set_num_threads(options.threads or torch.get_num_threads())
+    print(", ".join(f"{name} {version(name)}" for name in ("lowprec", "torch", "torchao", "numba")))
+    capability = torch.backends.cpu.get_cpu_capability()
+    print(
+        f"{torch.get_num_threads()} threads, {capability}, memory bandwidth {harness.bandwidth() / 1e9:.1f} GB/s"
+    )
+    for name in names:
+        module, case = name.split(".")
+        if not options.cases or {name, module} & set(options.cases):
+            try:
+                getattr(import_module(module), case)()
+            except (ImportError, OSError) as error:
+                print(f"\n{name}: skipped, since a peer is missing ({error})")
+            gc.collect()
+
+
+if __name__ == "__main__":
+    main()
