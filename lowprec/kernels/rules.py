@@ -5,6 +5,11 @@ from typing import NamedTuple
 
 import torch
 
+# In a step, one 16-bit draw serves an element's weight, and its state number k takes the draw times
+# the k-th of these, modulo 2**16. They are odd, so each product is exactly uniform, and powers of a
+# number chosen so that any two of the four draws cover their square evenly.
+STATE_MULTIPLIERS = (24055, 24055**2 % 2**16, 24055**3 % 2**16)
+
 
 class Pointwise(IntEnum):
     """In-place ops on a tensor ``w``, with tensors ``x`` and ``y`` and a number ``alpha``."""
@@ -39,7 +44,7 @@ class Scalars(NamedTuple):
     lr: float
     sign: float = 1.0  # multiplies the gradient: -1 to maximise
     l2: float = 0.0  # weight decay that joins the gradient
-    shrink: float = 1.0  # weight decay that multiplies the weight
+    shrink: float = 1.0  # Adam's decoupled weight decay, which multiplies the weight
     eps: float = 0.0
     keep: float = 0.0  # first moment = keep * itself + gain * gradient
     gain: float = 1.0

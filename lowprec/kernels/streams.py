@@ -2,7 +2,7 @@
 
 A stream is an int64 tensor on the CPU, ``[seed, table, step, children]``. It is a tensor so
 that views of a table share it and compiled code can advance it. The noise of one element is a
-slice of one Philox4x32-10 block::
+slice of one Philox4x32-7 block::
 
     key     = derive(seed, table, purpose)
     counter = (position // elements per block, step)
@@ -23,13 +23,13 @@ _MASK = 2**64 - 1
 
 
 class Purpose(IntEnum):
-    """What the bits are for. Optimizer state number ``i`` takes ``STATE + i``."""
+    """What the bits are for."""
 
     ROUNDING = 0
     INIT = 1
     CHILD = 2
     ADMISSION = 3
-    STATE = 16
+    OPTIMIZER = 4
 
 
 def new_stream(seed: int, table: int = 0, step: int = 0) -> Tensor:

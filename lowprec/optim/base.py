@@ -20,7 +20,7 @@ from lowprec.tensor.subclass import STORAGE_DTYPES, SRTensor, check_state_dtype,
 
 Group = dict[str, Any]
 
-_PLAIN_SEED = derive(Purpose.STATE)
+_PLAIN_SEED = derive(Purpose.OPTIMIZER)
 
 
 class Update(NamedTuple):

@@ -5,10 +5,18 @@ from typing import Any
 from numba import float32, uint16, uint32
 
 from lowprec.kernels.cpu.launch import BF16, FP32, Floats, inlined
-from lowprec.kernels.cpu.noise import noise_lanes
-from lowprec.kernels.cpu.simd import convert, from_half, load, prefetch, store, to_half, view, where
-
-NEAREST = 0  # in place of the address of noise
+from lowprec.kernels.cpu.simd import (
+    any_lane,
+    convert,
+    fill,
+    from_half,
+    load,
+    prefetch,
+    store,
+    to_half,
+    view,
+    where,
+)
 
 _INFINITY = 0x7F800000
 _FP16_NORMAL = (127 - 14) << 23  # the float32 pattern of the least normal fp16 value
@@ -27,18 +35,23 @@ def read(array: Floats, at: int, count: int) -> Any:
 
 
 @inlined
-def write(array: Floats, at: int, count: int, x: Any, noise: int, lane: int) -> None:
-    """Store up to 16 elements, rounding with the draws from number ``lane`` at address ``noise``."""
+def write(array: Floats, at: int, count: int, x: Any) -> None:
+    """Store up to 16 elements, rounding to nearest."""
     address, kind = array
     if kind == FP32:
         store(address + 4 * at, x, count)
-        return
-    if noise == NEAREST:
-        bits = _nearest_bf16(x) if kind == BF16 else to_half(x)
     else:
-        draws = noise_lanes(noise + 2 * lane)
-        bits = _round_bf16(x, draws) if kind == BF16 else _round_fp16(x, draws)
-    store(address + 2 * at, bits, count)
+        store(address + 2 * at, _nearest_bf16(x) if kind == BF16 else to_half(x), count)
+
+
+@inlined
+def write_rounded(array: Floats, at: int, count: int, x: Any, draws: Any) -> None:
+    """Store up to 16 elements, rounding stochastically with 16-bit ``draws``."""
+    address, kind = array
+    if kind == FP32:
+        store(address + 4 * at, x, count)
+    else:
+        store(address + 2 * at, _round_bf16(x, draws) if kind == BF16 else _round_fp16(x, draws), count)
 
 
 @inlined
@@ -57,28 +70,31 @@ def _round_bf16(x: Any, draws: Any) -> Any:
     #   s eeeeeeee mmmmmmm | mmmmmmmmmmmmmmmm
     # +                    | 16 random bits
     bits = view(x, uint32)
-    magnitude = bits & 0x7FFFFFFF
-    return _finish(bits, (magnitude + draws) >> 16, 0x7F7F)
+    return _with_extremes(bits, (bits + draws) >> 16, 0x7F7F0000, 0x7F7F)
 
 
 @inlined
 def _round_fp16(x: Any, draws: Any) -> Any:
     bits = view(x, uint32)
     magnitude = bits & 0x7FFFFFFF
-    normal = (magnitude - (_FP16_NORMAL - (1 << 23)) + (draws >> 3)) >> 13
+    code = (magnitude - (_FP16_NORMAL - (1 << 23)) + (draws >> 3)) >> 13
     # Subnormals are evenly spaced, 2**-24 apart: count in units of 2**-16 of that spacing.
     tiny = magnitude < _FP16_NORMAL
     halves = convert(view(where(tiny, magnitude, 0), float32) * 2.0**41, uint32)
-    subnormal = (((halves + 1) >> 1) + draws) >> 16
-    return _finish(bits, where(tiny, subnormal, normal), 0x7BFF)
+    code = where(tiny, (((halves + 1) >> 1) + draws) >> 16, code)
+    return _with_extremes(bits, code | (bits >> 16 & 0x8000), 0x477FE000, 0x7BFF)
 
 
 @inlined
-def _finish(bits: Any, code: Any, largest: int) -> Any:
+def _with_extremes(bits: Any, code: Any, largest_bits: int, largest_code: int) -> Any:
+    """Narrow ``code``, putting right the lanes past the largest value: infinity follows that, then NaN."""
     magnitude = bits & 0x7FFFFFFF
-    code = where(magnitude < _INFINITY, where(code < largest, code, largest), largest + 1)
-    code = where(magnitude > _INFINITY, 0x7FFF, code)
-    return convert(code | ((bits >> 16) & 0x8000), uint16)
+    is_extreme = magnitude > largest_bits
+    if any_lane(is_extreme):
+        extreme = where(magnitude < _INFINITY, fill(largest_code, uint32), largest_code + 1)
+        extreme = where(magnitude > _INFINITY, 0x7FFF, extreme)
+        code = where(is_extreme, extreme | (bits >> 16 & 0x8000), code)
+    return convert(code, uint16)
 
 
 @inlined

@@ -1,15 +1,15 @@
 """Sorting a gradient's entries by row, so that each row is summed once, in a fixed order."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from numba import float32, int32
+from numba import int32, uint64
 from torch import Tensor
 
 from lowprec.kernels import reference
-from lowprec.kernels.cpu.floats import NEAREST, fetch, read, write
 from lowprec.kernels.cpu.launch import FORMATS, Constant, Floats, Ints, Kernel, Reals, Width, inlined
-from lowprec.kernels.cpu.simd import LANES, address_of, fill, stack
+from lowprec.kernels.cpu.lookup import sum_span
+from lowprec.kernels.cpu.simd import address_of, stack
 
 _MAX_DIGIT = 11  # bits sorted in a pass: more buckets than this overflow the L1 cache
 _ENTRIES_AHEAD = 8
@@ -47,7 +47,7 @@ def group(
     if count >= 2**31 or row_bits + entry_bits > 63:
         raise ValueError(f"{count:,} ids in one step are too many for a table of {num_rows:,} rows")
     passes = -(-row_bits // min(max(count.bit_length(), 4), _MAX_DIGIT))
-    distinct, starts, ordered, result = rows.new_empty((4, count + 2)).unbind()
+    distinct, starts, ordered, result = rows.new_empty((4, count + 4)).unbind()
     scales = None if scales is None else scales.float()
     ordered_scales = None if scales is None else scales.new_empty(count)
     entries = [None if x is None else x.contiguous().view(count) for x in (rows, sources, scales)]
@@ -60,25 +60,11 @@ def group(
 
 
 @inlined
-def sum_group(
-    out: Floats,
-    at: int,
-    values: Floats,
-    width: int,
-    span: tuple[int, int, int],
-    sources: Ints,
-    scales: Reals,
-    scaled: int,
-) -> None:
-    """Write the sum of the entries from ``span[0]`` to ``span[1]``, of ``span[2]`` in all."""
-    start, stop, end = span
-    for entry in range(start, stop):
-        fetch(values, sources[min(entry + _ENTRIES_AHEAD, end - 1)] * width, width)
-        source, scale = sources[entry] * width, scales[entry] if scaled else float32(1)
-        for column in range(0, width, LANES):
-            left = width - column
-            so_far = read(out, at + column, left) if entry > start else fill(-0.0, float32)
-            write(out, at + column, left, so_far + scale * read(values, source + column, left), NEAREST, 0)
+def sum_group(out: Floats, at: int, values: Floats, width: int, groups: Any, i: int, last: int) -> None:
+    """Write the sum of group ``i``, given (starts, sources, scales, whether there are scales)."""
+    starts, sources, scales, scaled = groups
+    terms, span = (sources, scales, scaled, _ENTRIES_AHEAD), (starts[i], starts[i + 1], starts[last])
+    sum_span(out, at, values, -1, width, terms, span, 1)  # the sort has checked the sources
 
 
 @Kernel
@@ -94,8 +80,7 @@ def _sum_rows(
     scaled: Constant,
 ) -> None:
     for i in range(first, last):
-        span = starts[i], starts[i + 1], starts[last]
-        sum_group(out, i * width, values, width, span, sources, scales, scaled)
+        sum_group(out, i * width, values, width, (starts, sources, scales, scaled), i, last)
 
 
 @Kernel
@@ -124,35 +109,52 @@ def _sort(
     kept = 0
     for i in range(count):
         source = sources[i] if has_sources else i
-        if rows[i] >= num_rows or not 0 <= source < num_values:
+        if uint64(rows[i]) < uint64(num_rows) and uint64(source) < uint64(num_values):
+            keys[kept] = rows[i] << entry_bits | (i if has_scales else source)
+            kept += 1
+        elif rows[i] >= 0:
             result[0] = -1 - i
             return
-        keys[kept] = rows[i] << entry_bits | (i if has_scales else source)
-        kept += rows[i] >= 0
 
+    # Keys go four at a time, loads first. Where speculative store bypass is off, as on most cloud
+    # machines, a load waits until the address of every earlier store is known.
+    padded = (kept + 3) & -4
+    for i in range(kept, padded):
+        keys[i] = -1  # these sort last
     places, mask = stack(int32, 1 << _MAX_DIGIT), (1 << digit) - 1
     for shift in range(entry_bits, entry_bits + passes * digit, digit):
         for bucket in range(mask + 1):
             places[bucket] = 0
-        for i in range(kept):
-            places[keys[i] >> shift & mask] += 1
+        for i in range(0, padded, 4):
+            for key in (keys[i], keys[i + 1], keys[i + 2], keys[i + 3]):
+                places[key >> shift & mask] += 1
         place = 0
         for bucket in range(mask + 1):
             place, places[bucket] = place + places[bucket], place
-        for i in range(kept):
-            key = keys[i]
-            bucket = key >> shift & mask
-            place = places[bucket]
-            spare[place], places[bucket] = key, place + 1
+        for i in range(0, padded, 4):
+            a, b, c, d = keys[i], keys[i + 1], keys[i + 2], keys[i + 3]
+            to_a, to_b = _take(places, a >> shift & mask), _take(places, b >> shift & mask)
+            to_c, to_d = _take(places, c >> shift & mask), _take(places, d >> shift & mask)
+            spare[to_a], spare[to_b], spare[to_c], spare[to_d] = a, b, c, d
         keys, spare = spare, keys
 
     size, previous = 0, -1
-    for i in range(kept):
-        row, entry = ordered[i] >> entry_bits, ordered[i] & ((1 << entry_bits) - 1)
-        distinct[size], starts[size] = row, i
-        size += row != previous
-        previous = row
-        if has_scales:
-            ordered_scales[i] = scales[entry]
-        ordered[i] = sources[entry] if has_scales and has_sources else entry
+    for i in range(0, padded, 4):
+        place = i
+        for key in (ordered[i], ordered[i + 1], ordered[i + 2], ordered[i + 3]):
+            distinct[size], starts[size] = key >> entry_bits, place
+            size += (key >> entry_bits != previous) & (key >= 0)
+            previous, place = key >> entry_bits, place + 1
     starts[size], result[0] = kept, size
+    for i in range(kept):
+        ordered[i] &= (1 << entry_bits) - 1
+    for i in range(kept if has_scales else 0):
+        entry = ordered[i]
+        ordered_scales[i], ordered[i] = scales[entry], sources[entry] if has_sources else entry
+
+
+@inlined
+def _take(places: Any, bucket: int) -> int:
+    place = places[bucket]
+    places[bucket] = place + 1
+    return place

@@ -4,7 +4,7 @@ from numba import float32, uint32, uint64
 from torch import Tensor
 
 from lowprec.kernels import reference
-from lowprec.kernels.cpu.floats import NEAREST, fetch, write
+from lowprec.kernels.cpu.floats import fetch, write
 from lowprec.kernels.cpu.launch import FORMATS, Floats, Ints, Kernel
 from lowprec.kernels.cpu.noise import philox
 from lowprec.kernels.cpu.simd import LANES, address_of, convert, fill, lane_numbers, load, stack, where
@@ -49,4 +49,4 @@ def _init(
             unit = (convert(load(words + 4 * lane, uint32, LANES) >> 9, float32) + 0.5) * 2.0**-23
             x = low + unit * (float32(high) - float32(low))
             x = where(x < floor, floor, where(x > ceiling, ceiling, x))
-            write(table, rows[i] * width + column, width - column, x, NEAREST, 0)
+            write(table, rows[i] * width + column, width - column, x)

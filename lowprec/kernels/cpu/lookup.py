@@ -1,16 +1,18 @@
 """Reading rows. See ``reference.lookup`` for what each function returns."""
 
+from typing import Any
+
 import torch
-from numba import float32
+from numba import float32, uint64
 from torch import Tensor
 
 from lowprec.kernels import reference
-from lowprec.kernels.cpu.floats import NEAREST, fetch, read, write
+from lowprec.kernels.cpu.floats import fetch, read, write
 from lowprec.kernels.cpu.launch import FORMATS, Constant, Floats, Ints, Kernel, Reals, Width, inlined
 from lowprec.kernels.cpu.simd import LANES, fill
 
 _ROWS_AHEAD = 24
-_GROUP = 4 * LANES  # columns that a bag sums in registers at once
+_GROUP = 4 * LANES  # columns that are summed in registers at once
 
 
 def gather(table: Tensor, rows: Tensor) -> Tensor:
@@ -66,7 +68,7 @@ def _gather(
         present = _is_present(row, num_rows, fault)
         for column in range(0, width, LANES):
             x = read(table, row * width + column, width - column) if present else fill(0, float32)
-            write(out, i * width + column, width - column, x, NEAREST, 0)
+            write(out, i * width + column, width - column, x)
 
 
 @Kernel
@@ -87,23 +89,12 @@ def _pool(
 ) -> None:
     for bag in range(first, last):
         start, stop = _span(offsets, bag, count)
-        for column in range(0, width, _GROUP):
-            left, size = width - column, 0
-            a = b = c = d = fill(0, float32)
-            for i in range(start, stop):
-                fetch(table, rows[min(i + _ROWS_AHEAD, count - 1)] * width + column, min(left, _GROUP))
-                if _is_present(rows[i], num_rows, fault):
-                    at, scale = rows[i] * width + column, weights[i] if weighted else float32(1)
-                    a = a + scale * read(table, at, left)
-                    b = b + scale * read(table, at + LANES, left - LANES)
-                    c = c + scale * read(table, at + 2 * LANES, left - 2 * LANES)
-                    d = d + scale * read(table, at + 3 * LANES, left - 3 * LANES)
-                    size += 1
-            at, divisor = bag * width + column, max(size, 1) if mean else 1
-            write(out, at, left, a / divisor, NEAREST, 0)
-            write(out, at + LANES, left - LANES, b / divisor, NEAREST, 0)
-            write(out, at + 2 * LANES, left - 2 * LANES, c / divisor, NEAREST, 0)
-            write(out, at + 3 * LANES, left - 3 * LANES, d / divisor, NEAREST, 0)
+        size = 0
+        for i in range(start, stop):
+            size += _is_present(rows[i], num_rows, fault)
+        divisor = max(size, 1) if mean else 1
+        terms = rows, weights, weighted, _ROWS_AHEAD
+        sum_span(out, bag * width, table, num_rows, width, terms, (start, stop, count), divisor)
 
 
 @Kernel
@@ -119,6 +110,33 @@ def _bag_entries(
         if mean:
             for i in range(start, stop):
                 shares[i] = float32(1) / float32(max(size, 1))
+
+
+@inlined
+def sum_span(
+    out: Floats, at: int, table: Floats, num_rows: int, width: int, terms: Any, span: Any, divisor: int
+) -> None:
+    """Write the sum of some rows, over ``divisor``. Rows out of range are passed over.
+
+    ``terms`` is (rows, their scales, whether there are scales, how far to prefetch ahead), and
+    ``span`` is (the first term, the end of these terms, the end of all).
+    """
+    (rows, scales, scaled, ahead), (start, stop, end) = terms, span
+    for column in range(0, width, _GROUP):
+        left = width - column
+        a = b = c = d = fill(0, float32)
+        for i in range(start, stop):
+            fetch(table, rows[min(i + ahead, end - 1)] * width + column, min(left, _GROUP))
+            if uint64(rows[i]) < uint64(num_rows):
+                row, scale = rows[i] * width + column, scales[i] if scaled else float32(1)
+                a = a + scale * read(table, row, left)
+                b = b + scale * read(table, row + LANES, left - LANES)
+                c = c + scale * read(table, row + 2 * LANES, left - 2 * LANES)
+                d = d + scale * read(table, row + 3 * LANES, left - 3 * LANES)
+        write(out, at + column, left, a / divisor)
+        write(out, at + column + LANES, left - LANES, b / divisor)
+        write(out, at + column + 2 * LANES, left - 2 * LANES, c / divisor)
+        write(out, at + column + 3 * LANES, left - 3 * LANES, d / divisor)
 
 
 @inlined

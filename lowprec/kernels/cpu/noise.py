@@ -1,4 +1,4 @@
-"""Philox4x32-10, sixteen blocks at a time. It gives the bits of ``reference.philox``."""
+"""Philox4x32-7, sixteen blocks at a time. It gives the bits of ``reference.philox``."""
 
 from typing import Any
 
@@ -15,9 +15,9 @@ _WORD = 2**32 - 1
 
 
 @inlined
-def noise_lanes(address: int) -> Any:
-    """Return 16 draws from a buffer that the functions below have filled."""
-    return convert(load(address, uint16, LANES), uint32)
+def noise_lanes(address: int, multiplier: int) -> Any:
+    """Return 16 draws, each times ``multiplier``, from a buffer that a function below has filled."""
+    return convert(load(address, uint16, LANES) * multiplier, uint32)
 
 
 @inlined
@@ -46,9 +46,13 @@ def draw_rows(buffer: int, counters: Ints, rows: Ints, first: int, count: int, w
     """
     blocks = blocks_per_row(width)
     for i in range(count):
+        number = rows[first + i] * width >> 3
         for block in range(0, blocks, LANES):
-            numbers = lane_numbers() + ((rows[first + i] * width >> 3) + block)
-            store(address_of(counters) + 8 * (i * blocks + block), numbers, LANES)
+            store(
+                address_of(counters) + 8 * (i * blocks + block),
+                lane_numbers() + (number + block),
+                blocks - block,
+            )
     for block in range(0, count * blocks, LANES):
         low = load(address_of(counters) + 8 * block, uint64, LANES)
         philox(buffer + 16 * block, low, fill(key[1], uint64), key[0])

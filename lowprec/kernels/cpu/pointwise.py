@@ -4,9 +4,9 @@ from numba import float32, uint16
 from torch import Tensor
 
 from lowprec.kernels import reference
-from lowprec.kernels.cpu.floats import fetch, read, write
+from lowprec.kernels.cpu.floats import fetch, read, write_rounded
 from lowprec.kernels.cpu.launch import FORMATS, Constant, Floats, Kernel, Key
-from lowprec.kernels.cpu.noise import PER_CALL, draw_run
+from lowprec.kernels.cpu.noise import PER_CALL, draw_run, noise_lanes
 from lowprec.kernels.cpu.simd import LANES, address_of, stack
 from lowprec.kernels.memory import chunks
 from lowprec.kernels.rules import Pointwise
@@ -51,7 +51,7 @@ def _cast(first: int, last: int, out: Floats, x: Floats, size: int, key: Key, st
             at, left = tile + lane, count - lane
             fetch(x, at + AHEAD, 1)
             fetch(out, at + AHEAD, 1)
-            write(out, at, left, read(x, at, left), noise, lane)
+            write_rounded(out, at, left, read(x, at, left), noise_lanes(noise + 2 * lane, 1))
 
 
 @Kernel
@@ -89,4 +89,4 @@ def _pointwise(
                 w = w + alpha * a * b
             else:
                 w = w + alpha * a / b
-            write(target, at, left, w, noise, lane)
+            write_rounded(target, at, left, w, noise_lanes(noise + 2 * lane, 1))

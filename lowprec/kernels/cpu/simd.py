@@ -172,6 +172,13 @@ def sqrt(context: Any, builder: Any, signature: Any, x: Any) -> Any:
     return _call(builder, f"llvm.sqrt.v{LANES}f32", x.type, x)
 
 
+@primitive(lambda mask: types.boolean)
+def any_lane(context: Any, builder: Any, signature: Any, mask: Any) -> Any:
+    """Return whether a mask has any lane set, which is expected to be rare."""
+    found = cgutils.is_not_null(builder, builder.bitcast(mask, ir.IntType(LANES)))
+    return _call(builder, "llvm.expect.i1", found.type, found, found.type(0))
+
+
 @primitive(lambda x: x.lane)
 def first_lane(context: Any, builder: Any, signature: Any, x: Any) -> Any:
     """Return lane 0 as a number."""

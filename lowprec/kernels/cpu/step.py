@@ -1,14 +1,14 @@
 """Optimizer steps: one pass over a weight and its state. ``reference.update`` defines them."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from numba import float32, int64, uint16
 from torch import Tensor
 
 from lowprec.kernels import reference
-from lowprec.kernels.cpu.floats import NEAREST, fetch, read, write
+from lowprec.kernels.cpu.floats import fetch, read, write, write_rounded
 from lowprec.kernels.cpu.grouping import group, sum_group
 from lowprec.kernels.cpu.launch import (
     FORMATS,
@@ -23,14 +23,36 @@ from lowprec.kernels.cpu.launch import (
     Width,
     inlined,
 )
-from lowprec.kernels.cpu.noise import PER_BLOCK, PER_CALL, blocks_per_row, draw_rows, draw_run, row_noise
+from lowprec.kernels.cpu.noise import (
+    PER_BLOCK,
+    PER_CALL,
+    blocks_per_row,
+    draw_rows,
+    draw_run,
+    noise_lanes,
+    row_noise,
+)
 from lowprec.kernels.cpu.pointwise import AHEAD, TILE
 from lowprec.kernels.cpu.simd import LANES, address_of, fill, first_lane, sqrt, stack, total, where
-from lowprec.kernels.rules import Rule
-from lowprec.kernels.streams import Purpose, key_and_step
+from lowprec.kernels.rules import STATE_MULTIPLIERS, Rule, Scalars
+from lowprec.kernels.streams import key_and_step
 
 _MAX_WIDTH = 8192  # a row's scratch space is on the stack
 _ROWS_AHEAD = 12
+_A, _B, _C = STATE_MULTIPLIERS
+
+
+class _Update(NamedTuple):
+    """A step, inside a kernel. ``a``, ``b`` and ``c`` are the rule's state tensors, in order."""
+
+    rule: int
+    scalars: Scalars
+    alters_gradient: int
+    nearest: int
+    weight: Floats
+    a: Floats
+    b: Floats
+    c: Floats
 
 
 def dense_step_(
@@ -81,12 +103,11 @@ def _is_supported(weight: Tensor, states: list[Tensor], grad: Tensor) -> bool:
 
 def _update(
     weight: Tensor, states: list[Tensor], rule: int, scalars: list[float], stream: Tensor, nearest: bool
-) -> list[Any]:
+) -> tuple[Any, ...]:
     """Return the arguments that both kernels start with."""
-    arguments = [rule, scalars, nearest, weight, key_and_step(stream)]
-    for number, state in enumerate(states):
-        arguments += state, key_and_step(stream, Purpose.STATE + number)
-    return arguments + [None, (0, 0)] * (3 - len(states))
+    s = Scalars(*scalars)
+    alters_gradient = s.sign != 1 or s.l2 != 0
+    return rule, s, alters_gradient, nearest, key_and_step(stream), *(weight, *states, None, None, None)[:4]
 
 
 @Kernel
@@ -95,33 +116,27 @@ def _dense(
     last: int,
     rule: Constant,
     s: StepScalars,
+    alters: Constant,
     nearest: Constant,
+    key: Key,
     weight: Floats,
-    weight_key: Key,
     a: Floats,
-    a_key: Key,
     b: Floats,
-    b_key: Key,
     c: Floats,
-    c_key: Key,
     grad: Floats,
     size: int,
 ) -> None:
-    room = TILE + 2 * PER_CALL
-    buffer = address_of(stack(uint16, 4 * room))
+    update = _Update(rule, s, alters, nearest, weight, a, b, c)
+    noise = buffer = address_of(stack(uint16, TILE + 2 * PER_CALL))
     for tile in range(first * TILE, last * TILE, TILE):
         count = min(TILE, size - tile)
-        noise = (
-            NEAREST if nearest or weight[1] == FP32 else draw_run(buffer, tile, count, weight_key),
-            NEAREST if a[1] == FP32 else draw_run(buffer + 2 * room, tile, count, a_key),
-            NEAREST if b[1] == FP32 else draw_run(buffer + 4 * room, tile, count, b_key),
-            NEAREST if c[1] == FP32 else draw_run(buffer + 6 * room, tile, count, c_key),
-        )
+        if _needs_noise(update):
+            noise = draw_run(buffer, tile, count, key)
         for lane in range(0, count, LANES):
             at, left = tile + lane, count - lane
             fetch(grad, at + AHEAD, 1)
-            _fetch_all(rule, (weight, a, b, c), at + AHEAD, 1)
-            _step_lanes(rule, s, s.lr, (weight, a, b, c), at, left, read(grad, at, left), noise, lane)
+            _fetch_all(update, at + AHEAD, 1)
+            _step_lanes(update, s.lr, at, left, read(grad, at, left), noise + 2 * lane)
 
 
 @Kernel
@@ -130,15 +145,13 @@ def _sparse(
     last: int,
     rule: Constant,
     s: StepScalars,
+    alters: Constant,
     nearest: Constant,
+    key: Key,
     weight: Floats,
-    weight_key: Key,
     a: Floats,
-    a_key: Key,
     b: Floats,
-    b_key: Key,
     c: Floats,
-    c_key: Key,
     values: Floats,
     width: Width,
     rows: Ints,
@@ -147,103 +160,93 @@ def _sparse(
     scales: Reals,
     scaled: Constant,
 ) -> None:
-    rowwise = rule == Rule.ROWWISE_ADAGRAD
-    a_width = 1 if rowwise else width
+    update = _Update(rule, s, alters, nearest, weight, a, b, c)
     per_tile = max(1, min(LANES, 1024 // width))
     blocks = per_tile * blocks_per_row(width) + LANES
-    counters, room = stack(int64, blocks), 2 * PER_BLOCK * blocks
-    buffer = address_of(stack(uint16, 2 * room))
-    grads = address_of(stack(float32, per_tile * width)), FP32
-    rates = stack(float32, LANES)
+    counters, buffer = stack(int64, blocks), address_of(stack(uint16, PER_BLOCK * blocks))
+    grads, rates = (address_of(stack(float32, per_tile * width)), FP32), stack(float32, LANES)
     for tile in range(first, last, per_tile):
         count = min(per_tile, last - tile)
-        if not nearest and weight[1] != FP32:
-            draw_rows(buffer, counters, rows, tile, count, width, weight_key)
-        if a[1] != FP32:
-            draw_rows(buffer + room, counters, rows, tile, count, a_width, a_key)
-        if b[1] != FP32:
-            draw_rows(buffer + 2 * room, counters, rows, tile, count, width, b_key)
-        if c[1] != FP32:
-            draw_rows(buffer + 3 * room, counters, rows, tile, count, width, c_key)
+        if _needs_noise(update):
+            draw_rows(buffer, counters, rows, tile, count, width, key)
 
         # Rows are handled in two sweeps, so that one row's root and division overlap the next's sums.
         for i in range(count):
-            row, span = rows[tile + i], (starts[tile + i], starts[tile + i + 1], starts[last])
-            sum_group(grads, i * width, values, width, span, sources, scales, scaled)
-            ahead = rows[min(tile + i + _ROWS_AHEAD, last - 1)]
-            _fetch_all(rule, (weight, a, b, c), ahead * width, width)
-            rates[i] = s.lr
-            if rowwise:
+            row, ahead = rows[tile + i], rows[min(tile + i + _ROWS_AHEAD, last - 1)]
+            _fetch_all(update, ahead * width, width)
+            sum_group(grads, i * width, values, width, (starts, sources, scales, scaled), tile + i, last)
+            if rule == Rule.ROWWISE_ADAGRAD:
                 fetch(a, ahead, 1)
-                squares = read(a, row, 1) + _mean_square(s, weight, row * width, grads, i * width, width)
-                write(a, row, 1, squares, row_noise(buffer + room, i, row, 1), 0)
+                squares = read(a, row, 1) + _mean_square(update, row * width, grads, i * width, width)
+                write_rounded(a, row, 1, squares, noise_lanes(row_noise(buffer, i, row, width), _A))
                 rates[i] = s.lr / (math.sqrt(first_lane(squares)) + s.eps)
 
         for i in range(count):
-            row = rows[tile + i]
-            noise = (
-                NEAREST if nearest else row_noise(buffer, i, row, width),
-                row_noise(buffer + room, i, row, width),
-                row_noise(buffer + 2 * room, i, row, width),
-                row_noise(buffer + 3 * room, i, row, width),
-            )
+            row, lr = rows[tile + i], rates[i] if rule == Rule.ROWWISE_ADAGRAD else s.lr
             for column in range(0, width, LANES):
-                at, left = row * width + column, width - column
-                g = read(grads, i * width + column, left)
-                _step_lanes(rule, s, rates[i], (weight, a, b, c), at, left, g, noise, column)
+                g, noise = read(grads, i * width + column, width - column), row_noise(buffer, i, row, width)
+                _step_lanes(update, lr, row * width + column, width - column, g, noise + 2 * column)
 
 
 @inlined
-def _step_lanes(
-    rule: int, s: StepScalars, lr: float, arrays: Any, at: int, count: int, g: Any, noise: Any, lane: int
-) -> None:
+def _step_lanes(u: _Update, lr: float, at: int, count: int, g: Any, noise: int) -> None:
     """Update up to 16 elements. Row-wise Adagrad arrives here as SGD at the row's own rate."""
-    weight, a, b, c = arrays
-    w = read(weight, at, count)
-    direction = g = _effective(s, g, w)
+    rule, s = u.rule, u.scalars
+    w = read(u.weight, at, count)
+    direction = g = _altered(u, g, w)
     if rule == Rule.ADAGRAD:
-        squares = read(a, at, count) + g * g
-        write(a, at, count, squares, noise[1], lane)
+        squares = read(u.a, at, count) + g * g
+        write_rounded(u.a, at, count, squares, noise_lanes(noise, _A))
         direction = g / (sqrt(squares) + s.eps)
     elif rule != Rule.SGD and rule != Rule.ROWWISE_ADAGRAD:
-        mean = s.keep * read(a, at, count) + s.gain * g
-        write(a, at, count, mean, noise[1], lane)
+        mean = s.keep * read(u.a, at, count) + s.gain * g
+        write_rounded(u.a, at, count, mean, noise_lanes(noise, _A))
         direction = g + s.keep * mean if rule == Rule.NESTEROV else mean
         if rule == Rule.ADAM or rule == Rule.AMSGRAD:
-            square = read(b, at, count)
+            square = read(u.b, at, count)
             square = square + s.square_gain * (g * g - square)
-            write(b, at, count, square, noise[2], lane)
+            write_rounded(u.b, at, count, square, noise_lanes(noise, _B))
             if rule == Rule.AMSGRAD:
-                peak = read(c, at, count)
+                peak = read(u.c, at, count)
                 square = where(peak > square, peak, square)
-                write(c, at, count, square, noise[3], lane)
+                write_rounded(u.c, at, count, square, noise_lanes(noise, _C))
             direction = mean / (sqrt(square) * s.root_scale + s.eps)
-    write(weight, at, count, w * s.shrink - lr * direction, noise[0], lane)
+            w = w * s.shrink
+    if u.nearest:
+        write(u.weight, at, count, w - lr * direction)
+    else:
+        write_rounded(u.weight, at, count, w - lr * direction, noise_lanes(noise, 1))
 
 
 @inlined
-def _effective(s: StepScalars, g: Any, w: Any) -> Any:
-    return g * s.sign + s.l2 * w if s.l2 else g * s.sign
+def _needs_noise(u: _Update) -> bool:
+    return (u.weight[1] != FP32 and not u.nearest) or u.a[1] != FP32 or u.b[1] != FP32 or u.c[1] != FP32
 
 
 @inlined
-def _mean_square(s: StepScalars, weight: Floats, at: int, grads: Floats, grad_at: int, width: int) -> float:
-    squares = fill(0, float32)
+def _altered(u: _Update, g: Any, w: Any) -> Any:
+    if not u.alters_gradient:
+        return g
+    return g * u.scalars.sign + u.scalars.l2 * w if u.scalars.l2 else g * u.scalars.sign
+
+
+@inlined
+def _mean_square(u: _Update, at: int, grads: Floats, grad_at: int, width: int) -> float:
+    squares = fill(-0.0, float32)
     for column in range(0, width, LANES):
-        g = _effective(
-            s, read(grads, grad_at + column, width - column), read(weight, at + column, width - column)
-        )
+        left = width - column
+        g = _altered(u, read(grads, grad_at + column, left), read(u.weight, at + column, left))
         squares = squares + g * g
     return total(squares) / float32(width)
 
 
 @inlined
-def _fetch_all(rule: int, arrays: Any, at: int, count: int) -> None:
+def _fetch_all(u: _Update, at: int, count: int) -> None:
     """Prefetch the weight, and the state that has an entry for each of its elements."""
-    fetch(arrays[0], at, count)
-    if rule != Rule.SGD and rule != Rule.ROWWISE_ADAGRAD:
-        fetch(arrays[1], at, count)
-    if rule == Rule.ADAM or rule == Rule.AMSGRAD:
-        fetch(arrays[2], at, count)
-    if rule == Rule.AMSGRAD:
-        fetch(arrays[3], at, count)
+    fetch(u.weight, at, count)
+    if u.rule != Rule.SGD and u.rule != Rule.ROWWISE_ADAGRAD:
+        fetch(u.a, at, count)
+    if u.rule == Rule.ADAM or u.rule == Rule.AMSGRAD:
+        fetch(u.b, at, count)
+    if u.rule == Rule.AMSGRAD:
+        fetch(u.c, at, count)

@@ -1,9 +1,9 @@
-"""Philox4x32-10 (Salmon, Moraes, Dror and Shaw, SC 2011), with 32-bit words held in int64."""
+"""Philox4x32-7 (Salmon, Moraes, Dror and Shaw, SC 2011), with 32-bit words held in int64."""
 
 import torch
 from torch import Tensor
 
-ROUNDS = 10
+ROUNDS = 7  # the fewest with which its authors found it to pass BigCrush
 MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 
@@ -25,11 +25,11 @@ def noise_at(positions: Tensor, bits: int, key: int, step: int) -> Tensor:
     return pieces.gather(-1, (positions % per_block).unsqueeze(-1)).squeeze(-1)
 
 
-def philox(low: Tensor, high: Tensor | int, key: int) -> Tensor:
+def philox(low: Tensor, high: Tensor | int, key: int, rounds: int = ROUNDS) -> Tensor:
     """Return the four words, in a last dimension, of the counters with these 64-bit halves."""
     high = torch.zeros_like(low) + high
     a, b, c, d = low & _WORD, (low >> 32) & _WORD, high & _WORD, (high >> 32) & _WORD
-    for turn in range(ROUNDS):
+    for turn in range(rounds):
         # A product may wrap past the sign bit; its 64 bits are right all the same.
         first, second = a * MULTIPLIERS[0], c * MULTIPLIERS[1]
         a = ((second >> 32) ^ b ^ ((key + turn * KEY_STEPS[0]) & _WORD)) & _WORD

@@ -10,8 +10,8 @@ from lowprec.kernels.memory import CHUNK_ELEMENTS, chunks
 from lowprec.kernels.reference.lookup import sum_rows
 from lowprec.kernels.reference.philox import noise_at
 from lowprec.kernels.reference.rounding import round_, round_with_noise
-from lowprec.kernels.rules import Pointwise, Rule, Scalars, working_dtype
-from lowprec.kernels.streams import Purpose, key_and_step
+from lowprec.kernels.rules import STATE_MULTIPLIERS, Pointwise, Rule, Scalars, working_dtype
+from lowprec.kernels.streams import key_and_step
 
 _POINTWISE: dict[int, Callable[..., Tensor]] = {
     Pointwise.SCALE: lambda w, alpha: w * alpha,
@@ -78,9 +78,13 @@ def _step_rows(
     exact = working_dtype(weight)
     w, moments = weight[rows].to(exact), [state[rows].to(exact) for state in states]
     w, *moments = _apply(rule, scalars, w, grad.to(exact), moments)
-    _store(weight, rows, w, None if nearest else key_and_step(stream))
-    for number, (state, moment) in enumerate(zip(states, moments, strict=True)):
-        _store(state, rows, moment, key_and_step(stream, Purpose.STATE + number))
+    width = weight.shape[1]
+    positions = rows.unsqueeze(1) * width + torch.arange(width, device=rows.device)
+    is_rounded = any(table.element_size() == 2 for table in (weight, *states))
+    draws = noise_at(positions, 16, *key_and_step(stream)) if is_rounded else positions
+    _store(weight, rows, w, None if nearest else draws)
+    for state, moment, multiplier in zip(states, moments, STATE_MULTIPLIERS, strict=False):
+        _store(state, rows, moment, draws[:, : state.shape[1]] * multiplier % 2**16)
 
 
 def _apply(rule: Rule, s: Scalars, w: Tensor, g: Tensor, moments: list[Tensor]) -> list[Tensor]:
@@ -98,13 +102,12 @@ def _apply(rule: Rule, s: Scalars, w: Tensor, g: Tensor, moments: list[Tensor]) 
         square = moments[1] + s.square_gain * (g * g - moments[1])
         moments = [mean, square, *(torch.maximum(peak, square) for peak in moments[2:])]
         direction = mean / (moments[-1].sqrt() * s.root_scale + s.eps)
-    return [w * s.shrink - s.lr * direction, *moments]
+        w = w * s.shrink
+    return [w - s.lr * direction, *moments]
 
 
-def _store(table: Tensor, rows: Tensor, exact: Tensor, noise: tuple[int, int] | None) -> None:
+def _store(table: Tensor, rows: Tensor, exact: Tensor, noise: Tensor | None) -> None:
     if noise is None or table.element_size() > 2:
         table[rows] = exact.to(table.dtype)
-        return
-    width = table.shape[1]
-    positions = rows.unsqueeze(1) * width + torch.arange(width, device=rows.device)
-    table[rows] = round_with_noise(exact, table.dtype, noise_at(positions, 16, *noise), 16)
+    else:
+        table[rows] = round_with_noise(exact, table.dtype, noise, 16)
