@@ -4,8 +4,10 @@ The usual bound, ``sqrt(1 / N)``, is 3e-8 for a virtual table of 2**50 ids, and 
 such weight is zero. Here the bound has a floor, the one torchrec gives its key-value tables.
 """
 
+import inspect
 import math
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,21 +40,36 @@ def uniform_(tensor: Tensor, num_embeddings: int | None = None) -> Tensor:
     """Fill ``tensor`` from :func:`uniform_range`, using torch's generator, and return it.
 
     Args:
-        tensor: The table. For an ``SRTensor`` the range is that of its storage.
+        tensor: The table. For an ``SRTensor`` the range is that of its storage. A ``DTensor``
+            counts the rows of all its shards, and draws as its own ``uniform_`` does.
         num_embeddings: How many ids the table stands for; by default, its rows.
     """
-    stored = getattr(tensor, "stored", tensor).detach()
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"tensor must be a tensor, such as a module's weight; got {type(tensor).__name__}")
+    local = getattr(tensor, "_local_tensor", tensor)
+    stored = getattr(local, "stored", local).detach()
     if num_embeddings is None:
-        if stored.dim() == 0:
+        if tensor.dim() == 0:
             raise ValueError("tensor has no rows to count; pass num_embeddings")
-        num_embeddings = max(1, len(stored))
+        num_embeddings = max(1, len(tensor))
     low, high, floor, ceiling = _bounds(uniform_range(num_embeddings, stored.dtype), stored.dtype)
     # torch draws 16-bit values from so few random bits that many of them are exactly zero.
-    for index, _ in chunks(stored.shape):
-        draws = torch.empty_like(stored[index], dtype=torch.promote_types(stored.dtype, torch.float32))
-        stored[index] = draws.uniform_(low, high).clamp_(floor, ceiling)
+    wide = torch.promote_types(stored.dtype, torch.float32)
+    if local is not tensor:
+        draws = _sharded_like(tensor, stored.new_empty(stored.shape, dtype=wide)).uniform_(low, high)
+        stored.copy_(draws.to_local().clamp_(floor, ceiling))
+    elif not stored.is_meta:
+        for index, _ in chunks(stored.shape):
+            draws = torch.empty_like(stored[index], dtype=wide)
+            stored[index] = draws.uniform_(low, high).clamp_(floor, ceiling)
     mark_changed(tensor)
     return tensor
+
+
+def _sharded_like(table: Any, local: Tensor) -> Any:
+    return table.from_local(
+        local, table.device_mesh, table.placements, shape=table.shape, stride=table.stride()
+    )
 
 
 def _checked_range(init_range: tuple[float, float], dtype: torch.dtype) -> tuple[float, float]:
@@ -73,9 +90,17 @@ def _checked_range(init_range: tuple[float, float], dtype: torch.dtype) -> tuple
     if lost > _TOO_MANY_ZEROS:
         warnings.warn(
             f"{lost:.0%} of init_range={init_range!r} rounds to zero in {dtype}; widen it, or leave it unset",
-            stacklevel=4,
+            stacklevel=_callers_level(),
         )
     return low, high
+
+
+def _callers_level() -> int:
+    """Return the ``stacklevel`` of the first frame outside this package."""
+    level, frame = 0, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("lowprec."):
+        level, frame = level + 1, frame.f_back
+    return level
 
 
 def _bounds(init_range: tuple[float, float], dtype: torch.dtype) -> list[float]:
@@ -83,6 +108,7 @@ def _bounds(init_range: tuple[float, float], dtype: torch.dtype) -> list[float]:
     ends = torch.tensor(init_range, dtype=torch.float64, device="cpu")
     nearest = ends.to(dtype)
     inward = torch.nextafter(nearest, nearest.new_tensor([math.inf, -math.inf]))
-    floor, ceiling = torch.where((nearest < ends[0]) | (nearest > ends[1]), inward, nearest).tolist()
+    is_outside = (nearest.double() < ends[0]) | (nearest.double() > ends[1])
+    floor, ceiling = torch.where(is_outside, inward, nearest).tolist()
     is_usable = init_range[0] <= floor <= ceiling <= init_range[1]
     return [*init_range, *((floor, ceiling) if is_usable else init_range)]

@@ -22,6 +22,9 @@ def stochastic_round(
     and a finite value past the range saturates. float8_e4m3fn has no infinity, so there an
     infinity becomes what torch's own cast makes of it. The result carries no gradient.
 
+    The noise has 16 bits, or 32 for float8. Where ``x`` has more bits than that below the
+    spacing of ``dtype``, its mean is off by at most 2**-17 (or 2**-33) of that spacing.
+
     Args:
         x: A floating-point tensor of any shape, stride or device.
         dtype: ``torch.bfloat16``, ``float16``, ``float8_e4m3fn`` or ``float8_e5m2``.
@@ -35,7 +38,7 @@ def stochastic_round(
     >>> round(stochastic_round(x, torch.bfloat16, seed=0).double().mean().item(), 4)
     1.001
     """
-    x = _checked(x).detach()
+    x = _checked(x).detach().resolve_neg()
     if dtype not in TARGETS:
         raise ValueError(f"dtype must be one of {', '.join(map(str, TARGETS))}, got {dtype!r}")
     if out is None:
@@ -71,8 +74,12 @@ def stochastic_round_integer(x: Tensor, *, seed: int | None = None) -> Tensor:
 
 class _RoundToInteger(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, stream: Tensor) -> Tensor:
+    def forward(x: Tensor, stream: Tensor) -> Tensor:
         return ops.round_integer(x.detach(), stream)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        """Save nothing. ``torch.func`` only takes functions that define this."""
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
