@@ -138,7 +138,8 @@ def _default_to_embeddings(api: Any) -> None:
     name = "_replace_with_custom_fn_if_matches_filter"
     walk: Any = getattr(api, name, None)
     expected = ["model", "replacement_fn", "filter_fn", "cur_fqn", "device", "extra_args"]
-    is_called = {name, "_is_linear"} <= set(inspect.unwrap(api.quantize_).__code__.co_names)
+    entry = inspect.unwrap(api.quantize_)
+    is_called = name in entry.__code__.co_names and getattr(api, "_is_linear", api) in entry.__defaults__
     if walk is None or not is_called or list(inspect.signature(walk).parameters) != expected:
         raise ImportError(
             f"lowprec relies on torchao's quant_api.{name}, which has changed; install torchao 0.18"

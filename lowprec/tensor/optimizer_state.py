@@ -38,7 +38,7 @@ def watch_optimizers() -> None:
 
 
 def _narrow_state(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if not type(optimizer).__module__.startswith("torch.optim.") or torch.compiler.is_compiling():
+    if type(optimizer).__module__.split(".")[:2] != ["torch", "optim"] or torch.compiler.is_compiling():
         return  # others may keep wide state on purpose, such as a master copy
     for weight, state in optimizer.state.items():
         if isinstance(weight, SRTensor) and keeps_16_bit_state(weight):
