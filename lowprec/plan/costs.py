@@ -1,0 +1,121 @@
+"""What one shard costs. Sizes come from the real modules and optimizers, built without memory."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from lowprec.embedding import ZCHEmbedding
+from lowprec.plan.job import OPTIMIZERS, Job, Table
+from lowprec.plan.shards import Shard
+from lowprec.zch.admission import Admission
+from lowprec.zch.eviction import Eviction
+from lowprec.zch.idmap import MAX_CAPACITY
+from lowprec.zch.victims import _SHARE
+
+_ID = 8  # bytes of an id, a row number, an index slot or an eviction score
+_FLOAT = 4  # pooled vectors and gradients are fp32 whatever the table stores
+_LENGTH = 4
+
+
+class Cost(NamedTuple):
+    """The bytes that a rank holds for its tables, then the work of one training step."""
+
+    weights: int = 0
+    state: int = 0
+    gradients: int = 0
+    zch_index: int = 0
+    bytes_moved: int = 0
+    bytes_sent: int = 0
+    operations: int = 0
+
+    @property
+    def total(self) -> int:
+        """All the bytes held."""
+        return self.weights + self.state + self.gradients + self.zch_index
+
+
+def summed(costs: list[Cost] | tuple[Cost, ...]) -> Cost:
+    """Add costs up, field by field."""
+    return Cost(*map(sum, zip(*costs, strict=True)))
+
+
+def table_costs(table: Table, shards: list[Shard | None], job: Job) -> list[Cost]:
+    """Return what ``table`` costs each rank, including those that only send it ids."""
+    held = [shard for shard in shards if shard is not None]
+    requests = {shard: _request_bytes(table, shard, job) for shard in set(held)}
+    to_all = sum(requests[shard] for shard in held)
+    costs: dict[Shard | None, Cost] = {None: Cost(bytes_sent=to_all)}
+    for shard, to_itself in requests.items():
+        replies = (job.ranks - 1) * job.batch_size * shard.shape[1] * _FLOAT
+        costs[shard] = shard_cost(table, shard, job)._replace(bytes_sent=to_all - to_itself + replies)
+    return [costs[shard] for shard in shards]
+
+
+def shard_cost(table: Table, shard: Shard, job: Job) -> Cost:
+    """Return the cost of a shard to its own rank, apart from the network."""
+    rows, width = shard.shape
+    weights = rows * width * job.dtype.itemsize
+    state = _state_bytes(shard.shape, job.optimizer, job.state_dtype)
+    index = _index_bytes(rows, table.eviction, table.admission) if table.zch else 0
+
+    bags = job.batch_size * job.ranks
+    ids = bags * table.ids_per_example * rows / table.rows
+    touched = min(ids, -rows * math.expm1(ids * math.log1p(-1 / rows)) if rows > 1 else 1)
+    pooled = bags * width * _FLOAT
+    gradients = {
+        "sparse_step": pooled + 2 * _ID * ids,  # the bags' gradient, and each id's row and bag
+        "sparse": touched * (width * _FLOAT + _ID),
+        "dense": rows * width * _FLOAT,
+    }[job.gradients]
+    updated = rows if job.gradients == "dense" else touched
+
+    finding = _ID * (1 + 2 * table.zch + 2 * (table.eviction is not None))
+    forward = ids * (finding + weights / rows) + pooled
+    backward = ids * width * _FLOAT + (1 if job.gradients == "sparse_step" else 2) * gradients
+    update = 2 * updated * (weights + state) / rows
+    rounded = sum(
+        size / 2 for size, dtype in [(weights, job.dtype), (state, job.state_dtype)] if dtype.itemsize == 2
+    )
+    operations = 2 * ids * width + updated * (width * OPTIMIZERS[job.optimizer].operations + rounded / rows)
+    return Cost(
+        weights, state, round(gradients), index, round(forward + backward + update), 0, round(operations)
+    )
+
+
+def _request_bytes(table: Table, shard: Shard, job: Job) -> int:
+    """Return what one rank sends to the holder of a shard: bag lengths, ids and the bags' gradient."""
+    rows, width = shard.shape
+    return round(
+        job.batch_size * (_LENGTH + _ID * table.ids_per_example * rows / table.rows + width * _FLOAT)
+    )
+
+
+@lru_cache(maxsize=1024)
+@torch.inference_mode(False)
+def _state_bytes(shape: tuple[int, ...], name: str, state_dtype: torch.dtype) -> int:
+    weight = torch.nn.Parameter(torch.empty(shape, dtype=torch.float32, device="meta"))
+    weight.grad = torch.empty_like(weight)
+    optimizer = OPTIMIZERS[name].build([weight], state_dtype=state_dtype)
+    optimizer.step()
+    return sum(value.nbytes for value in optimizer.state[weight].values() if isinstance(value, torch.Tensor))
+
+
+def _index_bytes(rows: int, eviction: Eviction | None, admission: Admission | None) -> int:
+    if rows > MAX_CAPACITY:  # the plan warns of this, and counts several tables
+        full, rest = divmod(rows, MAX_CAPACITY)
+        return full * _index_bytes(MAX_CAPACITY, eviction, admission) + _index_bytes(
+            rest, eviction, admission
+        )
+    if not rows:
+        return 0
+    table = ZCHEmbedding(
+        rows, 1, dtype=torch.float32, eviction=eviction, admission=admission, seed=0, device="meta"
+    )
+    weight_bytes = table.weight.nbytes
+    with FakeTensorMode():  # the index is made at its first use, and always on the CPU
+        index = int(table.stats()["bytes"]) - weight_bytes
+    # Eviction later adds a heap of scores and rows: the lowest share of them, and room for as many more.
+    return index + (0 if eviction is None else 2 * (rows // _SHARE + 1) * 2 * _ID)
