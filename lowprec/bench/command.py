@@ -1,0 +1,213 @@
+"""``lowprec bench``."""
+
+import argparse
+import contextlib
+import dataclasses
+import io
+import itertools
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from lowprec.bench.settings import METHODS, MODELS, OPTIMIZERS, PRECISIONS, Settings
+
+if TYPE_CHECKING:
+    from lowprec.bench.data import Events
+
+_READING = (
+    "ids",
+    "label",
+    "time",
+    "dense",
+    "positive",
+    "keep_ids",
+    "file_order",
+    "separator",
+    "decimal",
+    "date_format",
+)
+
+
+def main(argv: list[str]) -> int:
+    """Run the command, and return its exit status."""
+    options = vars(_parser().parse_args(argv))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        with _stopping_cleanly():
+            return _run(options)
+    except BrokenPipeError:
+        raise
+    except (ValueError, OSError, MemoryError) as error:
+        print(f"lowprec bench: {_printable(str(error) or 'out of memory')}", file=sys.stderr)
+        return 2
+
+
+def _run(options: dict[str, Any]) -> int:
+    names = [field.name for field in dataclasses.fields(Settings)]
+    settings = Settings(**{name: options[name] for name in names if name in options})
+    overwrite, resume, out = "overwrite" in options, "resume" in options, options.get("out")
+    if out is None and (overwrite or resume):
+        raise ValueError("--overwrite and --resume need --out")
+
+    from lowprec.bench import summary
+    from lowprec.bench.folder import Folder
+
+    is_first_rank = os.environ.get("RANK", "0") == "0"
+    if out is not None and "RANK" not in os.environ:  # before the wait for a large file
+        Folder(out, overwrite, resume).check()
+    events = _events(options)
+    if is_first_rank:
+        print("\n".join(map(_printable, events.describe())), end="\n\n", flush=True)
+
+    from lowprec.bench.sweep import compare
+
+    with _new_folder() if out is None and is_first_rank else contextlib.nullcontext(out) as folder:
+        try:
+            results = compare(events, settings, out=folder, overwrite=overwrite, resume=resume, progress=True)
+        except KeyboardInterrupt:
+            if is_first_rank and (folder / "results.json").exists():
+                print(f"Finished runs are kept. To go on, add: --out {folder} --resume", file=sys.stderr)
+            raise
+    if is_first_rank:
+        print(summary.text(results))
+        if results["runs"]:
+            print(f"\nResults are in {folder}: report.html, results.json, results.csv and tensorboard/")
+    return 0 if results["runs"] else 1
+
+
+def _events(options: dict[str, Any]) -> "Events":
+    from lowprec.bench.data import read, synthetic
+
+    reading = {name: options[name] for name in _READING if name in options}
+    if "data" in options:
+        return read(options["data"], limit=options.get("events"), **reading)
+    if flags := reading.keys() - {"keep_ids"}:
+        raise ValueError(f"--{min(flags).replace('_', '-')} describes a file, but no DATA was given")
+    return synthetic(options["events"]) if "events" in options else synthetic()
+
+
+@contextlib.contextmanager
+def _new_folder() -> Iterator[Path]:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    Path("results").mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        folder = Path("results", stamp if number == 1 else f"{stamp}-{number}")
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    try:
+        yield folder
+    finally:
+        if not any(folder.iterdir()):
+            folder.rmdir()
+
+
+@contextlib.contextmanager
+def _stopping_cleanly() -> Iterator[None]:
+    """Treat a scheduler's SIGTERM as Ctrl-C, so that the report is written and temporary files go."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _printable(text: str) -> str:
+    """Keep a file's control characters from reaching the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def _list_of(kind: Callable[[str], Any], everything: tuple[str, ...] = ()) -> Callable[[str], list[Any]]:
+    def comma_separated(text: str) -> list[Any]:
+        if everything and text == "all":
+            return list(everything)
+        return [kind(part.strip()) for part in text.split(",")]
+
+    return comma_separated
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (--help lists the options)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="lowprec bench",
+        usage="lowprec bench [DATA] [options]",
+        description="Train a small recommender once, in time order, for each collision method and precision.",
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.add_argument(
+        "data",
+        metavar="DATA",
+        nargs="?",
+        help="a MovieLens, MovieTweetings, Criteo or KuaiRand file, or any CSV, TSV or Parquet file, "
+        "gzipped or not (default: a synthetic click stream)",
+    )
+
+    def add(group: Any, flag: str, metavar: str, summary: str, kind: Any = str, **more: Any) -> None:
+        default = getattr(Settings, flag.removeprefix("--").replace("-", "_"), None)
+        if default not in (None, ()):
+            summary += f" (default: {','.join(default) if isinstance(default, tuple) else default})"
+        group.add_argument(flag, metavar=metavar, help=summary, type=kind, **more)
+
+    group = parser.add_argument_group("what to compare; a LIST is comma-separated")
+    add(group, "--methods", "LIST", f"all, or of {', '.join(METHODS)}", _list_of(str.lower, METHODS))
+    add(group, "--precisions", "LIST", f"all, or of {', '.join(PRECISIONS)}", _list_of(str.lower, PRECISIONS))
+    add(
+        group,
+        "--capacities",
+        "LIST",
+        "table sizes, in rows for each distinct id (default: 1)",
+        _list_of(float),
+    )
+    add(group, "--rows", "LIST", "table sizes in rows, in place of --capacities", _list_of(int))
+    add(group, "--equal", "rows|bytes", "what all runs of one size have in common")
+    add(group, "--model", "NAME", ", ".join(MODELS))
+    add(group, "--seeds", "N", "repeat each run, and give intervals", int)
+    add(group, "--seed", "N", "the first seed", int)
+
+    group = parser.add_argument_group("data; a COLUMN is a name, or a number from 1")
+    add(group, "--ids", "LIST", "id columns: the user first, the item second", _list_of(str))
+    add(group, "--label", "COLUMN", "labels or ratings")
+    add(group, "--time", "COLUMN", "numbers or dates to sort by")
+    add(group, "--dense", "LIST", "columns of numbers for the model", _list_of(str))
+    add(group, "--positive", "X", "the least label that is a positive (default: 1; 4 of 5; 8 of 10)", float)
+    add(group, "--events", "N", "read only the first N rows, or make N synthetic events", int)
+    add(
+        group,
+        "--separator",
+        "TEXT",
+        r"what divides fields; \t is a tab",
+        lambda text: text.replace(r"\t", "\t"),
+    )
+    add(group, "--decimal", "MARK", "the decimal mark: . or ,")
+    add(group, "--date-format", "FORM", "the form of the times, such as '%%d/%%m/%%Y %%H:%%M'")
+    group.add_argument("--keep-ids", action="store_true", help="do not spread ids over 2^50")
+    group.add_argument("--file-order", action="store_true", help="do not sort by time")
+
+    group = parser.add_argument_group("training")
+    add(group, "--dim", "N", "the width of a vector", int)
+    add(group, "--batch-size", "N", "events in a step", int)
+    add(group, "--optimizer", "NAME", f"for the tables: {', '.join(OPTIMIZERS)}")
+    add(group, "--lr", "X", "the tables' learning rate", float)
+    add(group, "--dense-lr", "X", "Adam's, for the rest of the model", float)
+    add(group, "--init-range", "X", "vectors start within X of zero", float)
+    add(group, "--ttl", "STEPS", "for zch-ttl (default: a tenth of the steps)", int)
+    add(group, "--threads", "N", "torch's threads", int)
+
+    group = parser.add_argument_group("output")
+    add(group, "--out", "DIR", "where results go (default: a new folder under results/)", Path)
+    group.add_argument("--resume", action="store_true", help="keep the runs in DIR, and make the rest")
+    group.add_argument("--overwrite", action="store_true", help="replace the results in DIR")
+    return parser

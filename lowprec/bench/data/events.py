@@ -1,0 +1,176 @@
+"""The form in which the testbed holds any data set."""
+
+import hashlib
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+SPREAD_BITS = 50
+_CHUNK = 1 << 20
+
+
+class DataError(ValueError):
+    """The data is broken or ambiguous. The message is one line, and names the place."""
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One column of ids.
+
+    Codes count from 0 in order of first appearance, so they do not depend on how ids are spelled.
+    """
+
+    codes: NDArray[np.int32]  # for each event; -1 where it has no id
+    counts: NDArray[np.int64]  # for each code
+    kept: NDArray[np.int64] | None  # the id of each code, unless ids are to be spread
+
+    @classmethod
+    def of(cls, codes: NDArray[Any], size: int, kept: NDArray[np.int64] | None) -> "Feature":
+        """Renumber ``codes``, which are in time order and below ``size``."""
+        numbers = np.full(size + 1, -1, np.int32)  # the last is for code -1
+        counts, seen = np.zeros(size, np.int64), 0
+        renumbered = np.empty(len(codes), np.int32)
+        for start in range(0, len(codes), _CHUNK):
+            chunk = codes[start : start + _CHUNK]
+            present = chunk[chunk >= 0]
+            new, firsts = np.unique(present[numbers[present] < 0], return_index=True)
+            numbers[new[np.argsort(firsts)]] = np.arange(seen, seen + len(new))
+            seen += len(new)
+            renumbered[start : start + _CHUNK] = numbers[chunk]
+            counts += np.bincount(numbers[present], minlength=size)
+        if kept is not None:
+            kept = kept[np.argsort(numbers[:size])[size - seen :]]
+        return cls(spilled(renumbered), counts[:seen], kept)
+
+    def vocabulary(self, seed: int) -> NDArray[np.int64]:
+        """Return the id of each code."""
+        return spread(np.arange(len(self.counts)), seed) if self.kept is None else self.kept
+
+
+@dataclass(frozen=True)
+class Events:
+    """Labelled events in time order. :func:`read`, :func:`synthetic` and :meth:`from_arrays` make them.
+
+    Attributes:
+        name: Where they came from.
+        labels: 0 or 1 for each event.
+        features: The id columns, by name. The user is first and the item second, where there are such.
+        dense: The number columns, by name, with NaN for an empty field.
+        notes: What was read, and each choice that was made.
+    """
+
+    name: str
+    labels: NDArray[np.uint8]
+    features: dict[str, Feature]
+    dense: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def from_arrays(
+        cls,
+        ids: Mapping[str, ArrayLike],
+        labels: ArrayLike,
+        *,
+        dense: Mapping[str, ArrayLike] | None = None,
+        times: ArrayLike | None = None,
+        keep_ids: bool = False,
+        name: str = "arrays",
+    ) -> "Events":
+        """Build events from columns: integer or text ids, masked where absent, and labels of 0 or 1.
+
+        >>> events = Events.from_arrays({"user": [7, 9, 7]}, [1, 0, 0], times=[3, 1, 2], keep_ids=True)
+        >>> events.ids("user").tolist(), events.labels.tolist()
+        ([9, 7, 7], [0, 0, 1])
+        """
+        targets = np.asarray(labels)
+        if targets.ndim != 1 or not np.isin(targets, (0, 1)).all():
+            raise DataError("labels must be one column of 0 and 1")
+        if not ids:
+            raise DataError("ids must hold at least one column")
+        for key, column in [*ids.items(), *(dense or {}).items(), ("times", times)]:
+            if column is not None and np.shape(column) != targets.shape:
+                raise DataError(f"{key!r} has shape {np.shape(column)}, but labels have {targets.shape}")
+        order: Any = slice(None)
+        if times is not None:
+            moments = np.asarray(times)
+            if moments.dtype.kind not in "iufM" or (moments != moments).any():
+                raise DataError("times must be numbers or datetime64, with none missing")
+            order = np.argsort(moments, kind="stable")
+        numbers = {key: np.asarray(column, np.float32)[order] for key, column in (dense or {}).items()}
+        for key, values in numbers.items():
+            if np.isinf(values).any():
+                raise DataError(f"{key!r} holds a number that is infinite in float32")
+        features = {key: _feature(key, column, order, keep_ids) for key, column in ids.items()}
+        return cls(name, targets.astype(np.uint8)[order], features, numbers)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def ids(self, feature: str, seed: int = 0) -> NDArray[np.int64]:
+        """Return each event's id. Where ``features[feature].codes`` is -1 it has none, and this is -1."""
+        column = self.features[feature]
+        return np.append(column.vocabulary(seed), -1)[column.codes]
+
+    def describe(self) -> list[str]:
+        """Return lines that say what the events are and how they were made."""
+        sizes = ", ".join(f"{name} {len(feature.counts):,}" for name, feature in self.features.items())
+        is_spread = any(feature.kept is None for feature in self.features.values())
+        share = np.count_nonzero(self.labels) / max(len(self), 1)
+        return [
+            f"{self.name}: {len(self):,} events, {share:.1%} positive.",
+            *self.notes,
+            f"Distinct ids: {sizes}.",
+            f"Ids are spread one-to-one over 2^{SPREAD_BITS}, since public data sets number theirs densely "
+            "and production ids are opaque (--keep-ids turns this off)."
+            if is_spread
+            else "Ids are kept as they are.",
+        ]
+
+    def fingerprint(self) -> str:
+        """Return a digest of all that a result depends on."""
+        columns: list[Any] = [self.labels, *self.dense.values()]
+        for feature in self.features.values():
+            columns += [feature.codes] if feature.kept is None else [feature.codes, feature.kept]
+        digest = hashlib.blake2b(digest_size=12)
+        for column in columns:
+            digest.update(np.ascontiguousarray(column).data)
+        return digest.hexdigest()
+
+
+def spread(numbers: NDArray[Any], seed: int) -> NDArray[np.int64]:
+    """Scatter numbers below 2**50 over that range. Each step can be undone, so no two meet."""
+    mask = np.uint64(2**SPREAD_BITS - 1)
+    ids = numbers.astype(np.uint64)
+    for offset, factor in np.random.default_rng(seed).integers(2**SPREAD_BITS, size=(3, 2), dtype=np.uint64):
+        ids = (ids + offset) * (factor | np.uint64(1)) & mask
+        ids ^= ids >> np.uint64(SPREAD_BITS // 2)
+    return ids.astype(np.int64)
+
+
+def spilled(column: NDArray[Any]) -> NDArray[Any]:
+    """Move a long column to a temporary file, so that memory does not grow with the number of columns."""
+    if len(column) < _CHUNK:
+        return column
+    with tempfile.TemporaryFile() as file:
+        file.write(np.ascontiguousarray(column).data)
+        file.flush()
+        return np.asarray(np.memmap(file, column.dtype, "r", shape=column.shape))
+
+
+def _feature(name: str, column: ArrayLike, order: Any, keep_ids: bool) -> Feature:
+    values = np.ma.asarray(column)[order]
+    present = ~np.ma.getmaskarray(values)
+    if values.dtype.kind not in ("iu" if keep_ids else "iuUSO"):
+        wanted = "integers" if keep_ids else "integers or text"
+        raise DataError(f"the ids of {name!r} must be {wanted}, got {values.dtype}")
+    try:
+        distinct, places = np.unique(values.data[present], return_inverse=True)
+    except TypeError:
+        raise DataError(f"the ids of {name!r} are of mixed types; mask those that are absent") from None
+    codes = np.full(len(values), -1, np.int32)
+    codes[present] = places
+    return Feature.of(codes, len(distinct), distinct.astype(np.int64) if keep_ids else None)

@@ -1,0 +1,91 @@
+"""Ids, which are compared as text and so never pass through a float."""
+
+import hashlib
+import re
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from lowprec.bench.data.columns import Column
+from lowprec.bench.data.events import Feature
+from lowprec.bench.data.text import shown
+
+ABSENT = r"(?i)^(|na|n/a|#n/a|nan|null|none|\\n|<na>)$"
+_ROUNDED = r"^-?\d([.,]\d+[eE]\+?|[eE]\+)\d+$"
+_LEAST_ROWS = 1 << 20
+
+
+def feature(column: Column, order: Any, keep_ids: bool, notes: list[str]) -> Feature:
+    """Read a column of ids, and put it in time ``order``."""
+    codes, texts = _encoded(column)
+
+    def matches(pattern: str) -> NDArray[np.bool_]:
+        return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
+
+    def first_row(is_chosen: NDArray[np.bool_]) -> int:
+        return int(np.argmax(codes == np.argmax(is_chosen)))
+
+    if (is_rounded := matches(_ROUNDED)).any():
+        column.fail(first_row(is_rounded), "is an id that was rounded as a float; export ids as text")
+    # "NA" among numbers is a missing id. Among words it may be a country.
+    is_absent = matches(ABSENT)
+    is_decimal = bool((matches(r"^[+-]?\d+([.,]0+)?$") | is_absent).all())
+    if is_decimal:
+        if (is_float := matches(r"^[+-]?\d{16,}[.,]0+$")).any():
+            column.fail(
+                first_row(is_float), "is an id that may have been rounded as a float; export ids as text"
+            )
+        texts = pc.replace_substring_regex(texts, r"^\+|[.,]0+$", "")
+    else:
+        is_absent = matches("^$")
+    merged = pc.dictionary_encode(pc.if_else(is_absent, None, texts))
+    codes, texts = merged.indices.fill_null(-1).to_numpy()[codes], merged.dictionary
+
+    name = shown(column.name)
+    if absent := int(np.count_nonzero(codes < 0)):
+        notes.append(f"{name} is empty in {absent:,} rows; they are kept, and look nothing up there.")
+    if is_decimal and len(pc.unique(pc.utf8_ltrim(texts, "0"))) < len(texts):
+        notes.append(f"Some ids of {name} differ only in leading zeros; they count as different ids.")
+    kept = None
+    if keep_ids:
+        kept = _as_integers(texts.to_pylist(), is_decimal, name, notes)
+        is_repeat = np.ones(len(kept), bool)
+        is_repeat[np.unique(kept, return_index=True)[1]] = False
+        if is_repeat.any():
+            column.fail(
+                first_row(is_repeat), "is the same 64-bit integer as another id; leave out --keep-ids"
+            )
+    return Feature.of(codes[order], len(texts), kept)
+
+
+def _encoded(column: Column) -> tuple[NDArray[np.int32], Any]:
+    """Return each row's place among the distinct texts, and those. Only they are ever all in memory."""
+    codes, distinct = np.empty(column.size, np.int32), pa.array([], pa.large_string())
+    waiting, done = [], 0
+    for start, texts in column:
+        waiting.append(texts.cast(pa.large_string()))
+        end = start + len(texts)
+        if end == column.size or end - done >= max(_LEAST_ROWS, len(distinct)):
+            # Arrow numbers values as it meets them, so those that lead keep their numbers.
+            encoded = pc.dictionary_encode(pa.concat_arrays([distinct, *waiting]))
+            codes[done:end] = encoded.indices.to_numpy()[len(distinct) :]
+            distinct, waiting, done = encoded.dictionary, [], end
+    return codes, distinct
+
+
+def _as_integers(texts: list[str], is_decimal: bool, name: str, notes: list[str]) -> NDArray[np.int64]:
+    numbers = None
+    if is_decimal and all(len(text) < 100 for text in texts):
+        numbers = [int(text) for text in texts]
+    elif all(re.fullmatch("(0[xX])?[0-9a-fA-F]{1,16}", text) for text in texts):
+        numbers = [int(text, 16) for text in texts]
+        notes.append(f"The ids of {name} are read as hexadecimal.")
+    if numbers is None or not all(-(2**63) <= number < 2**64 for number in numbers):
+        notes.append(f"The ids of {name} are not 64-bit integers, so each is hashed to one; no two met.")
+        numbers = [int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) for text in texts]
+    elif any(number >= 2**63 for number in numbers):
+        notes.append(f"Ids of {name} from 2^63 up keep their 64 bits, as negative int64.")
+    return np.array([number % 2**64 for number in numbers], np.uint64).view(np.int64)

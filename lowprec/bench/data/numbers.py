@@ -1,0 +1,95 @@
+"""Numbers with either decimal mark, and the labels that are made from them."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from lowprec.bench.data.columns import Column
+from lowprec.bench.data.ids import ABSENT
+from lowprec.bench.data.text import shown
+
+PLAIN = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+_SPACES = "[ '\u2019\u00a0\u202f]"
+_WORDS = {"(?i)^(true|yes|t|y)$": "1", "(?i)^(false|no|f|n)$": "0"}
+_RARE = 0.01
+
+
+def numbers(column: Column, decimal: str | None, words: bool = False) -> NDArray[np.float64]:
+    """Read a column of numbers, with NaN where a field is empty. With ``words``, "true" is 1."""
+    values = np.empty(column.size)
+    is_plain = decimal != "," and column.find(PLAIN, matching=False) is None
+    mark = "." if is_plain else decimal or _decimal_mark(column)
+    for start, texts in column:
+        is_absent = pc.equal(texts, "") if is_plain else pc.match_substring_regex(texts, ABSENT)
+        if not is_plain:
+            texts = _plain(texts, mark, words)
+            is_read = pc.or_(is_absent, pc.match_substring_regex(texts, PLAIN))
+            if (row := pc.index(is_read, False).as_py()) >= 0:
+                column.fail(start + row, "is not a number" + " with a decimal comma" * (mark == ","))
+        parsed = pc.if_else(is_absent, None, texts).cast(pa.float64())
+        values[start : start + len(texts)] = parsed.to_numpy(zero_copy_only=False)
+    if (is_huge := np.abs(values) > np.finfo(np.float32).max).any():
+        column.fail(int(is_huge.argmax()), "is too large")
+    return values
+
+
+def labels(
+    column: Column, is_rating: bool, positive: float | None, decimal: str | None, notes: list[str]
+) -> NDArray[np.uint8]:
+    """Read a column of labels or ratings as 0 and 1, and note the rule."""
+    values = numbers(column, decimal, words=True)
+
+    def refuse(is_bad: NDArray[np.bool_], problem: str) -> None:
+        if is_bad.any():
+            column.fail(int(is_bad.argmax()), problem)
+
+    refuse(np.isnan(values), "is no label; every row needs one")
+    how = "say where positives start with --positive"
+    is_other = (values != 1) & (values != (-1 if values.min() == -1 else 0))
+    if positive is not None:
+        rule = f"{positive:g} or more"
+    elif not is_other.any():
+        positive, rule = 1, "1 or true"
+    elif not is_rating:
+        refuse((values != 0) & (values != 1), f"is not 0 or 1; {how}")
+    else:
+        refuse((values < 0) | (values > 10), f"is not on a 5-point or 10-point scale; {how}")
+        if (is_high := values > 5).mean() < _RARE:
+            refuse(is_high, f"is above 5, unlike nearly all other ratings; correct it, or {how}")
+        positive, scale = (8, 10) if is_high.any() else (4, 5)
+        rule = f"{positive} or more on a {scale}-point scale"
+    notes.append(f"A positive has {shown(column.name)} of {rule}.")
+    return (values >= positive).astype(np.uint8)
+
+
+def _decimal_mark(column: Column) -> str:
+    """Let the column's own values settle whether 1,234 is about one or about a thousand."""
+    grouped = r"^[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$"
+    for _, texts in column:
+        has_comma = pc.match_substring_regex(
+            texts, r"^[+-]?[\d. '\x{2019}\x{a0}\x{202f}]*,\d+([eE][+-]?\d+)?$"
+        )
+        if pc.any(pc.and_not(has_comma, pc.match_substring_regex(texts, grouped))).as_py():
+            return ","
+    if column.find(r"^[+-]?[1-9]\d{0,2}(\.\d{3}){2,}$") is not None:
+        return ","
+    has_point = column.find(r",\d{3}[,.]|\.(\d{1,2}|\d{4,})$|^[+-]?0?\.\d") is not None
+    if not has_point and (row := column.find(grouped)) is not None:
+        column.fail(
+            row, "may have a decimal comma or a thousands comma; say which mark is decimal with --decimal"
+        )
+    return "."
+
+
+def _plain(texts: Any, mark: str, words: bool) -> Any:
+    for pattern, digit in _WORDS.items() if words else ():
+        texts = pc.replace_substring_regex(texts, pattern, digit)
+    texts = pc.replace_substring(texts, "\u2212", "-")
+    gap = f"(?:{_SPACES}|[{',' if mark == '.' else '.'}])"
+    is_grouped = pc.match_substring_regex(texts, rf"^[+-]?[1-9]\d{{0,2}}({gap}\d{{3}})+([{mark}]\d*)?$")
+    texts = pc.if_else(is_grouped, pc.replace_substring_regex(texts, gap, ""), texts)
+    # A point that is left beside decimal commas must not be read as one of them.
+    return texts if mark == "." else pc.replace_substring(pc.replace_substring(texts, ".", "?"), ",", ".")

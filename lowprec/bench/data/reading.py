@@ -1,0 +1,149 @@
+"""From a file to events."""
+
+import contextlib
+import math
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lowprec.bench.data import parquet
+from lowprec.bench.data.columns import Column, spooled
+from lowprec.bench.data.events import DataError, Events, spilled
+from lowprec.bench.data.ids import feature
+from lowprec.bench.data.layout import Layout, Wanted, assign, find_start
+from lowprec.bench.data.numbers import labels, numbers
+from lowprec.bench.data.text import Block, TextFile, open_bytes, shown
+from lowprec.bench.data.times import times
+
+
+def read(
+    path: str | os.PathLike[str],
+    *,
+    ids: Sequence[str] = (),
+    label: str | None = None,
+    time: str | None = None,
+    dense: Sequence[str] = (),
+    positive: float | None = None,
+    keep_ids: bool = False,
+    file_order: bool = False,
+    separator: str | None = None,
+    decimal: str | None = None,
+    date_format: str | None = None,
+    limit: int | None = None,
+) -> Events:
+    """Read a CSV, TSV or Parquet file, gzipped or not. Known formats need no arguments.
+
+    A column is given by its name, in any letter case, or by its number from 1, as text.
+
+    Args:
+        path: The file.
+        ids: The id columns: the user first and the item second, where there are such.
+        label: The column of labels or ratings.
+        time: The column to sort by.
+        dense: Columns of numbers for the model.
+        positive: The least value of ``label`` that is a positive.
+        keep_ids: Use ids as they are, without spreading them over 2**50.
+        file_order: Take rows in the file's order, even if it has a column of times.
+        separator: What divides fields.
+        decimal: The decimal mark, ``"."`` or ``","``.
+        date_format: The form of the times, as for ``datetime.strptime``.
+        limit: Read only this many rows.
+
+    Raises:
+        DataError: If the file is missing, broken or ambiguous.
+    """
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"decimal must be '.' or ',', got {decimal!r}")
+    if separator is not None and (not separator or set(separator) & set('"\r\n')):
+        raise ValueError(f"separator must not be empty, a quote or a line end; got {separator!r}")
+    if positive is not None and not math.isfinite(positive):
+        raise ValueError(f"positive must be a finite number, got {positive!r}")
+    if limit is not None and limit < 1:
+        raise ValueError(f"limit must be 1 or more, got {limit!r}")
+    if file_order and time is not None:
+        raise ValueError("time and file_order contradict each other; give one")
+    ids, dense = ([names] if isinstance(names, str) else names for names in (ids, dense))
+    wanted, source, notes = Wanted(ids, label, time, dense, file_order), Path(path), list[str]()
+    try:
+        with _columns(source, wanted, separator, limit, notes) as (layout, columns):
+            targets = labels(columns[layout.label], layout.has_ratings, positive, decimal, notes)
+            order: Any = slice(None)
+            if layout.time is None:
+                notes.append("The file's order is taken as time order; --time names a column to sort by.")
+            else:
+                order = np.argsort(times(columns[layout.time], date_format, decimal), kind="stable")
+                notes.append(f"Sorted by {shown(layout.names[layout.time])}; ties keep the file's order.")
+            features = {columns[at].name: feature(columns[at], order, keep_ids, notes) for at in layout.ids}
+            values = {
+                columns[at].name: spilled(numbers(columns[at], decimal).astype(np.float32)[order])
+                for at in layout.dense
+            }
+    except (DataError, OSError, EOFError, zlib.error, pa.ArrowException) as error:
+        problem = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
+        raise DataError(f"{source}: {problem}") from None
+    return Events(source.name, targets[order], features, values, tuple(notes))
+
+
+@contextlib.contextmanager
+def _columns(
+    path: Path, wanted: Wanted, separator: str | None, limit: int | None, notes: list[str]
+) -> Iterator[tuple[Layout, dict[int, Column]]]:
+    if path.is_dir():
+        raise DataError("this is a folder; name the file of ratings or events in it")
+    if path.exists() and not path.is_file():
+        raise DataError("this is not a regular file, and cannot be read twice; save it to one")
+    with open_bytes(path) as file:
+        is_parquet = file.read(4) == b"PAR1"
+    with contextlib.ExitStack() as stack:
+        if is_parquet:
+            table = stack.enter_context(parquet.opened(path))
+            layout = assign(table.schema_arrow.names, wanted)
+            blocks, form, titles, tally = parquet.blocks(table, layout), "Parquet", [], dict[str, int]()
+        else:
+            text = TextFile(path, separator)
+            start = find_start(text.head, wanted)
+            layout = assign(start.names, wanted)
+            header = start.names if start.has_header else None
+            blocks = (
+                Block([block.columns[place] for place in layout.used], block.lines)
+                for block in text.blocks(start.skipped_lines, len(start.names), header, start.may_be_short)
+            )
+            form = f"{text.encoding} text split at {text.separator!r}, {'with a' if header else 'no'} header"
+            titles, tally = start.titles, text.tally
+
+        names = [layout.names[place] for place in layout.used]
+        # Features are known by name, so no two may share one.
+        names = [
+            name if name and names.count(name) == 1 else f"column {place + 1}"
+            for name, place in zip(names, layout.used, strict=True)
+        ]
+        notes.append(f"Read as {layout.format} ({form}).")
+        if layout.dense:
+            notes.append(f"Number columns: {', '.join(shown(layout.names[at]) for at in layout.dense)}.")
+        if unused := len(layout.names) - len(layout.used):
+            notes.append(f"Columns not used: {unused}.")
+        notes += [
+            f"Line {row.line} was skipped as a title: {shown(' '.join(row.fields).strip())}."
+            for row in titles
+        ]
+        columns = stack.enter_context(
+            spooled(_first(blocks, limit, notes), names, "row" if is_parquet else "line")
+        )
+        notes += [f"{what.capitalize()}: {count:,}." for what, count in tally.items() if count]
+        yield layout, dict(zip(layout.used, columns, strict=True))
+
+
+def _first(blocks: Iterable[Block], limit: int | None, notes: list[str]) -> Iterator[Block]:
+    left = limit
+    for block in blocks:
+        if left is not None and len(block.lines) > left:
+            notes.append(f"Only the first {limit:,} rows were read.")
+            yield Block([column[:left] for column in block.columns], block.lines[:left])
+            return
+        left = None if left is None else left - len(block.lines)
+        yield block

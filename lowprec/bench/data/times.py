@@ -1,0 +1,124 @@
+"""Times, as numbers or dates. Only their order matters."""
+
+import contextlib
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from lowprec.bench.data.columns import Column
+from lowprec.bench.data.numbers import numbers
+
+_DAYS = [
+    *(mark.join(("%Y", "%m", "%d")) for mark in "-/."),
+    *(
+        mark.join((*pair, year))
+        for year in ("%Y", "%y")
+        for mark in "/-."
+        for pair in (("%d", "%m"), ("%m", "%d"))
+    ),
+    *(
+        form.replace("%b", month)
+        for form in ("%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%b %d %Y", "%a, %d %b %Y")
+        for month in ("%b", "%B")
+    ),
+    "%Y%m%d",
+]
+_CLOCKS = [
+    "",
+    *(
+        gap + clock + zone
+        for gap in (" ", "T", ", ")
+        for clock in ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%I:%M:%S %p", "%I:%M %p", "%H%M%S")
+        for zone in ("", "%z", " %z")
+    ),
+]
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+class _Unreadable(Exception):
+    def __init__(self, row: int) -> None:
+        self.row = row
+
+
+def times(column: Column, date_format: str | None, decimal: str | None) -> NDArray[Any]:
+    """Return numbers that sort as the column's times do."""
+    for start, texts in column:
+        if (row := pc.index(texts, "").as_py()) >= 0:
+            column.fail(start + row, "is no time; fill it in, or pass --file-order")
+    if date_format is not None:
+        try:
+            return _dates(column, [date_format])
+        except _Unreadable as error:
+            column.fail(error.row, f"does not fit --date-format {date_format!r}")
+    if column.find(r"^-?\d{1,19}$", matching=False) is None:
+        with contextlib.suppress(pa.ArrowInvalid):  # exact, since nanoseconds do not fit a float
+            return _cast(column, pa.int64())
+    for zone in (None, "UTC"):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return _cast(column, pa.timestamp("ns", zone))
+
+    first = column.text(0)
+    days = [day for day in _DAYS if _parsed(first, [day + clock for clock in _CLOCKS]) is not None]
+    if not days or first.isdecimal():
+        if column.find(r"^[+-]?[\d.,'\s\x{a0}\x{202f}]+([eE][+-]?\d+)?$") != 0:
+            column.fail(0, "is not a number or a known form of date; give its form with --date-format")
+        values = numbers(column, decimal)
+        if np.isnan(values).any():
+            column.fail(int(np.isnan(values).argmax()), "is no time; fill it in, or pass --file-order")
+        return values
+    readings, furthest = [], 0
+    for day in days:
+        try:
+            readings.append(_dates(column, [day + clock for clock in _CLOCKS]))
+        except _Unreadable as error:
+            furthest = max(furthest, error.row)
+    if not readings:
+        column.fail(furthest, "is not a date like those above it; correct it, or pass --date-format")
+    for other in readings[1:]:
+        if (np.argsort(other, kind="stable") != np.argsort(readings[0], kind="stable")).any():
+            column.fail(
+                int((other != readings[0]).argmax()),
+                "may have the day or the month first; say which with --date-format, such as '%d/%m/%Y %H:%M'",
+            )
+    return readings[0]
+
+
+def _cast(column: Column, kind: Any) -> NDArray[np.int64]:
+    values = np.empty(column.size, np.int64)
+    for start, texts in column:
+        values[start : start + len(texts)] = texts.cast(kind).cast(pa.int64()).to_numpy()
+    return values
+
+
+def _dates(column: Column, forms: list[str]) -> NDArray[np.int64]:
+    values, has_zone = np.empty(column.size, np.int64), None
+    for start, texts in column:
+        encoded, moments = pc.dictionary_encode(texts), []
+        for text in encoded.dictionary.to_pylist():
+            moment = _parsed(text, forms)
+            if moment is None or has_zone == (moment.tzinfo is None):
+                raise _Unreadable(start + pc.index(texts, text).as_py())
+            has_zone = moment.tzinfo is not None
+            moments.append(
+                ((moment if has_zone else moment.replace(tzinfo=UTC)) - _EPOCH) // timedelta.resolution
+            )
+        values[start : start + len(texts)] = np.array(moments)[encoded.indices.to_numpy()]
+    return values
+
+
+def _parsed(text: str, forms: list[str]) -> datetime | None:
+    """Try each form, and move the one that fits to the front for the next call."""
+    spellings = [text[:-3] + "+0000", text] if text.endswith((" UTC", " GMT")) else [text]
+    for place, form in enumerate(forms):
+        for spelling in spellings:
+            try:
+                moment = datetime.strptime(spelling, form)
+            except ValueError:
+                continue
+            forms.insert(0, forms.pop(place))
+            return moment
+    return None

@@ -1,0 +1,203 @@
+"""The ways of giving ids rows that the testbed compares."""
+
+import dataclasses
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowprec.embedding import ZCHEmbedding
+from lowprec.tensor import SRTensor, lookup
+from lowprec.tensor.subclass import Rounding, storage_of
+from lowprec.zch import LFU, LRU, TTL
+from lowprec.zch.row_state import reset_state
+
+PRECISIONS: dict[str, tuple[torch.dtype, Rounding]] = {
+    "fp32": (torch.float32, "nearest"),
+    "bf16": (torch.bfloat16, "nearest"),
+    "bf16-sr": (torch.bfloat16, "stochastic"),
+    "fp16": (torch.float16, "nearest"),
+    "fp16-sr": (torch.float16, "stochastic"),
+}
+
+
+class Unavailable(Exception):
+    """Raised by a method that cannot run here. Its runs are shown as skipped, with the message."""
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    """What a method is asked to build, for one feature."""
+
+    rows: int
+    dim: int
+    dtype: torch.dtype
+    rounding: Rounding
+    init_range: tuple[float, float]
+    seed: int
+    distinct_ids: int  # in the whole stream
+    ids_per_step: int  # at most
+    ttl: int
+
+
+class Table(nn.Module):
+    """One feature's table. Calling it with 1-D ids is a training lookup, and gives fp32 vectors."""
+
+    num_rows: int
+    optimizer: torch.optim.Optimizer | None = None  # set before training
+
+    def find(self, ids: Tensor) -> Tensor:
+        """Return the row that each id reads now, or -1. Change nothing."""
+        raise NotImplementedError
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the vectors and of all bookkeeping."""
+        return sum(storage_of(tensor).nbytes for tensor in (*self.parameters(), *self.buffers()))
+
+
+class RowTable(Table):
+    """A table for any method that maps ids to rows. A subclass writes ``find``, and perhaps ``insert``."""
+
+    def __init__(self, spec: TableSpec) -> None:
+        super().__init__()
+        self.spec, self.num_rows = spec, spec.rows
+        self._generator = torch.Generator().manual_seed(spec.seed)
+        stored = torch.empty(spec.rows, spec.dim, dtype=spec.dtype)
+        for chunk in stored.split(1 << 14):
+            chunk.copy_(self._drawn(len(chunk)))
+        is_plain = spec.dtype == torch.float32
+        self.weight = nn.Parameter(
+            stored if is_plain else SRTensor(stored, rounding=spec.rounding, seed=spec.seed)
+        )
+
+    def insert(self, ids: Tensor) -> Tensor | None:
+        """See a step's ids before they are looked up. Return any rows that should start afresh."""
+        return None
+
+    def forward(self, ids: Tensor) -> Tensor:
+        fresh = self.insert(ids)
+        if fresh is not None and len(fresh):
+            storage_of(self.weight).data[fresh] = self._drawn(len(fresh)).to(self.spec.dtype)
+            if self.optimizer is not None:
+                reset_state(self.optimizer, self.weight, fresh)
+        rows = checked_rows(self, ids)
+        with torch._C.DisableTorchFunctionSubclass():
+            return lookup.gather(self.weight, lookup.Rows(rows, rows, False))
+
+    def _drawn(self, count: int) -> Tensor:
+        return torch.empty(count, self.spec.dim).uniform_(*self.spec.init_range, generator=self._generator)
+
+
+class ZCHTable(Table):
+    """A ``lowprec.ZCHEmbedding``. ``policies`` are its ``eviction`` and ``admission``."""
+
+    def __init__(self, spec: TableSpec, **policies: Any) -> None:
+        super().__init__()
+        self.num_rows = spec.rows
+        self.embedding = ZCHEmbedding(
+            spec.rows,
+            spec.dim,
+            dtype=spec.dtype,
+            rounding=spec.rounding,
+            init_range=spec.init_range,
+            seed=spec.seed,
+            **policies,
+        )
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.embedding(ids)
+
+    def find(self, ids: Tensor) -> Tensor:
+        return self.embedding._directory.map.find(ids.contiguous())
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.embedding.stats()["bytes"])
+
+
+class Modulo(RowTable):
+    """The hashing trick."""
+
+    def find(self, ids: Tensor) -> Tensor:
+        return ids % self.num_rows
+
+
+class TorchrecTable(RowTable):
+    """One of torchrec's managed-collision modules, in front of the same rows as every other method."""
+
+    def __init__(self, spec: TableSpec, kind: str) -> None:
+        super().__init__(spec)
+        try:
+            baselines = importlib.import_module("lowprec.torchrec._baselines")
+        except (ImportError, OSError):
+            raise Unavailable(
+                "it needs a working torchrec; `import lowprec.torchrec` says how to get one"
+            ) from None
+        self.mapping = getattr(baselines, kind)(spec.rows, spec.ids_per_step)
+
+    def insert(self, ids: Tensor) -> Tensor | None:
+        return self.mapping.insert(ids)
+
+    def find(self, ids: Tensor) -> Tensor:
+        return self.mapping.find(ids)
+
+
+def _multi_probe(spec: TableSpec) -> Table:
+    if not torch.cuda.is_available():
+        raise Unavailable("torchrec's multi-probe ZCH cannot insert on CPU, and there is no CUDA device")
+    return TorchrecTable(spec, "MultiProbeZCH")
+
+
+def _unbounded(spec: TableSpec) -> Table:
+    return ZCHTable(dataclasses.replace(spec, rows=max(spec.distinct_ids, 1)))
+
+
+Method = Callable[[TableSpec], Table]
+
+METHODS: dict[str, Method] = {
+    "modulo": Modulo,
+    "zch": ZCHTable,
+    "zch-lru": lambda spec: ZCHTable(spec, eviction=LRU()),
+    "zch-lfu": lambda spec: ZCHTable(spec, eviction=LFU()),
+    "zch-ttl": lambda spec: ZCHTable(spec, eviction=TTL(spec.ttl)),
+    "torchrec-sorted": lambda spec: TorchrecTable(spec, "SortedZCH"),
+    "torchrec-mpzch": _multi_probe,
+    "unbounded": _unbounded,
+}
+
+
+def build(method: Method, spec: TableSpec) -> Table:
+    """Call a method, and check what it returns."""
+    table = method(spec)
+    if not isinstance(table, Table):
+        raise TypeError(f"a method must return a lowprec.bench.Table, got {type(table).__name__}")
+    return table
+
+
+def build_within(method: Method, spec: TableSpec, budget: int) -> Table:
+    """Return the largest table that takes at most ``budget`` bytes when empty, or else one of one row."""
+    low, high = 1, budget // (spec.dim * spec.dtype.itemsize) + 1  # the vectors alone rule out `high`
+    while high - low > 1:
+        middle = (low + high) // 2
+        size = build(method, dataclasses.replace(spec, rows=middle)).nbytes
+        low, high = (middle, high) if size <= budget else (low, middle)
+    return build(method, dataclasses.replace(spec, rows=low))
+
+
+def checked_rows(table: Table, ids: Tensor) -> Tensor:
+    """Return ``table.find(ids)``, made safe for kernels that do not check bounds."""
+    rows = table.find(ids)
+    if not (isinstance(rows, Tensor) and rows.dtype == torch.int64 and rows.shape == ids.shape):
+        raise TypeError(f"{type(table).__name__}.find must return an int64 tensor with a row for each id")
+    if len(rows):
+        least, most = map(int, rows.aminmax())
+        if least < -1 or most >= table.num_rows:
+            raise IndexError(
+                f"{type(table).__name__}.find returned row {least if least < -1 else most}; "
+                f"rows run from 0 to {table.num_rows - 1}, and -1 is a miss"
+            )
+    return rows.contiguous()

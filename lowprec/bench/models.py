@@ -1,0 +1,93 @@
+"""Small recommenders. Each gets vectors that are already looked up, so it works with every method."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Shape(NamedTuple):
+    """What a model is built for."""
+
+    features: int
+    dense: int
+    dim: int
+
+
+class Batch(NamedTuple):
+    """A model's input. It returns one logit for each event.
+
+    A model with an attribute ``history = n`` also gets the last ``n`` items that each event's user
+    liked in earlier batches, newest first, from the item's table.
+    """
+
+    vectors: Tensor  # (events, features, dim); zeros for an empty or missed id
+    dense: Tensor  # (events, dense), as sign(x) * log(1 + |x|); zero for an empty field
+    history: Tensor  # (events, n, dim)
+    has_history: Tensor  # (events, n), bool
+
+
+class Factor(nn.Module):
+    """A factorisation machine. The first element of each vector is its id's bias."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(()))
+        self.slopes = nn.Parameter(torch.zeros(shape.dense))
+
+    def forward(self, batch: Batch) -> Tensor:
+        factors = batch.vectors[:, :, 1:]
+        pairs = (factors.sum(1).square() - factors.square().sum(1)).sum(1) / 2
+        return self.bias + batch.vectors[:, :, 0].sum(1) + pairs + batch.dense @ self.slopes
+
+
+class DLRM(nn.Module):
+    """An MLP over the products of all pairs of vectors, one of which is made from the numbers.
+
+    With no numbers that one is a learned constant, through which an id can have a bias.
+    """
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.bottom = _mlp(shape.dense + 1, 64, shape.dim)
+        self.pairs = tuple(torch.triu_indices(shape.features + 1, shape.features + 1, 1))
+        self.top = _mlp(shape.dim + len(self.pairs[0]), 64, 1)
+
+    def forward(self, batch: Batch) -> Tensor:
+        summary = self.bottom(nn.functional.pad(batch.dense, (0, 1), value=1.0))
+        vectors = torch.cat([summary[:, None], batch.vectors], 1)
+        products = (vectors @ vectors.mT)[:, self.pairs[0], self.pairs[1]]
+        return self.top(torch.cat([summary, products], 1)).squeeze(1)
+
+
+class Attention(nn.Module):
+    """The item attends over the user's history, and an MLP scores what it finds beside all the vectors."""
+
+    history = 8
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.query = nn.Linear(shape.dim, shape.dim)
+        self.positions = nn.Parameter(torch.zeros(self.history, shape.dim))
+        self.top = _mlp((shape.features + 2) * shape.dim + shape.dense, 64, 1)
+
+    def forward(self, batch: Batch) -> Tensor:
+        item = batch.vectors[:, 1]
+        scores = ((batch.history + self.positions) * self.query(item)[:, None]).sum(2) / math.sqrt(
+            item.shape[1]
+        )
+        # A finite mask leaves an empty history with even weights over vectors of zeros.
+        weights = scores.masked_fill(~batch.has_history, -1e9).softmax(1)
+        found = (weights[:, :, None] * batch.history).sum(1)
+        return self.top(torch.cat([batch.vectors.flatten(1), found, found * item, batch.dense], 1)).squeeze(1)
+
+
+MODELS: dict[str, Callable[[Shape], nn.Module]] = {"factor": Factor, "dlrm": DLRM, "attention": Attention}
+
+
+def _mlp(*widths: int) -> nn.Sequential:
+    layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])

@@ -1,0 +1,118 @@
+"""What a comparison runs. This imports nothing heavy, so mistakes are reported at once."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+METHODS = ("modulo", "zch", "zch-lru", "zch-lfu", "zch-ttl", "torchrec-sorted", "torchrec-mpzch", "unbounded")
+PRECISIONS = ("fp32", "bf16", "bf16-sr", "fp16", "fp16-sr")
+MODELS = ("factor", "dlrm", "attention")
+OPTIMIZERS = ("rowwise-adagrad", "adagrad", "sgd")
+
+Part = str | Callable[..., Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A sweep. Each method runs at each precision and size, once for each seed.
+
+    Attributes:
+        methods: Names, or callables that take a ``TableSpec`` and return a ``Table``.
+        precisions: How tables store and round their weights.
+        capacities: Sizes of each table, as multiples of its feature's number of distinct ids.
+        rows: Sizes of each table in rows, in place of ``capacities``.
+        equal: With ``"bytes"``, a size stands for the bytes of that many plain fp32 rows, and each
+            method gets as many rows as fit in them, its index included.
+        model: A name, or a callable that takes a ``Shape`` and returns a module.
+        seeds: How many times to repeat each run.
+        seed: The first seed.
+        dim: The width of a vector.
+        batch_size: Events in a step.
+        optimizer: The tables' optimizer. The model's own weights use Adam.
+        lr: The tables' learning rate. The loss is summed over a batch.
+        dense_lr: The learning rate of the model's own weights.
+        init_range: Vectors start uniform within this distance of zero.
+        ttl: The steps after which ``zch-ttl`` drops an unused id. By default a tenth of all steps.
+        threads: torch's threads. Small batches are fastest on one.
+    """
+
+    methods: Sequence[Part] = ("modulo", "zch")
+    precisions: Sequence[str] = ("fp32", "bf16-sr")
+    capacities: Sequence[float] = ()
+    rows: Sequence[int] = ()
+    equal: str = "rows"
+    model: Part = "factor"
+    seeds: int = 1
+    seed: int = 0
+    dim: int = 16
+    batch_size: int = 256
+    optimizer: str = "rowwise-adagrad"
+    lr: float = 0.05
+    dense_lr: float = 0.003
+    init_range: float = 0.01
+    ttl: int | None = None
+    threads: int = 1
+
+    def __post_init__(self) -> None:
+        for name in ("methods", "precisions", "capacities", "rows"):
+            given = getattr(self, name)
+            values = (given,) if isinstance(given, str | Real) or callable(given) else tuple(given)
+            object.__setattr__(self, name, values)
+            if not values and name in ("methods", "precisions"):
+                raise ValueError(f"{name} must not be empty")
+        for name, values, known in (
+            ("method", [method for method in self.methods if not callable(method)], METHODS),
+            ("precision", self.precisions, PRECISIONS),
+            ("model", [] if callable(self.model) else [self.model], MODELS),
+            ("optimizer", [self.optimizer], OPTIMIZERS),
+            ("equal", [self.equal], ("rows", "bytes")),
+        ):
+            for value in values:
+                if value not in known:
+                    raise ValueError(f"{name} must be one of {', '.join(known)}; got {value!r}")
+        self._check_numbers()
+        if self.capacities and self.rows:
+            raise ValueError("capacities and rows both give the sizes of tables; use one")
+        for name, values in self.as_dict().items():
+            if isinstance(values, list) and len(set(values)) < len(values):
+                raise ValueError(f"{name} lists {max(values, key=values.count)!r} twice")
+
+    @property
+    def sizes(self) -> Sequence[float]:
+        """The sizes to sweep."""
+        return self.rows or self.capacities or (1.0,)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return the settings as plain values."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {
+            name: [_plain(each) for each in value] if isinstance(value, tuple) else _plain(value)
+            for name, value in values.items()
+        }
+
+    def _check_numbers(self) -> None:
+        counts = [(name, getattr(self, name), 1) for name in ("seeds", "batch_size", "threads")]
+        counts += [("dim", self.dim, 2), ("seed", self.seed, 0), *(("rows", rows, 1) for rows in self.rows)]
+        for name, value, least in counts + ([] if self.ttl is None else [("ttl", self.ttl, 1)]):
+            if not (isinstance(value, Integral) and least <= int(value) < 2**31):
+                raise ValueError(f"{name} must be a whole number from {least} to 2^31 - 1, got {value!r}")
+        amounts = [(name, getattr(self, name)) for name in ("lr", "dense_lr", "init_range")]
+        for name, value in amounts + [("capacities", capacity) for capacity in self.capacities]:
+            if not (isinstance(value, Real) and 0 < float(value) < math.inf):
+                raise ValueError(f"{name} must be a finite number above 0, got {value!r}")
+
+
+def name_of(part: Part) -> str:
+    """Return what results call a method or a model."""
+    if isinstance(part, str):
+        return part
+    return getattr(part, "__name__", None) or getattr(part, "func", type(part)).__name__
+
+
+def _plain(value: Any) -> Any:
+    if callable(value):
+        return name_of(value)
+    return value.item() if hasattr(value, "item") else value

@@ -1,0 +1,176 @@
+"""Runs averaged over their seeds, and the tables that the terminal and the report both show."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lowprec.bench.metrics import QUALITY, interval
+
+Record = dict[str, Any]
+
+KEYS = ("method", "precision", "capacity")
+RATES = ("hit_rate", "insert_rate", "miss_rate", "collision_rate", "eviction_rate")
+MEASURES = (
+    *QUALITY,
+    *RATES,
+    "rows",
+    "table_bytes",
+    "optimizer_bytes",
+    "examples_per_second",
+    "ids_per_second",
+)
+
+
+def grouped(runs: list[Record]) -> list[list[Record]]:
+    """Return the runs that differ only in their seeds, together."""
+    groups: dict[tuple[Any, ...], list[Record]] = {}
+    for run in runs:
+        groups.setdefault(tuple(run[key] for key in KEYS), []).append(run)
+    return list(groups.values())
+
+
+def summarise(runs: list[Record]) -> list[Record]:
+    """Return each group's means, with the half-widths of their 95% intervals under ``NAME_ci95``.
+
+    ``auc_gain`` is over the first group, seed by seed, which cancels what the two have in common.
+    """
+    groups, rows = grouped(runs), []
+    for group in groups:
+        first = {run["seed"]: run["auc"] for run in groups[0]}
+        samples = {name: [run[name] for run in group] for name in MEASURES}
+        samples["auc_gain"] = [run["auc"] - first[run["seed"]] for run in group if run["seed"] in first]
+        row = {key: group[0][key] for key in KEYS} | {"seeds": len(group)}
+        for name, values in samples.items():
+            row[name], row[f"{name}_ci95"] = interval(values) if values else (None, None)
+        rows.append(row | {"peak_memory_bytes": max(run["peak_memory_bytes"] or 0 for run in group) or None})
+    return rows
+
+
+def label(run: Record, with_capacity: bool) -> str:
+    """Return a short name for a run."""
+    size = f" {_capacity(run)}" if with_capacity and run["capacity"] is not None else ""
+    return f"{run['method']} {run['precision']}{size}"
+
+
+def size_text(count: float | None) -> str:
+    """Return a number of bytes in a unit that suits it.
+
+    >>> size_text(1_234_567)
+    '1.23 MB'
+    """
+    if count is None:
+        return "-"
+    power = sum(count >= 999.5 * 1000**step for step in range(4))
+    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def _capacity(row: Record) -> str:
+    size = row["capacity"]
+    return "-" if size is None else f"{size:,}" if isinstance(size, int) else f"{size:g}x"
+
+
+def _mean(name: str, form: str) -> Callable[[Record], str]:
+    def text(row: Record) -> str:
+        mean, half = row[name], row.get(f"{name}_ci95")
+        return (
+            "-"
+            if mean is None
+            else f"{mean:{form}}" + ("" if half is None else f" ±{half:{form.lstrip('+z')}}")
+        )
+
+    return text
+
+
+COLUMNS: dict[str, Callable[[Record], str]] = {
+    "method": lambda row: row["method"],
+    "precision": lambda row: row["precision"],
+    "size": _capacity,
+    "rank": lambda row: str(row["rank"]),
+    "rows": lambda row: f"{row['rows']:,.0f}",
+    "rows used": lambda row: f"{row['rows_used']:,}",
+    "lookups": lambda row: f"{row['lookups']:,}",
+    "distinct ids": lambda row: f"{row['distinct_ids']:,}",
+    "AUC": _mean("auc", ".4f"),
+    "vs first": _mean("auc_gain", "+z.4f"),
+    "NE": lambda row: f"{row['normalized_entropy']:.4f}",
+    "log loss": _mean("log_loss", ".4f"),
+    "MAE": _mean("mae", ".4f"),
+    "MSE": _mean("mse", ".4f"),
+    "hits": lambda row: f"{row['hit_rate']:.2%}",
+    "inserts": lambda row: f"{row['insert_rate']:.2%}",
+    "misses": lambda row: f"{row['miss_rate']:.2%}",
+    "collisions": lambda row: f"{row['collision_rate']:.2%}",
+    "evictions": lambda row: f"{row['eviction_rate']:.2%}",
+    "table bytes": lambda row: size_text(row["table_bytes"]),
+    "optimizer": lambda row: size_text(row["optimizer_bytes"]),
+    "peak memory": lambda row: size_text(row["peak_memory_bytes"]),
+    "examples/s": lambda row: f"{row['examples_per_second']:,.0f}",
+    "ids/s": lambda row: f"{row['ids_per_second']:,.0f}",
+}
+NAMING = ("method", "precision", "size")
+LOAD = (
+    *NAMING,
+    "rank",
+    "lookups",
+    "distinct ids",
+    "rows",
+    "rows used",
+    "misses",
+    "table bytes",
+    "peak memory",
+)
+_BRIEF = (*NAMING, "AUC", "vs first", "NE", "collisions", "misses", "table bytes", "examples/s")
+
+
+def cells(rows: list[Record], columns: tuple[str, ...]) -> list[list[str]]:
+    """Return a table's header and rows."""
+    return [list(columns), *([COLUMNS[name](row) for name in columns] for row in rows)]
+
+
+def loads(results: Record) -> list[Record]:
+    """Return each rank's load in each group's first run, or nothing if there was one rank."""
+    if results["settings"]["ranks"] == 1:
+        return []
+    return [group[0] | load for group in grouped(results["runs"]) for load in group[0]["ranks"]]
+
+
+def skips(results: Record) -> list[str]:
+    """Return a line for each reason that runs were skipped."""
+    groups: dict[tuple[str, str], dict[str, None]] = {}
+    for run in results["skipped"]:
+        groups.setdefault((run["method"], run["reason"]), {})[run["precision"]] = None
+    return [f"Skipped {method} ({', '.join(own)}): {reason}." for (method, reason), own in groups.items()]
+
+
+def explanation(results: Record) -> list[str]:
+    """Return lines that say how the figures were made."""
+    settings, data = results["settings"], results["data"]
+    size = "A size is a number of rows" if settings["rows"] else "A size of 1x is a row for each distinct id"
+    if settings["equal"] == "bytes":
+        size += " in plain fp32; each method gets the rows that fit in those bytes"
+    lines = [
+        f"Model: {settings['model']}. Each batch is scored before it is trained on; quality is over the "
+        f"last fifth ({data['events'] - data['first_scored']:,} events).",
+        f"{size}. Rates are shares of all lookups. NE is normalised entropy: lower is better.",
+    ]
+    if settings["seeds"] > 1:
+        lines.append(f"± is half of a 95% interval over seeds ({settings['seeds']}), on the same events.")
+    return lines
+
+
+def text(results: Record) -> str:
+    """Return what the terminal shows."""
+    parts = [_aligned(cells(results["summary"], _BRIEF))] if results["summary"] else []
+    if ranks := loads(results):
+        parts.append("Each rank's load:\n" + _aligned(cells(ranks, LOAD)))
+    return "\n\n".join([*parts, "\n".join([*skips(results), *explanation(results)])])
+
+
+def _aligned(table: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if place < 2 else cell.rjust(width)
+            for place, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in table
+    )
