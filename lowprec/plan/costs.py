@@ -1,6 +1,8 @@
 """What one shard costs. Sizes come from the real modules and optimizers, built without memory."""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -15,9 +17,8 @@ from lowprec.zch.eviction import Eviction
 from lowprec.zch.idmap import MAX_CAPACITY
 from lowprec.zch.victims import _SHARE
 
-_ID = 8  # bytes of an id, a row number, an index slot or an eviction score
+_ID = 8  # bytes of an id, a length, a row number, an index slot or an eviction score
 _FLOAT = 4  # pooled vectors and gradients are fp32 whatever the table stores
-_LENGTH = 4
 
 
 class Cost(NamedTuple):
@@ -37,20 +38,20 @@ class Cost(NamedTuple):
         return self.weights + self.state + self.gradients + self.zch_index
 
 
-def summed(costs: list[Cost] | tuple[Cost, ...]) -> Cost:
+def summed(costs: Sequence[Cost]) -> Cost:
     """Add costs up, field by field."""
     return Cost(*map(sum, zip(*costs, strict=True)))
 
 
 def table_costs(table: Table, shards: list[Shard | None], job: Job) -> list[Cost]:
     """Return what ``table`` costs each rank, including those that only send it ids."""
-    held = [shard for shard in shards if shard is not None]
-    requests = {shard: _request_bytes(table, shard, job) for shard in set(held)}
-    to_all = sum(requests[shard] for shard in held)
-    costs: dict[Shard | None, Cost] = {None: Cost(bytes_sent=to_all)}
-    for shard, to_itself in requests.items():
-        replies = (job.ranks - 1) * job.batch_size * shard.shape[1] * _FLOAT
-        costs[shard] = shard_cost(table, shard, job)._replace(bytes_sent=to_all - to_itself + replies)
+    counts = Counter(shard for shard in shards if shard is not None)
+    messages = {shard: _messages(table, shard, job) for shard in counts}
+    to_all = sum(count * messages[shard][0] for shard, count in counts.items())
+    costs: dict[Shard | None, Cost] = {None: Cost(bytes_sent=round(to_all))}
+    for shard, (to_itself, reply) in messages.items():
+        sent = to_all - to_itself + (job.ranks - 1) * reply
+        costs[shard] = shard_cost(table, shard, job)._replace(bytes_sent=round(sent))
     return [costs[shard] for shard in shards]
 
 
@@ -61,8 +62,7 @@ def shard_cost(table: Table, shard: Shard, job: Job) -> Cost:
     state = _state_bytes(shard.shape, job.optimizer, job.state_dtype)
     index = _index_bytes(rows, table.eviction, table.admission) if table.zch else 0
 
-    bags = job.batch_size * job.ranks
-    ids = bags * table.ids_per_example * rows / table.rows
+    ids, bags = (job.ranks * count for count in _share(table, shard, job))
     touched = min(ids, -rows * math.expm1(ids * math.log1p(-1 / rows)) if rows > 1 else 1)
     pooled = bags * width * _FLOAT
     gradients = {
@@ -75,22 +75,25 @@ def shard_cost(table: Table, shard: Shard, job: Job) -> Cost:
     finding = _ID * (1 + 2 * table.zch + 2 * (table.eviction is not None))
     forward = ids * (finding + weights / rows) + pooled
     backward = ids * width * _FLOAT + (1 if job.gradients == "sparse_step" else 2) * gradients
-    update = 2 * updated * (weights + state) / rows
-    rounded = sum(
-        size / 2 for size, dtype in [(weights, job.dtype), (state, job.state_dtype)] if dtype.itemsize == 2
-    )
+    moved = forward + backward + 2 * updated * (weights + state) / rows
+
+    rounded = (weights * (job.dtype.itemsize == 2) + state * (job.state_dtype.itemsize == 2)) / 2
     operations = 2 * ids * width + updated * (width * OPTIMIZERS[job.optimizer].operations + rounded / rows)
-    return Cost(
-        weights, state, round(gradients), index, round(forward + backward + update), 0, round(operations)
-    )
+    return Cost(weights, state, round(gradients), index, round(moved), 0, round(operations))
 
 
-def _request_bytes(table: Table, shard: Shard, job: Job) -> int:
-    """Return what one rank sends to the holder of a shard: bag lengths, ids and the bags' gradient."""
-    rows, width = shard.shape
-    return round(
-        job.batch_size * (_LENGTH + _ID * table.ids_per_example * rows / table.rows + width * _FLOAT)
-    )
+def _share(table: Table, shard: Shard, job: Job) -> tuple[float, float]:
+    """Return how many of one rank's ids fall in a shard, and how many of its bags have one there."""
+    chance, (whole, fraction) = shard.shape[0] / table.rows, divmod(table.ids_per_example, 1)
+    none_there = (1 - chance) ** whole * (1 - fraction * chance)
+    return job.batch_size * table.ids_per_example * chance, job.batch_size * (1 - none_there)
+
+
+def _messages(table: Table, shard: Shard, job: Job) -> tuple[float, float]:
+    """Return the bytes that one rank sends to the holder of a shard in a step, and gets back."""
+    ids, bags = _share(table, shard, job)
+    sums = bags * (shard.shape[1] + 1) * _FLOAT  # each comes with its number of hits
+    return (ids + bags) * _ID + sums, sums  # ids, lengths, and later the gradient of the sums
 
 
 @lru_cache(maxsize=1024)

@@ -11,6 +11,9 @@ from tests.kernels.support import BF16, FP16, FP32, FP64, Guards, bits, same_bit
 STREAM = new_stream(99, 2, 2**32 + 1)
 PLAIN = Scalars(lr=0.05, eps=1e-8, keep=0.9, gain=0.1, square_gain=0.01)
 EVERY_OPTION = Scalars(0.05, -1, 0.02, 0.99, 1e-3, 0.8, 0.3, 0.05, 1.7)
+# A step that alters its gradient compiles apart from one that does not, so each case takes one pair.
+UNALTERED = PLAIN, EVERY_OPTION._replace(sign=1, l2=0)
+ALTERED = PLAIN._replace(sign=-1), EVERY_OPTION
 ODD_WIDTHS = (1, 2, 7, 8, 17, 65, 130, 1030)
 
 
@@ -37,41 +40,45 @@ def check_step(cpu, name, before, gradient, rule, scalars, nearest):
 
 
 @pytest.mark.parametrize(
-    ("rule", "dtype", "state_dtype", "nearest"),
+    ("rule", "dtype", "state_dtype", "nearest", "options"),
     [
-        (Rule.SGD, BF16, FP32, True),
-        (Rule.MOMENTUM, FP16, FP32, False),
-        (Rule.NESTEROV, FP32, BF16, False),
-        (Rule.ADAGRAD, BF16, FP32, False),
-        (Rule.ROWWISE_ADAGRAD, BF16, FP32, False),
-        (Rule.ADAM, BF16, BF16, False),
-        (Rule.AMSGRAD, FP16, BF16, False),
+        (Rule.SGD, BF16, FP32, True, ALTERED),
+        (Rule.MOMENTUM, FP16, FP32, False, UNALTERED),
+        (Rule.NESTEROV, FP32, BF16, False, ALTERED),
+        (Rule.ADAGRAD, BF16, FP32, False, UNALTERED),
+        (Rule.ROWWISE_ADAGRAD, BF16, FP32, False, UNALTERED),
+        (Rule.ADAM, BF16, BF16, False, UNALTERED),
+        (Rule.AMSGRAD, FP16, BF16, False, ALTERED),
     ],
 )
-def test_dense_step_matches_the_reference(cpu, rule, dtype, state_dtype, nearest):
+def test_dense_step_matches_the_reference(cpu, rule, dtype, state_dtype, nearest, options):
     for shape in [(0, 3), (1, 1), (17, 1), (1, 2), (3, 85), (37, 33)]:
-        for scalars in (PLAIN, EVERY_OPTION):
+        for scalars in options:
             before = tables(rule, shape, dtype, state_dtype)
             check_step(cpu, "dense_step_", before, [torch.randn(shape)], rule, scalars, nearest)
 
 
 @pytest.mark.parametrize(
-    ("rule", "dtype", "state_dtype", "nearest", "scaled", "widths"),
+    ("rule", "dtype", "state_dtype", "nearest", "scaled", "options", "widths"),
     [
-        (Rule.SGD, FP16, FP32, True, False, ODD_WIDTHS),
-        (Rule.NESTEROV, FP32, FP32, False, True, ODD_WIDTHS),
-        (Rule.ADAGRAD, BF16, BF16, False, False, ODD_WIDTHS),
-        (Rule.ROWWISE_ADAGRAD, BF16, FP32, False, False, (*ODD_WIDTHS, 64, 8192, 8193)),
-        (Rule.ROWWISE_ADAGRAD, FP16, BF16, False, True, (*ODD_WIDTHS, 16)),
-        (Rule.AMSGRAD, BF16, BF16, False, False, (*ODD_WIDTHS, 8191)),
+        (Rule.SGD, FP16, FP32, True, False, UNALTERED, ODD_WIDTHS),
+        (Rule.NESTEROV, FP32, FP32, False, True, ALTERED, ODD_WIDTHS),
+        (Rule.ADAGRAD, BF16, BF16, True, False, UNALTERED, ODD_WIDTHS),
+        (Rule.ROWWISE_ADAGRAD, BF16, FP32, False, False, UNALTERED, (*ODD_WIDTHS, 64, 8192, 8193)),
+        (Rule.ROWWISE_ADAGRAD, FP16, BF16, False, True, ALTERED, (*ODD_WIDTHS, 16)),
+        (Rule.AMSGRAD, BF16, BF16, False, False, ALTERED, (*ODD_WIDTHS, 8191)),
     ],
 )
 def test_sparse_step_matches_the_reference_and_leaves_other_rows_alone(
-    cpu, rule, dtype, state_dtype, nearest, scaled, widths
+    cpu, rule, dtype, state_dtype, nearest, scaled, options, widths
 ):
     for width in widths:
         num_rows = 60 if width < 1000 else 6
-        for count, scalars, shared in [(70, PLAIN, True), (30, EVERY_OPTION, False), (0, PLAIN, False)]:
+        for count, scalars, shared in [
+            (70, options[0], True),
+            (30, options[1], False),
+            (0, options[0], False),
+        ]:
             rows = torch.randint(-1, num_rows, (count,))
             rows[:1], rows[1:2] = 0, num_rows - 1
             rows[rows % 4 == 2] = -1

@@ -5,9 +5,10 @@ import itertools
 import pytest
 import torch
 
-from lowprec.kernels import ops
+from lowprec.kernels import ops, reference
 from lowprec.kernels.reference.philox import noise_at, noise_run, philox
-from lowprec.kernels.streams import Purpose, derive, key_and_step, new_stream, signed
+from lowprec.kernels.rules import STATE_MULTIPLIERS, Rule, Scalars
+from lowprec.kernels.streams import Purpose, derive, new_stream, signed
 from tests.kernels.support import BF16, plausible
 
 CPU = torch.device("cpu")
@@ -19,18 +20,25 @@ def halves(words):
     return [signed(low | high << 32) for low, high in zip(numbers[::2], numbers[1::2], strict=True)]
 
 
-# The known answers that the authors publish with Random123.
+# The counters, keys and known answers that the authors publish with Random123.
+ZEROS, ONES = ("0 0 0 0", "0 0"), ("ffffffff " * 4, "ffffffff " * 2)
+PI = "243f6a88 85a308d3 13198a2e 03707344", "a4093822 299f31d0"
+
+
 @pytest.mark.parametrize(
-    ("counter", "key", "answer"),
+    ("counter", "key", "options", "answer"),
     [
-        ("0 0 0 0", "0 0", "6627e8d5 e169c58d bc57ac4c 9b00dbd8"),
-        ("ffffffff " * 4, "ffffffff " * 2, "408f276d 41c83b0e a20bc7c6 6d5451fd"),
-        ("243f6a88 85a308d3 13198a2e 03707344", "a4093822 299f31d0", "d16cfe09 94fdcceb 5001e420 24126ea1"),
+        (*ZEROS, {}, "5f6fb709 0d893f64 4f121f81 4f730a48"),
+        (*ONES, {}, "5207ddc2 45165e59 4d8ee751 8c52f662"),
+        (*PI, {}, "4dfccaba 190a87f0 c47362ba b6b5242a"),
+        (*ZEROS, {"rounds": 10}, "6627e8d5 e169c58d bc57ac4c 9b00dbd8"),
+        (*ONES, {"rounds": 10}, "408f276d 41c83b0e a20bc7c6 6d5451fd"),
+        (*PI, {"rounds": 10}, "d16cfe09 94fdcceb 5001e420 24126ea1"),
     ],
 )
-def test_philox_gives_its_published_answers(counter, key, answer):
+def test_philox_gives_its_published_answers(counter, key, options, answer):
     low, high = halves(counter)
-    words = philox(torch.tensor(low), high, *halves(key))
+    words = philox(torch.tensor(low), high, *halves(key), **options)
     assert " ".join(f"{word:08x}" for word in words.tolist()) == answer
 
 
@@ -39,7 +47,7 @@ def test_key_hash_gives_the_first_output_of_splitmix64():
 
 
 def test_nearby_seeds_tables_and_purposes_all_get_different_keys():
-    triples = list(itertools.product(range(-8, 24), range(32), [*Purpose, 17, 18]))
+    triples = list(itertools.product(range(-8, 24), range(32), Purpose))
     assert len({derive(*triple) for triple in triples}) == len(triples)
 
 
@@ -94,10 +102,29 @@ def test_the_check_rejects_a_shifted_copy(shift):
     assert not unrelated_at_each_shift(coin_flips(stream), coin_flips(stream, shift)).all()
 
 
-def test_a_weight_and_its_states_draw_unrelated_noise():
-    purposes = [Purpose.ROUNDING, *range(Purpose.STATE, Purpose.STATE + 3)]
-    draws = [noise_run(0, COUNT, 16, *key_and_step(new_stream(0), purpose), CPU) for purpose in purposes]
-    for a, b in itertools.combinations([2.0 * (draw >> 15).double() - 1 for draw in draws], 2):
+def worst_covariance(first, second):
+    """Over all draws, and fractions in 256ths, return how far two roundings get from independence."""
+    draws = torch.arange(2**16)
+    cells = (draws * first % 2**16 >> 8) * 256 + (draws * second % 2**16 >> 8)
+    joint = cells.bincount(minlength=2**16).view(256, 256).cumsum(0).cumsum(1).double() / 2**16
+    return (joint - joint[:, -1:] * joint[-1:]).abs().max()
+
+
+def test_draws_of_a_weight_and_its_states_are_uniform_and_almost_independent_in_pairs():
+    for multiplier in STATE_MULTIPLIERS:
+        assert len((torch.arange(2**16) * multiplier % 2**16).unique()) == 2**16
+    assert all(worst_covariance(*pair) < 2e-4 for pair in itertools.combinations((1, *STATE_MULTIPLIERS), 2))
+    assert worst_covariance(1, 3) > 0.05
+
+
+def test_a_step_rounds_a_weight_and_its_states_without_correlation():
+    # All four results fall at the midpoint 1 + 2**-8.
+    tensors, half = [torch.ones(COUNT // 8, 8, dtype=BF16) for _ in range(4)], 2.0**-8
+    scalars = Scalars(lr=0, shrink=1 + half, keep=1, gain=half / 3, square_gain=half / 8)
+    grad = torch.full((COUNT // 8, 8), 3.0)
+    reference.dense_step_(tensors[0], tensors[1:], grad, Rule.AMSGRAD, list(scalars), new_stream(0), False)
+    assert all(plausible((tensor > 1).sum(), COUNT, 0.5) for tensor in tensors)
+    for a, b in itertools.combinations([2 * (tensor.flatten() > 1).double() - 1 for tensor in tensors], 2):
         assert unrelated_at_each_shift(a, b).all()
 
 
