@@ -46,7 +46,7 @@ def stochastic_round(
     else:
         _check_out(out, x, dtype)
         result = out.detach()
-        if not torch.compiler.is_compiling() and torch._C._is_alias_of(x, result):
+        if not torch.compiler.is_compiling() and torch._C._is_alias_of(x, result):  # type: ignore[attr-defined]
             x = x.clone()
     ops.round_(result, x, _stream(seed), 0)
     if out is None:
