@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+import lowprec
+from lowprec import ZCHEmbedding, zch
+from tests.zch.support import WIDTH, assert_same, ints, train
+
+OPTIMIZERS = {
+    "momentum": (lambda p: torch.optim.SGD(p, 0.01, momentum=0.9), {}),
+    "sparse momentum": (lambda p: torch.optim.SGD(p, 0.01, momentum=0.9), {"sparse": True}),
+    "Adagrad": (lambda p: torch.optim.Adagrad(p, initial_accumulator_value=0.5), {"sparse": True}),
+    "SparseAdam": (torch.optim.SparseAdam, {"sparse": True}),
+    "AdamW": (lambda p: torch.optim.AdamW(p, amsgrad=True, foreach=True), {}),
+    "bf16 Adam": (torch.optim.Adam, {"dtype": torch.bfloat16, "state_dtype": torch.bfloat16}),
+    "RMSprop": (lambda p: torch.optim.RMSprop(p, momentum=0.9, centered=True), {}),
+    "Rprop": (torch.optim.Rprop, {}),
+    "ASGD": (lambda p: torch.optim.ASGD(p, t0=0), {}),
+    "lowprec rowwise": (lambda p: lowprec.optim.RowwiseAdagrad(p, sparse_step=True), {}),
+    "lowprec AdamW": (lambda p: lowprec.optim.AdamW(p, sparse_step=True), {}),
+}
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_reused_row_starts_with_fresh_weights_and_optimizer_state(name, restart):
+    make, options = OPTIMIZERS[name]
+
+    def after(previous):
+        """Return all that row 0 has once id 100 has taken it from ``previous`` and trained."""
+        table = ZCHEmbedding(2, WIDTH, eviction=zch.LRU(), seed=0, **{"dtype": torch.float32, **options})
+        optimizer = make(table.parameters())
+        for _ in range(4):
+            train(table, optimizer, ints(*previous, 50))
+        if restart:  # this optimizer first steps after the eviction
+            saved, optimizer = optimizer.state_dict(), make(table.parameters())
+            optimizer.load_state_dict(saved)
+        for _ in range(2):
+            train(table, optimizer, ints(100, 50))
+        state = [v for v in optimizer.state[table.weight].values() if torch.is_tensor(v) and v.dim()]
+        return [getattr(v, "stored", v).detach().to_dense()[0] for v in (table.weight, *state)]
+
+    assert_same(after([1, 1, 1]), after([-4]))
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "start"), [(torch.optim.Rprop, "step_size", 0.25), (torch.optim.Adagrad, "sum", 0.25)]
+)
+def test_state_that_does_not_start_at_zero_returns_to_its_start(make, name, start):
+    table = ZCHEmbedding(1, WIDTH, eviction=zch.LRU())
+    optimizer = make(
+        table.parameters(), **{"lr" if name == "step_size" else "initial_accumulator_value": start}
+    )
+    for _ in range(3):
+        train(table, optimizer, ints(1))
+    table(ints(2))
+    assert optimizer.state[table.weight][name].eq(start).all()
+
+
+def test_every_optimizer_of_a_table_is_reset():
+    table = ZCHEmbedding(1, WIDTH, eviction=zch.LRU())
+    optimizers = [torch.optim.Adagrad(table.parameters()) for _ in range(2)]
+    for optimizer in optimizers:
+        train(table, optimizer, ints(1))
+    train(table, optimizers[0], ints(2))
+    assert [bool(o.state[table.weight]["sum"].any()) for o in optimizers] == [True, False]

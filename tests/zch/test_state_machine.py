@@ -1,0 +1,154 @@
+"""Train, eval, evict, save, load and grow, against a model made of dicts."""
+
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+import lowprec
+from lowprec import zch
+from tests.zch.support import WIDTH, ints, vectors
+
+BATCH = st.lists(st.integers(-3, 12) | st.sampled_from([-(2**63), 2**63 - 1]), max_size=7)
+POLICIES = [None, zch.LRU(), zch.LFU(half_life=1), zch.TTL(2)]
+LR = 0.5
+
+
+class Model:
+    def __init__(self, capacity, eviction, min_count):
+        self.capacity, self.eviction, self.min_count = capacity, eviction, min_count
+        self.row, self.vector, self.squares, self.score, self.seen = {}, {}, {}, {}, {}
+        self.now = 0
+        self.counts = {"hits": 0, "inserts": 0, "misses": 0, "evictions": 0}
+
+    def train(self, batch):
+        self.now += 1
+        new = [i for i in dict.fromkeys(batch) if i not in self.row]
+        for i in new:
+            self.seen[i] = self.seen.get(i, 0) + batch.count(i)
+        new = [i for i in new if self.seen[i] >= self.min_count]
+        free = self.free_rows()
+        victims = sorted(set(self.score) - set(batch), key=lambda i: (self.score[i], self.row[i]))
+        if isinstance(self.eviction, zch.TTL):
+            victims = [i for i in victims if self.now - self.score[i] > self.eviction.ttl]
+        else:
+            victims = victims[: max(0, len(new) - len(free))] if self.eviction else []
+        for i in victims:
+            free.append(self.row.pop(i))
+            del self.vector[i], self.squares[i], self.score[i]
+        for i, row in zip(new, free, strict=False):
+            self.row[i], self.vector[i], self.squares[i], self.score[i] = row, self.start(i), 0.0, 0
+
+        for i in set(batch) & set(self.row):
+            uses = batch.count(i)
+            is_lfu = isinstance(self.eviction, zch.LFU)
+            self.score[i] = self.score[i] + uses * 2**self.now if is_lfu else self.now
+            self.squares[i] += uses**2
+            self.vector[i] = self.vector[i] - LR * uses / self.squares[i] ** 0.5
+        inserts, misses = min(len(new), len(free)), sum(i not in self.row for i in batch)
+        for name, more in zip(
+            self.counts, (len(batch) - inserts - misses, inserts, misses, len(victims)), strict=True
+        ):
+            self.counts[name] += more
+
+    def resize(self, capacity):
+        self.capacity = capacity
+        moving = sorted((i for i in self.row if self.row[i] >= capacity), key=self.row.get)
+        self.row.update(zip(moving, self.free_rows(), strict=False))
+
+    def free_rows(self):
+        return sorted(set(range(self.capacity)) - set(self.row.values()))
+
+    @staticmethod
+    def start(i):
+        return lowprec.ZCHEmbedding(1, WIDTH, dtype=torch.float32, init_range=(-1, 1), seed=5)(ints(i))[
+            0
+        ].detach()
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(
+        capacity=st.integers(1, 8),
+        eviction=st.sampled_from(POLICIES),
+        min_count=st.integers(1, 2),
+        kind=st.sampled_from(["dense", "sparse", "fused"]),
+    )
+    def build(self, capacity, eviction, min_count, kind):
+        warnings.filterwarnings("ignore", "this ZCH")
+        self.model, self.kind = Model(capacity, eviction, min_count), kind
+        self.table, self.optimizer = self.fresh(capacity, seed=5)
+        self.follow()
+
+    def fresh(self, capacity, seed):
+        admission = zch.MinCount(2, counters=2**16) if self.model.min_count == 2 else None
+        policies = {"eviction": self.model.eviction, "admission": admission, "sparse": self.kind == "sparse"}
+        table = lowprec.ZCHEmbedding(
+            capacity, WIDTH, dtype=torch.float32, init_range=(-1, 1), seed=seed, **policies
+        )
+        if self.kind == "fused":
+            return table, lowprec.optim.RowwiseAdagrad(table.parameters(), LR, sparse_step=True)
+        return table, torch.optim.Adagrad(table.parameters(), LR)
+
+    def follow(self):
+        self.log = zch.DeltaLog(self.table)
+        if not hasattr(self, "serving"):
+            self.serving = lowprec.ZCHEmbedding(20, WIDTH, dtype=torch.float32).eval()
+
+    @rule(batches=st.lists(BATCH, min_size=1, max_size=3), clear_late=st.booleans())
+    def train(self, batches, clear_late):
+        for batch in batches:
+            if not clear_late:
+                self.optimizer.zero_grad()
+            loss = self.table.train()(ints(*batch)).sum()
+            self.optimizer.zero_grad()
+            loss.backward()
+            self.optimizer.step()
+            self.model.train(batch)
+
+    @rule(batch=BATCH)
+    def evaluate(self, batch):
+        out = self.table.eval()(ints(*batch))
+        for i, vector in zip(batch, out, strict=True):
+            torch.testing.assert_close(vector, self.model.vector.get(i, torch.zeros(WIDTH)))
+
+    @rule(more=st.integers(0, 3))
+    def grow(self, more):
+        self.model.resize(self.model.capacity + more)
+        self.table.grow(self.model.capacity, self.optimizer)
+
+    @rule(spare=st.integers(0, 3))
+    def save_and_load_into_another_capacity(self, spare):
+        self.model.resize(max(1, len(self.model.row) + spare))
+        with tempfile.TemporaryDirectory() as folder:
+            self.table.save(Path(folder, "table"), self.optimizer)
+            self.table, self.optimizer = self.fresh(self.model.capacity, seed=99)
+            self.table.load(Path(folder, "table"), self.optimizer)
+        self.follow()
+
+    @rule()
+    def restart_from_state_dicts(self):
+        saved = self.table.state_dict(), self.optimizer.state_dict()
+        self.table, self.optimizer = self.fresh(self.model.capacity, seed=99)
+        self.table.load_state_dict(saved[0])
+        self.optimizer.load_state_dict(saved[1])
+        self.follow()
+
+    @rule()
+    def send_a_delta(self):
+        self.serving.apply_delta(self.log.next())
+        assert vectors(self.serving) == vectors(self.table)
+
+    @invariant()
+    def agrees_with_the_model(self):
+        ids, values = self.table.export_rows()
+        assert ids.tolist() == sorted(self.model.row, key=self.model.row.get)
+        torch.testing.assert_close(list(values), [self.model.vector[i] for i in ids.tolist()])
+        assert self.table.stats().items() >= self.model.counts.items()
+
+
+TestTableAgainstModel = Machine.TestCase
+TestTableAgainstModel.settings = settings(max_examples=50, stateful_step_count=15)
