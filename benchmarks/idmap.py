@@ -4,12 +4,14 @@ Ours is timed through ``ZCHEmbedding`` with vectors one element wide, since the 
 public. So it also pays for a lookup and for filling new rows, which torchrec's module does not.
 """
 
-import statistics
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
-from harness import Contender, compare, timed
+from harness import Contender, compare
 from torch import Tensor
 
 import lowprec
@@ -46,28 +48,20 @@ def churn() -> None:
 
 
 def turnovers() -> None:
-    """Means, not medians: they include the occasional scan that refills the eviction queue."""
-    print("\nMean time of a training step as a full LRU table turns over")
-    step, stream, steps = (
-        _mapper(ROWS, _opaque(torch.arange(ROWS)), lowprec.zch.LRU()),
-        _Stream(ROWS),
-        ROWS // NEW,
-    )
-    means, worst = [], 0.0
-    for _ in range(20):
-        times = [timed(step, stream()) for _ in range(steps)]
-        means.append(statistics.mean(times))
-        worst = max(worst, statistics.quantiles(times, n=200)[-1])
-    print("  turnovers 1 to 20, ms:", " ".join(f"{mean * 1e3:.1f}" for mean in means))
-    print(f"  slowest 0.5% of steps in any turnover: from {worst * 1e3:.0f} ms")
+    print("\nA training step as a full LRU table turns over, against lookups in a table that never changes")
+    ids, stream = _opaque(torch.arange(ROWS)), _Stream(ROWS)
+    step, control = _mapper(ROWS, ids, lowprec.zch.LRU()), torch.no_grad()(_full_table(ROWS, ids).eval())
+    batches = cycle(ids[torch.randperm(ROWS)].split(BATCH)[:-1])
+    means = [_mean_times([(step, stream), (control, partial(next, batches))], ROWS // NEW) for _ in range(20)]
+    print("  ms, turnovers 1 to 20:", *(f"{own * 1e3:.1f}" for own, _ in means))
+    print("  over the control's:   ", *(f"{own / other:.2f}" for own, other in means))
 
 
 def more_rows() -> None:
-    print("\nMean time of a training step on a full LRU table, over 1,300 steps (two scans of the larger)")
+    print("\nA training step on a full LRU table, over 1,300 steps (two scans of the larger)")
     sizes = (ROWS, 10 * ROWS)
     runs = [(_mapper(rows, _opaque(torch.arange(rows)), lowprec.zch.LRU()), _Stream(rows)) for rows in sizes]
-    times = [[timed(step, stream()) for step, stream in runs] for _ in range(1300)]
-    small, large = map(statistics.mean, zip(*times, strict=True))
+    small, large = _mean_times(runs, 1300)
     print(f"  4M rows {small * 1e3:.2f} ms, 40M rows {large * 1e3:.2f} ms: {large / small:.2f}x")
 
 
@@ -105,6 +99,21 @@ def row_bytes() -> None:
         print(f"  {name}: {total / ROWS - 2 * 64:.1f}")
 
 
+def _mean_times(
+    runs: Sequence[tuple[Callable[[Tensor], object], Callable[[], Tensor]]], steps: int
+) -> list[float]:
+    """Return each run's mean CPU time on one thread. A median would hide the scans that refill the heap."""
+    threads, totals = torch.get_num_threads(), [0.0] * len(runs)
+    torch.set_num_threads(1)
+    for _ in range(steps):
+        for number, (step, make_input) in enumerate(runs):
+            batch, start = make_input(), time.thread_time()
+            step(batch)
+            totals[number] += time.thread_time() - start
+    torch.set_num_threads(threads)
+    return [total / steps for total in totals]
+
+
 class _Stream:
     """Batches of 5% new ids. The rest are drawn from the newest half of a table's worth."""
 
@@ -114,7 +123,7 @@ class _Stream:
     def __call__(self) -> Tensor:
         old = self._next - 1 - torch.randint(self._rows // 2, (BATCH - NEW,))
         self._next += NEW
-        return _opaque(torch.cat([old, torch.arange(self._next - NEW, self._next)])[torch.randperm(BATCH)])
+        return _opaque(torch.cat([old, torch.arange(self._next - NEW, self._next)]))
 
 
 def _opaque(numbers: Tensor) -> Tensor:

@@ -44,9 +44,7 @@ def main() -> None:
     torch.set_num_threads(options.threads or torch.get_num_threads())
     print(", ".join(f"{name} {version(name)}" for name in ("lowprec", "torch", "torchao", "numba")))
     capability = torch.backends.cpu.get_cpu_capability()
-    print(
-        f"{torch.get_num_threads()} threads, {capability}, memory bandwidth {harness.bandwidth() / 1e9:.1f} GB/s"
-    )
+    print(f"{torch.get_num_threads()} threads, {capability}, bandwidth {harness.bandwidth() / 1e9:.1f} GB/s")
     for name in names:
         module, case = name.split(".")
         if not options.cases or {name, module} & set(options.cases):

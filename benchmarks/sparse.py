@@ -64,7 +64,7 @@ def widths() -> None:
 
 
 def small_batches() -> None:
-    shape = {"bags": 256}
+    shape: dict[str, Any] = {"bags": 256}
     compare(
         "Sparse step: 4M x 64, 256 bags of 20",
         _fused(**shape),

@@ -1,5 +1,6 @@
 """Train huge embedding tables in 16 bits, with stochastic rounding and no hash collisions."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lowprec import init, optim, zch
@@ -30,6 +31,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "torchrec":  # optional, so it is not in __all__
+        return import_module("lowprec.torchrec")
     # The names not yet bound need torchao, which takes seconds to import and loads Triton.
     if name in __all__:
         from lowprec import quantize

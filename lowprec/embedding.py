@@ -73,7 +73,7 @@ class ZCHEmbedding(StoredTable):
             vectors = self.forward(input.values(), feature=feature)
             return torch.nested.nested_tensor_from_jagged(vectors, input.offsets())  # type: ignore[attr-defined]
         check_ids(input, stored.device)
-        with self._lock, torch._C.DisableTorchFunctionSubclass():
+        with self._locked(), torch._C.DisableTorchFunctionSubclass():
             return lookup.gather(self.weight, self._rows(input, feature)).view(*input.shape, stored.shape[1])
 
 
@@ -141,7 +141,7 @@ class ZCHEmbeddingBag(StoredTable):
         """Return a vector for each bag. ``feature`` selects a TTL, where the table has several."""
         device = self._real_storage().device
         bags = as_bags(input, offsets, per_sample_weights, self.mode, self.include_last_offset, device)
-        with self._lock, torch._C.DisableTorchFunctionSubclass():
+        with self._locked(), torch._C.DisableTorchFunctionSubclass():
             return lookup.pool(
                 self.weight, self._rows(bags.ids, feature), bags.offsets, bags.weights, self.mode
             )

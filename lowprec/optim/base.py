@@ -1,6 +1,7 @@
 """What the optimizers share: state, checks, and the choice of a dense or a sparse step."""
 
 import math
+import warnings
 from collections.abc import Callable
 from numbers import Real
 from typing import Any, NamedTuple
@@ -129,6 +130,8 @@ class FusedOptimizer(Optimizer):
                 f"lowprec.optim cannot update a {type(stored).__name__}; use a torch.optim optimizer"
             )
         grad = _gradient(weight)
+        if group["sparse_step"] and isinstance(weight, SRTensor) and not isinstance(grad, Entries):
+            self._explain_dense_step(weight)
         state = self.state.get(weight, {})
         step = int(state.get("step", 0)) + 1
         update = self._update(group, weight, state, step, isinstance(grad, Entries))
@@ -150,6 +153,17 @@ class FusedOptimizer(Optimizer):
             mark_changed(weight)
 
         return run
+
+    def _explain_dense_step(self, weight: Tensor) -> None:
+        """A table whose lookups we saw is dense for a reason that is known: a tie, or DDP."""
+        if id(weight) not in self._explained:
+            self._explained.add(id(weight))
+            warnings.warn(
+                f"sparse_step=True, but the converted weight of shape {tuple(weight.shape)} has a dense "
+                "gradient and takes dense steps. A lookup steps by rows unless it is compiled, float64 or "
+                "scaled by frequency; put a weight that is not a table in a group with sparse_step=False.",
+                stacklevel=2,
+            )
 
     def _loaded(self, group: Group, weight: Tensor, saved: dict[str, Any]) -> dict[str, Any]:
         state = {**saved, "step": int(saved.get("step", 1))}  # torch's SGD does not count its steps
@@ -188,6 +202,7 @@ class FusedOptimizer(Optimizer):
 
     def _claim_tables(self) -> None:
         """Tell lookups which kind of gradient to make. The newest optimizer of a weight decides."""
+        self._explained: set[int] = vars(self).get("_explained", set())
         for group in self.param_groups:
             for weight in group["params"]:
                 if group["sparse_step"]:

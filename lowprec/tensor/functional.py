@@ -71,7 +71,7 @@ def _rows(
     num_rows = weight.shape[0]
     rows = ids.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
     if rows.numel():
-        least, most = (bound.item() for bound in rows.aminmax())
+        least, most = map(int, rows.aminmax())
         if least < 0 or most >= num_rows:
             raise IndexError(
                 f"index {least if least < 0 else most} is out of range for a table of {num_rows:,} rows"

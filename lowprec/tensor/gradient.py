@@ -37,7 +37,7 @@ class RowGradient(Tensor):
     """
 
     _contents: _Contents
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, like: Any, contents: _Contents) -> "RowGradient":
         tensor = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
@@ -90,7 +90,7 @@ class RowGradient(Tensor):
         """Return the values as an array."""
         return self.to_dense().numpy(force=force)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"RowGradient({self.to_dense() if self.is_built else self.to_sparse()!r})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -100,7 +100,7 @@ class RowGradient(Tensor):
         return self.clone()
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         result = _BY_ROWS[func](func, *args, **kwargs) if func in _BY_ROWS else NotImplemented
         if result is not NotImplemented:

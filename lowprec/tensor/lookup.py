@@ -61,7 +61,7 @@ class _Lookup(torch.autograd.Function):
         table = _Table(weight.shape, weight.dtype, weight.device)
         if any(ctx.needs_input_grad):
             ctx.table, ctx.rows, ctx.offsets, ctx.mean = table, rows, offsets, mean
-            ctx.is_lazy = id(weight) in SPARSE_STEPPERS and _may_be_lazy(weight, rows.sparse)
+            ctx.is_lazy = _may_be_lazy(weight, rows.sparse)
             ctx.save_for_backward(weight if ctx.needs_input_grad[1] else None, weights)
         stored = storage_of(weight)
         if offsets is None:
@@ -77,7 +77,8 @@ class _Lookup(torch.autograd.Function):
             bags, shares = ops.bag_entries(rows.read, ctx.offsets, ctx.mean)
             scales = shares if ctx.mean else weights
 
-        weight_grad = weights_grad = None
+        weight_grad: Tensor | None = None
+        weights_grad = None
         if ctx.needs_input_grad[1]:
             products = gather(weight, rows._replace(on_backward=None)) * grad[bags]
             weights_grad = torch.where(rows.read >= 0, products.sum(1), 0).to(weights.dtype)
@@ -97,6 +98,10 @@ class _Lookup(torch.autograd.Function):
 
 
 def _may_be_lazy(weight: Tensor, sparse: bool) -> bool:
+    optimizer: Any = SPARSE_STEPPERS.get(id(weight))
+    if optimizer is None:
+        return False
+    optimizer._explained.add(id(weight))
     if replicator_of(weight) is None:
         return True
     if not sparse:

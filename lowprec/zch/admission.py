@@ -64,7 +64,11 @@ class Sketch:
 
     @classmethod
     def empty(cls, policy: MinCount, capacity: int) -> "Sketch":
-        return cls(torch.zeros(policy.counters or max(4 * capacity, 2**18), dtype=torch.uint8, device="cpu"))
+        return cls(torch.zeros(cls.size(policy, capacity), dtype=torch.uint8, device="cpu"))
+
+    @staticmethod
+    def size(policy: MinCount, capacity: int) -> int:
+        return policy.counters or max(4 * capacity, 2**18)
 
     def count(self, ids: Tensor, sightings: Tensor, seed: int) -> Tensor:
         """Add the sightings of the distinct ``ids``, and return their totals."""

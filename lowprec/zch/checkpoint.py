@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from lowprec.tensor.subclass import Settings, SRTensor, wrap
 from lowprec.zch import eviction as policies
-from lowprec.zch.admission import Admission, Sketch
+from lowprec.zch.admission import Admission, MinCount, Sketch
 from lowprec.zch.directory import COUNTERS, Directory
 from lowprec.zch.eviction import Eviction
 from lowprec.zch.files import check_version, field
@@ -54,6 +54,20 @@ def describe(directory: Directory) -> dict[str, Tensor]:
     return state
 
 
+def describe_meta(
+    capacity: int, seed: int, eviction: Eviction | None, admission: Admission | None
+) -> dict[str, Tensor]:
+    """Return what ``describe`` would for an empty table, without allocating its index."""
+    state = describe(Directory(1, seed, eviction, admission))
+    sizes = dict.fromkeys(("ids", "occupied", "eviction_scores"), capacity)
+    if isinstance(admission, MinCount):
+        sizes["admission_counts"] = Sketch.size(admission, capacity)
+    return state | {
+        name: state[name].new_empty(size, device="meta") for name, size in sizes.items() if name in state
+    }
+
+
+@torch.inference_mode(False)  # what it makes may be trained on later
 def restore(
     state: Mapping[str, Tensor], capacity: int, eviction: Eviction | None, admission: Admission | None
 ) -> Restored:
@@ -70,7 +84,7 @@ def restore(
     directory.counters = dict(
         zip(COUNTERS, field(state, "counters", torch.int64, len(COUNTERS)).tolist(), strict=True)
     )
-    directory.last_delta = tuple(field(state, "last_delta", torch.int64, 2).tolist())  # type: ignore[assignment]
+    directory.last_delta = tuple(field(state, "last_delta", torch.int64, 2).tolist())
 
     staying, moving = saved_rows[saved_rows < capacity], saved_rows[saved_rows >= capacity]
     try:
@@ -92,7 +106,7 @@ def restore(
 
 def describe_optimizer(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor]:
     """Return an optimizer's state for ``weight`` as plain tensors, under ``optimizer.CLASS.NAME.FORM``."""
-    saved = {}
+    saved: dict[str, Tensor] = {}
     for name, value in optimizer.state.get(weight, {}).items():
         key = f"optimizer.{type(optimizer).__name__}.{name}"
         if isinstance(value, SRTensor):

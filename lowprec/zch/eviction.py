@@ -104,7 +104,7 @@ def _tick_ttl(policy: TTL, times: list[float], feature: str | None, steps: int) 
         span, own = policy.ttl, 0
     elif not steps:
         span, own = max(policy.ttl.values()), 0
-    elif feature in policy.ttl:
+    elif feature is not None and feature in policy.ttl:
         span, own = policy.ttl[feature], sorted(policy.ttl).index(feature)
     else:
         raise ValueError(

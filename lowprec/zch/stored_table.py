@@ -65,7 +65,10 @@ class StoredTable(Table):
             reset_state(other, self.weight, torch.arange(self.capacity, device="cpu"))
 
     def grow(self, capacity: int, optimizer: Optimizer | None = None) -> None:
-        """Add rows, in place. Each id keeps its row, its metadata and its state in ``optimizer``."""
+        """Add rows, in place. Each id keeps its row, its metadata and its state in ``optimizer``.
+
+        Call it between steps: the backward pass of a lookup made before it raises.
+        """
         weight, before = self.weight, self.capacity
         if positive_int("capacity", capacity, MAX_CAPACITY) < before:
             raise ValueError(
@@ -177,10 +180,13 @@ class StoredTable(Table):
                 self.weight._stream[SEED] = self._seed
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "weight"] = self.weight if keep_vars else storage_of(self.weight).detach()
-        destination.update(
-            {prefix + name: value for name, value in checkpoint.describe(self._directory).items()}
-        )
+        # A copy, unlike torch's: rows change hands, so a view would come to disagree with the ids beside it.
+        weight = self.weight if keep_vars else storage_of(self.weight).detach().clone()
+        if self.weight.is_meta:
+            rest = checkpoint.describe_meta(self.capacity, self._seed, self._eviction, self._admission)
+        else:
+            rest = checkpoint.describe(self._directory)
+        destination.update({prefix + name: value for name, value in {"weight": weight, **rest}.items()})
 
     def _load_from_state_dict(
         self,

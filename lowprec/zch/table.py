@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -166,6 +167,10 @@ class Table(nn.Module):
             raise RuntimeError("the table is on the meta device; call to_empty(device=...) before using it")
         return stored.data
 
+    def _locked(self) -> AbstractContextManager[None]:
+        """Hold this during a lookup. Training changes the index, so it has the table to itself."""
+        return self._lock.exclusive() if self.training else self._lock
+
     def _rows(self, ids: Tensor, feature: str | None) -> lookup.Rows:
         """Map checked ids to rows. In training, new ids get theirs first."""
         weight, ids, device = self.weight, flat_ids(ids), ids.device
@@ -185,7 +190,7 @@ class Table(nn.Module):
         return lookup.Rows(read.to(device), rows.to(device), self.sparse, on_backward)
 
     def _assign(self, weight: Tensor, ids: Tensor, feature: str | None) -> Tensor:
-        _check_unshared(weight)
+        _check_unshared(weight, getattr(self, "_is_replica", False))
         self._tracker.watch(weight, self._pending.stepped)
         outcome = self._directory.assign(ids, feature, self._pending, self.on_miss == "error")
         if outcome.new_rows.numel():
@@ -240,14 +245,14 @@ def _check_policies(on_miss: str, eviction: Any, admission: Any) -> None:
         raise ValueError("admission makes new ids miss, so it cannot go with on_miss='error'; choose 'zeros'")
 
 
-def _check_unshared(weight: Tensor) -> None:
-    """Raise if other processes train these rows too, since each would give them to its own ids."""
+def _check_unshared(weight: Tensor, is_replica: bool) -> None:
+    """Raise if other copies of the table train these rows too, since each would give them to its own ids."""
     ddp = lookup.replicator_of(weight)
-    if ddp is not None and ddp.process_group.size() > 1:
+    if is_replica or (ddp is not None and ddp.process_group.size() > 1):
         raise RuntimeError(
-            "a ZCH table cannot train under DistributedDataParallel: each rank would give the same row to a "
-            "different id. Shard it with lowprec.torchrec.shard, so that each id has one owner rank, or put "
-            "it in eval mode to fix its ids."
+            "a ZCH table cannot train under DistributedDataParallel or DataParallel: each replica would give "
+            "one row to different ids. Shard it with lowprec.torchrec.shard, so that each id has one "
+            "owner rank, or put it in eval mode to fix its ids."
         )
     stored = storage_of(weight)
     if stored.is_cpu and stored.is_shared():

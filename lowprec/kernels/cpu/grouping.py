@@ -7,7 +7,7 @@ from numba import int32, uint64
 from torch import Tensor
 
 from lowprec.kernels import reference
-from lowprec.kernels.cpu.launch import FORMATS, Constant, Floats, Ints, Kernel, Reals, Width, inlined
+from lowprec.kernels.cpu.launch import FORMATS, Constant, Floats, Ints, Kernel, Reals, Width, inlined, packed
 from lowprec.kernels.cpu.lookup import sum_span
 from lowprec.kernels.cpu.simd import address_of, stack
 
@@ -34,7 +34,7 @@ def sum_rows(
     groups, width = group(rows, sources, scales, num_rows, len(values)), values.shape[1]
     out = values.new_empty((groups.size, width), dtype=torch.float32)
     entries = (groups.starts, groups.sources, groups.scales, scales is not None)
-    _sum_rows(groups.size, out, values.contiguous(), width, *entries, cost=width)
+    _sum_rows(groups.size, out, packed(values), width, *entries, cost=width)
     return groups.rows[: groups.size].clone(), out
 
 
@@ -50,7 +50,9 @@ def group(
     distinct, starts, ordered, result = rows.new_empty((4, count + 4)).unbind()
     scales = None if scales is None else scales.float()
     ordered_scales = None if scales is None else scales.new_empty(count)
-    entries = [None if x is None else x.contiguous().view(count) for x in (rows, sources, scales)]
+    entries = [None if x is None else packed(x) for x in (rows, sources, scales)]
+    if any(x is not None and x.numel() != count for x in entries):
+        raise ValueError(f"a gradient with {count:,} entries needs as many sources and scales")
     sizes = (count, num_rows, num_values, entry_bits, passes, -(-row_bits // passes))
     _sort(1, distinct, starts, ordered, ordered_scales, result, *entries, *sizes)
     size = int(result[0])

@@ -56,6 +56,11 @@ class _Argument(NamedTuple):
     encode: Callable[[Any], tuple[Any, ...]]
 
 
+def packed(tensor: Tensor) -> Tensor:
+    """Return an input as a kernel must have it: with its memory holding just its values, in order."""
+    return tensor if tensor.is_contiguous() and not tensor.is_neg() else tensor.resolve_neg().contiguous()
+
+
 def _address(tensor: Tensor) -> int:
     if not (tensor.is_cpu and tensor.is_contiguous()):
         raise ValueError(f"a CPU kernel needs contiguous CPU tensors, got one on {tensor.device}")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lowprec.kernels import reference
 from lowprec.kernels.cpu.floats import fetch, read, write
-from lowprec.kernels.cpu.launch import FORMATS, Constant, Floats, Ints, Kernel, Reals, Width, inlined
+from lowprec.kernels.cpu.launch import FORMATS, Constant, Floats, Ints, Kernel, Reals, Width, inlined, packed
 from lowprec.kernels.cpu.simd import LANES, fill
 
 _ROWS_AHEAD = 24
@@ -32,7 +32,7 @@ def pool(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None, m
         return reference.pool(table, rows, offsets, weights, mean)
     (num_rows, width), count, bags = table.shape, rows.numel(), offsets.numel() - 1
     if weights is not None:
-        weights = weights.float().contiguous().view(count)
+        weights = packed(weights.float()).view(count)
     out, fault = table.new_empty((bags, width), dtype=torch.float32), rows.new_zeros(1)
     inputs = (rows.contiguous(), count, offsets.contiguous(), weights, weights is not None, mean)
     _pool(bags, out, table, num_rows, width, *inputs, fault, cost=width * (1 + count // max(1, bags)))
@@ -54,8 +54,8 @@ def _is_supported(table: Tensor) -> bool:
 
 
 def _check(fault: Tensor, num_rows: int) -> None:
-    if row := fault.item():
-        raise IndexError(f"row {row - 1} is out of range for a table of {num_rows:,} rows")
+    if complement := int(fault):
+        raise IndexError(f"row {~complement} is out of range for a table of {num_rows:,} rows")
 
 
 @Kernel
@@ -148,5 +148,5 @@ def _span(offsets: Ints, bag: int, count: int) -> tuple[int, int]:
 @inlined
 def _is_present(row: int, num_rows: int, fault: Ints) -> bool:
     if row >= num_rows:
-        fault[0] = row + 1
+        fault[0] = ~row
     return 0 <= row < num_rows

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lowprec.kernels import reference
 from lowprec.kernels.cpu.floats import fetch, read, write_rounded
-from lowprec.kernels.cpu.launch import FORMATS, Constant, Floats, Kernel, Key
+from lowprec.kernels.cpu.launch import FORMATS, Constant, Floats, Kernel, Key, packed
 from lowprec.kernels.cpu.noise import PER_CALL, draw_run, noise_lanes
 from lowprec.kernels.cpu.simd import LANES, address_of, stack
 from lowprec.kernels.memory import chunks
@@ -25,7 +25,7 @@ def round_(out: Tensor, x: Tensor, stream: Tensor, start: int) -> None:
     else:
         for index, position in chunks(x.shape, start):
             rounded = out.new_empty(out[index].shape)
-            round_(rounded, x[index].resolve_neg().contiguous(), stream, position)
+            round_(rounded, packed(x[index]), stream, position)
             out[index] = rounded
 
 
@@ -33,7 +33,7 @@ def pointwise_(
     target: Tensor, operands: list[Tensor], op: int, alpha: float, stream: Tensor, start: int
 ) -> None:
     """See ``reference.pointwise_``."""
-    if not all(t.dtype in FORMATS and t.is_contiguous() for t in (target, *operands)):
+    if not all(t.dtype in FORMATS and t.is_contiguous() and not t.is_neg() for t in (target, *operands)):
         reference.pointwise_(target, operands, op, alpha, stream, start)
         return
     x, y = (*operands, target, target)[:2]

@@ -22,6 +22,7 @@ from lowprec.kernels.cpu.launch import (
     StepScalars,
     Width,
     inlined,
+    packed,
 )
 from lowprec.kernels.cpu.noise import (
     PER_BLOCK,
@@ -72,7 +73,7 @@ def dense_step_(
         sparse_step_(weight, states, rows, grad, None, None, rule, scalars, stream, nearest)
     else:
         update, size = _update(weight, states, rule, scalars, stream, nearest), weight.numel()
-        _dense(-(-size // TILE), *update, grad.contiguous(), size, cost=TILE)
+        _dense(-(-size // TILE), *update, packed(grad), size, cost=TILE)
 
 
 def sparse_step_(
@@ -94,7 +95,7 @@ def sparse_step_(
         return
     size, *entries = group(rows, sources, scales, num_rows, len(values))
     update = _update(weight, states, rule, scalars, stream, nearest)
-    _sparse(size, *update, values.contiguous(), width, *entries, scales is not None, cost=2 * width)
+    _sparse(size, *update, packed(values), width, *entries, scales is not None, cost=2 * width)
 
 
 def _is_supported(weight: Tensor, states: list[Tensor], grad: Tensor) -> bool:
