@@ -170,7 +170,7 @@ def test_narrow_indices_and_short_arguments_are_refused(cpu):
         lambda: cpu.sum_rows(rows, torch.ones(4, 5), None, torch.ones(3), 9),
         lambda: cpu.init_rows_(table, rows, rows[:3], 0, BOUNDS),
     ):
-        with pytest.raises((RuntimeError, ValueError), match="shape"):
+        with pytest.raises((RuntimeError, ValueError), match=r"shape|as many"):
             call()
 
 
