@@ -14,7 +14,9 @@ from torchao.quantization import quant_api
 from torchao.quantization.transform_module import register_quantize_module_handler
 
 from lowprec.kernels.streams import SEED, TABLE, new_stream, resolve_seed
-from lowprec.tensor.convert import check_convertible, convert_, keep_checkpoints_plain
+from lowprec.tensor.convert import check_convertible, convert_
+from lowprec.tensor.modules import attach_hooks, may_be_tied, other_owners
+from lowprec.tensor.shards import local_of
 from lowprec.tensor.subclass import SRTensor, check_dtypes
 
 
@@ -69,7 +71,7 @@ def _convert_module(
 ) -> nn.Module:
     """The handler as ``FqnToConfig`` calls it: with one module, and not its name."""
     name = f"{type(module).__name__}({module.extra_repr()}).{parameter_name}"
-    _convert(module, {name: _parameter(module, parameter_name, name)}, config)
+    _convert(module, {name: module}, parameter_name, config)
     return module
 
 
@@ -81,16 +83,15 @@ def _convert_model(
     device: Any,
 ) -> nn.Module:
     """Convert all that ``filter_fn`` selects, once all of it is known to be convertible."""
-    selected: dict[str, Tensor] = {}
+    selected: dict[str, nn.Module] = {}
 
     def select(module: nn.Module, fqn: str) -> bool:
         if matches := filter_fn(module, fqn):
-            name = f"{fqn}.weight".lstrip(".")
-            selected[name] = _parameter(module, "weight", name)
+            selected[f"{fqn}.weight".lstrip(".")] = module
         return matches
 
     walk(model, lambda module: module, select)
-    if not _convert(model, selected, config):
+    if not _convert(model, selected, "weight", config):
         reason = f"{', '.join(selected)}: already converted" if selected else "no module matched the filter"
         if not selected and filter_fn is is_embedding:
             reason = "the model has no nn.Embedding or nn.EmbeddingBag; a filter_fn selects other modules"
@@ -98,12 +99,17 @@ def _convert_model(
     return model if device is None else model.to(device)
 
 
-def _convert(model: nn.Module, selected: dict[str, Tensor], config: StochasticRoundingConfig) -> int:
-    """Convert the selected parameters of ``model``, and return how many were new."""
+def _convert(
+    model: nn.Module, selected: dict[str, nn.Module], attribute: str, config: StochasticRoundingConfig
+) -> int:
+    """Convert ``attribute`` in the selected modules of ``model``, and return how many were new."""
     fresh: dict[Tensor, str] = {}
-    for name, parameter in selected.items():
-        if not isinstance(parameter, SRTensor):
-            fresh.setdefault(parameter, name)
+    shared = []
+    for name, module in selected.items():
+        if not isinstance(local_of(_parameter(module, attribute, name)), SRTensor):
+            if may_be_tied(module, attribute):
+                shared.append(_parameter(module, attribute, name))
+            fresh.setdefault(_parameter(module, attribute, name), name)
     for parameter, name in fresh.items():
         check_convertible(name, parameter, config.dtype)
 
@@ -113,9 +119,9 @@ def _convert(model: nn.Module, selected: dict[str, Tensor], config: StochasticRo
     for table, parameter in enumerate(fresh, first):
         convert_(parameter, config.dtype, config.state_dtype, new_stream(config.seed, table))
         config._next_table = table + 1
-    for module in model.modules():
+    for module in (*model.modules(), *other_owners(shared, model.modules())):
         if any(isinstance(parameter, SRTensor) for parameter in module.parameters(recurse=False)):
-            keep_checkpoints_plain(module)
+            attach_hooks(module)
     return len(fresh)
 
 

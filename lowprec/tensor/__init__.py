@@ -1,7 +1,9 @@
 """``SRTensor``, and everything that makes it behave like the weight it replaces."""
 
-from lowprec.tensor import copies, functional, reads, writes  # noqa: F401  (they fill the op tables)
+# Importing these fills the op tables.
+from lowprec.tensor import collectives, copies, functional, guards, reads, writes  # noqa: F401
+from lowprec.tensor.convert import dequantize_
 from lowprec.tensor.rng import get_rng_state, set_rng_state
 from lowprec.tensor.subclass import SRTensor
 
-__all__ = ["SRTensor", "get_rng_state", "set_rng_state"]
+__all__ = ["SRTensor", "dequantize_", "get_rng_state", "set_rng_state"]

@@ -1,18 +1,13 @@
-"""Turning a module's parameter into an ``SRTensor``, and keeping its checkpoints plain."""
-
-import warnings
-from typing import Any
+"""Turning a module's parameter into an ``SRTensor``, and back."""
 
 import torch
 from torch import Tensor, nn
 
-from lowprec.kernels.memory import chunks, empty_table
-from lowprec.tensor.optimizer_state import keeps_16_bit_state, watch_optimizers
-from lowprec.tensor.subclass import STORAGE_DTYPES, Settings, SRTensor, storage_of, wrap
+from lowprec.tensor.modules import detach_hooks, warn_of_fp16
+from lowprec.tensor.ranges import check_range, to_nearest
+from lowprec.tensor.shards import local_of
+from lowprec.tensor.subclass import REPORTED_DTYPES, Settings, SRTensor, wrap
 from lowprec.tensor.swap import check_replaceable, replace_
-
-_FP16_OVERFLOW = 65520.0  # the least magnitude that rounds to infinity
-_FP16_FLUSH = 2.0**-25  # the greatest that rounds to zero
 
 
 def check_convertible(name: str, parameter: Tensor, dtype: torch.dtype) -> None:
@@ -22,40 +17,14 @@ def check_convertible(name: str, parameter: Tensor, dtype: torch.dtype) -> None:
             f"{name} is a {type(parameter).__name__}, not a plain dense parameter; "
             "convert the model before sharding, parametrising or quantizing it"
         )
-    if parameter.dtype not in (torch.float64, torch.float32, *STORAGE_DTYPES):
+    if parameter.dtype not in REPORTED_DTYPES:
         raise TypeError(
             f"{name} has dtype {parameter.dtype}; only weights of 16 or more bits can be converted"
         )
     check_replaceable(name, parameter)
     check_range(name, parameter, dtype)
-    if parameter.dtype == torch.float16:
-        warnings.warn(
-            f"{name} is float16, and so are its gradients. Stock optimizers' eps underflows there and makes "
-            "untouched rows NaN: set eps to 1e-4 or more, use lowprec.optim, or convert a float32 model.",
-            stacklevel=2,
-        )
-
-
-def check_range(name: str, values: Tensor, dtype: torch.dtype) -> None:
-    """Raise if ``values`` would overflow in ``dtype``, and warn if most would flush to zero."""
-    if dtype != torch.float16 or values.dtype == dtype or values.is_meta:
-        return
-    largest, nonzero, flushed = 0.0, 0, 0
-    for index, _ in chunks(values.shape) if values.numel() else ():
-        magnitudes = values.detach()[index].abs().nan_to_num_(0, 0)
-        largest = max(largest, float(magnitudes.max()))
-        own = int(magnitudes.count_nonzero())
-        nonzero, flushed = nonzero + own, flushed + own - int((magnitudes > _FP16_FLUSH).count_nonzero())
-    if largest >= _FP16_OVERFLOW:
-        raise ValueError(
-            f"{name} holds {largest:.6g}, which would overflow in float16; store it as torch.bfloat16"
-        )
-    if 2 * flushed > nonzero:
-        warnings.warn(
-            f"{flushed / nonzero:.0%} of the nonzero values of {name} flush to zero in float16; "
-            "store it as torch.bfloat16, or fill it with lowprec.init.uniform_",
-            stacklevel=2,
-        )
+    if parameter.dtype == torch.float16 and parameter.requires_grad:
+        warn_of_fp16(name)
 
 
 def convert_(parameter: Tensor, dtype: torch.dtype, state_dtype: torch.dtype, stream: Tensor) -> None:
@@ -71,38 +40,37 @@ def new_parameter(
     stored: Tensor, stream: Tensor, settings: Settings, requires_grad: bool = True
 ) -> nn.Parameter:
     """Return an ``SRTensor`` parameter on ``stored``."""
-    weight = wrap(stored, stream, settings)
-    if keeps_16_bit_state(weight):
-        watch_optimizers()
-    return nn.Parameter(weight, requires_grad)
+    return nn.Parameter(wrap(stored, stream, settings), requires_grad)
 
 
-def keep_checkpoints_plain(module: nn.Module) -> None:
-    """Have ``module`` save its own ``SRTensor``\\ s as plain tensors, and stay converted on load."""
-    if _save_plain not in module._state_dict_hooks.values():
-        module.register_state_dict_post_hook(_save_plain)
-        module.register_load_state_dict_pre_hook(_load_converted)
+def dequantize_(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+    """Make each ``SRTensor`` parameter of ``model`` a plain one, in place.
 
+    Ties, hooks, gradients and optimizers survive, as they do ``quantize_``.
 
-def _save_plain(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    for name, parameter in module._parameters.items():
-        saved = state.get(prefix + name)
-        if isinstance(saved, SRTensor) and saved is not parameter:  # keep_vars=True asks for the parameter
-            state[prefix + name] = saved.stored
+    Args:
+        model: A converted model that has not been sharded.
+        dtype: By default, the dtype that each parameter reports. Its storage dtype copies nothing.
 
-
-def _load_converted(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
-    for name, parameter in module._parameters.items():
-        key = prefix + name
-        if isinstance(parameter, SRTensor) and isinstance(state.get(key), Tensor):
-            # Loading rounds to nearest, as conversion does, and spends no noise.
-            values, dtype = storage_of(state[key]).detach(), parameter.stored.dtype
-            check_range(f"the checkpoint's {key}", values, dtype)
-            state[key] = wrap(to_nearest(values, dtype), parameter._stream, parameter._settings)
-
-
-def to_nearest(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return ``values`` in ``dtype``, without a copy if they are in it already."""
-    if values.dtype == dtype:
-        return values
-    return empty_table(values.shape, dtype, values.device).copy_(values)
+    >>> model = nn.Embedding(10, 4)
+    >>> model.weight = nn.Parameter(SRTensor(model.weight.detach().bfloat16()))
+    >>> dequantize_(model)
+    >>> type(model.weight).__name__, model.weight.dtype
+    ('Parameter', torch.float32)
+    """
+    if dtype is not None and dtype not in REPORTED_DTYPES:
+        raise ValueError(f"dtype must be a floating-point dtype of 16 bits or more, got {dtype!r}")
+    weights: list[SRTensor] = []
+    for name, weight in model.named_parameters():
+        if isinstance(weight, SRTensor):
+            check_replaceable(name, weight)
+            check_range(name, weight.stored, dtype or weight.dtype)
+            weights.append(weight)
+        elif isinstance(local_of(weight), SRTensor):
+            raise TypeError(f"{name} is sharded; load the model's state_dict into an unconverted one instead")
+    for weight in weights:
+        grad = weight.grad
+        replace_(weight, nn.Parameter(to_nearest(weight.stored, dtype or weight.dtype), weight.requires_grad))
+        weight.grad = None if grad is None else grad.to(weight.dtype)
+    for module in model.modules():
+        detach_hooks(module)

@@ -12,20 +12,19 @@ from lowprec.tensor.subclass import SRTensor, implements, wrap
 aten = torch.ops.aten
 
 
-@implements(aten.clone.default)
-def _clone(func: Any, tensor: SRTensor, **kwargs: Any) -> SRTensor:
+@implements(aten.clone.default, aten._pin_memory.default)
+def _clone(func: Any, tensor: SRTensor, *args: Any, **kwargs: Any) -> SRTensor:
     # The original's stream is left alone, so that a snapshot on one replica cannot split them.
-    return wrap(func(tensor.stored, **kwargs), tensor._stream.clone(), tensor._settings)
+    return wrap(func(tensor.stored, *args, **kwargs), tensor._stream.clone(), tensor._settings)
 
 
 @implements(aten._to_copy.default)
 def _to(func: Any, tensor: SRTensor, dtype: torch.dtype | None = None, **kwargs: Any) -> Tensor:
-    """A move keeps the subclass. A cast gives a plain tensor, which a module assigns to ``.data``."""
+    """A move keeps the subclass. A cast gives a plain tensor."""
     dtype = dtype or tensor.dtype
-    becomes_meta = not tensor.is_meta and torch.device(kwargs.get("device") or tensor.device).type == "meta"
-    if dtype != tensor.dtype and not (becomes_meta and dtype.is_floating_point):
+    if dtype != tensor.dtype:
         return func(tensor.stored, dtype=dtype, **kwargs)
-    return wrap(func(tensor.stored, **kwargs), tensor._stream.clone(), tensor._settings._replace(dtype=dtype))
+    return wrap(func(tensor.stored, **kwargs), tensor._stream.clone(), tensor._settings)
 
 
 @implements(aten.zeros_like.default, aten.ones_like.default, aten.full_like.default)

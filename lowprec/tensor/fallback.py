@@ -13,8 +13,10 @@ from lowprec.kernels.rules import working_dtype
 from lowprec.tensor.subclass import STORAGE_DTYPES, SRTensor, storage_of, store_
 
 
-def run_wide(func: Any, args: Any, kwargs: Any, written: list[Tensor], is_elementwise: bool) -> Any:
-    """Call ``func`` on wide copies, and round each of ``written`` back."""
+def run_wide(
+    func: Any, args: Any, kwargs: Any, written: list[Tensor], is_elementwise: bool, start: int = 0
+) -> Any:
+    """Call ``func`` on wide copies, and round each of ``written`` back with the noise from ``start``."""
     tensors = {id(t): t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)}
     outputs = {id(t): t for t in written}
     sources = {key: storage_of(tensor) for key, tensor in tensors.items()}
@@ -29,9 +31,9 @@ def run_wide(func: Any, args: Any, kwargs: Any, written: list[Tensor], is_elemen
                 # A chunk must not read what an earlier chunk wrote.
                 overlaps = any(torch._C._is_alias_of(source, sources[output]) for output in outputs)
                 sources[key] = (source.clone() if overlaps else source).expand(shape)
-        plan: Any = chunks(shape)
+        plan: Any = chunks(shape, start)
     else:
-        plan = [((), 0)]
+        plan = [((), start)]
 
     for index, position in plan:
         pieces = {key: source[index] if index and source.dim() else source for key, source in sources.items()}

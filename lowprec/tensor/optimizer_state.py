@@ -1,15 +1,21 @@
 """Keeping stock optimizers' state in stochastically rounded bf16, where a weight asks for it."""
 
-import functools
+import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lowprec.kernels import ops
-from lowprec.kernels.memory import empty_table
-from lowprec.tensor.subclass import STORAGE_DTYPES, Settings, SRTensor, wrap
+from lowprec.kernels.streams import CHILDREN, Purpose, derive, new_stream
+from lowprec.tensor.ranges import to_nearest
+from lowprec.tensor.shards import local_of, with_local
+from lowprec.tensor.subclass import STORAGE_DTYPES, SRTensor, wrap
+
+_WRITES_PER_STEP = 2**16  # far more than any optimizer makes to one tensor
 
 
 def keeps_16_bit_state(weight: SRTensor) -> bool:
@@ -23,28 +29,74 @@ def keeps_16_bit_state(weight: SRTensor) -> bool:
 
 def new_state(weight: SRTensor, stored: Tensor) -> SRTensor:
     """Wrap bf16 ``stored`` as optimizer state for ``weight``, with noise of its own."""
-    return wrap(stored, ops.spawn_(weight._stream), Settings(weight.dtype, torch.bfloat16))
+    settings = weight._settings._replace(state_dtype=torch.bfloat16, nearest=False)
+    return wrap(stored, ops.spawn_(weight._stream), settings)
 
 
-@functools.cache
-def watch_optimizers() -> None:
+def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    if _is_stock(optimizer):
+        _key_state(optimizer)
+
+
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    if _is_stock(optimizer):
+        _narrow_state(optimizer)
+
+
+def _is_stock(optimizer: Optimizer) -> bool:
+    """Other optimizers may keep wide state on purpose, such as a master copy."""
+    return (type(optimizer).__module__ + ".").startswith("torch.optim.")
+
+
+@torch._disable_dynamo
+def _narrow_state(optimizer: Optimizer) -> None:
     """Narrow the state that ``zeros_like(weight)`` did not make.
 
     SGD clones the gradient for its momentum, an optimizer may be older than the conversion, and
-    a checkpoint may hold fp32. The hooks are global, so they wait for the first weight in need.
+    torch widens a checkpoint as it loads it.
     """
-    register_optimizer_step_pre_hook(_narrow_state)
-    register_optimizer_step_post_hook(_narrow_state)
+    for weight, state in _states(optimizer):
+        for name, value in state.items():
+            own = local_of(value)
+            is_plain = type(own) is Tensor and own.layout == torch.strided and not own.requires_grad
+            if is_plain and own.dim() and own.shape == weight.shape and own.dtype == weight.dtype:
+                state[name] = with_local(value, new_state(weight, to_nearest(own, torch.bfloat16)))
 
 
-def _narrow_state(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if type(optimizer).__module__.split(".")[:2] != ["torch", "optim"] or torch.compiler.is_compiling():
-        return  # others may keep wide state on purpose, such as a master copy
-    for weight, state in optimizer.state.items():
-        if isinstance(weight, SRTensor) and keeps_16_bit_state(weight):
-            for name, value in state.items():
-                is_plain = type(value) is Tensor and value.layout == torch.strided and not value.requires_grad
-                if is_plain and value.dim() and value.shape == weight.shape and value.dtype == weight.dtype:
-                    state[name] = new_state(
-                        weight, empty_table(value.shape, torch.bfloat16, value.device)
-                    ).copy_(value)
+@torch._disable_dynamo
+def _key_state(optimizer: Optimizer) -> None:
+    """Make the state's noise follow from the weight's, so that a checkpoint need not hold it."""
+    _narrow_state(optimizer)
+    for weight, state in _states(optimizer):
+        ops.advance_(weight._stream)
+        seed, table, step, _ = weight._stream.tolist()
+        step *= _WRITES_PER_STEP
+        weight._stream[CHILDREN] = step  # for state that this step makes
+        for name, value in state.items():
+            if isinstance(own := local_of(value), SRTensor):
+                key = derive(seed, table, Purpose.OPTIMIZER, zlib.crc32(str(name).encode()))
+                own._stream = new_stream(key, table, step)
+        if _save_plain not in optimizer._optimizer_state_dict_post_hooks.values():
+            optimizer.register_state_dict_post_hook(_save_plain)
+
+
+def _states(optimizer: Optimizer) -> Iterator[tuple[SRTensor, dict[str, Any]]]:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if isinstance(weight := local_of(parameter), SRTensor) and keeps_16_bit_state(weight):
+                yield weight, optimizer.state.get(parameter, {})
+
+
+def _save_plain(_: Optimizer, saved: dict[str, Any]) -> None:
+    def plain(value: Any) -> Any:
+        own = local_of(value)
+        # torch casts what it loads to the weight's dtype, and second moments underflow in fp16.
+        is_safe = isinstance(own, SRTensor) and own.dtype != torch.float16
+        return with_local(value, own.stored.detach()) if is_safe else value
+
+    for number, state in saved["state"].items():
+        saved["state"][number] = {name: plain(value) for name, value in state.items()}
+
+
+register_optimizer_step_pre_hook(_before_step)
+register_optimizer_step_post_hook(_after_step)

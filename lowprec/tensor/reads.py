@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lowprec.kernels.rules import working_dtype
+from lowprec.tensor.shards import watch_dtensors
 from lowprec.tensor.subclass import SRTensor, implements, storage_of, wrap
 
 aten = torch.ops.aten
@@ -22,6 +23,11 @@ def read(func: Any, *args: Any, **kwargs: Any) -> Any:
 def values_of(tensor: SRTensor) -> Tensor:
     """Return the values as a plain tensor of the reported dtype, which may be the storage itself."""
     return tensor.stored.to(tensor.dtype)
+
+
+@implements(aten.is_pinned.default, aten.record_stream.default)
+def _ask_storage(func: Any, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
+    return func(tensor.stored, *args, **kwargs)
 
 
 @implements(aten.sqrt.default, aten.rsqrt.default)
@@ -43,6 +49,7 @@ def _decompose(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 @implements("view", aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
 def _view(func: Any, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
+    watch_dtensors()
     views = func(tensor.stored, *args, **kwargs)
     if isinstance(views, Tensor):
         return wrap(views, tensor._stream, tensor._settings)

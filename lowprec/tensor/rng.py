@@ -5,11 +5,15 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from lowprec.tensor.shards import local_of
 from lowprec.tensor.subclass import SRTensor
 
 
 def get_rng_state(model: nn.Module) -> dict[str, Tensor]:
-    """Return where each ``SRTensor`` of ``model`` is in its noise, as small plain tensors by name."""
+    """Return where each ``SRTensor`` of ``model`` is in its noise, as small plain tensors by name.
+
+    Every rank of a replicated or sharded model returns the same state.
+    """
     return {name: stream.clone() for name, stream in _streams(model).items()}
 
 
@@ -34,5 +38,7 @@ def set_rng_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
 
 
 def _streams(model: nn.Module) -> dict[str, Tensor]:
-    tensors = (*model.named_parameters(), *model.named_buffers())
+    tensors = (
+        (name, local_of(tensor)) for name, tensor in (*model.named_parameters(), *model.named_buffers())
+    )
     return {name: tensor._stream for name, tensor in tensors if isinstance(tensor, SRTensor)}

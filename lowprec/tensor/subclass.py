@@ -12,9 +12,11 @@ from torch._ops import OpOverload
 from lowprec.kernels import ops
 from lowprec.kernels.memory import empty_table
 from lowprec.kernels.streams import new_stream, resolve_seed
+from lowprec.tensor.shards import local_of
 
 STORAGE_DTYPES = (torch.bfloat16, torch.float16)
 STATE_DTYPES = (torch.float32, torch.bfloat16)
+REPORTED_DTYPES = (torch.float64, torch.float32, *STORAGE_DTYPES)
 
 Rounding = Literal["stochastic", "nearest"]
 Handler = Callable[..., Any]
@@ -30,6 +32,7 @@ class Settings(NamedTuple):
     dtype: torch.dtype = torch.float32
     state_dtype: torch.dtype = torch.float32
     nearest: bool = False
+    origin: int = 0  # where a shard's noise starts in that of the whole table
 
 
 class SRTensor(Tensor):
@@ -70,7 +73,7 @@ class SRTensor(Tensor):
         check_dtypes(getattr(stored, "dtype", None), state_dtype, "the dtype of stored")
         if isinstance(stored, SRTensor) or stored.layout != torch.strided:
             raise TypeError("stored must be a plain dense tensor")
-        if dtype not in (torch.float64, torch.float32, *STORAGE_DTYPES):
+        if dtype not in REPORTED_DTYPES:
             raise ValueError(f"dtype must be a floating-point dtype of 16 bits or more, got {dtype!r}")
         settings = Settings(dtype, state_dtype, is_nearest(rounding))
         return wrap(stored.detach(), new_stream(resolve_seed(seed)), settings)
@@ -106,8 +109,15 @@ class SRTensor(Tensor):
         notes = ", rounding='nearest'" * self._settings.nearest + ", requires_grad=True" * self.requires_grad
         return f"SRTensor({self.stored!r}, dtype={self.dtype}{notes})"
 
+    def __format__(self, spec: str) -> str:
+        return (
+            format(self.stored.item(), spec)
+            if self.dim() == 0 and not self.is_meta
+            else object.__format__(self, spec)
+        )
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        attributes = {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES}
+        attributes = {name: value for name, value in vars(self).items() if name not in OWN_ATTRIBUTES}
         return _rebuild, (self.stored, self._stream, tuple(self._settings), self.requires_grad, attributes)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SRTensor":
@@ -125,7 +135,10 @@ class SRTensor(Tensor):
             raise TypeError(
                 f"an SRTensor's data must be floating point, got {getattr(value, 'dtype', value)}"
             )
-        stored = getattr(value, "stored", value).detach()
+        value = getattr(value, "_stands_for", value)
+        if value.dtype not in REPORTED_DTYPES:
+            raise TypeError(f"an SRTensor's data must have 16 bits or more, got {value.dtype}")
+        stored = storage_of(value).detach()
         is_exact = stored.dtype == self.stored.dtype
         if not is_exact:
             stored = empty_table(value.shape, self.stored.dtype, value.device)
@@ -164,8 +177,27 @@ class SRTensor(Tensor):
         """Return whether the values are in shared memory."""
         return self.stored.is_shared()
 
+    def fsdp_pre_all_gather(
+        self, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: Any, mp_policy: Any
+    ) -> tuple[tuple[Tensor], None]:
+        """Have FSDP gather the 16 bits, padded to the size of the largest shard."""
+        stored = self.stored
+        missing = -(-outer_size[0] // mesh.size()) - len(stored)
+        if missing > 0:
+            stored = torch.cat([stored, stored.new_zeros(missing, *stored.shape[1:])])
+        return (stored,), None
 
-_OWN_ATTRIBUTES = ("stored", "_stream", "_settings")
+    def fsdp_post_all_gather(
+        self, outputs: tuple[Tensor], metadata: None, dtype: torch.dtype, *, out: Tensor | None = None
+    ) -> tuple["SRTensor", tuple[()]] | None:
+        """Wrap what FSDP gathered. After the first time, it refills the memory under ``out``."""
+        if out is not None:
+            local_of(out)._stream = self._stream
+            return None
+        return wrap(outputs[0], self._stream, self._settings._replace(dtype=dtype, origin=0)), ()
+
+
+OWN_ATTRIBUTES = ("stored", "_stream", "_settings")
 
 
 def wrap(stored: Tensor, stream: Tensor, settings: Settings) -> SRTensor:
@@ -186,6 +218,13 @@ def wrap(stored: Tensor, stream: Tensor, settings: Settings) -> SRTensor:
     return tensor
 
 
+def stand_in(tensor: SRTensor) -> Tensor:
+    """Return a plain tensor whose assignment to an ``SRTensor``'s ``data`` assigns ``tensor``."""
+    plain = tensor.stored.detach()
+    vars(plain)["_stands_for"] = tensor
+    return plain
+
+
 def storage_of(tensor: Tensor) -> Tensor:
     """Return the plain tensor that holds the values of ``tensor``."""
     return tensor.stored if isinstance(tensor, SRTensor) else tensor
@@ -196,7 +235,7 @@ def store_(target: SRTensor, destination: Tensor, exact: Tensor, position: int =
     if target._settings.nearest:
         destination.copy_(exact)
     else:
-        ops.round_(destination, exact, target._stream, position)
+        ops.round_(destination, exact, target._stream, target._settings.origin + position)
 
 
 def implements(*keys: Any) -> Callable[[Handler], Handler]:
@@ -242,6 +281,8 @@ def _handler(func: OpOverload) -> Handler:
 
 @functools.cache
 def _kind(func: OpOverload) -> str:
+    if "c10d" in func.namespace:
+        return "collective"
     if func._can_decompose():
         return "composite"
     if torch.Tag.inplace_view in func.tags:

@@ -1,18 +1,27 @@
 """Changing what a parameter is without changing which object it is, so ties and optimizers hold."""
 
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from lowprec.tensor.subclass import OWN_ATTRIBUTES
+
 
 def replace_(parameter: Tensor, new: Tensor) -> None:
     """Make ``parameter`` become ``new``, but keep its attributes and hooks. Its gradient is dropped."""
-    for name, value in vars(parameter).items():
-        vars(new).setdefault(name, value)
+    keep_attributes(vars(parameter), new)
     parameter.grad = None
     torch.utils.swap_tensors(parameter, new)
     restore_hooks(parameter)
+
+
+def keep_attributes(attributes: dict[str, Any], new: Tensor) -> None:
+    """Give ``new`` what others had set on the tensor that it replaces."""
+    for name, value in attributes.items():
+        if name not in OWN_ATTRIBUTES:
+            vars(new).setdefault(name, value)
 
 
 def restore_hooks(parameter: Tensor) -> None:

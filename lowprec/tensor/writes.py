@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lowprec.kernels import ops
 from lowprec.kernels.rules import Pointwise, Rule, Scalars, working_dtype
+from lowprec.kernels.streams import STEP
 from lowprec.tensor.fallback import run_wide, widen, written_tensors
 from lowprec.tensor.gradient import RowGradient
 from lowprec.tensor.reads import values_of
@@ -36,7 +37,18 @@ def _write(func: Any, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = tree_map_only(SRTensor, values_of, (args, kwargs))
         return func(*args, **kwargs)
     is_elementwise = torch.Tag.pointwise in func.tags or func.overloadpacket in _FILLS
-    return run_wide(func, args, kwargs, written, is_elementwise)
+    return run_wide(func, args, kwargs, written, is_elementwise, _noise_start(func, kwargs.get("alpha", 1)))
+
+
+def _noise_start(func: Any, alpha: Any = 1) -> int:
+    """Give the ops that average weights a part of the noise that optimizers' steps do not use.
+
+    An average is often a copy of the weight, with its stream. Rounded with the very bits that
+    moved the weight, it would jump whenever the weight had jumped, which is a bias.
+    """
+    if func.overloadpacket is aten.add_:
+        return 3 << 58 if isinstance(alpha, Real) and float(alpha) > 0 else 0
+    return {aten.copy_: 1 << 58, aten.lerp_: 2 << 58}.get(func.overloadpacket, 0)
 
 
 @implements("reshape in place")
@@ -70,15 +82,27 @@ def _fill(func: Any, target: SRTensor, value: Any) -> Any:
 def _copy(func: Any, target: Tensor, source: Any, non_blocking: bool = False) -> Any:
     if not isinstance(source, Tensor):
         return NotImplemented
+    if isinstance(target, SRTensor) and isinstance(source, SRTensor):
+        _catch_up(target._stream, source._stream)
     source = storage_of(source)
     if not isinstance(target, SRTensor) or source.dtype == target.stored.dtype:
         func(storage_of(target), source, non_blocking)
         return target
     if not (source.is_floating_point() and _matches(target, source)):
         return NotImplemented
-    store_(target, target.stored, source.detach())
+    store_(target, target.stored, source.detach(), _noise_start(func))
     ops.advance_(target._stream)
     return target
+
+
+def _catch_up(stream: Tensor, other: Tensor) -> None:
+    """Move ``stream`` on to ``other``, if that is a later state of the same stream.
+
+    Compiled code updates a copy of its input, and ``copy_`` is all that brings the copy back.
+    """
+    if stream is not other:
+        is_same = (stream[:STEP] == other[:STEP]).all()
+        stream.copy_(torch.where(is_same, torch.maximum(stream, other), stream))
 
 
 @implements(aten.add_.Tensor, aten.sub_.Tensor)
@@ -86,7 +110,7 @@ def _add(func: Any, target: Tensor, x: Any, *, alpha: Any = 1) -> Any:
     alpha = alpha if func is aten.add_.Tensor else -alpha
     if isinstance(target, SRTensor) and isinstance(x, Tensor) and x.is_sparse:
         return _add_sparse(target, x, alpha)
-    return _fused(Pointwise.ADD, target, [x], alpha)
+    return _fused(Pointwise.ADD, target, [x], alpha, _noise_start(aten.add_.Tensor, alpha))
 
 
 @implements(aten.mul_.Tensor, aten.mul_.Scalar)
@@ -96,7 +120,7 @@ def _scale(func: Any, target: Tensor, factor: Any) -> Any:
 
 @implements(aten.lerp_.Scalar)
 def _lerp(func: Any, target: Tensor, end: Tensor, weight: Any) -> Any:
-    return _fused(Pointwise.LERP, target, [end], weight)
+    return _fused(Pointwise.LERP, target, [end], weight, _noise_start(func))
 
 
 @implements(aten.addcmul_.default, aten.addcdiv_.default)
@@ -126,14 +150,13 @@ def _index_put(func: Any, target: Tensor, indices: list[Tensor | None], values: 
     return _write_rows(target, first, lambda rows, places: func(rows, [places, *rest], widen(values), *args))
 
 
-def _fused(op: Pointwise, target: Tensor, operands: list[Any], alpha: Any) -> Any:
+def _fused(op: Pointwise, target: Tensor, operands: list[Any], alpha: Any, start: int = 0) -> Any:
     if not (isinstance(target, SRTensor) and isinstance(alpha, Real)) or target._settings.nearest:
         return NotImplemented
     if not all(isinstance(x, Tensor) and x.is_floating_point() and _matches(target, x) for x in operands):
         return NotImplemented
-    ops.pointwise_(
-        target.stored, [storage_of(x).detach() for x in operands], op, float(alpha), target._stream, 0
-    )
+    operands = [storage_of(x).detach() for x in operands]
+    ops.pointwise_(target.stored, operands, op, float(alpha), target._stream, target._settings.origin + start)
     ops.advance_(target._stream)
     return target
 
@@ -150,9 +173,10 @@ def _add_sparse(target: SRTensor, x: Tensor, alpha: float) -> SRTensor:
         raise RuntimeError(
             f"cannot add a sparse tensor of shape {tuple(x.shape)} to one of {tuple(target.shape)}"
         )
-    if x.sparse_dim() != 1 or x.dim() != 2:
+    if x.sparse_dim() != 1 or x.dim() != 2 or target._settings.origin or not target.is_contiguous():
         x = x.coalesce()
-        return target.index_put_(tuple(x.indices()), x.values() * alpha, accumulate=True)
+        target.index_put_(tuple(x.indices()), widen(x.values()) * alpha, accumulate=True)
+        return target
     entries = (x._indices()[0], x._values(), None, None)
     step = (Rule.SGD, list(Scalars(lr=-alpha)), target._stream, target._settings.nearest)
     ops.sparse_step_(target.stored, [], *entries, *step)
@@ -173,7 +197,11 @@ def _are_rows(target: Tensor, index: Tensor) -> bool:
 
 def _write_rows(target: Any, index: Tensor, op: Callable[[Tensor, Tensor], Any]) -> SRTensor:
     """Run ``op(rows, places)`` on a wide copy of only the rows in ``index``."""
-    distinct, places = index.to(target.device).long().unique(return_inverse=True)
+    index = index.to(target.device).long()
+    if type(index) is Tensor and not index.is_meta:
+        distinct, places = index.unique(return_inverse=True)
+    else:  # only a renorm is traced this way, and for that a repeated row does no harm
+        distinct, places = index.reshape(-1), torch.arange(index.numel(), device=index.device)
     rounded = target.stored.index_select(0, distinct)
     rows = rounded.to(working_dtype(target))
     op(rows, places)
