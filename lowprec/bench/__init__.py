@@ -28,7 +28,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # The lightest module comes first, so that reading a file does not wait for torch.
+    # Modules load on demand, so that the command can check its options first.
     for module in ("settings", "data", "models", "methods", "sweep") if name in __all__ else ():
         if hasattr(loaded := importlib.import_module(f"{__name__}.{module}"), name):
             return getattr(loaded, name)

@@ -15,7 +15,7 @@ from lowprec.bench.summary import Record
 
 _RESULTS, _CSV, _REPORT, _BOARD = "results.json", "results.csv", "report.html", "tensorboard"
 _EVENT_FILES = "events.out.tfevents.*.lowprec"
-_MAY_GROW = ("methods", "precisions", "capacities", "rows", "seeds", "seed")
+_MAY_GROW = ("methods", "precisions", "capacities", "rows", "seeds")
 
 
 class Folder:
@@ -111,6 +111,10 @@ class Folder:
                     f"cannot resume: the runs in {self.path} have {name} {before.get(name)!r}, "
                     f"not {value!r}; choose another --out"
                 )
+        for name in _MAY_GROW:
+            old, new = saved["settings"][name], results["settings"][name]
+            if old > new if name == "seeds" else not set(old) <= set(new):
+                raise ValueError(f"cannot resume: {self.path} has {name} {old}; a resumed sweep may only add")
         return runs
 
     def _write(self, name: str, text: str) -> None:

@@ -1,6 +1,7 @@
 """What the testbed records of the process and the machine that it runs on."""
 
 import contextlib
+import ctypes
 import os
 import platform
 import re
@@ -19,6 +20,23 @@ def versions() -> dict[str, str]:
             found[name] = metadata.version(name)
     processor = _field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
     return {**found, "system": platform.system(), "processor": f"{processor}, {os.cpu_count()} cores"}
+
+
+def total_memory() -> int | None:
+    """Return the machine's bytes of memory, where the system tells."""
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return None
+
+
+def settled_memory() -> int | None:
+    """Hand freed memory back to the system, and return the bytes still resident. Linux only."""
+    resident = None
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError, OSError):
+            ctypes.CDLL(None).malloc_trim(0)
+        resident = _field("/proc/self/status", "VmRSS")
+    return int(resident.split()[0]) * 1024 if resident else None
 
 
 def reset_peak_memory() -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -180,11 +181,22 @@ def build(method: Method, spec: TableSpec) -> Table:
 
 def build_within(method: Method, spec: TableSpec, budget: int) -> Table:
     """Return the largest table that takes at most ``budget`` bytes when empty, or else one of one row."""
+
+    def size(rows: int) -> int:
+        return build(method, dataclasses.replace(spec, rows=rows)).nbytes
+
     low, high = 1, budget // (spec.dim * spec.dtype.itemsize) + 1  # the vectors alone rule out `high`
-    while high - low > 1:
-        middle = (low + high) // 2
-        size = build(method, dataclasses.replace(spec, rows=middle)).nbytes
-        low, high = (middle, high) if size <= budget else (low, middle)
+    least, most = size(low), size(high)
+    for attempt in itertools.count():
+        if high - low <= 1 or least > budget:
+            break
+        # Sizes are close to linear in rows, so a few guesses do; halving is for those that are not.
+        share = (budget - least) / (most - least) if attempt < 8 and most > least else 0.5
+        middle = min(max(low + int(share * (high - low)), low + 1), high - 1)
+        if (found := size(middle)) <= budget:
+            low, least = middle, found
+        else:
+            high, most = middle, found
     return build(method, dataclasses.replace(spec, rows=low))
 
 

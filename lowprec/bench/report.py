@@ -8,7 +8,7 @@ from lowprec.bench.summary import NAMING, Record
 
 _QUALITY = (*NAMING, "table bytes", "AUC", "vs first", "NE", "log loss", "MAE", "MSE")
 _LOOKUPS = (*NAMING, "rows", "hits", "inserts", "misses", "collisions", "evictions")
-_COST = (*NAMING, "examples/s", "ids/s", "table bytes", "optimizer", "peak memory")
+_COST = (*NAMING, "examples/s", "ids/s", "table bytes", "optimizer", "peak memory", "added")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; max-width: 1040px;
@@ -49,7 +49,7 @@ def render(results: Record) -> str:
         _table(summary.cells(rows, _LOOKUPS)),
         "<h2>Speed</h2>",
         "<p>Lookups, the model, the backward pass and both optimizers are timed. Peak memory is that of the "
-        "whole process, libraries and data included.</p>",
+        "whole process, libraries and data included; added is the part that came with the run.</p>",
         _plot(plots.speed(results), "Examples a second"),
         _table(summary.cells(rows, _COST)),
     ]

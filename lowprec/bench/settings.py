@@ -1,4 +1,4 @@
-"""What a comparison runs. This imports nothing heavy, so mistakes are reported at once."""
+"""What a comparison runs."""
 
 import dataclasses
 import math
@@ -74,6 +74,9 @@ class Settings:
                 if value not in known:
                     raise ValueError(f"{name} must be one of {', '.join(known)}; got {value!r}")
         self._check_numbers()
+        # Results tell a multiple from a number of rows by its type.
+        object.__setattr__(self, "capacities", tuple(map(float, self.capacities)))
+        object.__setattr__(self, "rows", tuple(map(int, self.rows)))
         if self.capacities and self.rows:
             raise ValueError("capacities and rows both give the sizes of tables; use one")
         for name, values in self.as_dict().items():
@@ -88,6 +91,7 @@ class Settings:
     def as_dict(self) -> dict[str, Any]:
         """Return the settings as plain values."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        values["capacities"] = () if self.rows else self.sizes
         return {
             name: [_plain(each) for each in value] if isinstance(value, tuple) else _plain(value)
             for name, value in values.items()

@@ -41,8 +41,16 @@ def summarise(runs: list[Record]) -> list[Record]:
         row = {key: group[0][key] for key in KEYS} | {"seeds": len(group)}
         for name, values in samples.items():
             row[name], row[f"{name}_ci95"] = interval(values) if values else (None, None)
-        rows.append(row | {"peak_memory_bytes": max(run["peak_memory_bytes"] or 0 for run in group) or None})
+        rows.append(row | largest_memory(group))
     return rows
+
+
+def largest_memory(records: list[Record]) -> Record:
+    """Return the greatest of each measure of the process's memory, or None where it is not known."""
+    return {
+        name: max((record[name] for record in records if record[name] is not None), default=None)
+        for name in ("peak_memory_bytes", "added_memory_bytes")
+    }
 
 
 def label(run: Record, with_capacity: bool) -> str:
@@ -103,6 +111,7 @@ COLUMNS: dict[str, Callable[[Record], str]] = {
     "table bytes": lambda row: size_text(row["table_bytes"]),
     "optimizer": lambda row: size_text(row["optimizer_bytes"]),
     "peak memory": lambda row: size_text(row["peak_memory_bytes"]),
+    "added": lambda row: size_text(row["added_memory_bytes"]),
     "examples/s": lambda row: f"{row['examples_per_second']:,.0f}",
     "ids/s": lambda row: f"{row['ids_per_second']:,.0f}",
 }

@@ -22,6 +22,8 @@ from lowprec.bench.training import Diverged, Job, Point, first_scored, train
 
 FORMAT_VERSION = 1
 
+_WORTH_COLLECTING = 500_000
+
 
 def compare(
     events: Events,
@@ -88,7 +90,7 @@ def _run_all(
         Job(method, precision, size, int(seed))
         for seed in range(settings.seed, settings.seed + settings.seeds)
         for method in settings.methods
-        for size in ([None] if method == "unbounded" else np.array(settings.sizes).tolist())
+        for size in ([None] if method == "unbounded" else settings.sizes)
         for precision in settings.precisions
     ]
     jobs = [job for job in jobs if not any(job.key().items() <= run.items() for run in results["runs"])]
@@ -114,7 +116,8 @@ def _run_all(
             results["summary"] = summary.summarise(results["runs"])
             if folder:
                 folder.save(results)
-            gc.collect()  # or this run's tables would count in the next one's peak
+            if results["runs"] and results["runs"][-1]["table_bytes"] > _WORTH_COLLECTING:
+                gc.collect()  # or this run's tables would count in the next one's peak
 
 
 def _blank(events: Events, settings: Settings, ranks: Ranks) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from lowprec.bench.ledger import Ledger, rates
 from lowprec.bench.models import MODELS, Batch, Shape
 from lowprec.bench.ranks import Ranks
 from lowprec.bench.settings import Part, Settings, name_of
+from lowprec.bench.summary import largest_memory, size_text
 
 _OPTIMIZERS: dict[str, Any] = {
     "rowwise-adagrad": optim.RowwiseAdagrad,
@@ -67,8 +68,10 @@ def train(
 ) -> dict[str, Any]:
     """Run a job and return its record. ``on_point`` gets each point of the curves as it is made."""
     _Learner(events, settings, job, ranks, is_warm_up=True).warm_up()
-    machine.reset_peak_memory()
+    at_rest = machine.settled_memory()
     learner = _Learner(events, settings, job, ranks)
+    machine.settled_memory()  # tables that were built only to be measured do not count
+    machine.reset_peak_memory()
     first, steps = first_scored(events), math.ceil(len(events) / settings.batch_size)
     scored = np.empty(len(events) - first, np.float32)
     ledgers = [Ledger(table) for table in learner.tables]
@@ -100,6 +103,7 @@ def train(
             window, loss = Counter(), 0.0
             table_bytes = max(table_bytes, sum(table.nbytes for table in learner.tables))
 
+    peak = machine.peak_memory()
     loads = ranks.gathered(
         {
             "rank": ranks.rank,
@@ -110,7 +114,8 @@ def train(
             **rates(_sum(totals)),
             "table_bytes": table_bytes,
             "optimizer_bytes": learner.optimizer_bytes(),
-            "peak_memory_bytes": machine.peak_memory(),
+            "peak_memory_bytes": peak,
+            "added_memory_bytes": max(peak - at_rest, 0) if peak and at_rest else None,
             "seconds": seconds,
         }
     )
@@ -128,7 +133,7 @@ def train(
         **metrics.quality(scored, events.labels[first:]),
         **rates(counts),
         **{name: sum(load[name] for load in loads) for name in ("rows", "table_bytes", "optimizer_bytes")},
-        "peak_memory_bytes": max(load["peak_memory_bytes"] or 0 for load in loads) or None,
+        **largest_memory(loads),
         "seconds": seconds,
         "examples_per_second": len(events) / seconds,
         "ids_per_second": counts["lookup"] / seconds,
@@ -207,6 +212,9 @@ class _Learner:
             return methods.build(
                 method, dataclasses.replace(spec, rows=min(spec.rows, 64), distinct_ids=64, ttl=1)
             )
+        needed = spec.rows * spec.dim * (4 if settings.equal == "bytes" else spec.dtype.itemsize)
+        if needed > (machine.total_memory() or math.inf):
+            raise methods.Unavailable(f"a table of {size_text(needed)} does not fit in this machine's memory")
         if settings.equal == "bytes" and job.capacity is not None:
             return methods.build_within(method, spec, spec.rows * spec.dim * torch.float32.itemsize)
         return methods.build(method, spec)

@@ -32,7 +32,13 @@ def feature(column: Column, order: Any, keep_ids: bool, notes: list[str]) -> Fea
         column.fail(first_row(is_rounded), "is an id that was rounded as a float; export ids as text")
     # "NA" among numbers is a missing id. Among words it may be a country.
     is_absent = matches(ABSENT)
-    is_decimal = bool((matches(r"^[+-]?\d+([.,]0+)?$") | is_absent).all())
+    is_other = ~(matches(r"^[+-]?\d+([.,]0+)?$") | is_absent)
+    is_decimal = not is_other.any()
+    if not is_decimal and is_other.mean() < 0.1 and not matches("^[0-9a-fA-F]*$").all():
+        odd = shown(column.text(first_row(is_other)))
+        notes.append(
+            f"Most ids of {shown(column.name)} are whole numbers, but not {odd}; all are read as text."
+        )
     if is_decimal:
         if (is_float := matches(r"^[+-]?\d{16,}[.,]0+$")).any():
             column.fail(
@@ -41,14 +47,17 @@ def feature(column: Column, order: Any, keep_ids: bool, notes: list[str]) -> Fea
         texts = pc.replace_substring_regex(texts, r"^\+|[.,]0+$", "")
     else:
         is_absent = matches("^$")
+        texts = pc.replace_substring(texts, "\u00a0", " ")
     merged = pc.dictionary_encode(pc.if_else(is_absent, None, texts))
     codes, texts = merged.indices.fill_null(-1).to_numpy()[codes], merged.dictionary
 
     name = shown(column.name)
     if absent := int(np.count_nonzero(codes < 0)):
         notes.append(f"{name} is empty in {absent:,} rows; they are kept, and look nothing up there.")
-    if is_decimal and len(pc.unique(pc.utf8_ltrim(texts, "0"))) < len(texts):
-        notes.append(f"Some ids of {name} differ only in leading zeros; they count as different ids.")
+    folded = pc.utf8_ltrim(texts, "0") if is_decimal else pc.utf8_lower(pc.utf8_normalize(texts, "NFKC"))
+    if len(pc.unique(folded)) < len(texts):
+        how = "leading zeros" if is_decimal else "letter case or Unicode form"
+        notes.append(f"Some ids of {name} differ only in {how}; they count as different ids.")
     kept = None
     if keep_ids:
         kept = _as_integers(texts.to_pylist(), is_decimal, name, notes)

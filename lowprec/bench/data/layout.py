@@ -16,7 +16,7 @@ _RATINGS = ["user", "item", "rating", "timestamp"]
 _CRITEO_DENSE = [f"I{number}" for number in range(1, 14)]
 _CRITEO_IDS = [f"C{number}" for number in range(1, 27)]
 _CRITEO = ["label", *_CRITEO_DENSE, *_CRITEO_IDS]
-_NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?")
+_VALUE = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?|true|false", re.IGNORECASE)
 _HOW = "name them with --ids and --label, and --time if there is one"
 
 
@@ -71,18 +71,24 @@ def find_start(head: list[Row], wanted: Wanted) -> Start:
     filled = max(len(trimmed(row.fields)) for row in head if len(row.fields) == width)
     known = {*_USERS, *_ITEMS, *_LABELS, *(_key(name) for name in wanted.named if not name.isdecimal())}
     for place, row in enumerate(head):
-        if len(known.intersection(map(_key, row.fields))) >= 2:
+        unknown = [field for field in row.fields if _key(field) not in known]
+        if len(row.fields) - len(unknown) >= 2 and (place == 0 or not any(map(_VALUE.fullmatch, unknown))):
+            for title in head[:place]:
+                if len(trimmed(title.fields)) >= filled and any(map(_VALUE.fullmatch, title.fields)):
+                    raise DataError(
+                        f"line {title.line} looks like a row, but the header is on line {row.line}"
+                    )
             return Start(trimmed(row.fields), True, row.last_line, head[:place])
 
     # A title has few fields and no numbers. Any other line is the header or a row, and is never skipped.
     titles = 0
     while titles < len(head) - 1 and len(trimmed(head[titles].fields)) <= filled // 2:
-        if _NUMBER.fullmatch(head[titles].fields[0]):
+        if _VALUE.fullmatch(head[titles].fields[0]):
             break
         titles += 1
     first, rows = head[titles], head[titles:]
     names_a_column = known.intersection(map(_key, first.fields))
-    if names_a_column or not any(_NUMBER.fullmatch(field) for field in first.fields):
+    if names_a_column or not any(_VALUE.fullmatch(field) for field in first.fields):
         return Start(trimmed(first.fields), True, first.last_line, head[:titles])
     widest = max(len(row.fields) for row in rows)
     is_hex = all(re.fullmatch("([0-9a-fA-F]{8})?", field) for field in first.fields[14:])
@@ -91,7 +97,7 @@ def find_start(head: list[Row], wanted: Wanted) -> Start:
             bool(re.search("[a-f]", "".join(row.fields[13:14]))) for row in rows
         ):
             raise DataError("this looks like Criteo's test.txt, which has no labels; use train.txt")
-        if widest <= len(_CRITEO):
+        if max(len(trimmed(row.fields)) for row in rows) <= len(_CRITEO):
             return Start(_CRITEO, False, first.line - 1, head[:titles], may_be_short=True)
     if width == len(_CRITEO) and is_hex:
         return Start(_CRITEO, False, first.line - 1, head[:titles], may_be_short=True)

@@ -21,6 +21,8 @@ def numbers(column: Column, decimal: str | None, words: bool = False) -> NDArray
     """Read a column of numbers, with NaN where a field is empty. With ``words``, "true" is 1."""
     values = np.empty(column.size)
     is_plain = decimal != "," and column.find(PLAIN, matching=False) is None
+    if is_plain and decimal is None:
+        _check_points(column)
     mark = "." if is_plain else decimal or _decimal_mark(column)
     for start, texts in column:
         is_absent = pc.equal(texts, "") if is_plain else pc.match_substring_regex(texts, ABSENT)
@@ -65,6 +67,17 @@ def labels(
     return (values >= positive).astype(np.uint8)
 
 
+def _check_points(column: Column) -> None:
+    """Raise if a column such as 87, 1.204, 950 may hold whole numbers with thousands points."""
+    small, grouped = r"^[+-]?\d{1,3}$", r"^[+-]?[1-9]\d{0,2}\.\d{3}$"
+    if column.find(f"{small}|{grouped}", matching=False) is None:
+        row = column.find(grouped)
+        if row is not None and column.find(small) is not None:
+            column.fail(
+                row, "may have a decimal point or a thousands point; give the decimal mark with --decimal"
+            )
+
+
 def _decimal_mark(column: Column) -> str:
     """Let the column's own values settle whether 1,234 is about one or about a thousand."""
     grouped = r"^[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$"
@@ -79,7 +92,7 @@ def _decimal_mark(column: Column) -> str:
     has_point = column.find(r",\d{3}[,.]|\.(\d{1,2}|\d{4,})$|^[+-]?0?\.\d") is not None
     if not has_point and (row := column.find(grouped)) is not None:
         column.fail(
-            row, "may have a decimal comma or a thousands comma; say which mark is decimal with --decimal"
+            row, "may have a decimal comma or a thousands comma; give the decimal mark with --decimal"
         )
     return "."
 

@@ -83,6 +83,8 @@ def read(
                 columns[at].name: spilled(numbers(columns[at], decimal).astype(np.float32)[order])
                 for at in layout.dense
             }
+            if empty := sum(int(np.isnan(column).sum()) for column in values.values()):
+                notes.append(f"Empty fields in number columns, which count as 0: {empty:,}.")
     except (DataError, OSError, EOFError, zlib.error, pa.ArrowException) as error:
         problem = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
         raise DataError(f"{source}: {problem}") from None
@@ -113,7 +115,8 @@ def _columns(
                 Block([block.columns[place] for place in layout.used], block.lines)
                 for block in text.blocks(start.skipped_lines, len(start.names), header, start.may_be_short)
             )
-            form = f"{text.encoding} text split at {text.separator!r}, {'with a' if header else 'no'} header"
+            form = f"{text.encoding} text split at {text.separator!r}, "
+            form += f"header on line {start.skipped_lines}" if header else "no header"
             titles, tally = start.titles, text.tally
 
         names = [layout.names[place] for place in layout.used]

@@ -14,7 +14,7 @@ _RANK = 4
 
 
 def synthetic(
-    events: int = 200_000, *, users: int = 20_000, items: int = 10_000, churn: float = 1.0, seed: int = 0
+    events: int = 100_000, *, users: int = 20_000, items: int = 10_000, churn: float = 1.0, seed: int = 0
 ) -> Events:
     """Return clicks of users on items, with Zipf ids over 2**50 and a planted signal.
 

@@ -1,0 +1,299 @@
+import gzip
+import random
+from datetime import UTC, datetime, timedelta, timezone
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from lowprec.bench import DataError, read
+from lowprec.bench.data import ids as id_reading
+from lowprec.bench.data import text as text_reading
+
+HEADER = ["userId", "movieId", "rating", "timestamp"]
+_random = random.Random(0)
+ROWS = [
+    (
+        _random.randrange(1, 15),
+        _random.randrange(1, 900),
+        _random.randrange(1, 11) / 2,
+        1_600_000_000 + 86_400 * _random.randrange(300) + 60 * _random.randrange(3),
+    )
+    for _ in range(50)
+]
+ORDERED = sorted(ROWS, key=lambda row: row[3])
+
+
+def lines(separator=",", header=HEADER, spell=lambda *row: row):
+    rows = [spell(*row) for row in ROWS]
+    return "".join(separator.join(map(str, row)) + "\n" for row in ([header] if header else []) + rows)
+
+
+def dated(form, zone=UTC, separator=","):
+    return lines(
+        separator, spell=lambda u, i, r, t: (u, i, r, datetime.fromtimestamp(t, zone).strftime(form))
+    )
+
+
+def with_ids(form):
+    return lines(spell=lambda u, i, r, t: (form(u), form(i), r, t))
+
+
+def with_line(number, line):
+    own = lines().splitlines()
+    own[number - 1] = line
+    return "\n".join(own)
+
+
+def by_first_appearance(values):
+    numbers = {}
+    return [numbers.setdefault(value, len(numbers)) for value in values]
+
+
+def assert_is_the_clean_data(events):
+    assert events.labels.tolist() == [int(row[2] >= 4) for row in ORDERED]
+    assert [feature.codes.tolist() for feature in events.features.values()] == [
+        by_first_appearance(row[column] for row in ORDERED) for column in (0, 1)
+    ]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, **options):
+        path = tmp_path / "data"
+        if isinstance(content, dict):
+            pq.write_table(pa.table(content), path)
+        else:
+            path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read(path, **options)
+
+    return load
+
+
+@pytest.fixture(params=[False, True], ids=["one block", "many blocks"])
+def _any_block_size(request, monkeypatch):
+    if request.param:
+        monkeypatch.setattr(text_reading, "_BLOCK_CHARACTERS", 200)
+        monkeypatch.setattr(id_reading, "_LEAST_ROWS", 4)
+
+
+SAVED = {
+    "MovieLens latest": lines(),
+    "MovieLens 1M": lines("::", None),
+    "MovieLens 100K": lines("\t", None),
+    "MovieTweetings": lines("::", None, lambda u, i, r, t: (u, f"{i:07}", int(2 * r), t)),
+    "gzip": gzip.compress(lines().encode()),
+    "pipes": lines("|"),
+    "spaces": lines("  "),
+    "decimal commas": lines(";").replace(".", ","),
+    "decimal commas, no header": lines(";", None).replace(".", ","),
+    "Excel's separator line": "sep=;\n" + lines(";"),
+    "BOM and CRLF": "\ufeff" + lines().replace("\n", "\r\n"),
+    "CR": lines().replace("\n", "\r"),
+    "UTF-16": lines("\t").encode("utf-16"),
+    "Windows-1252": with_ids(lambda n: f"café{n}").encode("cp1252"),
+    "loose header": lines(", ", [" USER ID", "Movie_Id ", "Rating", "TimeStamp"]),
+    "blank rows": "\n" + lines().replace("0\n", "0\n\n,,,\n  \n"),
+    "title": "Ratings, as exported, in full\n\n" + lines(";"),
+    "title, no header": "Ratings\n" + lines("\t", None),
+    "trailing separators": lines().replace("\n", ",\n"),
+    "header twice": lines() + ",".join(HEADER),
+    "quotes": lines(spell=lambda *row: [f'"{value}"'.replace(".", ",") for value in row]),
+    "line breaks in quotes": lines(",", [*HEADER, "review"], lambda *row: (*row, '"so, ""good""\n\nreally"')),
+    "ISO dates": dated("%Y-%m-%d %H:%M:%S"),
+    "zones": lines(
+        spell=lambda u, i, r, t: (
+            u,
+            i,
+            r,
+            datetime.fromtimestamp(t, timezone(timedelta(hours=u - 7))).isoformat(),
+        )
+    ),
+    "day first": dated("%d.%m.%Y %H:%M"),
+    "month first": dated("%m/%d/%y %I:%M %p"),
+    "month names": dated("%b %d, %Y %H:%M:%S UTC", separator=";"),
+    "nanoseconds": lines(spell=lambda u, i, r, t: (u, i, r, 2**62 + t // 60)),
+    "text ids": with_ids(lambda n: f"user {n}"),
+    "hexadecimal ids": with_ids(lambda n: f"{n * 0x1E1:08x}"),
+    "ids above 2^53": with_ids(lambda n: 2**60 + n),
+    "ids above 2^64": with_ids(lambda n: 2**70 + n),
+    "ids from a float column": with_ids(lambda n: _random.choice([n, float(n)])),
+    "Parquet": dict(zip(HEADER, zip(*ROWS, strict=True), strict=True)),
+    "typed Parquet": {
+        "user": pa.array([2**63 + row[0] for row in ROWS], pa.uint64()),
+        "item": pa.array([row[1].to_bytes(2) for row in ROWS]).dictionary_encode(),
+        "rating": pa.array([row[2] for row in ROWS], pa.float32()),
+        "time": pa.array([row[3] for row in ROWS], pa.timestamp("s", "UTC")),
+    },
+}
+
+
+@pytest.mark.usefixtures("_any_block_size")
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_people_save_it_gives_the_clean_data(load, name):
+    assert_is_the_clean_data(load(SAVED[name]))
+
+
+def test_gzipped_parquet_gives_the_clean_data(load, tmp_path):
+    load(SAVED["Parquet"])
+    assert_is_the_clean_data(load(gzip.compress((tmp_path / "data").read_bytes())))
+
+
+BROKEN = {
+    "line 40 has 3 fields": with_line(40, "1,2,3"),
+    "line 40 has 5 fields": with_line(40, "1,2,3,5,1600000000"),
+    "line 40: a quoted field is not closed": with_line(40, '1,"2,3,4'),
+    "line 42, column 'rating': 'good' is not a number": with_line(40, "\n\n1,2,good,4"),
+    "line 41, column 'rating': an empty field": with_line(39, '1,"a\nb",3,4\n1,2,,4'),
+    "line 40, column 'rating': '45' is not on a": with_line(40, "1,2,45,4"),
+    "line 40, column 'timestamp': an empty field": with_line(40, "1,2,3,"),
+    "line 40, column 'timestamp': 'soon'": with_line(40, "1,2,3,soon"),
+    "line 40, column 'userId': '1.15292E.18' is an id that was rounded": with_line(40, "1.15292E+18,2,3,4"),
+    "line 152, column 'rating': '7' is above 5": lines() + 2 * lines(header=None) + "1,2,7,4",
+    "line 52, column 'timestamp': '31/02/2021' is not a date": dated("%d/%m/%Y") + "1,2,3,31/02/2021",
+    "line 2, .* day or the month first": "user,item,label,date\n1,2,0,01/02/2024\n1,2,1,02/01/2024",
+    "line 3, .* thousands comma": "user;item;rating\n1;2;4\n1;2;4,125",
+    "line 3, .* thousands point": "user;item;rating\n1;2;4\n1;2;4.125",
+    "line 3, column 'click': '2' is not 0 or 1": "user,item,click\n1,2,0\n1,2,2",
+    "line 1 looks like a row": "1,2,3,4\n" + lines(),
+    "line 1 starts 3 columns with no header": "1,2,3\n4,5,1\n",
+    "columns 3 .* and 4 .* choose with --label": "user,item,rating,click\n1,2,3,1",
+    "cannot tell the label column among 'a', 'b'": lines(header=list("abcd")),
+    "is empty": "\n\n",
+    "no rows": ",".join(HEADER),
+    "not text": b"PK\x03\x04\0\0\0\x08",
+    "ended before": gzip.compress(lines().encode())[:-20],
+    "Parquet magic bytes": b"PAR1 and nothing more",
+    "row 2, column 'user': the id .* is a float": {"user": [1.0, 2.0**60], "item": [1, 2], "label": [0, 1]},
+    "column 'item' holds list": {"user": [1], "item": [[1, 2]], "label": [0]},
+}
+
+
+@pytest.mark.usefixtures("_any_block_size")
+@pytest.mark.parametrize("message", BROKEN)
+def test_a_broken_or_ambiguous_file_gets_one_line_that_names_the_place(load, message):
+    with pytest.raises(DataError, match=message) as caught:
+        load(BROKEN[message])
+    assert "\n" not in str(caught.value)
+
+
+def test_a_missing_file_and_a_folder_are_named(tmp_path):
+    with pytest.raises(DataError, match="nothing: No such file"):
+        read(tmp_path / "nothing")
+    with pytest.raises(DataError, match="is a folder"):
+        read(tmp_path)
+
+
+def test_options_settle_what_is_ambiguous(load):
+    dates = "user,item,label,date\n1,2,0,01/02/2024\n1,2,1,02/01/2024"
+    assert load(dates, date_format="%m/%d/%Y").labels.tolist() == [0, 1]
+    assert load(dates, date_format="%d/%m/%Y").labels.tolist() == [1, 0]
+    prices = "user;item;label;price\n1;2;0;1,250\n1;2;1;"
+    assert load(prices, dense=["price"], decimal=",").dense["price"][0] == 1.25
+    assert load(prices, dense=["price"], decimal=".").dense["price"][0] == 1250
+
+
+def test_columns_can_be_named_or_numbered(load):
+    shuffled = {"spell": lambda u, i, r, t: (t, "x", r * 20, i, u)}
+    named = lines(header=["At", "-", "Score", "Product name", "Who"], **shuffled)
+    assert_is_the_clean_data(load(named, ids=["who", "product_name"], label="score", time="at", positive=80))
+    assert_is_the_clean_data(
+        load(lines(header=None, **shuffled), ids=["5", "4"], label="3", time="1", positive=80)
+    )
+    with pytest.raises(DataError, match="no column 'whom'; the columns are 'At'"):
+        load(named, ids=["whom"], label="score")
+    with pytest.raises(DataError, match="'Score' is given two parts"):
+        load(named, ids=["who"], label="score", dense=["score"])
+
+
+def test_every_row_that_is_left_out_is_mentioned(load):
+    events = load("My ratings\n" + lines() + "\n,,,\n" + lines(), limit=60, file_order=True)
+    assert events.labels.tolist() == [int(row[2] >= 4) for row in (ROWS + ROWS)[:60]]
+    said = "\n".join(events.describe())
+    for words in (
+        "title: 'My ratings'",
+        "Blank rows skipped: 2",
+        "header skipped: 1",
+        "first 60",
+        "4 or more",
+    ):
+        assert words in said
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [
+        (["-1", "0", str(2**53 + 1), str(2**63 - 1)], [-1, 0, 2**53 + 1, 2**63 - 1]),
+        ([str(2**63), str(2**64 - 2)], [-(2**63), -2]),
+        (["0xFF", "12e45678", "10"], [255, 0x12E45678, 16]),
+    ],
+)
+def test_kept_ids_keep_every_bit(load, texts, expected):
+    events = load("user,item,label\n" + "".join(f"{text},1,1\n" for text in texts), keep_ids=True)
+    assert events.ids("user").tolist() == expected
+
+
+def test_kept_ids_are_never_merged(load):
+    assert len(set(load(SAVED["text ids"], keep_ids=True).ids("userId"))) == len({row[0] for row in ROWS})
+    with pytest.raises(DataError, match=r"line 3.*same 64-bit integer"):
+        load(f"user,item,label\n-1,1,1\n{2**64 - 1},1,0", keep_ids=True)
+
+
+def test_a_row_with_an_empty_id_is_kept_and_mentioned(load):
+    events = load("user,item,label\n5,NA,yes\n,US,no\nNULL,,yes\n5,NA,no")
+    assert events.features["user"].codes.tolist() == [0, -1, -1, 0]
+    assert events.features["item"].codes.tolist() == [0, 1, -1, 0]
+    assert events.labels.tolist() == [1, 0, 1, 0]
+    assert any("'user' is empty in 2 rows" in note for note in events.notes)
+
+
+def criteo_rows():
+    generator = random.Random(1)
+    return [
+        [str(row % 2)]
+        + [generator.choice(["", str(generator.randrange(-1, 5000))]) for _ in range(13)]
+        + [generator.choice(["", "", f"{generator.getrandbits(32):08x}"]) for _ in range(26)]
+        for row in range(30)
+    ]
+
+
+@pytest.mark.parametrize("end", [lambda line: line, str.rstrip, lambda line: line + "\t"])
+def test_criteo_is_read_with_or_without_its_trailing_tabs(load, end):
+    rows = criteo_rows()
+    events = load("\n".join(end("\t".join(row)) for row in rows), keep_ids=True)
+    assert events.labels.tolist() == [int(row[0]) for row in rows]
+    for column in range(1, 14):
+        np.testing.assert_array_equal(
+            events.dense[f"I{column}"], [float(row[column] or "nan") for row in rows]
+        )
+    for column in range(1, 27):
+        assert events.ids(f"C{column}").tolist() == [int(row[13 + column] or "-1", 16) for row in rows]
+
+
+def test_criteos_unlabelled_file_is_refused(load):
+    with pytest.raises(DataError, match="no labels"):
+        load("\n".join("\t".join(row[1:]) for row in criteo_rows()))
+
+
+def test_kuairand_is_sorted_by_its_finest_time_and_hides_other_feedback(load):
+    header = ["user_id", "video_id", "date", "time_ms", "is_click", "is_like", "play_time_ms"]
+    events = load(lines(",", header, lambda u, i, r, t: (u, i, 20220408, t * 1000, int(r >= 4), 0, 9)))
+    assert_is_the_clean_data(events)
+    assert "KuaiRand" in events.notes[0]
+    assert not events.dense
+
+
+def test_the_real_files_are_read_as_their_publishers_describe(real_data):
+    for name, size, distinct in [
+        ("movietweetings/ratings.dat", 100_000, [16_554, 10_506]),
+        ("ml-latest-small/ratings.csv", 100_836, [610, 9_724]),
+    ]:
+        events = read(real_data / name)
+        assert (len(events), [len(feature.counts) for feature in events.features.values()]) == (
+            size,
+            distinct,
+        )
+    assert list(read(real_data / "kuairand/kuairand_joined_sample.csv").features) == ["user_id", "video_id"]
+    with pytest.raises(DataError, match="no rows"):
+        read(real_data / "kuairand/log_header_only.csv")
