@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lowprec import init, optim, zch
 from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
 from lowprec.rounding import stochastic_round, stochastic_round_integer
-from lowprec.tensor import SRTensor, get_rng_state, set_rng_state
+from lowprec.tensor import SRTensor, dequantize_, get_rng_state, set_rng_state
 
 if TYPE_CHECKING:
     from lowprec.quantize import StochasticRoundingConfig, is_embedding, stochastic_rounding_config
@@ -18,6 +18,7 @@ __all__ = [
     "StochasticRoundingConfig",
     "ZCHEmbedding",
     "ZCHEmbeddingBag",
+    "dequantize_",
     "get_rng_state",
     "init",
     "is_embedding",
