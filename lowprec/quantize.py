@@ -1,7 +1,9 @@
 """The torchao plugin: ``quantize_(model, stochastic_rounding_config())``."""
 
 import functools
+import importlib
 import inspect
+import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -103,6 +105,9 @@ def _convert(
     model: nn.Module, selected: dict[str, nn.Module], attribute: str, config: StochasticRoundingConfig
 ) -> int:
     """Convert ``attribute`` in the selected modules of ``model``, and return how many were new."""
+    if sys.modules.get("torchrec") is not None:
+        # Its stock sharder would drop the rounding without a word; this import makes it refuse.
+        importlib.import_module("lowprec.torchrec")
     fresh: dict[Tensor, str] = {}
     shared = []
     for name, module in selected.items():

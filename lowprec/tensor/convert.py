@@ -61,12 +61,12 @@ def dequantize_(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     if dtype is not None and dtype not in REPORTED_DTYPES:
         raise ValueError(f"dtype must be a floating-point dtype of 16 bits or more, got {dtype!r}")
     weights: list[SRTensor] = []
-    for name, weight in model.named_parameters():
-        if isinstance(weight, SRTensor):
-            check_replaceable(name, weight)
-            check_range(name, weight.stored, dtype or weight.dtype)
-            weights.append(weight)
-        elif isinstance(local_of(weight), SRTensor):
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, SRTensor):
+            check_replaceable(name, parameter)
+            check_range(name, parameter.stored, dtype or parameter.dtype)
+            weights.append(parameter)
+        elif isinstance(local_of(parameter), SRTensor):
             raise TypeError(f"{name} is sharded; load the model's state_dict into an unconverted one instead")
     for weight in weights:
         grad = weight.grad

@@ -29,7 +29,7 @@ def run_wide(
         for key, source in sources.items():
             if key not in outputs and source.dim():
                 # A chunk must not read what an earlier chunk wrote.
-                overlaps = any(torch._C._is_alias_of(source, sources[output]) for output in outputs)
+                overlaps = any(shares_memory(source, sources[output]) for output in outputs)
                 sources[key] = (source.clone() if overlaps else source).expand(shape)
         plan: Any = chunks(shape, start)
     else:
@@ -51,6 +51,11 @@ def run_wide(
         if isinstance(output, SRTensor):
             ops.advance_(output._stream)
     return _substitute(result, {id(wide[key]): output for key, output in outputs.items()})
+
+
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    """Return whether two plain tensors have one storage."""
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def widen(value: Any, dtype: torch.dtype | None = None) -> Any:

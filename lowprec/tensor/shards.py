@@ -22,10 +22,12 @@ def local_of(value: Any) -> Any:
 
 
 def with_local(like: Any, local: Tensor) -> Tensor:
-    """Return ``local``, distributed as ``like`` is."""
+    """Return ``local``, distributed as ``like`` is. It has an entry for each element, or for each row."""
     if local_of(like) is like:
         return local
     meta = like._spec.tensor_meta._replace(dtype=local.dtype)
+    if local.dim() < like.dim():
+        meta = meta._replace(shape=like.shape[:1], stride=(1,))
     return type(like)(local, like._spec.shallow_copy_with_tensor_meta(meta), requires_grad=False)
 
 
@@ -51,12 +53,12 @@ def _watch(dtensor: Any) -> None:
         initialise(self, *args, **kwargs)
         local = self._local_tensor
         if isinstance(local, SRTensor) and type(local.stored) is Tensor:  # a traced one is placed already
-            local._settings = local._settings._replace(origin=_origin(self))
+            local._settings = local._settings._replace(origin=origin_of(self))
 
     dtensor.__init__ = place
 
 
-def _origin(dtensor: Any) -> int:
+def origin_of(dtensor: Any) -> int:
     """Count the elements of all the shards that come before this rank's, in row-major order."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 

@@ -91,7 +91,7 @@ class SRTensor(Tensor):
             return func(*args, **kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with torch._C.DisableTorchFunctionSubclass():
             result = _handler(func)(func, *args, **kwargs or {})
             if result is NotImplemented:
@@ -105,7 +105,7 @@ class SRTensor(Tensor):
     def __tensor_unflatten__(inner: dict[str, Tensor], settings: Settings, *_: Any) -> "SRTensor":
         return wrap(inner["stored"], inner["_stream"], settings)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         notes = ", rounding='nearest'" * self._settings.nearest + ", requires_grad=True" * self.requires_grad
         return f"SRTensor({self.stored!r}, dtype={self.dtype}{notes})"
 
@@ -124,7 +124,7 @@ class SRTensor(Tensor):
         rebuild, parts = self.__reduce_ex__(None)
         return rebuild(*copy.deepcopy(parts, memo))
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         """An alias that autograd does not see. Assigning to it keeps the storage at 16 bits."""
         return wrap(self.stored, self._stream, self._settings)

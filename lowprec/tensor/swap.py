@@ -32,7 +32,7 @@ def restore_hooks(parameter: Tensor) -> None:
         parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
 
 
-def check_replaceable(name: str, parameter: Tensor) -> None:
+def check_replaceable(name: str, parameter: Any) -> None:
     """Raise if ``replace_`` would fail. A graph whose backward pass is over is no obstacle."""
     allowed, accumulator = 1, None
     if parameter._use_count() > 1 and parameter.requires_grad:

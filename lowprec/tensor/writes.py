@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lowprec.kernels import ops
 from lowprec.kernels.rules import Pointwise, Rule, Scalars, working_dtype
 from lowprec.kernels.streams import STEP
-from lowprec.tensor.fallback import run_wide, widen, written_tensors
+from lowprec.tensor.fallback import run_wide, shares_memory, widen, written_tensors
 from lowprec.tensor.gradient import RowGradient
 from lowprec.tensor.reads import values_of
 from lowprec.tensor.subclass import SRTensor, implements, storage_of, store_
@@ -165,7 +165,7 @@ def _matches(target: SRTensor, x: Tensor) -> bool:
     """Return whether a kernel can read ``x`` alongside ``target``, element for element."""
     x = storage_of(x)
     is_alike = x.shape == target.shape and x.device == target.device and x.layout == torch.strided
-    return is_alike and not torch._C._is_alias_of(x, target.stored) and not isinstance(x, RowGradient)
+    return is_alike and not shares_memory(x, target.stored) and not isinstance(x, RowGradient)
 
 
 def _add_sparse(target: SRTensor, x: Tensor, alpha: float) -> SRTensor:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import lowprec
-from lowprec.tensor import dequantize_
+from lowprec import dequantize_
 from tests.tensor.drift import STORAGES, assert_stored, assert_trains, converted, same_bits, table, ulp
 from tests.tensor.test_reads import Widest
 

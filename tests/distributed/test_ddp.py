@@ -1,0 +1,145 @@
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import lowprec
+from tests.distributed.ranks import WORLD, from_all, on_every_rank
+from tests.tensor.drift import (
+    START,
+    STORAGES,
+    assert_follows,
+    assert_stored,
+    constant,
+    converted,
+    same_bits,
+    table,
+    ulp,
+)
+
+BF16 = torch.bfloat16
+
+
+def assert_replicated(weight):
+    first, *others = from_all(weight.stored)
+    assert all(same_bits(first, other) for other in others)
+
+
+def train(ddp, optimizer, rank, steps=12, rows=256):
+    """Each rank reads its own rows, and the averaged gradient is 1 everywhere."""
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (ddp(torch.arange(rank, rows, WORLD)).sum() * WORLD).backward()
+        optimizer.step()
+
+
+@on_every_rank
+def test_replicas_stay_identical_though_ranks_seed_torch_differently(rank, _):
+    torch.manual_seed(rank)
+    for storage, state_dtype, kind, sparse in [
+        (BF16, torch.float32, torch.optim.SGD, False),
+        (BF16, torch.float32, torch.optim.SGD, True),
+        (torch.float16, BF16, torch.optim.Adam, False),
+        (BF16, BF16, lowprec.optim.Adam, False),
+    ]:
+        module = table(sparse=sparse) if rank == 0 else nn.Embedding(256, 32, sparse=sparse)
+        ddp = DDP(converted(module, storage, state_dtype=state_dtype), gradient_as_bucket_view=not sparse)
+        if rank == 0:  # what one rank does alone must not set it apart
+            ddp.to("cpu").state_dict()
+            torch.zeros_like(module.weight.clone().add_(1)), torch.zeros_like(module.weight)
+        train(ddp, kind(ddp.parameters(), lr=ulp(storage) / 5), rank)
+        assert_stored(module.weight, storage)
+        assert_replicated(module.weight)
+        assert_follows(module.weight, START - 12 * ulp(storage) / 5, storage, 12)
+
+
+@on_every_rank
+def test_replicas_take_the_first_rank_s_weights_and_noise(rank, _):
+    torch.manual_seed(rank)
+    model = nn.Sequential(nn.Embedding(256, 32), nn.Linear(32, 256))
+    model[1].weight = model[0].weight
+    first = from_all(converted(model, seed=rank)[0].weight.stored)[0]
+    ddp = DDP(model)
+    assert same_bits(model[0].weight, first)
+    train(ddp, torch.optim.Adagrad(ddp.parameters(), lr=1e-3), rank, 3)
+    assert not same_bits(model[0].weight, first)
+    assert_replicated(model[0].weight)
+
+
+@on_every_rank
+def test_zero_redundancy_optimizer_broadcasts_rounded_weights(rank, _):
+    ddp = DDP(converted(table()))
+    train(ddp, ZeroRedundancyOptimizer(ddp.parameters(), torch.optim.SGD, lr=ulp(BF16) / 5), rank)
+    assert_replicated(ddp.module.weight)
+    assert_follows(ddp.module.weight, START - 12 * ulp(BF16) / 5, BF16, 12)
+
+
+@on_every_rank
+def test_sparse_step_keeps_a_sparse_table_lazy(rank, _):
+    ddp = DDP(converted(table(300, sparse=True)))
+    lr = ulp(BF16) / 5
+    optimizer = lowprec.optim.SGD(ddp.parameters(), lr=lr, weight_decay=1 / START, sparse_step=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*sparse_step")
+        train(ddp, optimizer, rank)
+    weight = ddp.module.weight
+    assert_replicated(weight)
+    assert (weight.stored[256:] == START).all()  # a dense step would have decayed these
+    assert_follows(weight[:256], 2 * START * (1 - lr / START) ** 12 - START, BF16, 12)
+
+
+@on_every_rank
+def test_sparse_step_on_a_dense_table_warns_and_steps_densely(rank, _):
+    ddp = DDP(converted(table(512)))
+    lr = ulp(BF16) / 5
+    optimizer = lowprec.optim.SGD(ddp.parameters(), lr=lr, weight_decay=1 / START, sparse_step=True)
+    with pytest.warns(UserWarning, match="takes dense steps"):
+        train(ddp, optimizer, rank)
+    weight = ddp.module.weight
+    assert_replicated(weight)
+    assert_follows(weight[256:], START * (1 - lr / START) ** 12, BF16, 12)
+    assert_follows(weight[:256], 2 * START * (1 - lr / START) ** 12 - START, BF16, 12)
+
+
+@on_every_rank
+def test_zch_table_refuses_to_train_and_points_to_sharding(rank, _):
+    for kind in (lowprec.ZCHEmbedding, lowprec.ZCHEmbeddingBag):
+        ddp = DDP(nn.Sequential(kind(64, 8), nn.Linear(8, 1)))
+        with pytest.raises(RuntimeError, match=r"Shard it with lowprec\.torchrec\.shard"):
+            ddp(torch.tensor([[rank]]))
+        assert ddp.module[0].num_ids == 0
+
+
+@on_every_rank
+def test_zch_table_with_fixed_ids_trains_identically_on_every_rank(rank, _):
+    torch.manual_seed(rank)
+    module = lowprec.ZCHEmbedding(256, 32)
+    module.import_rows(torch.arange(256), torch.full((256, 32), START))
+    ddp = DDP(module.eval())
+    train(ddp, torch.optim.SGD(ddp.parameters(), lr=ulp(BF16) / 5), rank)
+    assert_replicated(module.weight)
+    assert_follows(module.weight, START - 12 * ulp(BF16) / 5, BF16, 12)
+
+
+@on_every_rank
+def test_collectives_write_through_to_the_storage(rank, _):
+    for storage in STORAGES:
+        weight = constant(64, 64, storage=storage).add_(ulp(storage) * 9 * (rank == 1))
+        dist.all_reduce(weight, dist.ReduceOp.SUM, async_op=True).wait()
+        assert_replicated(weight)
+        assert_follows(weight / WORLD, START + ulp(storage) * 9 / WORLD, storage, 1)
+
+    # The other ranks need not know that this one stores 16 bits.
+    for holder in (0, 1):
+        tensor = (constant(4) if rank == holder else torch.empty(4)).fill_(rank + 1)
+        dist.broadcast(tensor, 0)
+        assert tensor.tolist() == [1] * 4
+    parts = constant(WORLD, 2)
+    dist.all_gather(list(parts), constant(2).fill_(rank))
+    assert parts.stored[:, 0].tolist() == list(range(WORLD))
+    with pytest.raises(NotImplementedError, match="use a plain tensor, then copy_ it"):
+        dist.irecv(parts, (rank + 1) % WORLD)
