@@ -301,3 +301,12 @@ def test_a_table_in_shared_memory_serves_but_refuses_to_train():
     with pytest.raises(RuntimeError, match="shared memory"):
         table(ints(2))
     assert torch.equal(table.eval()(ints(1)), expected)
+
+
+def test_an_average_that_copied_the_weight_but_not_the_ids_says_so():
+    table = ZCHEmbedding(4, WIDTH)
+    average = torch.optim.swa_utils.AveragedModel(table)
+    table(ints(1))
+    average.update_parameters(table)
+    with pytest.warns(UserWarning, match="holds no ids"):
+        average.eval()(ints(1))

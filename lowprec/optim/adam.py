@@ -97,3 +97,8 @@ class AdamW(Adam):
             state_dtype=state_dtype,
             sparse_step=sparse_step,
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:  # the state dict of an Adam must not change the kind of decay
+            group["decoupled_weight_decay"] = True

@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lowprec.tensor.entries import Entries, joined
 from lowprec.tensor.fallback import written_tensors
@@ -51,6 +51,21 @@ class RowGradient(Tensor):
     def of(cls, like: Any, *parts: Entries) -> "RowGradient":
         """Return the sum of ``parts``, with the shape, dtype and device of ``like``."""
         return cls(like, _Contents(list(parts)))
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        """An alias. Assigning to it replaces the gradient."""
+        return RowGradient(self, self._contents)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if (value.shape, value.dtype) != (self.shape, self.dtype):
+            raise ValueError(f"a gradient's data must stay {self.dtype} of shape {tuple(self.shape)}")
+        if _is_unbuilt(value):
+            self._contents = value._contents
+        else:
+            _warn_of_dense_step("assigning to .data")
+            self._contents = _Contents([], value.to_dense())
 
     @property
     def is_built(self) -> bool:
@@ -107,7 +122,9 @@ class RowGradient(Tensor):
             return result
         if func._can_decompose():
             return func.decompose(*args, **kwargs)
-        for tensor in args[:1] if func.is_view else written_tensors(func, args, kwargs):
+        # A view may be written through, and the schemas of collectives do not say what they write.
+        may_write_any = func.is_view or "c10d" in func.namespace
+        for tensor in tree_leaves(args) if may_write_any else written_tensors(func, args, kwargs):
             if _is_unbuilt(tensor):
                 _build(tensor, func)
         plain_args, plain_kwargs = tree_map_only(RowGradient, RowGradient.to_dense, (args, kwargs))
@@ -119,12 +136,16 @@ def _is_unbuilt(value: Any) -> TypeGuard[RowGradient]:
     return isinstance(value, RowGradient) and not value.is_built
 
 
-def _build(gradient: RowGradient, func: Any) -> None:
+def _warn_of_dense_step(cause: object) -> None:
     warnings.warn(
-        f"{func} needs the whole of a gradient that sparse_step=True keeps as rows, so it is built and "
+        f"{cause} needs the whole of a gradient that sparse_step=True keeps as rows, so it is built and "
         "this step is dense. To read it without that, use grad.to_sparse() or grad.to_dense().",
         stacklevel=3,
     )
+
+
+def _build(gradient: RowGradient, func: Any) -> None:
+    _warn_of_dense_step(func)
     gradient._contents.dense, gradient._contents.parts = gradient.to_dense(), []
 
 

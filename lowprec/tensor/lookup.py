@@ -58,19 +58,21 @@ class _Lookup(torch.autograd.Function):
     def forward(
         ctx: Any, weight: Tensor, weights: Tensor | None, rows: Rows, offsets: Tensor | None, mean: bool
     ) -> Tensor:
-        table = _Table(weight.shape, weight.dtype, weight.device)
+        table, stored = _Table(weight.shape, weight.dtype, weight.device), storage_of(weight)
         if any(ctx.needs_input_grad):
             ctx.table, ctx.rows, ctx.offsets, ctx.mean = table, rows, offsets, mean
             ctx.is_lazy = _may_be_lazy(weight, rows.sparse)
-            ctx.save_for_backward(weight if ctx.needs_input_grad[1] else None, weights)
-        stored = storage_of(weight)
+            # A row that is read but not trained may go to a new id before the backward pass.
+            is_borrowed = ctx.needs_input_grad[1] and rows.read is not rows.trained
+            vectors = ops.gather(stored, rows.read) if is_borrowed else None
+            ctx.save_for_backward(weight if ctx.needs_input_grad[1] else None, weights, vectors)
         if offsets is None:
             return ops.gather(stored, rows.read).to(table.dtype)
         return ops.pool(stored, rows.read, offsets, weights, mean).to(table.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, weights = ctx.saved_tensors
+        weight, weights, vectors = ctx.saved_tensors
         rows, table = ctx.rows, ctx.table
         bags, scales = None, weights
         if ctx.offsets is not None:
@@ -80,8 +82,8 @@ class _Lookup(torch.autograd.Function):
         weight_grad: Tensor | None = None
         weights_grad = None
         if ctx.needs_input_grad[1]:
-            products = gather(weight, rows._replace(on_backward=None)) * grad[bags]
-            weights_grad = torch.where(rows.read >= 0, products.sum(1), 0).to(weights.dtype)
+            vectors = gather(weight, rows._replace(on_backward=None)) if vectors is None else vectors
+            weights_grad = torch.where(rows.read >= 0, (vectors * grad[bags]).sum(1), 0).to(weights.dtype)
         if ctx.needs_input_grad[0] and ctx.is_lazy and not torch.is_grad_enabled():
             # These outlive the backward pass, and the caller may reuse their memory.
             scales = None if weights is None and not ctx.mean else scales.clone()

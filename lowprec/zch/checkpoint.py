@@ -95,12 +95,14 @@ def restore(
         raise ValueError(f"the checkpoint is damaged: {error}") from None
     _restore_scores(directory, state, saved_rows, torch.cat([staying, targets]))
     if directory.sketch is not None and "admission_counts" in state:
-        counts = field(state, "admission_counts", torch.uint8, None)
-        if not len(counts):
-            raise ValueError("the checkpoint is damaged: 'admission_counts' is empty")
-        directory.sketch = Sketch(
-            counts.to("cpu", copy=True), int(field(state, "admission_in_use", torch.int64))
+        counts, in_use = (
+            field(state, "admission_counts", torch.uint8, None),
+            field(state, "admission_in_use", torch.int64),
         )
+        if len(counts) == len(
+            directory.sketch.counts
+        ):  # a sketch cannot be resized; another size starts empty
+            directory.sketch = Sketch(counts.to("cpu", copy=True), int(in_use))
     return Restored(directory, (moving, targets))
 
 
@@ -122,7 +124,7 @@ def describe_optimizer(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor
             raise TypeError(
                 f"cannot save the {name!r} state of {type(optimizer).__name__}; use its state_dict()"
             )
-    return saved | {f"optimizer.{type(optimizer).__name__}": torch.zeros((), device="cpu")}
+    return saved | {f"optimizer.{type(optimizer).__name__}": torch.tensor(_is_ours(optimizer), device="cpu")}
 
 
 def restore_optimizer(
@@ -135,6 +137,12 @@ def restore_optimizer(
         held = f"the state of {others.pop()}" if others else "no optimizer state"
         raise ValueError(
             f"the checkpoint holds {held}, not that of {type(optimizer).__name__}; leave optimizer out"
+        )
+    if bool(saved[prefix]) != _is_ours(optimizer):
+        owner = "lowprec.optim" if saved[prefix] else "torch.optim"
+        raise ValueError(
+            f"the checkpoint holds the state of {owner}.{type(optimizer).__name__}; load it with that "
+            "optimizer, whose state_dict() its namesake can then load"
         )
     state: dict[str, Any] = {}
     for key, value in saved.items():
@@ -161,6 +169,10 @@ def restore_optimizer(
                 else value.to(weight.device if value.dim() else "cpu", copy=True)
             )
     return state
+
+
+def _is_ours(optimizer: Optimizer) -> bool:
+    return "sparse_step" in optimizer.defaults
 
 
 def _restore_scores(

@@ -14,11 +14,14 @@ from lowprec.tensor.subclass import storage_of
 from lowprec.zch import files
 from lowprec.zch.directory import Directory
 from lowprec.zch.idmap import hashed
+from lowprec.zch.lock import SharedLock
 
 DELTA_VERSION = 1
 
 
 class _Table(Protocol):
+    _lock: SharedLock
+
     @property
     def weight(self) -> Tensor: ...
 
@@ -61,6 +64,10 @@ class DeltaLog:
 
         Call it between training steps. If the write fails, the log stays where it was.
         """
+        with self._table._lock:
+            return self._next(path)
+
+    def _next(self, path: str | os.PathLike[str] | None) -> dict[str, Tensor]:
         index, stored = self._table._directory.map, storage_of(self._table.weight).detach()
         ids, occupied, digests = index.ids.clone(), index.occupied.mask(), _digests(stored)
         before = len(self._ids)

@@ -39,7 +39,7 @@ class TTL:
             dict from feature name to either; each lookup then names its ``feature``.
         clock: Returns the time, such as that of the batch's latest event. It never runs backwards:
             an earlier reading counts as the latest so far. Without it, a step is one training
-            lookup of each feature.
+            lookup, of the feature that has had the most.
     """
 
     ttl: float | Mapping[str, float]

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,33 +15,31 @@ from lowprec.zch.rowset import RowSet
 
 
 @dataclass(eq=False)
-class _Lookup:
+class Lookup:
     """A lookup that awaits its backward pass. Its graph keeps it alive."""
 
     owner: "Pending"
     number: int
     ids: Tensor
     rows: Tensor
-    region: Any  # the same for all lookups under one non-reentrant activation checkpoint
-    was_replayed: bool = False
+    borrowed: Tensor | None  # the rows that its misses fell back to
+    is_stale: bool = False  # one of those has since gone to a new id
 
     def on_backward(self) -> None:
-        self.owner.hold(self.rows)
-        self.was_replayed = False
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
-            self.owner.lookups.pop(self.number, None)
+        self.owner._finish(self)
 
 
 class Pending:
     """Tracks lookups until their backward pass, and their gradients until a step or ``zero_grad``."""
 
     def __init__(self, capacity: int) -> None:
-        self.lookups: weakref.WeakValueDictionary[int, _Lookup] = weakref.WeakValueDictionary()
+        self.is_replaced = False
+        self._lookups: weakref.WeakValueDictionary[int, Lookup] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         self._held, self._in_use = RowSet(capacity), RowSet(capacity)
-        self._graphless: list[_Lookup] = []
+        self._graphless: set[Lookup] = set()
         self._weight: Tensor | None = None
-        self._backward_pass = -1
+        self._is_mid_backward = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pending, (self._held.capacity,)  # a copy of a module has no graphs and no gradient
@@ -57,44 +55,52 @@ class Pending:
         larger._held.add(self._held.rows())
         return larger
 
-    def record(self, weight: Tensor, ids: Tensor, rows: Tensor) -> Callable[[], None] | None:
-        """Note a lookup, and return what its backward pass must call."""
+    def check_current(self) -> None:
+        """Raise if the rows of the lookups made under this object may now belong to other ids."""
+        if self.is_replaced:
+            raise RuntimeError(
+                "a ZCH table was loaded, grown or reset between a lookup and its backward pass; "
+                "do that between steps"
+            )
+
+    def record(
+        self, weight: Tensor, ids: Tensor, rows: Tensor, borrowed: Tensor | None, training: bool
+    ) -> Lookup | None:
+        """Note a lookup, if a backward pass may follow."""
+        self._is_mid_backward = False
         # A reentrant checkpoint runs its first pass inside a Function, where both kinds of AD are off.
         has_no_graph = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-        if not (torch.is_grad_enabled() or (has_no_graph and weight.requires_grad)):
+        if not (torch.is_grad_enabled() or (has_no_graph and training and weight.requires_grad)):
             return None
-        hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-        lookup = _Lookup(self, next(self._numbers), ids, rows, hooks and id(hooks[0]))
-        self.lookups[lookup.number], self._weight = lookup, weight
+        lookup = Lookup(self, next(self._numbers), ids, rows, borrowed)
+        self._lookups[lookup.number], self._weight = lookup, weight
         if has_no_graph:
-            self._graphless.append(lookup)
-        return lookup.on_backward
+            self._graphless.add(lookup)
+        return lookup
 
-    def replay(self, ids: Tensor) -> Tensor | None:
-        """Return the rows that these ids had in the forward pass that a checkpoint is redoing.
+    def replay(self, ids: Tensor) -> Lookup | None:
+        """Return the lookup that an activation checkpoint is redoing.
 
         An id that missed then may have been inserted since, and must miss again.
         """
-        same = [x for x in list(self.lookups.values()) if not x.was_replayed and torch.equal(x.ids, ids)]
-        if not same:
-            return None
-        # Regions are redone last to first, and each one from its start.
-        region = [lookup for lookup in same if lookup.region == same[-1].region]
-        if region[0].region is None and not all(torch.equal(x.rows, region[0].rows) for x in region):
+        same = [lookup for lookup in list(self._lookups.values()) if torch.equal(lookup.ids, ids)]
+        if not all(torch.equal(lookup.rows, same[0].rows) for lookup in same):
             raise RuntimeError(
-                "the same ids were looked up twice with different outcomes, and a reentrant checkpoint "
-                "does not say which lookup it is redoing; pass use_reentrant=False"
+                "the same ids were looked up twice with different outcomes, and an activation checkpoint "
+                "does not say which lookup it is redoing; do the lookups outside the checkpoint"
             )
-        region[0].was_replayed = True
-        return region[0].rows
+        if any(lookup.is_stale for lookup in same):
+            raise RuntimeError(
+                "a row that a missed id fell back to has since gone to a new id, so an activation "
+                "checkpoint cannot redo the lookup; do it outside the checkpoint, or use on_miss='zeros'"
+            )
+        return same[-1] if same else None
 
-    def hold(self, rows: Tensor) -> None:
-        """Keep ``rows`` until the gradient that they are about to join is applied or cleared."""
-        backward_pass = torch._C._current_graph_task_id()
-        if backward_pass != self._backward_pass:  # later in one pass, `.grad` is not yet up to date
-            self._release_if_cleared()
-        self._backward_pass = backward_pass
-        self._held.add(rows)
+    def refilled(self, rows: Tensor) -> None:
+        """Note that ``rows`` have new values."""
+        for lookup in list(self._lookups.values()):
+            if lookup.borrowed is not None and torch.isin(lookup.borrowed, rows).any():
+                lookup.is_stale = True
 
     def stepped(self) -> None:
         """Note that an optimizer has applied the gradient."""
@@ -105,13 +111,23 @@ class Pending:
     def protecting(self, rows: Tensor) -> Iterator[tuple[RowSet, RowSet]]:
         """Yield two sets that cover ``rows`` and all that autograd refers to."""
         self._release_if_cleared()
-        batches = [rows, *(lookup.rows for lookup in list(self.lookups.values()))]
-        for batch in batches:
+        for batch in (rows, *(lookup.rows for lookup in list(self._lookups.values()))):
             self._in_use.add(batch)
         try:
             yield self._held, self._in_use
         finally:
             self._in_use.clear()
+
+    def _finish(self, lookup: Lookup) -> None:
+        """Keep a lookup's rows until the gradient that they are about to join is applied or cleared."""
+        self.check_current()
+        if not self._is_mid_backward:  # once a backward pass is under way, `.grad` lags behind it
+            self._release_if_cleared()
+        self._is_mid_backward = True
+        self._held.add(lookup.rows)
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            self._lookups.pop(lookup.number, None)
+            self._graphless.discard(lookup)
 
     def _release_if_cleared(self) -> None:
         if self._held.maybe_any and self._weight is not None and _is_clear(self._weight.grad):

@@ -41,6 +41,11 @@ class StateTracker:
     def watch(self, weight: Tensor, on_step: Callable[[], None]) -> None:
         """Call ``on_step`` after any optimizer updates ``weight``."""
         if weight is not self._weight:
+            if _TRACKERS.get(id(weight), self) is not self:
+                raise RuntimeError(
+                    "two ZCH tables share one weight, and each would give its rows to different ids; "
+                    "use the same module in both places instead"
+                )
             _install_hooks()
             _TRACKERS.pop(id(self._weight), None)
             _TRACKERS[id(weight)], self._weight = self, weight

@@ -28,14 +28,17 @@ class StoredTable(Table):
         """Write the table, its noise stream and its state in ``optimizer`` to a safetensors file.
 
         A file already at ``path`` is replaced atomically. The optimizer's options are not saved.
+        Other threads may look up ids or apply deltas meanwhile, but must not step the optimizer.
         """
-        state = {"weight": storage_of(self.weight), **checkpoint.describe(self._directory)}
-        if isinstance(self.weight, SRTensor):
-            state["rng_state"] = self.weight._stream
         if optimizer is not None:
             self._meet(optimizer)
-            state |= checkpoint.describe_optimizer(optimizer, self.weight)
-        files.write(path, state)
+        with self._lock:
+            state = {"weight": self._real_storage(), **checkpoint.describe(self._directory)}
+            if isinstance(self.weight, SRTensor):
+                state["rng_state"] = self.weight._stream
+            if optimizer is not None:
+                state |= checkpoint.describe_optimizer(optimizer, self.weight)
+            files.write(path, state)
 
     def load(self, source: files.Source, optimizer: Optimizer | None = None) -> None:
         """Replace the contents with those of a file from :meth:`save`, or of a ``state_dict``.
@@ -55,7 +58,6 @@ class StoredTable(Table):
         self._install(vectors, restored)
         if stream is not None and isinstance(self.weight, SRTensor):
             self.weight._stream.copy_(stream)
-        self.weight.grad = None
         if optimizer is not None:
             optimizer.state[self.weight] = own
             self._meet(optimizer)
@@ -96,9 +98,7 @@ class StoredTable(Table):
         with self._lock.exclusive():
             replace_(weight, nn.Parameter(resized(weight, capacity), weight.requires_grad))
             weight.grad = grad
-            pending = self._pending.grown(capacity)
-            self._adopt(directory)
-            self._pending = pending
+            self._adopt(directory, self._pending.grown(capacity))
             self._fill_free_rows(before)
         for each, state in zip(optimizers, states, strict=True):
             each.state.get(weight, {}).update(state)
@@ -149,12 +149,12 @@ class StoredTable(Table):
         rows = self._directory.place(ids, removed)
         stored[rows.to(stored.device)] = vectors
         mark_changed(self.weight)
-        self._tracker.watch(self.weight, self._pending.stepped)
+        self._watch()
         self._reset_rows(rows)
 
     def _meet(self, optimizer: Optimizer) -> None:
         group_of(optimizer, self.weight)
-        self._tracker.watch(self.weight, self._pending.stepped)
+        self._watch()
         self._tracker.meet(optimizer, self.weight)
 
     def _checked_checkpoint(self, state: Mapping[str, Tensor]) -> tuple[Tensor, checkpoint.Restored]:
@@ -174,18 +174,21 @@ class StoredTable(Table):
             stored[: len(vectors)] = vectors[: len(stored)]
             stored[targets] = vectors[sources].to(stored)
             mark_changed(self.weight)
+            self.weight.grad = None
             self._adopt(restored.directory)
             self._fill_free_rows(len(vectors))
             if isinstance(self.weight, SRTensor):
                 self.weight._stream[SEED] = self._seed
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        # A copy, unlike torch's: rows change hands, so a view would come to disagree with the ids beside it.
-        weight = self.weight if keep_vars else storage_of(self.weight).detach().clone()
-        if self.weight.is_meta:
-            rest = checkpoint.describe_meta(self.capacity, self._seed, self._eviction, self._admission)
-        else:
-            rest = checkpoint.describe(self._directory)
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # for what a subclass adds
+        with self._lock:
+            # A copy, unlike torch's: rows change hands, so a view would come to disagree with the ids.
+            weight = self.weight if keep_vars else storage_of(self.weight).detach().clone()
+            if self.weight.is_meta:
+                rest = checkpoint.describe_meta(self.capacity, self._seed, self._eviction, self._admission)
+            else:
+                rest = checkpoint.describe(self._directory)
         destination.update({prefix + name: value for name, value in {"weight": weight, **rest}.items()})
 
     def _load_from_state_dict(
@@ -198,21 +201,36 @@ class StoredTable(Table):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        for hook in self._load_state_dict_pre_hooks.values():
-            hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-        own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        rest = (local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        hooks = self._load_state_dict_pre_hooks
+        for hook in hooks.values():
+            hook(state_dict, prefix, *rest)
         known = (*checkpoint.REQUIRED, *checkpoint.OPTIONAL, "rng_state")
-        unexpected_keys += [
-            prefix + name for name in own if name not in known and not name.startswith("optimizer.")
-        ]
-        if not any(name in own for name in known):
-            missing_keys += [prefix + name for name in checkpoint.REQUIRED]
-            return
+        names = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
+        own = {
+            name: state_dict[prefix + name]
+            for name in names
+            if name in known or name.startswith("optimizer.")
+        }
+        if own:
+            self._load_own(own, prefix, local_metadata.get("assign_to_params_buffers", False))
+
+        # torch loads what a subclass adds, and lists unexpected keys. The hooks have run already.
+        others = {prefix + name: state_dict[prefix + name] for name in names if name not in own}
+        self._load_state_dict_pre_hooks = {}
+        try:
+            super()._load_from_state_dict(others, prefix, *rest)
+        finally:
+            self._load_state_dict_pre_hooks = hooks
+        missing_keys[:] = [key for key in missing_keys if key != prefix + "weight"]
+        missing_keys += [prefix + name for name in checkpoint.REQUIRED if name not in own]
+
+    def _load_own(self, own: Mapping[str, Tensor], prefix: str, assign: bool) -> None:
         try:  # vectors without their ids mean nothing, so a part is an error even with strict=False
             vectors, restored = self._checked_checkpoint(own)
         except ValueError as error:
             raise ValueError(f"cannot load {prefix.rstrip('.') or type(self).__name__}: {error}") from None
-        if self.weight.is_meta and local_metadata.get("assign_to_params_buffers"):
+        if self.weight.is_meta and assign:
             weight = self.weight
             stored = empty_table(weight.shape, storage_of(weight).dtype, vectors.device)
             real = wrap(stored, weight._stream, weight._settings) if isinstance(weight, SRTensor) else stored

@@ -30,7 +30,7 @@ from lowprec.zch.directory import Directory
 from lowprec.zch.eviction import Eviction
 from lowprec.zch.idmap import MAX_CAPACITY, hashed
 from lowprec.zch.lock import SharedLock
-from lowprec.zch.pending import Pending
+from lowprec.zch.pending import Lookup, Pending
 from lowprec.zch.row_state import StateTracker, without_rows
 
 OnMiss = Literal["zeros", "fallback", "error"]
@@ -75,7 +75,7 @@ class Table(nn.Module):
         self._eviction, self._admission, self._seed = eviction, admission, resolve_seed(seed)
         self._bounds = init._bounds(self.init_range, dtype)
         self._lock = SharedLock()
-        self._has_warned = False
+        self._warned: set[str] = set()
 
         stored = empty_table(shape, dtype, device)
         is_plain = dtype == torch.float32
@@ -144,15 +144,23 @@ class Table(nn.Module):
     def _tracker(self) -> StateTracker:
         return StateTracker(self.capacity)
 
-    def _adopt(self, directory: Directory) -> None:
+    def _adopt(self, directory: Directory, pending: Pending | None = None) -> None:
         """Take another set of ids."""
-        self._directory, self._seed, self._pending = (
-            directory,
-            directory.seed,
-            Pending(directory.map.capacity),
-        )
-        self._tracker.restart(directory.map.capacity)
-        self._has_warned = False
+        capacity = directory.map.capacity
+        self._pending.is_replaced = True
+        self._directory, self._seed, self._pending = directory, directory.seed, pending or Pending(capacity)
+        self._tracker.restart(capacity)
+        self._watch()
+        self._warned = set()
+
+    def _watch(self) -> None:
+        """Listen for optimizers. That cannot wait for a lookup, which may be inside a step's closure."""
+        self._tracker.watch(self.weight, self._pending.stepped)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_directory" in state:
+            self._watch()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         was_meta = self.weight.is_meta
@@ -174,49 +182,79 @@ class Table(nn.Module):
     def _rows(self, ids: Tensor, feature: str | None) -> lookup.Rows:
         """Map checked ids to rows. In training, new ids get theirs first."""
         weight, ids, device = self.weight, flat_ids(ids), ids.device
-        has_policy = self._eviction is not None or self._admission is not None
+        pending, redone = self._pending, None
+        is_tracked = self._eviction is not None or self._admission is not None or self.on_miss == "fallback"
         if torch._C._current_graph_task_id() != -1:  # an activation checkpoint is redoing a lookup
-            rows = self._pending.replay(ids) if has_policy else None
-            rows = self._directory.map.find(ids) if rows is None else rows
+            redone = self._replay(ids) if is_tracked else None
+            rows = self._directory.map.find(ids) if redone is None else redone.rows
+        elif self.training:
+            rows = self._assign(ids, feature)
         else:
-            rows = self._assign(weight, ids, feature) if self.training else self._directory.map.find(ids)
+            rows = self._find(ids)
 
-        read = rows
+        read, borrowed = rows, None
         if self.on_miss != "zeros" and (is_missed := rows < 0).any():
             if self.on_miss == "error":
                 raise KeyError(f"id {ids[is_missed][0]} is not in the table (on_miss='error')")
-            read = torch.where(is_missed, hashed(ids, 0) % self.capacity, rows)
-        on_backward = self._pending.record(weight, ids, rows) if has_policy else None
-        return lookup.Rows(read.to(device), rows.to(device), self.sparse, on_backward)
+            borrowed = hashed(ids[is_missed], 0) % self.capacity
+            read = rows.masked_scatter(is_missed, borrowed)
+        record = redone or (
+            pending.record(weight, ids, rows, borrowed, self.training) if is_tracked else None
+        )
+        on_backward = pending.check_current if record is None else record.on_backward
+        trained = rows.to(device)
+        return lookup.Rows(trained if read is rows else read.to(device), trained, self.sparse, on_backward)
 
-    def _assign(self, weight: Tensor, ids: Tensor, feature: str | None) -> Tensor:
-        _check_unshared(weight, getattr(self, "_is_replica", False))
-        self._tracker.watch(weight, self._pending.stepped)
+    def _replay(self, ids: Tensor) -> Lookup | None:
+        if self.training and not self.weight.requires_grad:
+            raise RuntimeError(
+                "an activation checkpoint cannot redo the lookup of a frozen ZCH table that is still taking "
+                "in ids; put the table in eval mode"
+            )
+        return self._pending.replay(ids)
+
+    def _find(self, ids: Tensor) -> Tensor:
+        directory = self._directory
+        is_untouched = not (directory.map.size or directory.counters["lookups"] or any(directory.last_delta))
+        if is_untouched and not self.weight.is_inference() and self.weight._version:
+            self._warn_once(
+                f"this {type(self).__name__} has had its weight written but holds no ids, so every lookup "
+                "misses. Ids are not parameters or buffers: copy them with load_state_dict or import_rows."
+            )
+        return directory.map.find(ids)
+
+    def _assign(self, ids: Tensor, feature: str | None) -> Tensor:
+        _check_unshared(self)
+        self._watch()
         outcome = self._directory.assign(ids, feature, self._pending, self.on_miss == "error")
         if outcome.new_rows.numel():
             self._fill(outcome.new_rows, outcome.new_ids, derive(self._seed, Purpose.INIT))
             self._reset_rows(outcome.new_rows, may_have_grad=self._eviction is not None)
-        if outcome.turned_away and not self._has_warned:
-            self._has_warned = True
+        if outcome.turned_away:
             remedy = (
                 "an eviction policy" if self._eviction is None else "fewer new ids between optimizer steps"
             )
-            warnings.warn(
+            self._warn_once(
                 f"this {type(self).__name__} is full: none of its {self.capacity:,} rows can go to a new "
                 f"id, so new ids are misses. It needs a larger capacity or {remedy}. "
-                "This is said once; stats() counts them.",
-                stacklevel=2,
+                "This is said once; stats() counts them."
             )
         return outcome.rows
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=2)
 
     def _reset_rows(self, rows: Tensor, may_have_grad: bool = True) -> None:
         """Remove every trace of the ids that had ``rows`` before."""
         self._tracker.reset(self.weight, rows)
+        self._pending.refilled(rows)
         if may_have_grad and self.weight.grad is not None:  # applied already, but not yet cleared
             self.weight.grad = without_rows(self.weight.grad, rows)
 
     def _fill(self, rows: Tensor, ids: Tensor, key: int) -> None:
-        # This goes around autograd's version count: no pending backward pass refers to these rows.
+        # This goes around autograd's version count: no pending backward pass reads these rows again.
         stored = self._real_storage()
         ops.init_rows_(stored, rows.to(stored.device), ids.to(stored.device), key, self._bounds)
 
@@ -245,14 +283,19 @@ def _check_policies(on_miss: str, eviction: Any, admission: Any) -> None:
         raise ValueError("admission makes new ids miss, so it cannot go with on_miss='error'; choose 'zeros'")
 
 
-def _check_unshared(weight: Tensor, is_replica: bool) -> None:
+def _check_unshared(table: Table) -> None:
     """Raise if other copies of the table train these rows too, since each would give them to its own ids."""
+    weight, marks = table.weight, vars(table)
     ddp = lookup.replicator_of(weight)
-    if is_replica or (ddp is not None and ddp.process_group.size() > 1):
+    if (
+        marks.get("_is_replica")
+        or marks.get("_is_fsdp_managed_module")
+        or (ddp is not None and ddp.process_group.size() > 1)
+    ):
         raise RuntimeError(
-            "a ZCH table cannot train under DistributedDataParallel or DataParallel: each replica would give "
-            "one row to different ids. Shard it with lowprec.torchrec.shard, so that each id has one "
-            "owner rank, or put it in eval mode to fix its ids."
+            "a ZCH table cannot train under DistributedDataParallel, FSDP or DataParallel: each rank would "
+            "give one row to different ids. Shard it with lowprec.torchrec.shard, so that each id has one "
+            "owner rank, or load the same checkpoint on every rank and put the table in eval mode."
         )
     stored = storage_of(weight)
     if stored.is_cpu and stored.is_shared():

@@ -116,3 +116,11 @@ def test_closure_runs_with_gradients_and_its_loss_is_returned():
 def test_bad_options_are_named(make, options, message):
     with pytest.raises(ValueError, match=message):
         make(parameters(), **options)
+
+
+def test_adamw_stays_adamw_after_loading_the_state_of_adam():
+    weight = nn.Parameter(torch.ones(2))
+    optimizer, weight.grad = optim.AdamW([weight]), torch.zeros(2)
+    optimizer.load_state_dict(torch.optim.Adam([weight], lr=0.5, weight_decay=0.5).state_dict())
+    optimizer.step()
+    assert weight.tolist() == [0.75, 0.75]

@@ -189,3 +189,15 @@ def test_a_lookup_that_cannot_step_by_rows_says_so():
     table(torch.tensor([1])).sum().backward()
     with pytest.warns(UserWarning, match="takes dense steps"):
         optimizer.step()
+
+
+def test_assigning_to_the_gradients_data_replaces_it():
+    table = lowprec.ZCHEmbedding(ROWS, WIDTH, dtype=torch.float32, init_range=(0, 0))
+    optimizer = optim.SGD(table.parameters(), lr=1, sparse_step=True)
+    table(torch.tensor([7])).sum().backward()
+    table.weight.grad.data = table.weight.grad.data / 8
+    optimizer.step()
+    with pytest.warns(UserWarning, match="this step is dense"):
+        table.weight.grad.data = table.weight.grad.data.sign()
+    optimizer.step()
+    assert table.weight[0].eq(-1.125).all()

@@ -1,5 +1,7 @@
 """A row that autograd still refers to is never given away."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -97,17 +99,56 @@ def run_twice(wrap, batches):
     return table.weight.grad, scale.grad, table.stats()
 
 
-@pytest.mark.parametrize(
-    ("reentrant", "second"), [(True, ints(3, 4, 2, 2)), (False, ints(3, 4, 2, 2)), (False, ints(1, 1, 3, 4))]
-)
-def test_activation_checkpointing_changes_no_gradient_and_no_count(reentrant, second):
-    batches = [ints(1, 1, 3, 4), second]
-    expected = run_twice(lambda f, x: f(x), batches)
-    torch.testing.assert_close(
-        run_twice(lambda f, x: checkpoint(f, x, use_reentrant=reentrant), batches), expected
+CHECKPOINTS = {
+    "reentrant": partial(checkpoint, use_reentrant=True),
+    "non-reentrant": partial(checkpoint, use_reentrant=False),
+    "nested": lambda f, x: checkpoint(
+        lambda y: checkpoint(f, y, use_reentrant=False).exp().log(), x, use_reentrant=False
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+@pytest.mark.parametrize("batches", [[ints(1, 1, 3, 4), ints(3, 4, 2, 2)], [ints(1, 1), ints(1, 1)]])
+def test_activation_checkpointing_changes_no_gradient_and_no_count(kind, batches):
+    torch.testing.assert_close(run_twice(CHECKPOINTS[kind], batches), run_twice(lambda f, x: f(x), batches))
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+def test_a_checkpoint_that_cannot_tell_two_lookups_apart_says_so(kind):
+    with pytest.raises(RuntimeError, match="outside the checkpoint"):
+        run_twice(CHECKPOINTS[kind], [ints(1, 1, 3, 4)] * 2)
+
+
+def test_a_reentrant_checkpoint_between_lookups_does_not_free_their_rows(trained):
+    table, _ = trained
+    scale = torch.ones((), requires_grad=True)
+    first = table(ints(1)).sum()
+    second = checkpoint(lambda s: table(ints(2)).sum() * s, scale, use_reentrant=True)
+    (first + second + table(ints(3)).sum()).backward()
+    table(ints(4))
+    assert held(table) == {1, 2, 3}
+
+
+def test_a_checkpoint_refuses_a_frozen_table_that_still_takes_in_ids():
+    table, scale = (
+        ZCHEmbedding(3, WIDTH, eviction=zch.LRU()).requires_grad_(False),
+        torch.ones(1, requires_grad=True),
     )
+    with pytest.raises(RuntimeError, match="eval mode"):
+        checkpoint(lambda s: table(ints(1)) * s, scale, use_reentrant=False).sum().backward()
 
 
-def test_a_reentrant_checkpoint_that_cannot_be_replayed_says_so():
-    with pytest.raises(RuntimeError, match="use_reentrant=False"):
-        run_twice(lambda f, x: checkpoint(f, x, use_reentrant=True), [ints(1, 1, 3, 4)] * 2)
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_fallback_row_that_goes_to_a_new_id_cannot_spoil_a_gradient(checkpointed):
+    options = {"mode": "sum", "on_miss": "fallback", "admission": zch.MinCount(2), "init_range": (-1, 1)}
+    table, weights = lowprec.ZCHEmbeddingBag(1, WIDTH, **options), torch.ones(1, 1, requires_grad=True)
+    pool = partial(table, ints(1).view(1, 1), None)
+    out = checkpoint(pool, weights, use_reentrant=False) if checkpointed else pool(weights)
+    table(ints(2, 2).view(1, 2))
+    if checkpointed:
+        with pytest.raises(RuntimeError, match="fell back"):
+            out.sum().backward()
+    else:
+        out.sum().backward()
+        torch.testing.assert_close(weights.grad.sum(), out.sum())

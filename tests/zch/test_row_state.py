@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 
@@ -63,3 +65,25 @@ def test_every_optimizer_of_a_table_is_reset():
         train(table, optimizer, ints(1))
     train(table, optimizers[0], ints(2))
     assert [bool(o.state[table.weight]["sum"].any()) for o in optimizers] == [True, False]
+
+
+@pytest.mark.parametrize("route", ["load", "copy"])
+def test_a_first_lookup_inside_a_closure_still_gets_fresh_state(route):
+    table = ZCHEmbedding(1, WIDTH, eviction=zch.LRU())
+    optimizer = torch.optim.Adagrad(table.parameters())
+    train(table, optimizer, ints(6))
+    resumed = copy.deepcopy(table) if route == "copy" else ZCHEmbedding(1, WIDTH, eviction=zch.LRU())
+    if route == "load":
+        resumed.load_state_dict(table.state_dict())
+    second = torch.optim.Adagrad(resumed.parameters())
+    second.load_state_dict(optimizer.state_dict())
+    second.step(lambda: resumed(ints(2)).sum().backward())
+    assert second.state[resumed.weight]["sum"].eq(1).all()
+
+
+def test_two_tables_cannot_train_one_weight():
+    first, second = ZCHEmbedding(2, WIDTH), ZCHEmbedding(2, WIDTH)
+    second.weight = first.weight
+    first(ints(1))
+    with pytest.raises(RuntimeError, match="share one weight"):
+        second(ints(2))

@@ -141,12 +141,36 @@ def test_growing_keeps_an_unapplied_gradient():
     assert vectors(table) == {1: [0] * WIDTH, 2: [-2] * WIDTH}
 
 
-def test_a_backward_pass_from_before_growing_raises():
-    table, optimizer = build()
+@pytest.mark.parametrize("eviction", [None, zch.LRU()])
+@pytest.mark.parametrize("change", [lambda t: t.grow(50), lambda t: t.load_state_dict(t.state_dict())])
+def test_a_backward_pass_from_before_growing_or_loading_raises(change, eviction):
+    table = ZCHEmbedding(40, WIDTH, eviction=eviction)
     loss = table(ints(1)).sum()
-    table.grow(50, optimizer)
-    with pytest.raises(RuntimeError, match="swap"):
+    change(table)
+    with pytest.raises(RuntimeError, match="between steps"):
         loss.backward()
+
+
+def test_a_sketch_is_resized_with_its_table():
+    table = ZCHEmbedding(10, 1, admission=zch.MinCount(2))
+    table.grow(100_000)
+    assert len(table.state_dict()["admission_counts"]) == 400_000
+
+
+def test_a_subclass_keeps_what_it_adds():
+    class Scaled(ZCHEmbedding):
+        def __init__(self):
+            super().__init__(4, WIDTH)
+            self.scale, self.tower = nn.Parameter(torch.rand(())), nn.Linear(WIDTH, 1)
+
+    first, second = Scaled(), Scaled()
+    first(ints(3))
+    second.load_state_dict(first.state_dict())
+    assert second.scale == first.scale
+    assert_same(snapshot(second), snapshot(first))
+    result = second.load_state_dict({"stray": torch.ones(())}, strict=False)
+    assert result.unexpected_keys == ["stray"]
+    assert {"weight", "ids", "scale"} <= set(result.missing_keys)
 
 
 def test_growing_refuses_to_shrink_and_a_strangers_optimizer():
@@ -204,6 +228,9 @@ def test_another_optimizers_state_is_refused(tmp_path):
     table.save(tmp_path / "table", optimizer)
     with pytest.raises(ValueError, match="state of RowwiseAdagrad"):
         table.load(tmp_path / "table", torch.optim.Adagrad(table.parameters()))
+    table.save(tmp_path / "table", lowprec.optim.Adam(table.parameters()))
+    with pytest.raises(ValueError, match=r"lowprec\.optim\.Adam"):
+        table.load(tmp_path / "table", torch.optim.Adam(table.parameters()))
 
 
 def test_another_eviction_policy_starts_its_scores_afresh_and_says_so():
