@@ -13,3 +13,21 @@ except (ImportError, OSError) as error:  # FBGEMM's CUDA build raises OSError wi
         "    pip install --no-deps torchrec\n"
         "Versions pair strictly: torch 2.13 goes with FBGEMM 1.8 and torchrec 1.8."
     ) from error
+
+from lowprec.torchrec.checkpoint import load, save
+from lowprec.torchrec.managed_collision import ZCHManagedCollisionModule
+from lowprec.torchrec.modules import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection
+from lowprec.torchrec.sharders import Sharder, get_sharders, shard
+from lowprec.torchrec.swap import adapt
+
+__all__ = [
+    "Sharder",
+    "ZCHEmbeddingBagCollection",
+    "ZCHEmbeddingCollection",
+    "ZCHManagedCollisionModule",
+    "adapt",
+    "get_sharders",
+    "load",
+    "save",
+    "shard",
+]

@@ -1,0 +1,346 @@
+"""Saving a model and its optimizers on some ranks, and loading them on any number.
+
+The folder is ``torch.distributed.checkpoint``'s, with these keys::
+
+    model.KEY                   the model's state dict
+    PARAMETER/NAME              a parameter's noise stream and optimizer state
+    PARAMETER/NAME/I of N       what shard I of N has apart from its rows, for an exact resume
+    fused_optimizer, options, extra
+"""
+
+import contextlib
+import os
+import pickle
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.model_parallel import get_unwrapped_module
+from torchrec.distributed.types import ShardedModule
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
+
+from lowprec.tensor.subclass import SRTensor, storage_of
+from lowprec.torchrec.ranks import Ranks
+from lowprec.torchrec.shards import BY_ROW, SKETCH, Shard, ZCHShard
+from lowprec.zch import checkpoint, files
+from lowprec.zch.row_state import is_per_row
+from lowprec.zch.stored_table import StoredTable
+
+Optimizers = Optimizer | Sequence[Optimizer] | None
+
+_SHARD_STATE = ("counters", "eviction_times", "admission_in_use")
+# How an optimizer runs is the loading program's choice.
+_UNSAVED_OPTIONS = ("params", "param_names", "sparse_step", "state_dtype", "foreach", "fused", "capturable")
+
+
+def save(
+    path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None, *, extra: Any = None
+) -> None:
+    """Write the model, its noise streams and its optimizers' state to a new folder.
+
+    For a sharded model every rank must call this, and all must see the folder.
+
+    Args:
+        path: A folder that holds no checkpoint yet, so that a crash cannot damage the last one.
+        model: What :func:`shard` returned, or a model that is not sharded.
+        optimizer: An optimizer or several. torchrec's wrappers are understood.
+        extra: Anything that can be pickled, such as a step count. The first rank's is saved.
+    """
+    ranks = _ranks_of(model)
+    with ranks.together():
+        if (Path(path) / ".metadata").exists():
+            raise FileExistsError(f"{path} holds a checkpoint already; save to a new folder")
+        optimizers, state = _leaves(optimizer), {}
+        for parameter in _parameters(model, optimizers):
+            state |= parameter.describe()
+        state |= _model_state(model)
+        if ranks.own == 0:
+            options = [[_options(group) for group in each.param_groups] for each in optimizers]
+            state |= {"options": pickle.dumps(options), "extra": pickle.dumps(extra)}
+    with _plain_errors():
+        dcp.save(state, checkpoint_id=path, process_group=ranks.group, no_dist=ranks.group is None)
+
+
+def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> Any:
+    """Restore what :func:`save` wrote, and return its ``extra``. Every rank must call this.
+
+    The number of ranks, the plan and the capacities of ZCH tables may all differ, and either model
+    may be unsharded. If the ids do not fit, every rank raises and nothing changes. A checkpoint
+    holds pickles, so load only one that you trust.
+    """
+    ranks = _ranks_of(model)
+
+    def read(state: dict[str, Any]) -> None:
+        with _plain_errors():
+            dcp.load(state, checkpoint_id=path, process_group=ranks.group, no_dist=ranks.group is None)
+
+    with ranks.together():
+        if not (Path(path) / ".metadata").is_file():
+            raise FileNotFoundError(f"there is no finished checkpoint in {path}")
+        saved = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+        optimizers = _leaves(optimizer)
+        parameters = _parameters(model, optimizers)
+        tables = tuple(parameter.table_prefix for parameter in parameters if parameter.is_zch)
+        rest = {key: value for key, value in _model_state(model).items() if not key.startswith(tables)}
+        _check_keys(rest, {key: form for key, form in saved.items() if not key.startswith(tables)})
+        buffers: dict[str, Any] = {key: b"" for key in ("options", "extra") if key in saved}
+        index = _by_parameter(saved, parameters)
+        for parameter in parameters:
+            buffers |= parameter.buffers(index[parameter.name])
+    read(buffers)
+    with ranks.together():
+        options, extra = (pickle.loads(buffers.pop(key, pickle.dumps(None))) for key in ("options", "extra"))
+        groups = [len(each.param_groups) for each in optimizers]
+        if optimizers and [len(each) for each in options or ()] != groups:
+            raise ValueError(
+                f"the checkpoint's optimizers have {[len(each) for each in options or ()]} parameter groups, "
+                f"but those given have {groups}; pass the same optimizers, or none"
+            )
+    buffers.clear()  # each parameter keeps its own, and lets go of them once its ids have moved
+    installs = [parameter.prepare(ranks) for parameter in parameters]
+
+    # All is checked. What is not a ZCH table is read in place.
+    read(rest)
+    own = {key.removeprefix("model."): value for key, value in rest.items() if key.startswith("model.")}
+    get_unwrapped_module(model).load_state_dict(own, strict=False)
+    for install in installs:
+        install()
+    for each, saved_groups in zip(optimizers, options or (), strict=False):
+        for group, saved_group in zip(each.param_groups, saved_groups, strict=True):
+            group.update(saved_group)
+    return extra
+
+
+class _Parameter:
+    """All that is saved beside one parameter. For a ZCH table, loading takes in the table too."""
+
+    def __init__(self, name: str, weight: Tensor, module: Any, optimizer: Optimizer | None) -> None:
+        self.name, self.weight, self.module, self.optimizer = name, weight, module, optimizer
+        self.shard = module if isinstance(module, Shard) else None
+        self.is_zch = isinstance(module, StoredTable)
+        self.table_prefix = f"model.{name.removesuffix('weight')}"
+        self._state: dict[str, Tensor] = {}
+        self._exact: dict[str, Tensor] = {}
+        self._by_row: list[str] = []
+
+    def describe(self) -> dict[str, Any]:
+        """Return what this rank writes."""
+        state, shard = {}, self.shard
+        if isinstance(self.weight, SRTensor):
+            state["rng_state"] = self.weight._stream
+        if self.optimizer is not None:
+            if self.is_zch:
+                self.module._meet(self.optimizer)
+            state |= checkpoint.describe_optimizer(self.optimizer, self.weight)
+            for key in [key for key in state if key.endswith(".sparse")]:  # shards must agree on its shape
+                stem, values = key.removesuffix(".sparse"), state.pop(key)
+                dense = values.new_zeros(self.weight.shape)
+                state[f"{stem}.tensor"] = dense.index_add_(0, state.pop(f"{stem}.rows"), values)
+        if shard is not None and not shard.is_holder:
+            return {}
+        written: dict[str, Any] = {}
+        for key, value in state.items():
+            if shard is not None and _is_by_row(key, value, self.weight.shape):
+                written[key] = shard.layout.whole(value.detach().contiguous(), shard.ranks)
+                continue
+            written[f"{key}/{self._place}"] = value
+            if shard is None or not shard.number:
+                written[key] = value
+        if shard is None:
+            written = state
+        if self.is_zch:
+            own = checkpoint.describe(self.module._directory)
+            written |= {f"{key}/{self._place}": own[key] for key in _SHARD_STATE if key in own}
+        return {f"{self.name}/{key}": value for key, value in written.items()}
+
+    def buffers(self, saved: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
+        """Return tensors to read into, by key, given the key and form of each saved name."""
+        if self.is_zch and (absent := [name for name in checkpoint.REQUIRED if name not in saved]):
+            raise ValueError(f"the checkpoint has no ZCH table for {self.name}: it lacks {absent}")
+        shard, buffers = self.shard, {}
+        shape = saved["weight"][1].size if self.is_zch else self.weight.shape
+        if shard is not None and not self.is_zch:
+            shape = shard.layout.rows, shape[1]
+        for name, (key, form) in saved.items():
+            name, _, place = name.partition("/")
+            if place not in ("", self._place) or (name.startswith("optimizer.") and self.optimizer is None):
+                continue
+            size, dtype = form.size, form.properties.dtype
+            is_by_row = name in BY_ROW or _is_by_row(name, torch.empty(size, device="meta"), shape)
+            if shard is not None and not place and (is_by_row or name == SKETCH):
+                layout = type(shard.layout)(size[0], shard.layout.holders)
+                buffer = torch.empty(layout.rows_of(shard.ranks.own), *size[1:], dtype=dtype)
+                buffers[key] = layout.whole(buffer, shard.ranks)
+                self._by_row += [name] * is_by_row
+            else:
+                buffers[key] = buffer = torch.empty(size, dtype=dtype)
+            (self._exact if place else self._state)[name] = buffer
+        return buffers
+
+    def prepare(self, ranks: Ranks) -> Callable[[], None]:
+        """Send ids to their owners and check all that was read. Return what installs it."""
+        state, exact, shard, optimizer = self._state, self._exact, self.shard, self.optimizer
+        self._state = {}
+        if shard is not None:
+            state |= {
+                key: shard.own_stream(value) for key, value in state.items() if key.endswith("rng_state")
+            }
+        if "counters" not in exact:  # the sketch was split in another way, or its origin is unknown
+            state.pop(SKETCH, None)
+        if isinstance(shard, ZCHShard):
+            state = shard.receive(state, self._by_row, self.name.removesuffix(".weight"))
+        if shard is None or shard.is_holder:
+            state |= exact
+        else:
+            optimizer = None
+
+        with ranks.together():
+            moves = (torch.empty(0, dtype=torch.int64),) * 2
+            try:
+                if self.is_zch:
+                    moves = self.module._checked_checkpoint(state)[1].moves
+                else:
+                    state["weight"] = torch.empty(self.weight.shape or 1, device="meta")
+                if "rng_state" in state:
+                    files.field(state, "rng_state", torch.int64, 4)
+                own = optimizer and checkpoint.restore_optimizer(state, optimizer, self.weight, moves)
+            except ValueError as error:
+                raise ValueError(f"cannot load {self.name}: {error}") from None
+
+        if isinstance(shard, ZCHShard):
+            return lambda: shard.install(state, optimizer)
+        if self.is_zch:
+            return lambda: self.module.load(state, optimizer)
+        stream = state.get("rng_state")
+
+        def install() -> None:
+            if isinstance(self.weight, SRTensor) and stream is not None:
+                self.weight._stream.copy_(stream)
+            if optimizer is not None:
+                optimizer.state[self.weight] = own
+
+        return install
+
+    @property
+    def _place(self) -> str:
+        return "0 of 1" if self.shard is None else f"{self.shard.number} of {len(self.shard.layout.holders)}"
+
+
+def _is_by_row(name: str, value: Tensor, shape: Sequence[int]) -> bool:
+    return name.endswith((".tensor", ".rounded")) and bool(shape) and is_per_row(value, shape)
+
+
+def _ranks_of(model: nn.Module) -> Ranks:
+    if isinstance(model, DistributedModelParallel):
+        return Ranks(model._env.process_group, model.device)
+    if isinstance(model, DistributedDataParallel):
+        return Ranks(model.process_group)
+    return next((module.ranks for module in model.modules() if isinstance(module, Shard)), Ranks())
+
+
+def _leaves(optimizer: Any) -> list[Optimizer]:
+    """Return the optimizers that do the work. FBGEMM's fused ones are saved with the model."""
+    if isinstance(optimizer, CombinedOptimizer):
+        optimizer = [each for _, each in optimizer.optimizers]
+    if optimizer is None or isinstance(optimizer, (list, tuple)):
+        return [leaf for each in optimizer or () for leaf in _leaves(each)]
+    if isinstance(optimizer, KeyedOptimizer):
+        return _leaves(getattr(optimizer, "_optimizer", None))
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be an optimizer or a list of them, got {type(optimizer).__name__}")
+    return [optimizer]
+
+
+def _parameters(model: nn.Module, optimizers: list[Optimizer]) -> list[_Parameter]:
+    trainers: dict[int, Optimizer] = {}
+    for optimizer in optimizers:
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+            if trainers.setdefault(id(weight), optimizer) is not optimizer:
+                raise ValueError("two of the optimizers train the same parameter; pass only one of them")
+    root, foreign, parameters = get_unwrapped_module(model), set(), []
+    for module in root.modules():
+        if isinstance(module, ShardedModule) and not any(isinstance(m, Shard) for m in module.modules()):
+            for name, weight in module.named_parameters():
+                foreign.add(id(weight))
+                if trainers.pop(id(weight), None) and not hasattr(weight, "_in_backward_optimizers"):
+                    raise ValueError(f"cannot save optimizer state for {name}, which torchrec's sharder made")
+    for name, weight in root.named_parameters():
+        if weight.is_meta:
+            raise ValueError(f"{name} is on the meta device; shard the model, or call to_empty, first")
+        if id(weight) not in foreign:
+            module = root.get_submodule(name.rpartition(".")[0])
+            parameters.append(_Parameter(name, weight, module, trainers.pop(id(weight), None)))
+    if trainers:
+        raise ValueError(
+            f"the optimizer trains {len(trainers)} parameters that are not in the model; "
+            "make it after adapt and shard, which replace the tables"
+        )
+    return parameters
+
+
+def _model_state(model: nn.Module) -> dict[str, Any]:
+    """Return the state dict, sharing the model's memory. A table with two names is in it once."""
+    root, state = get_unwrapped_module(model), {}
+    named = dict(root.named_modules(remove_duplicate=False))
+    firsts = dict(root.named_modules())
+    aliases = tuple(
+        f"{p}." for p, m in named.items() if p not in firsts and isinstance(m, (StoredTable, Shard))
+    )
+    for key, value in root.state_dict(keep_vars=True).items():
+        is_plain = isinstance(value, Tensor) and not isinstance(value, ShardedTensor)
+        if not key.startswith(aliases):
+            state[f"model.{key}"] = storage_of(value).detach() if is_plain else value
+    if isinstance(model, DistributedModelParallel) and model.fused_optimizer.params:
+        state["fused_optimizer"] = model.fused_optimizer.state_dict()
+    return state
+
+
+def _by_parameter(saved: Mapping[str, Any], parameters: list[_Parameter]) -> dict[str, dict[str, Any]]:
+    index: dict[str, dict[str, Any]] = {parameter.name: {} for parameter in parameters}
+    tables = {parameter.table_prefix: parameter.name for parameter in parameters if parameter.is_zch}
+    for key, form in saved.items():
+        owner, _, name = key.partition("/")
+        if not name:
+            prefix, _, name = key.rpartition(".")
+            owner = tables.get(f"{prefix}.", "")
+        if owner in index:
+            index[owner][name] = key, form
+    return index
+
+
+def _check_keys(own: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    for key, value in own.items():
+        if isinstance(value, Tensor) and key not in saved:
+            raise ValueError(f"the checkpoint has no {key.removeprefix('model.')}; is it another model's?")
+        if isinstance(value, Tensor) and value.size() != saved[key].size:
+            raise ValueError(
+                f"the checkpoint's {key.removeprefix('model.')} has shape {tuple(saved[key].size)}, "
+                f"but the model's has {tuple(value.size())}"
+            )
+    nested = tuple(f"{key}." for key, value in own.items() if not isinstance(value, Tensor))
+    if unused := [k for k in saved if k.startswith("model.") and k not in own and not k.startswith(nested)]:
+        raise ValueError(f"the model has no place for the checkpoint's {unused[0].removeprefix('model.')}")
+
+
+def _options(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in group.items() if name not in _UNSAVED_OPTIONS}
+
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Turn a ``CheckpointException``, which ``except Exception`` would miss, into an ordinary error."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield
+    except dcp.CheckpointException as error:
+        rank, (cause, _) = next(iter(error.failures.items()))
+        raise RuntimeError(f"the checkpoint failed on rank {rank}: {cause!r}") from error

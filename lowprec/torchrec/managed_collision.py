@@ -1,0 +1,214 @@
+"""Our id map behind torchrec's ``ManagedCollisionModule``, for those who keep FBGEMM's tables."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torchrec import JaggedTensor
+from torchrec.modules.mc_modules import ManagedCollisionModule
+
+from lowprec._checks import positive_int
+from lowprec.kernels.streams import resolve_seed, signed
+from lowprec.tensor.bags import check_ids
+from lowprec.zch import TTL, checkpoint
+from lowprec.zch.admission import Admission
+from lowprec.zch.directory import Directory
+from lowprec.zch.eviction import Eviction
+from lowprec.zch.idmap import MAX_CAPACITY
+from lowprec.zch.pending import Pending
+from lowprec.zch.table import _check_policies, flat_ids
+
+_Features = dict[str, JaggedTensor]
+
+
+class ZCHManagedCollisionModule(ManagedCollisionModule):
+    """Maps any int64 id to a row of its own, in a torchrec ``ManagedCollisionCollection``.
+
+    The table stays torchrec's, so there is no stochastic rounding. An id without a row reads the last
+    row (of its shard), which no id owns. docs/torchrec.md lists what else this route cannot give.
+
+    Args:
+        zch_size: The table's ``num_embeddings``.
+        device: Where the ids that it is given are. The map stays on the CPU.
+        eviction: ``lowprec.zch.LRU()``, ``LFU()``, or a ``TTL`` with one span for all features.
+        admission: ``lowprec.zch.MinCount(n)`` or ``Probability(p)``.
+        seed: Keys the admission policy.
+
+    >>> module = ZCHManagedCollisionModule(100)
+    >>> ids = JaggedTensor(torch.tensor([2**60, -1, 2**60]), lengths=torch.tensor([3]))
+    >>> module({"items": ids})["items"].values()
+    tensor([0, 1, 0])
+    """
+
+    def __init__(
+        self,
+        zch_size: int,
+        device: torch.device | str | None = None,
+        *,
+        eviction: Eviction | None = None,
+        admission: Admission | None = None,
+        seed: int = 0,
+    ) -> None:
+        if positive_int("zch_size", zch_size, MAX_CAPACITY) < 2:
+            raise ValueError("zch_size must be at least 2 on each rank, since one row is kept for misses")
+        _check_policies("zeros", eviction, admission)
+        if isinstance(eviction, TTL) and isinstance(eviction.ttl, Mapping):
+            raise ValueError(
+                "torchrec joins a table's features before they get here, so give one TTL for all"
+            )
+        super().__init__(torch.device(device or "cpu"), [0, zch_size])
+        self._size, self._first, self._segments, self._is_shard = zch_size, 0, [0, zch_size], False
+        self._eviction, self._admission, self._seed = eviction, admission, resolve_seed(seed)
+        self._directory: Directory | None = None  # made at first use, so that a meta module costs nothing
+        self._reused: list[Tensor] = []
+        self._rows_used, self._has_warned = 0, False
+        # torchrec shards and saves buffers that have an entry for each row. These mirror the map.
+        for name, dtype in (("ids", torch.int64), ("occupied", torch.bool), ("scores", torch.float64)):
+            self.register_buffer(name, torch.zeros(zch_size, dtype=dtype, device=self.device))
+
+    def forward(self, features: _Features, mutate_miss_lengths: bool = True) -> _Features:
+        """Return the features with rows in place of ids. In training, new ids get theirs first."""
+        return self.remap(self.profile(self.preprocess(features)))
+
+    def preprocess(self, features: _Features) -> _Features:
+        """Scramble ids, one to one, so that torchrec's choice of rank spreads patterned ids evenly."""
+        for feature in features.values():
+            check_ids(feature.values(), None, "the feature's values")
+        return {
+            name: _with_values(feature, _scrambled(feature.values())) for name, feature in features.items()
+        }
+
+    def profile(self, features: _Features) -> _Features:
+        """In training, give rows to new ids."""
+        if not self.training or not features:
+            return features
+        self._check_not_replicated()
+        directory = self._map()
+        ids = torch.cat([flat_ids(feature.values()) for feature in features.values()])
+        outcome = directory.assign(ids, None, self._pending, False)
+        if len(rows := outcome.new_rows):  # the lowest free row goes first, so all below a mark were used
+            self._reused.append(rows[rows < self._rows_used])
+            self._rows_used = max(self._rows_used, int(rows.max()) + 1)
+        if outcome.turned_away and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"this ZCHManagedCollisionModule is full, so new ids share the last of its {self._size:,} "
+                "rows. It needs a larger zch_size or an eviction policy. This is said once.",
+                stacklevel=2,
+            )
+        return features
+
+    def remap(
+        self, features: _Features, mutate_miss_lengths: bool = True, write_weights: Tensor | None = None
+    ) -> _Features:
+        """Replace ids by rows. Lengths never change, so weights and positions stay aligned."""
+        remapped = {}
+        for name, feature in features.items():
+            rows = self._map().map.find(flat_ids(feature.values()))
+            rows = rows.masked_fill_(rows < 0, self._size - 1).add_(self._first)
+            remapped[name] = _with_values(feature, rows.to(feature.values().device))
+        return remapped
+
+    def evict(self) -> Tensor | None:
+        """Return the rows that have gone to a new id since the last call, for torchrec to reset."""
+        reused, self._reused = [rows for rows in self._reused if len(rows)], []
+        return (torch.cat(reused).unique() + self._first).to(self.ids.device) if reused else None
+
+    def output_size(self) -> int:
+        """Return the number of rows."""
+        return self._size
+
+    def input_size(self) -> int:
+        """Return 0, which tells torchrec that any int64 is an id."""
+        return 0
+
+    def buckets(self) -> int:
+        """Return the number of shards."""
+        return len(self._segments) - 1
+
+    def open_slots(self) -> Tensor:
+        """Return the number of free rows."""
+        return torch.tensor([self._size - 1 - self._map().map.size])
+
+    def validate_state(self) -> None:
+        """Rebuild the map from the buffers. torchrec calls this after a load."""
+        segments = [edge for edge in self._output_segments_tensor.tolist() if edge >= 0]
+        if segments != self._segments:
+            raise ValueError(
+                f"the checkpoint's shards start at rows {segments[:-1]}, but these at {self._segments[:-1]}; "
+                "a ZCHManagedCollisionModule cannot be resharded, though a ZCH collection can"
+            )
+        state = checkpoint.describe(self._new_directory())
+        state |= {"ids": self.ids[:-1], "occupied": self.occupied[:-1]}
+        state["counters"][0] = lookups = int(self._current_iter_tensor)
+        if self._eviction is not None:
+            has_clock = isinstance(self._eviction, TTL) and self._eviction.clock is not None
+            state["eviction_times"][0] = -math.inf if has_clock else lookups
+            state["eviction_scores"] = self.scores[:-1]
+        self._directory = checkpoint.restore(state, self._size - 1, self._eviction, self._admission).directory
+        self._reused, self._rows_used = [], int(self.ids[-1])
+
+    def rebuild_with_output_id_range(
+        self, output_id_range: tuple[int, int], output_segments: list[int], device: torch.device | None = None
+    ) -> "ZCHManagedCollisionModule":
+        """Return an empty module for one shard's rows."""
+        if self._directory is not None and self._directory.map.size:
+            raise ValueError(
+                "this ZCHManagedCollisionModule has ids, which sharding would lose; shard it first"
+            )
+        first, end = output_id_range
+        shard = ZCHManagedCollisionModule(
+            end - first,
+            device or self.device,
+            eviction=self._eviction,
+            admission=self._admission,
+            seed=self._seed,
+        )
+        shard._first, shard._segments, shard._is_shard = first, list(output_segments), True
+        shard._output_segments_tensor[: len(output_segments)] = torch.tensor(output_segments)
+        return shard
+
+    @torch.inference_mode(False)
+    def _map(self) -> Directory:
+        if self._directory is None:
+            self._directory = self._new_directory()
+        return self._directory
+
+    def _new_directory(self) -> Directory:
+        self._pending = Pending(self._size - 1)
+        return Directory(self._size - 1, self._seed, self._eviction, self._admission)
+
+    def _check_not_replicated(self) -> None:
+        ddp = DistributedDataParallel._active_ddp_module
+        if not self._is_shard and ddp is not None and ddp.process_group.size() > 1:
+            raise RuntimeError(
+                "a ZCHManagedCollisionModule cannot train while it is replicated: each rank would give the "
+                "same row to a different id. Shard its collection row-wise."
+            )
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if (directory := self._directory) is not None:
+            self.ids[:-1], self.occupied[:-1] = directory.map.ids, directory.map.occupied.mask()
+            self.ids[-1] = self._rows_used  # the last row has no id
+            self._current_iter_tensor.fill_(directory.counters["lookups"])
+            if directory.ranking is not None:
+                self.scores[:-1] = directory.ranking.scores.nan_to_num(posinf=0)
+        if not self._output_segments_tensor.is_meta:  # leaving the meta device blanks it
+            self._output_segments_tensor.fill_(-1)[: len(self._segments)] = torch.tensor(self._segments)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+
+def _with_values(feature: JaggedTensor, values: Tensor) -> JaggedTensor:
+    return JaggedTensor(
+        values, feature.weights_or_none(), feature.lengths_or_none(), feature.offsets_or_none()
+    )
+
+
+def _scrambled(ids: Tensor) -> Tensor:
+    """Multiply by an odd number, then fold the high half into the low. Both steps can be undone."""
+    ids = ids.long() * signed(0x9E3779B97F4A7C15)
+    return ids ^ ((ids >> 32) & 0xFFFFFFFF)

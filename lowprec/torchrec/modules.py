@@ -1,0 +1,179 @@
+"""Stand-ins for torchrec's two collections, in which every id has a row of its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torchrec import (
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingCollection,
+    EmbeddingConfig,
+    JaggedTensor,
+    KeyedJaggedTensor,
+    KeyedTensor,
+)
+from torchrec.modules.embedding_configs import pooling_type_to_str
+from torchrec.modules.embedding_modules import get_embedding_names_by_table
+
+from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
+from lowprec.tensor.subclass import Rounding
+from lowprec.torchrec.configs import PerTable, checked_configs, new_tables
+from lowprec.torchrec.features import Schema, look_up
+from lowprec.zch.admission import Admission
+from lowprec.zch.eviction import Eviction
+from lowprec.zch.table import OnMiss
+
+
+class _Collection(nn.Module):
+    _schema: Schema
+
+    @property
+    def device(self) -> torch.device:
+        """Where the vectors are."""
+        return next(self.parameters()).device
+
+    def reset_parameters(self) -> None:
+        """Forget every id."""
+        for table in tables_of(self).values():
+            table.reset_parameters()
+
+    @torch.compiler.disable
+    def _look_up(self, features: KeyedJaggedTensor) -> Any:
+        schema, tables = self._schema, tables_of(self)
+        tables[schema.groups[0].table]._real_storage()
+        batch = schema.read(features, self.device)
+        results = [
+            look_up(tables[group.table], batch.bags(group.features), group.mode, group.ttl_feature)[0]
+            for group in schema.groups
+        ]
+        return schema.output(batch, results)
+
+
+class ZCHEmbeddingBagCollection(_Collection, EmbeddingBagCollection):
+    """torchrec's ``EmbeddingBagCollection`` for any int64 ids, with no collisions.
+
+    ``embedding_bags[name]`` is each table's :class:`~lowprec.ZCHEmbeddingBag`. All the features of
+    a table are looked up at once, and count as one step of its eviction policy.
+
+    Args:
+        tables: torchrec's configs. ``num_embeddings`` is the capacity, and ``data_type`` the storage:
+            ``BF16``, ``FP16``, or ``FP32`` (torchrec's default) for a plain table.
+        is_weighted: Whether the input has a weight for each id.
+        device: Where the vectors are. ``shard`` takes ``"meta"``.
+        seed: With a table's name, it keys that table's starting values and noise. ``None`` draws
+            one from torch's generator.
+
+    The other arguments are those of :class:`~lowprec.ZCHEmbedding`. Each is one value for all the
+    tables, or a dict by table name.
+
+    >>> from torchrec import DataType
+    >>> config = EmbeddingBagConfig(1000, 8, "films", DataType.BF16, feature_names=["seen", "bought"])
+    >>> tables = ZCHEmbeddingBagCollection([config])
+    >>> ids, lengths = torch.tensor([2**60, -1, 2**60]), torch.tensor([1, 1, 0, 1])
+    >>> tables(KeyedJaggedTensor(["bought", "seen"], ids, lengths=lengths))["seen"].shape
+    torch.Size([2, 8])
+    >>> tables.embedding_bags["films"].num_ids
+    2
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[EmbeddingBagConfig],
+        is_weighted: bool = False,
+        device: torch.device | str | None = None,
+        *,
+        eviction: PerTable[Eviction | None] = None,
+        admission: PerTable[Admission | None] = None,
+        on_miss: PerTable[OnMiss] = "zeros",
+        sparse: PerTable[bool] = False,
+        state_dtype: PerTable[torch.dtype] = torch.float32,
+        rounding: PerTable[Rounding] = "stochastic",
+        seed: int | None = None,
+    ) -> None:
+        nn.Module.__init__(self)  # torchrec's own would allocate its tables
+        configs = checked_configs(tables, EmbeddingBagConfig)
+
+        def build(config: Any, **arguments: Any) -> nn.Module:
+            shape, mode = (config.num_embeddings, config.embedding_dim), pooling_type_to_str(config.pooling)
+            return ZCHEmbeddingBag(*shape, mode=mode, include_last_offset=True, device=device, **arguments)
+
+        options = _options(eviction, admission, on_miss, sparse, state_dtype, rounding)
+        self.embedding_bags = new_tables(configs, build, seed, options)
+        self._schema = Schema(configs, self.embedding_bags, is_pooled=True, is_weighted=is_weighted)
+        # torchrec's accessors read these.
+        self._embedding_bag_configs, self._is_weighted = configs, is_weighted
+
+    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        """Return each feature's pooled vectors, in float32. A missed id is left out of its bag."""
+        return self._look_up(features)
+
+
+class ZCHEmbeddingCollection(_Collection, EmbeddingCollection):
+    """torchrec's ``EmbeddingCollection`` for any int64 ids, with no collisions.
+
+    It takes the arguments of :class:`ZCHEmbeddingBagCollection`. ``embeddings[name]`` is each
+    table's :class:`~lowprec.ZCHEmbedding`.
+
+    Args:
+        need_indices: Whether each output holds its ids, as ``weights()``.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[EmbeddingConfig],
+        device: torch.device | str | None = None,
+        need_indices: bool = False,
+        *,
+        eviction: PerTable[Eviction | None] = None,
+        admission: PerTable[Admission | None] = None,
+        on_miss: PerTable[OnMiss] = "zeros",
+        sparse: PerTable[bool] = False,
+        state_dtype: PerTable[torch.dtype] = torch.float32,
+        rounding: PerTable[Rounding] = "stochastic",
+        seed: int | None = None,
+    ) -> None:
+        nn.Module.__init__(self)  # torchrec's own would allocate its tables
+        configs = checked_configs(tables, EmbeddingConfig)
+        widths = {config.name: config.embedding_dim for config in configs}
+        if len(set(widths.values())) > 1:
+            raise ValueError(
+                f"the tables of an EmbeddingCollection must have one embedding_dim, got {widths}"
+            )
+
+        def build(config: Any, **arguments: Any) -> nn.Module:
+            return ZCHEmbedding(config.num_embeddings, config.embedding_dim, device=device, **arguments)
+
+        options = _options(eviction, admission, on_miss, sparse, state_dtype, rounding)
+        self.embeddings = new_tables(configs, build, seed, options)
+        self._schema = Schema(configs, self.embeddings, is_pooled=False, need_indices=need_indices)
+        # torchrec's accessors read these.
+        self._embedding_configs, self._need_indices = configs, need_indices
+        self._embedding_dim = configs[0].embedding_dim
+        self._embedding_names_by_table = get_embedding_names_by_table(configs)
+        self._use_gather_select, self._use_gather_select_per_sharding = False, None
+
+    def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
+        """Return a float32 vector for each id of each feature. A missed id keeps its place, with zeros."""
+        return self._look_up(features)
+
+
+def tables_of(collection: Any) -> Any:
+    """Return the tables, by name, of a collection of either kind: ours, torchrec's, or a sharded one."""
+    return collection.embedding_bags if "embedding_bags" in collection._modules else collection.embeddings
+
+
+def schema_of(collection: Any) -> Schema:
+    """Return the schema of a collection, ours or torchrec's."""
+    tables = tables_of(collection)
+    if isinstance(collection, EmbeddingBagCollection):
+        configs = collection.embedding_bag_configs()
+        return Schema(configs, tables, is_pooled=True, is_weighted=collection.is_weighted())
+    configs = collection.embedding_configs()
+    return Schema(configs, tables, is_pooled=False, need_indices=collection.need_indices())
+
+
+def _options(*values: Any) -> dict[str, Any]:
+    names = ("eviction", "admission", "on_miss", "sparse", "state_dtype", "rounding")
+    return dict(zip(names, values, strict=True))

@@ -1,0 +1,124 @@
+"""Which rank owns an id, and where its rows lie in a checkpoint's view of the whole table."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed._shard.metadata import ShardMetadata
+from torch.distributed._shard.sharded_tensor import (
+    Shard,
+    ShardedTensor,
+    ShardedTensorMetadata,
+    TensorProperties,
+)
+
+from lowprec.kernels.streams import derive
+from lowprec.torchrec.ranks import Ranks
+from lowprec.zch.idmap import hashed
+from lowprec.zch.table import flat_ids
+
+# A key of its own: with the index's hash, a rank's ids would crowd into one part of its index.
+_OWNER_KEY = derive(int.from_bytes(b"owner"))
+_STRIPE_SHARE = 4
+
+
+class Span(NamedTuple):
+    """A run of the whole table's rows, and the rank that has it."""
+
+    start: int
+    size: int
+    rank: int
+
+
+class Layout:
+    """``rows`` rows in runs of equal size, give or take one. An id's hash picks its owner."""
+
+    def __init__(self, rows: int, holders: Sequence[int]) -> None:
+        self.rows, self.holders = rows, tuple(holders)[:rows]
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        return _even_spans(0, self.rows, self.holders)
+
+    def spans_of(self, rank: int) -> list[Span]:
+        return [span for span in self.spans if span.rank == rank]
+
+    def rows_of(self, rank: int) -> int:
+        return sum(span.size for span in self.spans_of(rank))
+
+    def owners(self, ids: Tensor) -> np.ndarray:
+        """Return the rank that owns each id, as 16-bit integers, which NumPy sorts by radix."""
+        if len(self.holders) == 1:
+            return np.full(ids.numel(), self.holders[0], np.uint16)
+        places = (hashed(flat_ids(ids), _OWNER_KEY).numpy() >> 31) * len(self.holders) >> 32
+        return np.array(self.holders, np.uint16)[places]
+
+    def part(self, whole: Tensor, rank: int) -> Tensor:
+        """Return a copy of the rows of ``whole`` that ``rank`` has."""
+        return torch.cat([whole[:0], *(whole[s.start : s.start + s.size] for s in self.spans_of(rank))])
+
+    def whole(self, local: Tensor, ranks: Ranks) -> ShardedTensor:
+        """Return the tensor of which ``local`` is this rank's part, sharing its memory. Nothing is sent."""
+        rest, places, shards, used = list(local.shape[1:]), [], [], 0
+        for start, size, rank in self.spans:
+            place = f"rank:{dist.get_global_rank(ranks.group, rank)}/{local.device}"
+            places.append(ShardMetadata([start] + [0] * len(rest), [size, *rest], place))
+            if rank == ranks.own:
+                shards.append(Shard(local[used : used + size], places[-1]))
+                used += size
+        metadata = ShardedTensorMetadata(
+            places, torch.Size([self.rows, *rest]), TensorProperties(local.dtype)
+        )
+        return ShardedTensor._init_from_local_shards_and_global_metadata(shards, metadata, ranks.group)
+
+
+class Stripes(Layout):
+    """For a table whose ids are its rows: ranks take turns at runs, which grow with the row number.
+
+    One run each would put all small ids on one rank, and single rows all even ones. Runs that grow
+    spread both, and are few enough for a checkpoint to list, so it holds the table in id order.
+    """
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        count, spans, start, size = len(self.holders), [], 0, 0
+        while start < self.rows:
+            size = max(size + 1, start // (_STRIPE_SHARE * count)) if count > 1 else self.rows
+            length = min(size * count, self.rows - start)
+            spans += _even_spans(start, length, self.holders[:length])
+            start += length
+        return spans
+
+    def owners(self, ids: Tensor) -> np.ndarray:
+        ids = flat_ids(ids)
+        if len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < self.rows:
+            stray = ids[(ids < 0) | (ids >= self.rows)][0]
+            raise IndexError(f"id {stray} is outside a table of {self.rows:,} rows; a ZCH table takes any id")
+        return self._arrays[1][self._spans_at(ids)]
+
+    def local_rows(self, ids: Tensor) -> Tensor:
+        """Return the row of each id on its owner."""
+        return ids + torch.from_numpy(self._arrays[2][self._spans_at(flat_ids(ids))]).to(ids.device)
+
+    def _spans_at(self, ids: Tensor) -> np.ndarray:
+        return np.searchsorted(self._arrays[0], ids.numpy(), side="right") - 1
+
+    @cached_property
+    def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        used, shifts = dict.fromkeys(self.holders, 0), []
+        for start, size, rank in self.spans:
+            shifts.append(used[rank] - start)
+            used[rank] += size
+        starts, _, ranks = zip(*self.spans, strict=True)
+        return np.array(starts, np.int64), np.array(ranks, np.uint16), np.array(shifts, np.int64)
+
+
+def _even_spans(start: int, rows: int, holders: Sequence[int]) -> list[Span]:
+    size, extra = divmod(rows, len(holders))
+    return [
+        Span(start + i * size + min(i, extra), size + (i < extra), rank) for i, rank in enumerate(holders)
+    ]

@@ -1,0 +1,115 @@
+"""The modules that take the place of collections and ZCH tables under ``DistributedModelParallel``."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchrec import KeyedJaggedTensor
+from torchrec.distributed.types import ShardedModule
+
+from lowprec.embedding import ZCHEmbeddingBag
+from lowprec.tensor.bags import Bags, as_bags, check_ids
+from lowprec.torchrec.exchange import Context, Exchange
+from lowprec.torchrec.features import Group
+from lowprec.torchrec.modules import schema_of, tables_of
+from lowprec.torchrec.ranks import Ranks
+from lowprec.torchrec.shards import DenseShard, ZCHShard
+from lowprec.zch.table import Table
+
+
+class _Sharded(ShardedModule):
+    _exchange: Exchange
+    _unsharded_type: type[nn.Module]
+
+    @property
+    def unsharded_module_type(self) -> type[nn.Module]:
+        return self._unsharded_type
+
+    def create_context(self) -> Context:
+        return Context()
+
+    def compute(self, ctx: Context, dist_input: Any) -> Any:
+        return self._exchange.answer(ctx, dist_input)
+
+    def output_dist(self, ctx: Context, output: Any) -> Any:
+        return self._exchange.reply(ctx, output)
+
+    @torch.compiler.disable
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return super().forward(*args, **kwargs)
+
+
+class ShardedCollection(_Sharded):
+    """A collection of either kind. Like torchrec's, it returns an awaitable that acts as the result."""
+
+    def __init__(self, collection: Any, holders: Mapping[str, Sequence[int]], ranks: Ranks) -> None:
+        super().__init__()
+        self._schema = schema = schema_of(collection)
+        self._unsharded_type, tables, shards = type(collection), tables_of(collection), {}
+        with ranks.together():
+            for name, table in tables.items():
+                shards[name] = (ZCHShard if isinstance(table, Table) else DenseShard)(
+                    table, holders[name], ranks
+                )
+        for config in schema.configs:
+            shard: Any = shards[config.name]
+            shard.take_over(tables[config.name], *([config] if isinstance(shard, DenseShard) else []))
+        self.add_module("embedding_bags" if schema.is_pooled else "embeddings", nn.ModuleDict(shards))
+        self._exchange, self.training = Exchange(shards, ranks, schema.is_weighted), collection.training
+
+    def input_dist(self, ctx: Context, features: KeyedJaggedTensor) -> Any:
+        schema = self._schema
+
+        def read() -> tuple[list[Bags], Any]:
+            batch = schema.read(features, next(self.parameters()).device)
+            return [batch.bags(group.features) for group in schema.groups], lambda r: schema.output(batch, r)
+
+        return self._exchange.request(ctx, schema.groups, read)
+
+    def embedding_bag_configs(self) -> list[Any]:
+        """Return the configs of the whole tables."""
+        return self._schema.configs
+
+    embedding_configs = embedding_bag_configs
+
+
+class ShardedTable(ZCHShard, _Sharded):
+    """A ``ZCHEmbedding`` or ``ZCHEmbeddingBag`` outside any collection. It returns a plain tensor."""
+
+    def __init__(self, whole: Table, holders: Sequence[int], ranks: Ranks) -> None:
+        with ranks.together():
+            super().__init__(whole, holders, ranks)
+        self.take_over(whole)
+        self.mode = whole.mode if isinstance(whole, ZCHEmbeddingBag) else None
+        self.include_last_offset = getattr(whole, "include_last_offset", False)
+        self._exchange, self._unsharded_type = Exchange({"": self}, ranks, False), type(whole)
+
+    def input_dist(
+        self,
+        ctx: Context,
+        input: Tensor,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+        *,
+        feature: str | None = None,
+    ) -> Any:
+        def read() -> tuple[list[Bags], Any]:
+            device, width = self.weight.device, self.embedding_dim
+            if self.mode is not None:
+                bags = as_bags(
+                    input, offsets, per_sample_weights, self.mode, self.include_last_offset, device
+                )
+                return [bags], lambda results: results[0]
+            if offsets is not None or per_sample_weights is not None:
+                raise TypeError(
+                    "a ZCHEmbedding takes ids alone; offsets and weights are for a ZCHEmbeddingBag"
+                )
+            check_ids(input, device)
+            ids = input.reshape(-1).long()
+            return [Bags(ids, ids[:0], None)], lambda results: results[0].view(*input.shape, width)
+
+        return self._exchange.request(ctx, [Group("", self.mode, feature)], read)
+
+    def output_dist(self, ctx: Context, output: Any) -> Tensor:
+        return super().output_dist(ctx, output).wait()

@@ -1,0 +1,237 @@
+"""``shard``, and the sharders and the plan that it gives to ``DistributedModelParallel``."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torchrec import EmbeddingBagCollection, EmbeddingCollection
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.embedding_types import BaseEmbeddingSharder
+from torchrec.distributed.sharding_plan import (
+    construct_module_sharding_plan,
+    get_default_sharders,
+    get_module_to_default_sharders,
+    row_wise,
+    table_wise,
+)
+from torchrec.distributed.types import ModuleSharder, ShardedModule, ShardingEnv, ShardingEnv2D, ShardingPlan
+from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
+
+from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
+from lowprec.tensor.subclass import storage_of
+from lowprec.torchrec import guards
+from lowprec.torchrec.configs import PerTable, check_table_names
+from lowprec.torchrec.modules import schema_of, tables_of
+from lowprec.torchrec.ranks import Ranks
+from lowprec.torchrec.sharded import ShardedCollection, ShardedTable
+from lowprec.torchrec.swap import replace_modules
+from lowprec.zch import eviction
+from lowprec.zch.table import Table
+
+_TYPES = (*guards.COLLECTIONS, ZCHEmbedding, ZCHEmbeddingBag)
+_KINDS = ("row_wise", "table_wise")
+_OUR_KERNEL = "customized_kernel"
+
+
+def shard(
+    model: nn.Module,
+    sharding: PerTable[Literal["row_wise", "table_wise"] | int] = "row_wise",
+    *,
+    device: torch.device | str | None = None,
+    process_group: dist.ProcessGroup | None = None,
+) -> DistributedModelParallel:
+    """Spread the tables of ``model`` over the ranks, in place, and replicate the rest of it.
+
+    Every rank must call this. As under DDP, all ranks take the first rank's values and seeds, and a
+    gradient is the mean of the ranks' gradients. Make the optimizer afterwards.
+
+    Args:
+        model: A model with collections (ZCH, converted by ``quantize_``, or stock) or ZCH modules.
+            Any part of it may be on the meta device.
+        sharding: ``"row_wise"`` spreads a table's ids over all ranks. ``"table_wise"`` puts it whole
+            on the rank that has least so far, and a number puts it on that rank. A dict gives this
+            by table name, or by path for a ZCH module outside a collection.
+        device: This rank's device. By default the CPU, or the current CUDA device under NCCL.
+        process_group: The ranks. By default, all.
+    """
+    if not dist.is_initialized():
+        raise RuntimeError(
+            "shard needs a process group: start the program with torchrun, and call "
+            "torch.distributed.init_process_group first"
+        )
+    group = process_group or dist.group.WORLD
+    if device is None:
+        device = f"cuda:{torch.cuda.current_device()}" if dist.get_backend(group) == "nccl" else "cpu"
+    ranks, sharders = Ranks(group, torch.device(device)), get_sharders()
+    with ranks.together():
+        modules = dict(_shardable(model, "", set()))
+        plan = _plan(modules, sharding, {sharder.module_type: sharder for sharder in sharders}, ranks)
+        guards.check_untied(model, [module for module in modules.values() if isinstance(module, _TYPES)])
+    _check_same("modules to shard", {path: list(tables) for path, tables in plan.items()}, ranks)
+
+    # Ours are built first, so that the model is left as it was if one of them fails.
+    env, by_type = ShardingEnv.from_process_group(group), {s.module_type: s for s in sharders}
+    new = {m: by_type[type(m)].shard(m, plan[path], env, ranks.device, path) for path, m in modules.items()}
+    replace_modules(model, new)
+    return DistributedModelParallel(new.get(model, model), env, ranks.device, ShardingPlan(plan), sharders)
+
+
+def get_sharders() -> list[ModuleSharder]:
+    """Return a :class:`Sharder` for each type that has one, then torchrec's own for all other types."""
+    return [*map(Sharder, _TYPES), *(s for s in get_default_sharders() if s.module_type not in _TYPES)]
+
+
+class Sharder(BaseEmbeddingSharder):
+    """torchrec's ``ModuleSharder`` for one type of module, row-wise or table-wise.
+
+    It shards any ZCH or converted module itself, whatever kernel the plan names. A stock collection
+    with plain weights goes to torchrec's sharder, unless its kernel is ``"customized_kernel"``.
+
+    Args:
+        module_type: A ZCH collection, a stock collection, ``ZCHEmbedding`` or ``ZCHEmbeddingBag``.
+            In a plan, the table of the last two is called ``"weight"``.
+    """
+
+    def __init__(self, module_type: type[nn.Module]) -> None:
+        if module_type not in _TYPES:
+            names = ", ".join(kind.__name__ for kind in _TYPES)
+            raise TypeError(f"module_type must be one of {names}; got {module_type!r}")
+        super().__init__()
+        self._module_type = module_type
+
+    @property
+    def module_type(self) -> type[nn.Module]:
+        return self._module_type
+
+    def shardable_parameters(self, module: nn.Module) -> dict[str, nn.Parameter]:
+        return {name: table.weight for name, table in _tables(module).items()}
+
+    def sharding_types(self, compute_device_type: str) -> list[str]:
+        return list(_KINDS)
+
+    def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
+        return ["fused"]  # the nearest to ours among those that torchrec's planner can cost
+
+    def shard(
+        self,
+        module: nn.Module,
+        params: Mapping[str, Any],
+        env: ShardingEnv,
+        device: torch.device | None = None,
+        module_fqn: str | None = None,
+    ) -> ShardedModule:
+        if not guards.is_ours(module) and all(plan.compute_kernel != _OUR_KERNEL for plan in params.values()):
+            return get_module_to_default_sharders()[type(module)].shard(
+                module, params, env, device, module_fqn
+            )
+        if env.process_group is None or isinstance(env, ShardingEnv2D):
+            raise ValueError("lowprec tables need a ShardingEnv.from_process_group, with no replica groups")
+        ranks, tables = Ranks(env.process_group, torch.device(device or "cpu")), _tables(module)
+        with ranks.together():
+            guards.check_ordinary(tables)
+            holders = {name: _holders(name, params.get(name), ranks.size) for name in tables}
+            outline: dict[str, Any] = {name: (holders[name], *_outline(tables[name])) for name in tables}
+            if not isinstance(module, Table):
+                schema = schema_of(module)
+                outline[""] = [tuple(group) for group in schema.groups], schema.is_weighted
+        _check_same(f"tables in {module_fqn or type(module).__name__}", outline, ranks)
+        if isinstance(module, Table):
+            return ShardedTable(module, holders["weight"], ranks)
+        return ShardedCollection(module, holders, ranks)
+
+
+def _tables(module: nn.Module) -> dict[str, Any]:
+    return {"weight": module} if isinstance(module, Table) else dict(tables_of(module).items())
+
+
+def _holders(name: str, plan: Any, size: int) -> list[int]:
+    if plan is None or plan.sharding_type not in _KINDS:
+        given = "leaves it out" if plan is None else f"says {plan.sharding_type}"
+        raise ValueError(f"table {name!r} must be sharded row_wise or table_wise, but the plan {given}")
+    holders = sorted(set(plan.ranks or range(size)))
+    if not 0 <= holders[0] <= holders[-1] < size:
+        raise ValueError(f"the plan puts table {name!r} on the ranks {holders}, but there are {size}")
+    return holders
+
+
+def _outline(table: Any) -> tuple[Any, ...]:
+    """Return what all ranks' copies of a table must have in common."""
+    weight = table.weight
+    form = tuple(weight.shape), storage_of(weight).dtype, getattr(table, "mode", None)
+    if not isinstance(table, Table):
+        return *form, type(weight).__name__
+    return *form, table.init_range, table.on_miss, eviction.describe(table._eviction), table._admission
+
+
+def _check_same(what: str, value: Any, ranks: Ranks) -> None:
+    first, *others = ranks.gather(value)
+    for rank, other in enumerate(others, 1):
+        if repr(other) != repr(first):
+            raise ValueError(
+                f"the ranks have different {what}: rank 0 has {first}, but rank {rank} has {other}"
+            )
+
+
+def _shardable(module: nn.Module, path: str, seen: set[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    if module in seen:
+        return
+    seen.add(module)
+    if isinstance(module, (ShardedModule, DistributedModelParallel)):
+        raise ValueError(f"{path or 'the model'} is sharded already")
+    guards.check_not_subclassed(path, module)
+    if type(module) in _TYPES or isinstance(module, BaseManagedCollisionEmbeddingCollection):
+        yield path, module
+    elif isinstance(module, Table):
+        raise TypeError(
+            f"{path or 'the model'} is a {type(module).__name__}, a subclass of a ZCH module, and replacing "
+            "it would lose its code; make it a module that holds a table"
+        )
+    else:
+        for name, child in module.named_children():
+            yield from _shardable(child, f"{path}.{name}".lstrip("."), seen)
+
+
+def _plan(
+    modules: Mapping[str, nn.Module], sharding: Any, sharders: Mapping[type, ModuleSharder], ranks: Ranks
+) -> dict[str, Any]:
+    if not modules:
+        raise ValueError("the model has no torchrec collection or ZCH module; use DistributedDataParallel")
+    weights = {
+        (path, table, path if isinstance(module, Table) else table): weight
+        for path, module in modules.items()
+        for table, weight in sharders[type(module)].shardable_parameters(module).items()
+    }
+    check_table_names({"sharding": sharding}, [name for _, _, name in weights])
+    loads, choices = [0] * ranks.size, {path: {} for path in modules}  # type: ignore[var-annotated]
+    for (path, table, name), weight in sorted(weights.items(), key=lambda item: -item[1].nbytes):
+        choice = sharding.get(name, "row_wise") if isinstance(sharding, Mapping) else sharding
+        if choice not in _KINDS and (type(choice) is not int or not 0 <= choice < ranks.size):
+            raise ValueError(
+                f"sharding must be 'row_wise', 'table_wise' or a rank below {ranks.size}, got {choice!r}"
+            )
+        kernel = "fused" if _needs_fbgemm(modules[path]) else _OUR_KERNEL
+        if choice == "row_wise" or isinstance(modules[path], BaseManagedCollisionEmbeddingCollection):
+            choices[path][table] = row_wise(compute_kernel=kernel)
+        else:
+            rank = loads.index(min(loads)) if choice == "table_wise" else choice
+            loads[rank] += weight.nbytes
+            choices[path][table] = table_wise(rank, compute_kernel=kernel)
+    return {
+        path: construct_module_sharding_plan(
+            module,
+            choices[path],
+            sharders[type(module)],
+            world_size=ranks.size,
+            device_type=ranks.device.type,
+        )
+        for path, module in modules.items()
+    }
+
+
+def _needs_fbgemm(module: nn.Module) -> bool:
+    """Return whether a module was set up for torchrec's own kernels."""
+    if type(module) in (EmbeddingBagCollection, EmbeddingCollection) and not guards.is_ours(module):
+        return any(hasattr(weight, "_optimizer_classes") for weight in module.parameters())
+    return isinstance(module, BaseManagedCollisionEmbeddingCollection)

@@ -1,0 +1,231 @@
+import copy
+from dataclasses import dataclass
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.optim import _apply_optimizer_in_backward
+from torch.testing import assert_close
+from torchao.quantization import quantize_
+from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, Pipelineable
+from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+from torchrec.distributed.sharding_plan import (
+    column_wise,
+    construct_module_sharding_plan,
+    row_wise,
+    table_wise,
+)
+from torchrec.distributed.types import ShardingPlan
+from torchrec.models.dlrm import DLRM
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
+
+import lowprec
+from lowprec.torchrec import Sharder, ZCHEmbeddingBagCollection, adapt, get_sharders, shard
+from lowprec.zch import LRU
+from tests.torchrec.processes import on_ranks
+from tests.torchrec.samples import (
+    WIDE_IDS,
+    Model,
+    bag_configs,
+    by_id,
+    everywhere,
+    examples,
+    jagged,
+    ones,
+    sequence_configs,
+    vectors,
+)
+
+META = torch.device("meta")
+
+
+def converted(tables):
+    quantize_(tables, lowprec.stochastic_rounding_config())
+    return tables
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("source", ["meta", "new", "used", "converted"])
+def test_ranks_that_seed_torch_differently_take_the_first_ranks_tables(source):
+    def build(seed, device=None):
+        torch.manual_seed(seed)
+        if source == "converted":
+            return converted(EmbeddingBagCollection(bag_configs(data_type=DataType.FP32)))
+        tables = ZCHEmbeddingBagCollection(bag_configs(), device=device)
+        if source == "used":
+            tables.embedding_bags["films"].import_rows(torch.arange(40), torch.randn(40, 8))
+        return tables
+
+    features = jagged(examples(20, 0, range(60)))
+    expected = vectors(build(0)(features))
+    for sharding in ("row_wise", 2):
+        model = shard(build(dist.get_rank(), META if source == "meta" else None), sharding)
+        assert_close(vectors(model(features)), expected)
+
+
+@on_ranks(2)
+def test_shards_of_a_converted_meta_table_get_different_rows_in_the_configs_range():
+    configs = [
+        EmbeddingBagConfig(400, 8, "a"),
+        EmbeddingBagConfig(400, 8, "b", weight_init_min=1, weight_init_max=2),
+    ]
+    tables = shard(converted(EmbeddingBagCollection(configs, device=META))).module.embedding_bags
+    for table, (low, high) in zip(tables.values(), [(-0.05, 0.05), (1, 2)], strict=True):
+        first, second = everywhere(table.weight.stored)
+        assert first.dtype == torch.bfloat16
+        assert (first != second).float().mean() > 0.9
+        assert low <= first.min() < first.max() <= high
+        assert first.max() - first.min() > 0.9 * (high - low)
+
+
+@on_ranks(2)
+def test_a_table_wise_converted_table_rounds_to_the_bit_as_it_did_whole():
+    whole = converted(EmbeddingBagCollection(bag_configs(data_type=DataType.FP32)))
+    model, features = shard(copy.deepcopy(whole), 1), ones(user=[1], seen=[2], bought=[3])
+    for each in (whole, model):
+        optimizer = torch.optim.SGD(each.parameters(), lr=1e-4)
+        for _ in range(20):
+            each(features).values().sum().backward()
+            optimizer.step()
+    table, twin = model.module.embedding_bags["films"], whole.embedding_bags["films"]
+    assert by_id(table, table.weight) == by_id(twin, twin.weight)
+
+
+@on_ranks(2)
+def test_an_adapted_virtual_dlrm_learns_under_torchrecs_optimizer_wrappers():
+    configs = [EmbeddingBagConfig(2**50, 8, name, DataType.BF16, use_virtual_table=True) for name in "ab"]
+    model = DLRM(EmbeddingBagCollection(configs, device=META), 2, [8], [8, 1])
+    model = shard(adapt(model, 99, device="meta", eviction=LRU()))
+    assert isinstance(model, DistributedModelParallel)
+    wrapper = KeyedOptimizerWrapper(dict(model.named_parameters()), lambda p: torch.optim.Adagrad(p, lr=0.1))
+    optimizer = CombinedOptimizer([model.fused_optimizer, wrapper])
+    ids = WIDE_IDS[dist.get_rank() :: 2]
+    labels = torch.rand(len(ids), 1).round()
+    for _ in range(50):
+        logits = model(torch.ones(len(ids), 2), ones(a=ids, b=ids))
+        loss = nn.functional.binary_cross_entropy_with_logits(logits, labels)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    assert loss < 0.1
+
+
+@dataclass
+class Batch(Pipelineable):
+    features: object
+
+    def to(self, device, non_blocking):
+        return self
+
+    def record_stream(self, stream):
+        pass
+
+
+class Pipelined(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tables, self.head = ZCHEmbeddingBagCollection(bag_configs(), seed=0), nn.Linear(24, 1)
+
+    def forward(self, batch):
+        loss = self.head(self.tables(batch.features).values()).square().sum()
+        return loss, loss.detach()
+
+
+@on_ranks(2)
+def test_torchrecs_train_pipeline_gives_the_losses_of_a_plain_loop():
+    batches = [Batch(jagged(examples(4, 10 * dist.get_rank() + step))) for step in range(4)]
+    plain = Pipelined()
+    plain, pipelined = shard(copy.deepcopy(plain)), shard(plain)
+    optimizer, expected = torch.optim.SGD(plain.parameters(), lr=0.01), []
+    for batch in batches:
+        optimizer.zero_grad()
+        expected.append(plain(batch)[0])
+        expected[-1].backward()
+        optimizer.step()
+    optimizer, stream = torch.optim.SGD(pipelined.parameters(), lr=0.01), iter(batches)
+    pipeline = TrainPipelineSparseDist(pipelined, optimizer, torch.device("cpu"))
+    assert_close([pipeline.progress(stream) for _ in batches], expected)
+    assert pipelined.module.tables.is_pipelined
+
+
+@on_ranks(2)
+def test_sharders_work_with_a_plan_by_hand_and_with_torchrecs_planner():
+    features = jagged(examples(5, 0, range(50)))
+    for whole in (
+        ZCHEmbeddingBagCollection(bag_configs()),
+        converted(EmbeddingBagCollection(bag_configs(data_type=DataType.FP32))),
+    ):
+        sharder = Sharder(type(whole))
+        plan = construct_module_sharding_plan(
+            whole, {"films": row_wise(), "users": table_wise(1)}, sharder, device_type="cpu"
+        )
+        for options in (
+            {"plan": ShardingPlan({"tables": plan}), "sharders": [sharder]},
+            {"sharders": get_sharders()},
+        ):
+            model = DistributedModelParallel(Model(copy.deepcopy(whole)), **options)
+            assert model.module.tables.unsharded_module_type is type(whole)
+            assert_close(vectors(model.module.tables(features)), vectors(whole(features)))
+        plan = construct_module_sharding_plan(
+            whole, {"films": column_wise([0, 1]), "users": row_wise()}, sharder, device_type="cpu"
+        )
+        with pytest.raises(ValueError, match="'films' must be sharded row_wise or table_wise"):
+            DistributedModelParallel(whole, plan=ShardingPlan({"": plan}), sharders=[sharder])
+
+
+@on_ranks(2)
+def test_torchrecs_stock_sharder_refuses_our_tables():
+    for tables in (
+        EmbeddingBagCollection(bag_configs(data_type=DataType.FP32)),
+        EmbeddingCollection(sequence_configs(data_type=DataType.FP32)),
+    ):
+        with pytest.raises(TypeError, match="lose their values and their rounding"):
+            DistributedModelParallel(Model(converted(tables)))
+    model = DistributedModelParallel(Model(ZCHEmbeddingBagCollection(bag_configs())))
+    with pytest.raises(RuntimeError, match=r"lowprec\.torchrec\.shard"):
+        model(ones(user=[1], seen=[2], bought=[3]))
+
+
+@on_ranks(2)
+def test_stock_tables_with_fused_optimizers_stay_torchrecs():
+    fused, plain = (EmbeddingBagCollection(bag_configs(data_type=DataType.FP32)) for _ in range(2))
+    _apply_optimizer_in_backward(torch.optim.SGD, fused.parameters(), {"lr": 0.1})
+    features = ones(user=[1], seen=[2], bought=[3])
+    expected = vectors(plain(features))
+    model = shard(nn.ModuleDict({"fused": fused, "plain": plain, "again": plain}), "table_wise").module
+    assert isinstance(model["fused"], ShardedEmbeddingBagCollection)
+    assert model["again"] is model["plain"] is not plain
+    assert_close(vectors(model["plain"](features)), expected)
+
+
+@on_ranks(2)
+def test_table_wise_balances_bytes():
+    configs = [EmbeddingBagConfig(rows, 8, f"t{rows}") for rows in (10, 50, 20, 21)]
+    plan = shard(ZCHEmbeddingBagCollection(configs), "table_wise").plan.plan[""]
+    assert {name: own.ranks for name, own in plan.items()} == {"t50": [0], "t21": [1], "t20": [1], "t10": [1]}
+
+
+@on_ranks(2)
+def test_what_cannot_be_sharded_is_refused_on_every_rank():
+    rank = dist.get_rank()
+    with pytest.raises(ValueError, match="ranks have different tables"):
+        shard(ZCHEmbeddingBagCollection(bag_configs(100 + rank)))
+    with pytest.raises(ValueError, match="a rank below 2, got 2"):
+        shard(ZCHEmbeddingBagCollection(bag_configs()), 1 + rank)
+    with pytest.raises(ValueError, match="no torchrec collection"):
+        shard(nn.Linear(1, 1))
+    with pytest.raises(ValueError, match="sharded already"):
+        shard(shard(ZCHEmbeddingBagCollection(bag_configs())))
+    full = nn.Sequential(table := lowprec.ZCHEmbedding(101, 8))
+    table(torch.arange(101) * 3)
+    with pytest.raises(ValueError, match="capacity >="):
+        shard(full)
+    assert full[0] is table
+    assert table.num_ids == 101
+
+
+def test_shard_says_that_it_needs_a_process_group():
+    with pytest.raises(RuntimeError, match="torchrun"):
+        shard(ZCHEmbeddingBagCollection(bag_configs()))
