@@ -14,9 +14,10 @@ from torch.optim.optimizer import ParamsT
 from lowprec.kernels import ops
 from lowprec.kernels.memory import empty_table, mark_changed
 from lowprec.kernels.rules import Rule, Scalars, working_dtype
-from lowprec.kernels.streams import Purpose, derive, new_stream
+from lowprec.kernels.streams import SEED, STEP, TABLE, Purpose, derive, new_stream
 from lowprec.tensor.entries import Entries
 from lowprec.tensor.gradient import SPARSE_STEPPERS, RowGradient
+from lowprec.tensor.shards import local_of, origin_of, with_local
 from lowprec.tensor.subclass import STORAGE_DTYPES, SRTensor, check_state_dtype, storage_of
 
 Group = dict[str, Any]
@@ -124,31 +125,40 @@ class FusedOptimizer(Optimizer):
                 step()
 
     def _prepare(self, number: int, group: Group, weight: Tensor) -> Callable[[], None]:
-        stored = storage_of(weight)
+        own = local_of(weight)
+        stored = storage_of(own)
         if type(stored) not in (Tensor, torch.nn.Parameter):
             raise TypeError(
                 f"lowprec.optim cannot update a {type(stored).__name__}; use a torch.optim optimizer"
             )
         grad = _gradient(weight)
-        if group["sparse_step"] and isinstance(weight, SRTensor) and not isinstance(grad, Entries):
+        if group["sparse_step"] and isinstance(own, SRTensor) and not isinstance(grad, Entries):
             self._explain_dense_step(weight)
         state = self.state.get(weight, {})
         step = int(state.get("step", 0)) + 1
         update = self._update(group, weight, state, step, isinstance(grad, Entries))
         self._check_state(update, weight, state)
+        if update.rule == Rule.ROWWISE_ADAGRAD and own is not weight and _splits_rows(weight):
+            raise ValueError("RowwiseAdagrad needs whole rows on each rank; shard the weight with Shard(0)")
 
         def run() -> None:
             state = self.state[weight]
             for name in update.states:
                 if state.get(name) is None:
-                    state[name] = empty_table(*_state_form(group, update, weight), weight.device).fill_(
-                        update.start
-                    )
+                    state[name] = _new_state(group, update, weight).fill_(update.start)
             state["step"] = step
             # A plain parameter's noise follows from its place and step, so it needs no saving.
-            stream = weight._stream if isinstance(weight, SRTensor) else new_stream(_PLAIN_SEED, number, step)
-            nearest = isinstance(weight, SRTensor) and weight._settings.nearest
-            _apply(stored.data, [state[name] for name in update.states], grad, update, stream, nearest)
+            stream = own._stream if isinstance(own, SRTensor) else new_stream(_PLAIN_SEED, number, step)
+            nearest = isinstance(own, SRTensor) and own._settings.nearest
+            states = [local_of(state[name]) for name in update.states]
+            _apply(
+                stored.data,
+                states,
+                grad,
+                update,
+                stream if own is weight else _of_shard(stream, weight),
+                nearest,
+            )
             ops.advance_(stream)
             mark_changed(weight)
 
@@ -169,10 +179,9 @@ class FusedOptimizer(Optimizer):
         state = {**saved, "step": int(saved.get("step", 1))}  # torch's SGD does not count its steps
         update = self._update(group, weight, state, state["step"] + 1, False)
         self._check_state(update, weight, state)
-        shape, dtype = _state_form(group, update, weight)
         for name in update.states:
             if state.get(name) is not None:
-                state[name] = empty_table(shape, dtype, weight.device).copy_(state[name].to_dense())
+                state[name] = _new_state(group, update, weight).copy_(state[name].to_dense())
         return state
 
     def _check_state(self, update: Update, weight: Tensor, state: dict[str, Any]) -> None:
@@ -230,6 +239,9 @@ def _gradient(weight: Tensor) -> Tensor | Entries:
     assert grad is not None
     if isinstance(grad, RowGradient):
         return grad.to_dense() if grad.is_built else grad.entries()
+    if local_of(grad) is not grad:
+        sharded: Any = weight
+        grad = local_of(sharded.grad.redistribute(placements=sharded.placements))
     if grad.layout == torch.strided:
         return storage_of(grad).detach()
     if not grad.is_sparse or grad.sparse_dim() != 1:
@@ -241,6 +253,20 @@ def _gradient(weight: Tensor) -> Tensor | Entries:
 
 def _state_shape(update: Update, weight: Tensor) -> torch.Size:
     return weight.shape[:1] if update.rule == Rule.ROWWISE_ADAGRAD else weight.shape
+
+
+def _new_state(group: Group, update: Update, weight: Tensor) -> Tensor:
+    return with_local(weight, empty_table(*_state_form(group, update, local_of(weight)), weight.device))
+
+
+def _splits_rows(dtensor: Any) -> bool:
+    return any(getattr(placement, "dim", 0) for placement in dtensor.placements)
+
+
+def _of_shard(stream: Tensor, dtensor: Tensor) -> Tensor:
+    """Return a stream that this shard's replicas share, and no other shard does."""
+    words = stream.tolist()
+    return new_stream(derive(words[SEED], origin_of(dtensor)), words[TABLE], words[STEP])
 
 
 def _state_form(group: Group, update: Update, weight: Tensor) -> tuple[torch.Size, torch.dtype]:
