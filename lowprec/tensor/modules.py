@@ -1,9 +1,9 @@
 """The hooks that keep a module converted through casts and loads, and its checkpoints plain."""
 
+import functools
 import gc
 import sys
 import warnings
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,7 +21,6 @@ def attach_hooks(module: nn.Module) -> None:
     if _save_plain not in module._state_dict_hooks.values():
         module.register_state_dict_post_hook(_save_plain)
         module.register_load_state_dict_pre_hook(_load_converted)
-        vars(module)["_apply"] = _Apply(module)
 
 
 def detach_hooks(module: nn.Module) -> None:
@@ -30,8 +29,6 @@ def detach_hooks(module: nn.Module) -> None:
         for key, hook in list(hooks.items()):
             if getattr(hook, "hook", hook) in (_save_plain, _load_converted):
                 del hooks[key]
-    if isinstance(vars(module).get("_apply"), _Apply):
-        del vars(module)["_apply"]
 
 
 def may_be_tied(module: nn.Module, name: str) -> bool:
@@ -87,37 +84,36 @@ def _load_converted(module: nn.Module, state: dict[str, Any], prefix: str, *_: A
             state[key] = with_local(state[key], wrap(to_nearest(values, dtype), own._stream, own._settings))
 
 
-class _Apply:
-    """Takes the place of a module's ``_apply``, through which ``to``, ``half`` and the like pass.
+def _keep_converted(apply: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap ``Module._apply``, through which ``to``, ``half`` and the like pass, and which has no hook.
 
-    torch's own would build a cast table in full. It also swaps a subclass for a new tensor, even
-    when nothing changes, which drops hooks and attributes, and cuts DDP off from the gradient.
+    It would build a cast table in full. It also swaps a subclass for a new tensor, even when nothing
+    changes, which drops hooks and attributes, and cuts DDP off from the gradient.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = weakref.ref(module)  # a cycle would keep a deleted table in memory
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Apply, (self._module(),)
-
-    def __call__(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-        module: Any = self._module()
+    @functools.wraps(apply)
+    def _apply(self: nn.Module, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        own = {id(p) for p in self._parameters.values() if isinstance(local_of(p), SRTensor)}
+        if not own:
+            return apply(self, fn, *args, **kwargs)
         swapped: list[tuple[Tensor, dict[str, Any]]] = []
 
-        def apply(tensor: Tensor) -> Tensor:
-            if not (isinstance(local_of(tensor), SRTensor) and isinstance(tensor, nn.Parameter)):
+        def convert(tensor: Tensor) -> Tensor:
+            if id(tensor) not in own:
                 return fn(tensor)
-            result = _applied(fn, tensor, f"the weight of this {type(module).__name__}")
+            result = _applied(fn, tensor, f"the weight of this {type(self).__name__}")
             if isinstance(result, SRTensor) and _takes_data(tensor, result.stored):
                 return stand_in(result)
             swapped.append((tensor, vars(tensor)))
             return result
 
-        result = type(module)._apply(module, apply, *args, **kwargs)
+        result = apply(self, convert, *args, **kwargs)
         for parameter, attributes in swapped:
             keep_attributes(attributes, parameter)
             restore_hooks(parameter)
         return result
+
+    return _apply
 
 
 def _applied(fn: Callable[[Tensor], Tensor], parameter: Tensor, name: str) -> Tensor:
@@ -141,3 +137,4 @@ def _takes_data(parameter: Tensor, stored: Tensor) -> bool:
 
 # This catches a tie that is made after conversion, and an SRTensor that is assigned by hand.
 nn.modules.module.register_module_parameter_registration_hook(_on_registration)
+nn.Module._apply = _keep_converted(nn.Module._apply)  # type: ignore[method-assign]

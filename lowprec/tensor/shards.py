@@ -45,7 +45,7 @@ def watch_dtensors() -> None:
 def _watch(dtensor: Any) -> None:
     from lowprec.tensor.subclass import SRTensor
 
-    initialise = dtensor.__init__
+    initialise, own_key = dtensor.__init__, dtensor._stable_hash_for_caching
 
     @torch._disable_dynamo
     @functools.wraps(initialise)
@@ -55,7 +55,12 @@ def _watch(dtensor: Any) -> None:
         if isinstance(local, SRTensor) and type(local.stored) is Tensor:  # a traced one is placed already
             local._settings = local._settings._replace(origin=origin_of(self))
 
-    dtensor.__init__ = place
+    def cache_key(self: Any) -> str:
+        # torch's key leaves the local tensor out, so ranks would share graphs compiled for one origin.
+        local = self._local_tensor
+        return own_key(self) + (local._stable_hash_for_caching() if isinstance(local, SRTensor) else "")
+
+    dtensor.__init__, dtensor._stable_hash_for_caching = place, cache_key
 
 
 def origin_of(dtensor: Any) -> int:

@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import hashlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -105,6 +107,13 @@ class SRTensor(Tensor):
     def __tensor_unflatten__(inner: dict[str, Tensor], settings: Settings, *_: Any) -> "SRTensor":
         return wrap(inner["stored"], inner["_stream"], settings)
 
+    def _stable_hash_for_caching(self) -> str:
+        """Key torch's cache of compiled graphs, into which this package's handlers are traced."""
+        from torch._inductor.codecache import extract_tensor_metadata_for_cache_key
+
+        parts = (extract_tensor_metadata_for_cache_key(self.stored), self._settings, self.requires_grad)
+        return hashlib.sha256(repr(parts).encode() + _source_digest()).hexdigest()
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         notes = ", rounding='nearest'" * self._settings.nearest + ", requires_grad=True" * self.requires_grad
         return f"SRTensor({self.stored!r}, dtype={self.dtype}{notes})"
@@ -166,6 +175,9 @@ class SRTensor(Tensor):
         array = self.stored.to(self.dtype, copy=True).requires_grad_(self.requires_grad).numpy(force=force)
         array.flags.writeable = False
         return array
+
+    def __dlpack__(self, **_: Any) -> Any:
+        raise BufferError(f"an SRTensor has no {self.dtype} memory to export; export its .stored instead")
 
     def share_memory_(self) -> "SRTensor":
         """Move the values, and the step that keys their noise, to shared memory."""
@@ -290,6 +302,12 @@ def _kind(func: OpOverload) -> str:
     if func._schema.is_mutable:
         return "write"
     return "view" if func.is_view else "read"
+
+
+@functools.cache
+def _source_digest() -> bytes:
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
 
 
 def _rebuild(

@@ -36,9 +36,7 @@ class Ranks:
         self.folders, self.workers = folders, []
 
     def start(self):
-        # The ranks are forked from one fresh process, so that torch is imported once and not by each.
-        context = torch.multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["lowprec.quantize", "lowprec.kernels.cpu", "torch.distributed.fsdp"])
+        context = processes()
         store = self.folders.mktemp("store") / "file"
         for rank in range(WORLD):
             ours, theirs = context.Pipe()
@@ -72,6 +70,13 @@ class Ranks:
             process.join()
             pipe.close()
         self.workers = []
+
+
+def processes():
+    """Return a context that forks from one fresh process, so that torch is imported only once."""
+    context = torch.multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.distributed.preload"])
+    return context
 
 
 def _serve(rank, store, pipe):

@@ -1,5 +1,6 @@
 """FSDP2, DTensor and ``torch.distributed.checkpoint``."""
 
+import contextlib
 import copy
 import itertools
 
@@ -18,6 +19,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+import lowprec
 from lowprec import SRTensor, dequantize_, get_rng_state, set_rng_state
 from tests.distributed.ranks import WORLD, from_all, mesh, on_every_rank
 from tests.tensor.drift import (
@@ -122,6 +124,26 @@ def test_fsdp_model_from_the_meta_device_stays_converted_through_casts(rank, _):
 
 
 @on_every_rank
+def test_resharding_to_fewer_ranks_needs_the_table_in_a_group_of_its_own(rank, _):
+    for has_own_group in (True, False):
+        model = converted(nn.Sequential(table(), nn.Linear(32, 4)))
+        if has_own_group:
+            fully_shard(model[0], mesh=mesh(WORLD))
+        fully_shard(model, mesh=mesh(WORLD), reshard_after_forward=2)
+        with contextlib.nullcontext() if has_own_group else pytest.raises(NotImplementedError):
+            train(model, torch.optim.SGD(model.parameters()), 256, 1)
+            assert_stored(local(model[0].weight))
+
+
+@on_every_rank
+def test_zch_table_refuses_to_train_under_fsdp(rank, _):
+    model = fully_shard(nn.Sequential(lowprec.ZCHEmbedding(64, 8), nn.Linear(8, 1)), mesh=mesh(WORLD))
+    with pytest.raises(RuntimeError, match=r"lowprec\.torchrec\.shard"):
+        model(torch.tensor([rank]))
+    assert model[0].num_ids == 0
+
+
+@on_every_rank
 def test_hybrid_sharding_keeps_replicas_identical_and_shards_independent(rank, _):
     module = fully_shard(converted(table()), mesh=mesh(2, 2))
     train(module, torch.optim.SGD(module.parameters(), lr=ulp(BF16) / 2), 256, 1)
@@ -129,6 +151,18 @@ def test_hybrid_sharding_keeps_replicas_identical_and_shards_independent(rank, _
     assert same_bits(shards[0], shards[2])
     assert same_bits(shards[1], shards[3])
     assert_independent(shards[:2])
+
+
+@on_every_rank
+def test_compiled_step_on_shards_gives_the_bits_of_the_unsharded_table(rank, _):
+    sharded, single = fully_shard(converted(table()), mesh=mesh(WORLD)), converted(table())
+    for module in (sharded, single):
+        optimizer = torch.optim.SGD(module.parameters(), lr=ulp(BF16) / 4)
+        if module is sharded:
+            optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
+        train(module, optimizer, 256, 4)
+    assert same_bits(whole(sharded.weight), single.weight)
+    assert len(set(from_all(sharded.weight._stable_hash_for_caching()))) == WORLD
 
 
 @on_every_rank

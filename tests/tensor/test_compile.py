@@ -134,6 +134,11 @@ def test_zch_table_in_a_compiled_model_trains_to_the_same_bits_as_in_eager(kind,
     assert same_bits(model[0].weight, eager[0].weight)
 
 
+def test_exported_program_gives_the_same_lookups():
+    module = converted(nn.Embedding(10, 5))
+    assert torch.equal(torch.export.export(module, (IDS,)).module()(IDS.flip(0)), module(IDS.flip(0)))
+
+
 def op_arguments():
     weight, wide, stream = torch.randn(10, 16).bfloat16(), torch.randn(10, 16), new_stream(1)
     step = (int(Rule.ADAGRAD), list(Scalars(0.1, eps=1e-8)), stream, False)

@@ -67,6 +67,12 @@ def test_cast_changes_the_reported_dtype_and_nothing_else(name, storage, swaps):
     assert calls == [dtype, "accumulated"] * 16
 
 
+def test_shallow_copy_of_a_module_casts_itself():
+    twin = copy.copy(converted(table()))
+    assert twin.double() is twin
+    assert_trains(twin)
+
+
 def test_cast_builds_no_wide_table():
     module = converted(table()).bfloat16()
     with Widest() as widest:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import swa_utils
+from torch.utils.checkpoint import checkpoint
 
 from lowprec import SRTensor
 from tests.tensor.drift import (
@@ -109,6 +110,22 @@ def test_plain_tensor_refuses_an_srtensor_as_its_data():
     with pytest.raises(RuntimeError, match="incompatible tensor type"):
         plain.data = constant(4)
     assert (plain + 1).tolist() == [1] * 4
+
+
+def test_dlpack_is_refused_with_the_way_out():
+    with pytest.raises(BufferError, match=r"export its \.stored"):
+        torch.from_dlpack(constant(4))
+
+
+def test_activation_checkpoints_and_per_sample_gradients_work():
+    module = converted(table())
+    assert_trains(module, forward=lambda ids: checkpoint(module, ids, use_reentrant=False))
+
+    def loss(weight, ids):
+        return torch.func.functional_call(module, {"weight": weight}, ids).sum()
+
+    grads = torch.func.vmap(torch.func.grad(loss), (None, 0))(module.weight, ALL[:3, None])
+    assert torch.equal(grads, torch.eye(3, 256)[..., None].expand(3, 256, 32))
 
 
 def test_data_ptr_tells_tied_weights_from_separate_ones():
