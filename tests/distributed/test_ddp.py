@@ -106,6 +106,20 @@ def test_sparse_step_on_a_dense_table_warns_and_steps_densely(rank, _):
 
 
 @on_every_rank
+def test_reducing_a_row_gradient_by_hand_builds_it_and_the_ranks_agree(rank, _):
+    module = converted(table())
+    optimizer = lowprec.optim.SGD(module.parameters(), lr=ulp(BF16) / 5, sparse_step=True)
+    for _ in range(12):
+        optimizer.zero_grad()
+        module(torch.arange(rank, 256, WORLD)).sum().backward()
+        with pytest.warns(UserWarning, match="this step is dense"):
+            dist.all_reduce(module.weight.grad)
+        optimizer.step()
+    assert_replicated(module.weight)
+    assert_follows(module.weight, START - 12 * ulp(BF16) / 5, BF16, 12)
+
+
+@on_every_rank
 def test_zch_table_refuses_to_train_and_points_to_sharding(rank, _):
     for kind in (lowprec.ZCHEmbedding, lowprec.ZCHEmbeddingBag):
         ddp = DDP(nn.Sequential(kind(64, 8), nn.Linear(8, 1)))

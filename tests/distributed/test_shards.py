@@ -138,7 +138,7 @@ def test_resharding_to_fewer_ranks_needs_the_table_in_a_group_of_its_own(rank, _
 @on_every_rank
 def test_zch_table_refuses_to_train_under_fsdp(rank, _):
     model = fully_shard(nn.Sequential(lowprec.ZCHEmbedding(64, 8), nn.Linear(8, 1)), mesh=mesh(WORLD))
-    with pytest.raises(RuntimeError, match=r"lowprec\.torchrec\.shard"):
+    with pytest.raises(RuntimeError, match=r"FSDP.*lowprec\.torchrec\.shard"):
         model(torch.tensor([rank]))
     assert model[0].num_ids == 0
 

@@ -62,7 +62,7 @@ def assert_trains(module, storage=torch.bfloat16, forward=None, optimizer=None, 
     optimizer = optimizer or torch.optim.SGD([weight], lr=ulp(storage) / 8)
     for _ in range(steps):
         optimizer.zero_grad()
-        (forward or module)(torch.arange(len(weight))).sum().backward()
+        (module if forward is None else forward)(torch.arange(len(weight))).sum().backward()
         optimizer.step()
     assert_stored(module.weight, storage)
     assert_follows(module.weight.stored, START - steps * ulp(storage) / 8, storage, steps)

@@ -134,6 +134,37 @@ def test_zch_table_in_a_compiled_model_trains_to_the_same_bits_as_in_eager(kind,
     assert same_bits(model[0].weight, eager[0].weight)
 
 
+@pytest.mark.filterwarnings("error:.*sparse_step")
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_sparse_step_stays_lazy_if_the_table_is_left_out_of_the_graph(kind):
+    eager = converted(nn.Sequential(kind(64, 32), nn.Linear(32, 1)))
+    model, graphs = copy.deepcopy(eager), []
+    lookup = torch.compiler.disable(model[0])
+
+    def forward(ids):
+        return model[1](lookup(ids + 1))
+
+    compiled = torch.compile(forward, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    for each, call in ((eager, lambda ids: eager(ids + 1)), (model, compiled)):
+        optimizer = lowprec.optim.SGD(each.parameters(), lr=0.01, weight_decay=1, sparse_step=True)
+        for step in range(3):
+            optimizer.zero_grad()
+            call(torch.arange(20).view(10, 2) + step).square().sum().backward()
+            assert not each[0].weight.grad.is_built
+            optimizer.step()
+    assert same_bits(model[0].weight, eager[0].weight)
+    assert any("linear" in code for code in graphs)
+    assert not any("embedding" in code for code in graphs)
+
+
+def test_sparse_step_on_a_compiled_lookup_warns_and_steps_densely():
+    module = converted(table())
+    optimizer = lowprec.optim.SGD(module.parameters(), lr=ulp(BF16) / 8, sparse_step=True)
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    with pytest.warns(UserWarning, match="takes dense steps"):
+        assert_trains(module, forward=compiled, optimizer=optimizer)
+
+
 def test_exported_program_gives_the_same_lookups():
     module = converted(nn.Embedding(10, 5))
     assert torch.equal(torch.export.export(module, (IDS,)).module()(IDS.flip(0)), module(IDS.flip(0)))
