@@ -71,7 +71,7 @@ def _run(options: dict[str, Any]) -> int:
         try:
             results = compare(events, settings, out=folder, overwrite=overwrite, resume=resume, progress=True)
         except KeyboardInterrupt:
-            if is_first_rank and (folder / "results.json").exists():
+            if is_first_rank and folder and (folder / "results.json").exists():
                 print(f"Finished runs are kept. To go on, add: --out {folder} --resume", file=sys.stderr)
             raise
     if is_first_rank:

@@ -49,6 +49,7 @@ class Table(nn.Module):
 
     num_rows: int
     optimizer: torch.optim.Optimizer | None = None  # set before training
+    later_bytes = 0  # what it expects to add to `nbytes` once it is in use
 
     def find(self, ids: Tensor) -> Tensor:
         """Return the row that each id reads now, or -1. Change nothing."""
@@ -99,6 +100,8 @@ class ZCHTable(Table):
     def __init__(self, spec: TableSpec, **policies: Any) -> None:
         super().__init__()
         self.num_rows = spec.rows
+        if policies.get("eviction") is not None:
+            self.later_bytes = 2 * spec.rows  # the heap of victims: 16 bytes for an eighth of the rows
         self.embedding = ZCHEmbedding(
             spec.rows,
             spec.dim,
@@ -146,6 +149,13 @@ class TorchrecTable(RowTable):
     def find(self, ids: Tensor) -> Tensor:
         return self.mapping.find(ids)
 
+    @property
+    def nbytes(self) -> int:
+        # A batch's scratch space and the list of shards are of fixed size, and would fill a small budget.
+        buffers = self.mapping.named_buffers()
+        fixed = sum(buffer.nbytes for name, buffer in buffers if "history" in name or "segments" in name)
+        return super().nbytes - fixed
+
 
 def _multi_probe(spec: TableSpec) -> Table:
     if not torch.cuda.is_available():
@@ -180,10 +190,11 @@ def build(method: Method, spec: TableSpec) -> Table:
 
 
 def build_within(method: Method, spec: TableSpec, budget: int) -> Table:
-    """Return the largest table that takes at most ``budget`` bytes when empty, or else one of one row."""
+    """Return the largest table that expects to take at most ``budget`` bytes, or else one of one row."""
 
     def size(rows: int) -> int:
-        return build(method, dataclasses.replace(spec, rows=rows)).nbytes
+        table = build(method, dataclasses.replace(spec, rows=rows))
+        return table.nbytes + table.later_bytes
 
     low, high = 1, budget // (spec.dim * spec.dtype.itemsize) + 1  # the vectors alone rule out `high`
     least, most = size(low), size(high)

@@ -38,7 +38,7 @@ def auc(scores: NDArray[Any], labels: NDArray[Any]) -> float:
     0.875
     """
     negatives, positives = np.sort(scores[labels == 0]), np.sort(scores[labels != 0])
-    twice = sum(int(np.searchsorted(negatives, positives, side).sum()) for side in ("left", "right"))  # type: ignore[call-overload]
+    twice = sum(int(np.searchsorted(negatives, positives, side).sum()) for side in ("left", "right"))
     return twice / (2 * len(negatives) * len(positives))
 
 

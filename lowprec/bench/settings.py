@@ -63,14 +63,14 @@ class Settings:
             object.__setattr__(self, name, values)
             if not values and name in ("methods", "precisions"):
                 raise ValueError(f"{name} must not be empty")
-        for name, values, known in (
+        for name, chosen, known in (
             ("method", [method for method in self.methods if not callable(method)], METHODS),
             ("precision", self.precisions, PRECISIONS),
             ("model", [] if callable(self.model) else [self.model], MODELS),
             ("optimizer", [self.optimizer], OPTIMIZERS),
             ("equal", [self.equal], ("rows", "bytes")),
         ):
-            for value in values:
+            for value in chosen:
                 if value not in known:
                     raise ValueError(f"{name} must be one of {', '.join(known)}; got {value!r}")
         self._check_numbers()

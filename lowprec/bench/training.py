@@ -104,7 +104,7 @@ def train(
             table_bytes = max(table_bytes, sum(table.nbytes for table in learner.tables))
 
     peak = machine.peak_memory()
-    loads = ranks.gathered(
+    loads: list[dict[str, Any]] = ranks.gathered(
         {
             "rank": ranks.rank,
             "lookups": _sum(totals)["lookup"],

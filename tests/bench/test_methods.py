@@ -107,12 +107,21 @@ def test_each_precision_stores_and_rounds_as_its_name_says(name, precision):
     assert moved == pytest.approx(0 if precision in ("bf16", "fp16") else 0.005, abs=5e-4)
 
 
-@pytest.mark.parametrize("name", ["modulo", "zch", "zch-lru"])
+@pytest.mark.parametrize("name", ["modulo", "zch", "torchrec-sorted"])
 @pytest.mark.parametrize("budget", [3000, 1_000_000])
 def test_equal_bytes_gives_the_most_rows_that_fit(name, budget):
+    if name == "torchrec-sorted":
+        pytest.importorskip("torchrec")
     method = methods.METHODS[name]
     table = methods.build_within(method, SPEC, budget)
     assert table.nbytes <= budget < method(dataclasses.replace(SPEC, rows=table.num_rows + 1)).nbytes
+    assert table.num_rows > budget / 50
+
+
+def test_equal_bytes_leaves_room_for_what_eviction_adds():
+    table = methods.build_within(methods.METHODS["zch-lru"], SPEC, 100_000)
+    counts = counted(table, torch.arange(4000).split(50))
+    assert counts["eviction"] > 0 and table.nbytes == pytest.approx(100_000, rel=0.005)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 import dataclasses
 import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -178,3 +180,13 @@ def test_two_ranks_match_one_and_report_their_loads(tmp_path):
         assert [load["lookups"] for load in two["ranks"]] == np.bincount(owners).tolist()
     assert "Each rank's load" in said[0]
     assert "Each rank's load" in (tmp_path / "out/report.html").read_text()
+
+
+def test_the_manuals_examples_run():
+    page = (Path(__file__).parents[2] / "docs/testbed-python.md").read_text("utf-8")
+    names, made = {}, []
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(example, names)
+        made += [(run["method"], run["model"]) for run in names["results"]["runs"]]
+    assert {("Folded", "factor"), ("choosy", "factor"), ("zch", "Linear")} <= set(made)
+    assert names["results"]["runs"][0]["auc"] > 0.9

@@ -11,7 +11,7 @@ from lowprec.bench.data.text import Row, shown, trimmed
 _USERS = ("userid", "user")
 _ITEMS = ("itemid", "movieid", "videoid", "item", "movie")
 _LABELS = ("rating", "label", "isclick", "click", "clicked")
-_TIMES = ("timestamp", "timems", "ratingtimestamp", "datetime", "time", "date")  # the finest first
+_TIMES = (("timestamp",), ("timems",), ("ratingtimestamp",), ("datetime",), ("time", "date"))  # finest first
 _RATINGS = ["user", "item", "rating", "timestamp"]
 _CRITEO_DENSE = [f"I{number}" for number in range(1, 14)]
 _CRITEO_IDS = [f"C{number}" for number in range(1, 27)]
@@ -144,7 +144,7 @@ def assign(names: list[str], wanted: Wanted) -> Layout:
     dense = [named(name) for name in wanted.dense or (_CRITEO_DENSE if is_criteo and not wanted.ids else ())]
     time = None if wanted.time is None else named(wanted.time)
     if time is None and not wanted.file_order:
-        found = (usual([option], "--time") for option in _TIMES)
+        found = (usual(options, "--time") for options in _TIMES)
         time = next((place for place in found if place not in (None, *ids, *dense)), None)
 
     if is_criteo:

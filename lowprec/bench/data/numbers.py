@@ -56,7 +56,7 @@ def labels(
     elif not is_other.any():
         positive, rule = 1, "1 or true"
     elif not is_rating:
-        refuse((values != 0) & (values != 1), f"is not 0 or 1; {how}")
+        column.fail(int(((values != 0) & (values != 1)).argmax()), f"is not 0 or 1; {how}")
     else:
         refuse((values < 0) | (values > 10), f"is not on a 5-point or 10-point scale; {how}")
         if (is_high := values > 5).mean() < _RARE:

@@ -76,7 +76,8 @@ def read(
             if layout.time is None:
                 notes.append("The file's order is taken as time order; --time names a column to sort by.")
             else:
-                order = np.argsort(times(columns[layout.time], date_format, decimal), kind="stable")
+                order = np.argsort(times(columns[layout.time], date_format, decimal, notes), kind="stable")
+                order = order.astype(np.min_scalar_type(len(order)))
                 notes.append(f"Sorted by {shown(layout.names[layout.time])}; ties keep the file's order.")
             features = {columns[at].name: feature(columns[at], order, keep_ids, notes) for at in layout.ids}
             values = {

@@ -92,7 +92,7 @@ class TextFile:
 
     def _open(self) -> IO[str]:
         # A byte that does not decode becomes an escape, so ids that differ stay different.
-        return io.TextIOWrapper(open_bytes(self.path), self.encoding, "backslashreplace")  # type: ignore[type-var]
+        return io.TextIOWrapper(open_bytes(self.path), self.encoding, "backslashreplace")
 
     def _padded(self, line: str, width: int) -> str:
         delimiter = _delimiter(self.separator)

@@ -26,6 +26,8 @@ _DAYS = [
         for month in ("%b", "%B")
     ),
     "%Y%m%d",
+    "%y/%m/%d",
+    "%y-%m-%d",
 ]
 _CLOCKS = [
     "",
@@ -44,7 +46,7 @@ class _Unreadable(Exception):
         self.row = row
 
 
-def times(column: Column, date_format: str | None, decimal: str | None) -> NDArray[Any]:
+def times(column: Column, date_format: str | None, decimal: str | None, notes: list[str]) -> NDArray[Any]:
     """Return numbers that sort as the column's times do."""
     for start, texts in column:
         if (row := pc.index(texts, "").as_py()) >= 0:
@@ -70,21 +72,24 @@ def times(column: Column, date_format: str | None, decimal: str | None) -> NDArr
         if np.isnan(values).any():
             column.fail(int(np.isnan(values).argmax()), "is no time; fill it in, or pass --file-order")
         return values
-    readings, furthest = [], 0
+    readings, furthest = {}, 0
     for day in days:
         try:
-            readings.append(_dates(column, [day + clock for clock in _CLOCKS]))
+            readings[day] = _dates(column, [day + clock for clock in _CLOCKS])
         except _Unreadable as error:
             furthest = max(furthest, error.row)
     if not readings:
         column.fail(furthest, "is not a date like those above it; correct it, or pass --date-format")
-    for other in readings[1:]:
-        if (np.argsort(other, kind="stable") != np.argsort(readings[0], kind="stable")).any():
+    day, reading = next(iter(readings.items()))
+    for other in list(readings.values())[1:]:
+        if (np.argsort(other, kind="stable") != np.argsort(reading, kind="stable")).any():
             column.fail(
-                int((other != readings[0]).argmax()),
-                "may have the day or the month first; say which with --date-format, such as '%d/%m/%Y %H:%M'",
+                int((other != reading).argmax()),
+                "may have its day, month and year in another order; "
+                "give theirs with --date-format, such as '%d/%m/%Y %H:%M'",
             )
-    return readings[0]
+    notes.append(f"Dates are read as {day}.")
+    return reading
 
 
 def _cast(column: Column, kind: Any) -> NDArray[np.int64]:
