@@ -58,7 +58,8 @@ def save(
     with ranks.together():
         if (Path(path) / ".metadata").exists():
             raise FileExistsError(f"{path} holds a checkpoint already; save to a new folder")
-        optimizers, state = _leaves(optimizer), {}
+        optimizers = _leaves(optimizer)
+        state: dict[str, Any] = {}
         for parameter in _parameters(model, optimizers):
             state |= parameter.describe()
         state |= _model_state(model)
@@ -165,7 +166,8 @@ class _Parameter:
         """Return tensors to read into, by key, given the key and form of each saved name."""
         if self.is_zch and (absent := [name for name in checkpoint.REQUIRED if name not in saved]):
             raise ValueError(f"the checkpoint has no ZCH table for {self.name}: it lacks {absent}")
-        shard, buffers = self.shard, {}
+        shard = self.shard
+        buffers: dict[str, Any] = {}
         shape = saved["weight"][1].size if self.is_zch else self.weight.shape
         if shard is not None and not self.is_zch:
             shape = shard.layout.rows, shape[1]

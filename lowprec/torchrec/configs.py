@@ -6,7 +6,7 @@ import math
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import nn
@@ -19,7 +19,7 @@ from lowprec.zch.idmap import MAX_CAPACITY
 
 _T = TypeVar("_T")
 
-PerTable = _T | Mapping[str, _T]
+PerTable: TypeAlias = _T | Mapping[str, _T]
 
 DTYPES = {DataType.FP32: torch.float32, DataType.FP16: torch.float16, DataType.BF16: torch.bfloat16}
 

@@ -22,7 +22,7 @@ from torchrec.distributed.types import LazyAwaitable, NoWait
 
 from lowprec.tensor import lookup
 from lowprec.tensor.bags import Bags
-from lowprec.torchrec.features import Group, look_up, offsets_of
+from lowprec.torchrec.features import Group, look_up
 from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.shards import ZCHShard
 
@@ -100,7 +100,7 @@ class Exchange:
         fields = messages[0].values().split([sum(own) for own in sizes])
         if any(sizes[-1]):
             self.ranks.raise_any(ctx.error)
-        replies = []
+        replies: list[tuple[Tensor, _Sizes]] = []
         for number, group in enumerate(ctx.groups):
             table, (ids, lengths, weights) = self.tables[group.table], fields[3 * number : 3 * number + 3]
             counts = sizes[3 * number + (group.mode is not None)]
@@ -150,7 +150,7 @@ class Exchange:
             if others[0] or ctx.error is not None:
                 ranks.raise_any(ctx.error)
             pieces = arrived.split([sizes[rank] for rank in range(ranks.size) for sizes in expected])
-            parts = [torch.cat(pieces[number :: len(expected)]) for number in range(len(expected))]
+            parts = [pieces[number :: len(expected)] for number in range(len(expected))]
             return ctx.finish([self._join(*pair, *parts[2 * n : 2 * n + 2]) for n, pair in enumerate(pairs)])
 
         return _Deferred(finish)
@@ -159,29 +159,29 @@ class Exchange:
         """Return a request's three fields in order of owner: ids, the lengths of parts, and weights."""
         owners, size = self.tables[group.table].layout.owners(bags.ids), self.ranks.size
         order = np.argsort(owners, kind="stable")
-        bounds = offsets_of(np.bincount(owners, minlength=size))
+        bounds = np.searchsorted(owners, np.arange(size + 1, dtype=owners.dtype), sorter=order)
         counts = replies = np.diff(bounds).tolist()
-        lengths, weights, targets = np.ones(len(order), np.int64), np.ones(len(order)), None
+        lengths = weights = torch.empty(0, dtype=torch.int64), [0] * size
         # Weights that are learned stay here, where their gradient is needed.
         keeps_weights = bags.weights is not None and (bags.weights.requires_grad or not self.is_weighted)
+        targets = None
         if group.mode in ("sum", "mean") and not keeps_weights:
             sizes = np.diff(bags.offsets.cpu().numpy())
-            bag_of = np.repeat(np.arange(len(sizes)), sizes)[order]
+            bag_of = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes).take(order)
             is_first = np.ones(len(order) + 1, bool)
             np.not_equal(bag_of[1:], bag_of[:-1], out=is_first[1:-1])
             is_first[bounds] = True
             firsts = np.flatnonzero(is_first)
-            lengths, replies = np.diff(firsts), np.diff(np.searchsorted(firsts, bounds)).tolist()
-            targets = torch.from_numpy(bag_of[firsts[:-1]]).to(bags.ids.device)
-            if bags.weights is not None:
-                weights = bags.weights.cpu().numpy()[order].astype(np.float64)
+            replies = np.diff(np.searchsorted(firsts, bounds)).tolist()
+            lengths = torch.from_numpy(np.diff(firsts)), replies
+            targets = torch.from_numpy(bag_of[firsts[:-1]]).to(bags.ids.device, torch.int64)
+        elif group.mode is not None:
+            lengths = torch.ones(len(order), dtype=torch.int64, device="cpu"), counts
+        if self.is_weighted and bags.weights is not None:
+            scales = np.ones(len(order)) if keeps_weights else bags.weights.cpu().numpy().take(order)
+            weights = torch.from_numpy(scales.astype(np.float64).view(np.int64)), counts
         ctx.routes.append(_Route(bags, torch.from_numpy(order).to(bags.ids.device), replies, targets))
-        nothing = torch.empty(0, dtype=torch.int64), [0] * size
-        return [
-            (torch.from_numpy(bags.ids.cpu().numpy()[order]), counts),
-            nothing if group.mode is None else (torch.from_numpy(lengths), replies),
-            (torch.from_numpy(weights.view(np.int64)), counts) if self.is_weighted else nothing,
-        ]
+        return [(torch.from_numpy(bags.ids.cpu().numpy().take(order)), counts), lengths, weights]
 
     def _reply_sizes(self, group: Group, counts: _Sizes) -> list[_Sizes]:
         """Return the sizes of a reply's two fields: vectors, and how many ids of each part had a row."""
@@ -197,18 +197,23 @@ class Exchange:
             hits = F.pad((rows >= 0).cumsum(0), (1, 0))[offsets].diff()
         return [vectors.view(-1), hits.float()]
 
-    def _join(self, group: Group, route: _Route, vectors: Tensor, hits: Tensor) -> Tensor:
-        bags, order, _, targets = route
-        vectors, hits = vectors.view(-1, self.tables[group.table].weight.shape[1]), hits.detach()
-        if group.mode is None:
-            return torch.empty_like(vectors).index_copy_(0, order, vectors)
+    def _join(self, group: Group, route: _Route, parts: Sequence[Tensor], counts: Sequence[Tensor]) -> Tensor:
+        """Return a group's result, given the two fields of each rank's reply."""
+        bags, order, replies, targets = route
+        parts = [part.view(-1, self.tables[group.table].weight.shape[1]) for part in parts]
+        hits = torch.cat([own.detach() for own in counts])
         if targets is None:
+            vectors = torch.cat(parts)
+            if group.mode is None:
+                return torch.empty_like(vectors).index_copy_(0, order, vectors)
             places = torch.arange(len(order), device=order.device).masked_fill_(hits == 0, -1)
             places = torch.empty_like(order).index_copy_(0, order, places)
             rows = lookup.Rows(places, places, False)
             return lookup.pool(vectors, rows, bags.offsets, bags.weights, group.mode)
         count = len(bags.offsets) - 1
-        sums = vectors.new_zeros(count, vectors.shape[1]).index_add_(0, targets, vectors)
+        sums = parts[0].new_zeros(count, parts[0].shape[1])
+        for own, part in zip(targets.split(replies), parts, strict=True):
+            sums.index_add_(0, own, part)
         if group.mode == "sum":
             return sums
         return sums / hits.new_zeros(count).index_add_(0, targets, hits).clamp_(min=1).unsqueeze(1)

@@ -68,7 +68,7 @@ class Schema:
 
     def output(self, batch: "Batch", results: Sequence[Tensor]) -> Any:
         """Turn the result of each group's lookup into what torchrec's collection would return."""
-        parts = {}
+        parts: dict[str, tuple[str, Tensor]] = {}
         for group, result in zip(self.groups, results, strict=True):
             spans = [(batch.bag_spans if self.is_pooled else batch.id_spans)[f] for f in group.features]
             split = result.split([span.stop - span.start for span in spans]) if spans[1:] else [result]
@@ -151,7 +151,7 @@ class Batch:
 def look_up(table: Any, bags: Bags, mode: str | None, feature: str | None) -> tuple[Tensor, Tensor]:
     """Return the vectors for checked ``bags``, and the row that each id read, or -1."""
     table._real_storage()
-    with table._lock, torch._C.DisableTorchFunctionSubclass():
+    with table._locked(), torch._C.DisableTorchFunctionSubclass():
         rows = table._rows(bags.ids, feature)
         if mode is None:
             return lookup.gather(table.weight, rows).float(), rows.read

@@ -54,8 +54,11 @@ class Layout:
         """Return the rank that owns each id, as 16-bit integers, which NumPy sorts by radix."""
         if len(self.holders) == 1:
             return np.full(ids.numel(), self.holders[0], np.uint16)
-        places = (hashed(flat_ids(ids), _OWNER_KEY).numpy() >> 31) * len(self.holders) >> 32
-        return np.array(self.holders, np.uint16)[places]
+        places = hashed(flat_ids(ids), _OWNER_KEY).numpy()
+        places >>= 31  # in place: on a large batch, a new array costs more than the arithmetic
+        places *= len(self.holders)
+        places >>= 32
+        return np.array(self.holders, np.uint16).take(places)
 
     def part(self, whole: Tensor, rank: int) -> Tensor:
         """Return a copy of the rows of ``whole`` that ``rank`` has."""

@@ -1,5 +1,6 @@
 """``shard``, and the sharders and the plan that it gives to ``DistributedModelParallel``."""
 
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embedding_types import BaseEmbeddingSharder
+from torchrec.distributed.model_parallel import DataParallelWrapper, DefaultDataParallelWrapper
 from torchrec.distributed.sharding_plan import (
     construct_module_sharding_plan,
     get_default_sharders,
@@ -41,6 +43,7 @@ def shard(
     *,
     device: torch.device | str | None = None,
     process_group: dist.ProcessGroup | None = None,
+    data_parallel_wrapper: DataParallelWrapper | None = None,
 ) -> DistributedModelParallel:
     """Spread the tables of ``model`` over the ranks, in place, and replicate the rest of it.
 
@@ -55,6 +58,7 @@ def shard(
             by table name, or by path for a ZCH module outside a collection.
         device: This rank's device. By default the CPU, or the current CUDA device under NCCL.
         process_group: The ranks. By default, all.
+        data_parallel_wrapper: torchrec's way to set DDP's options, such as ``find_unused_parameters``.
     """
     if not dist.is_initialized():
         raise RuntimeError(
@@ -75,7 +79,11 @@ def shard(
     env, by_type = ShardingEnv.from_process_group(group), {s.module_type: s for s in sharders}
     new = {m: by_type[type(m)].shard(m, plan[path], env, ranks.device, path) for path, m in modules.items()}
     replace_modules(model, new)
-    return DistributedModelParallel(new.get(model, model), env, ranks.device, ShardingPlan(plan), sharders)
+    # torchrec's default, a static graph, skips DDP's averaging if a model returns an awaitable.
+    wrapper = data_parallel_wrapper or DefaultDataParallelWrapper(static_graph=False)
+    return DistributedModelParallel(
+        new.get(model, model), env, ranks.device, ShardingPlan(plan), sharders, data_parallel_wrapper=wrapper
+    )
 
 
 def get_sharders() -> list[ModuleSharder]:
@@ -223,6 +231,7 @@ def _plan(
             module,
             choices[path],
             sharders[type(module)],
+            local_size=int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size)),
             world_size=ranks.size,
             device_type=ranks.device.type,
         )

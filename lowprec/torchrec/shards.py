@@ -4,6 +4,7 @@ A shard's state dict has the keys and shapes of the whole table's, with a ``Shar
 that is kept by row. So ``torch.distributed.checkpoint`` can read it on any number of ranks.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn
@@ -26,8 +27,8 @@ from lowprec.torchrec.configs import has_default_init
 from lowprec.torchrec.ownership import Layout, Stripes
 from lowprec.torchrec.ranks import Ranks
 from lowprec.zch import MinCount, checkpoint, files
+from lowprec.zch.admission import Sketch
 from lowprec.zch.directory import COUNTERS
-from lowprec.zch.lock import SharedLock
 from lowprec.zch.stored_table import StoredTable
 from lowprec.zch.table import Table
 
@@ -66,7 +67,7 @@ class ZCHShard(StoredTable, Shard):
         """Build an empty shard. ``take_over`` then fills it."""
         layout, admission, sketch = Layout(whole.capacity, holders), whole._admission, None
         if isinstance(admission, MinCount):
-            counters = admission.counters or max(4 * whole.capacity, 2**18)
+            counters = Sketch.size(admission, whole.capacity)
             sketch = Layout(max(counters, len(layout.holders)), layout.holders)
             admission = dataclasses.replace(admission, counters=max(1, sketch.rows_of(ranks.own)))
         settings = getattr(whole.weight, "_settings", Settings())
@@ -179,6 +180,9 @@ class ZCHShard(StoredTable, Shard):
 
     load = grow = apply_delta = _refuse
 
+    def _find(self, ids: Tensor) -> Tensor:
+        return self._directory.map.find(ids)  # a whole table warns when it has no ids; a shard often has none
+
     def _check_room(self, needed: list[int], name: str) -> None:
         for rank, count in enumerate(needed):
             if count > self.layout.rows_of(rank):
@@ -204,8 +208,15 @@ class ZCHShard(StoredTable, Shard):
             layout = self.layout if name in BY_ROW else self._sketch_layout if name == SKETCH else None
             destination[prefix + name] = value if layout is None else layout.whole(value, self.ranks)
 
-    def _load_from_state_dict(  # type: ignore[override]
-        self, state_dict: dict[str, Any], prefix: str, _: Any, __: Any, missing: list[str], *rest: Any
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        _: Any,
+        __: Any,
+        missing: list[str],
+        unexpected: list[str],
+        ___: Any,
     ) -> None:
         own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         name, state = prefix.rstrip(".") or "the table", {}
@@ -220,7 +231,8 @@ class ZCHShard(StoredTable, Shard):
                 state[key] = _local(value, self.layout.holders, self.ranks) if is_split else value
             if "rng_state" in state:
                 state["rng_state"] = self.own_stream(state["rng_state"])
-        rest[0].extend(prefix + key for key in own if key not in (*checkpoint.REQUIRED, *checkpoint.OPTIONAL))
+        known = (*checkpoint.REQUIRED, *checkpoint.OPTIONAL, "rng_state")
+        unexpected += [prefix + key for key in own if key not in known]
         if (found := sum(self.ranks.gather(len(state["ids"])))) != own["ids"].size(0):
             raise ValueError(
                 f"cannot load {name}: the ranks have {found:,} of its {own['ids'].size(0):,} rows between "
@@ -242,7 +254,6 @@ class DenseShard(Shard):
         super().__init__()
         weight = whole.weight
         self.layout, self.ranks, self.sparse = Stripes(len(weight), holders), ranks, whole.sparse
-        self._lock = SharedLock()
         shape = self.layout.rows_of(ranks.own), weight.shape[1]
         stored = empty_table(shape, storage_of(weight).dtype, ranks.device)
         if isinstance(weight, SRTensor):
@@ -289,6 +300,9 @@ class DenseShard(Shard):
         stored = self._real_storage()
         return f"{len(stored)} of {self.layout.rows}, {stored.shape[1]}, dtype={stored.dtype}"
 
+    def _locked(self) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()  # its rows never change hands
+
     def _real_storage(self) -> Tensor:
         return storage_of(self.weight).data
 
@@ -299,11 +313,18 @@ class DenseShard(Shard):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination[prefix + "weight"] = self.layout.whole(self._real_storage(), self.ranks)
 
-    def _load_from_state_dict(  # type: ignore[override]
-        self, state_dict: dict[str, Any], prefix: str, _: Any, __: Any, missing: list[str], *rest: Any
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        _: Any,
+        __: Any,
+        missing: list[str],
+        unexpected: list[str],
+        ___: Any,
     ) -> None:
         key, stored, spans = prefix + "weight", self._real_storage(), self.layout.spans_of(self.ranks.own)
-        rest[0].extend(other for other in state_dict if other.startswith(prefix) and other != key)
+        unexpected += [other for other in state_dict if other.startswith(prefix) and other != key]
         if key not in state_dict:
             missing.append(key)
             return

@@ -84,7 +84,7 @@ def compare(whole, sharded, parts, learned=False):
 @pytest.mark.parametrize("kind", ["sum", "mean", "weighted", "learned weights", "sequence"])
 @pytest.mark.parametrize("is_zch", [True, False])
 def test_sharded_equals_unsharded_in_outputs_and_gradients(kind, is_zch):
-    for sharding in SHARDINGS[:: 1 if kind in ("mean", "sequence") else 2]:
+    for sharding in SHARDINGS if kind in ("mean", "sequence") else SHARDINGS[: 4 - dist.get_world_size()]:
         whole = build(kind, is_zch, **{"admission": MinCount(2)} if is_zch else {})  # it makes for misses
         sharded = shard(copy.deepcopy(whole), sharding)
         # The unsharded stock collection cannot take a batch with no examples.

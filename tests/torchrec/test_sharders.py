@@ -1,4 +1,5 @@
 import copy
+import warnings
 from dataclasses import dataclass
 
 import pytest
@@ -19,6 +20,8 @@ from torchrec.distributed.sharding_plan import (
 )
 from torchrec.distributed.types import ShardingPlan
 from torchrec.models.dlrm import DLRM
+from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 
 import lowprec
@@ -33,6 +36,7 @@ from tests.torchrec.samples import (
     everywhere,
     examples,
     jagged,
+    loss_of,
     ones,
     sequence_configs,
     vectors,
@@ -110,6 +114,31 @@ def test_an_adapted_virtual_dlrm_learns_under_torchrecs_optimizer_wrappers():
         loss.backward()
         optimizer.step()
     assert loss < 0.1
+
+
+@on_ranks(2)
+def test_position_weights_get_the_mean_gradient_though_the_model_returns_an_awaitable():
+    keys, parts = ["seen", "bought"], [examples(4, rank) for rank in range(2)]
+    tables = EmbeddingBagCollection(bag_configs()[:1], is_weighted=True, device=META)
+    whole = adapt(
+        FeatureProcessedEmbeddingBagCollection(
+            tables, PositionWeightedModuleCollection(dict.fromkeys(keys, 5))
+        )
+    )
+    model = shard(copy.deepcopy(whole))
+    loss_of(model(jagged(parts[dist.get_rank()], keys))).backward()
+    (loss_of(whole(jagged(parts[0] + parts[1], keys))) / 2).backward()
+    actual, expected = (
+        [p.grad for p in each._feature_processors.parameters()] for each in (model.module, whole)
+    )
+    assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@on_ranks(2)
+def test_an_empty_shard_misses_without_a_warning():
+    model = shard(ZCHEmbeddingBagCollection(bag_configs())).eval()
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert not model(ones(user=range(9), seen=range(9), bought=range(9))).values().any()
 
 
 @dataclass

@@ -1,0 +1,23 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "sharded_training.py"
+
+
+def test_the_example_learns_on_two_ranks(tmp_path):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    run = subprocess.run(
+        [*launch, EXAMPLE, "--stop-at=51201", f"--save={tmp_path}"],  # its last batch has one event
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    assert run.returncode == 0, run.stderr
+    assert float(re.search(r"51,200 events  log loss ([\d.]+)", run.stdout)[1]) < 0.66  # a coin gives 0.69
+    assert "51,201 events" in run.stdout
+    assert (tmp_path / ".metadata").is_file()
