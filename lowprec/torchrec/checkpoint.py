@@ -342,6 +342,7 @@ def _plain_errors() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            warnings.filterwarnings("ignore", "Please use DTensor")  # torchrec has ShardedTensors too
             yield
     except dcp.CheckpointException as error:
         rank, (cause, _) = next(iter(error.failures.items()))
