@@ -18,6 +18,7 @@ from lowprec.zch.eviction import Tick
 from lowprec.zch.rowset import RowSet
 
 _SHARE = 16
+_LARGEST_KEPT = 5  # a heap of more than a fifth of the rows would take a row past 40 bytes
 _SAMPLE = 4096
 
 
@@ -51,6 +52,8 @@ class Ranking:
             )
             _, taken, ran_out = counts.tolist()
             if not ran_out or self._ceiling[0] >= limit:
+                if len(members) > len(self.scores) // _LARGEST_KEPT:
+                    self._heap = None  # only a huge batch needs one this large, and pays for its own scan
                 return victims[:taken]
             self._heap = None
 

@@ -94,9 +94,10 @@ def test_new_ids_beyond_the_room_there_is_are_misses(policy):
     )
 
 
-def test_a_row_takes_at_most_40_bytes_beyond_its_vector():
+@pytest.mark.parametrize("batch_size", [5000, 40_000])
+def test_a_row_takes_at_most_40_bytes_beyond_its_vector(batch_size):
     table = ZCHEmbedding(100_000, 16, eviction=zch.LFU(), admission=zch.MinCount(1)).requires_grad_(False)
-    for batch in torch.arange(110_000).split(5000):
+    for batch in torch.arange(160_000).split(batch_size):
         table(batch)
     rowwise_state = 4
     assert 2 * 16 + 20 < table.stats()["bytes"] / table.capacity + rowwise_state <= 2 * 16 + 40
