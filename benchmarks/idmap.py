@@ -91,7 +91,7 @@ def row_bytes() -> None:
     for name, admission in (("LRU", None), ("LRU and MinCount", lowprec.zch.MinCount(1))):
         table = lowprec.ZCHEmbeddingBag(ROWS, 64, eviction=lowprec.zch.LRU(), admission=admission)
         optimizer = lowprec.optim.RowwiseAdagrad(table.parameters(), sparse_step=True)
-        for ids in torch.arange(ROWS + 10**6).view(5, -1, 20):
+        for ids in torch.arange(ROWS + 10**6).view(50, -1, 20):
             optimizer.zero_grad()
             table(ids).sum().backward()
             optimizer.step()

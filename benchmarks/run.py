@@ -21,6 +21,7 @@ CASES = {
         "more_rows",
     ],
     "idmap": ["known_ids", "churn", "turnovers", "more_rows", "patterns", "row_bytes"],
+    "startup": ["first_calls"],
 }
 
 

@@ -52,7 +52,7 @@ class RowGradient(Tensor):
         """Return the sum of ``parts``, with the shape, dtype and device of ``like``."""
         return cls(like, _Contents(list(parts)))
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         """An alias. Assigning to it replaces the gradient."""
         return RowGradient(self, self._contents)
