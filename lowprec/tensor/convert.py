@@ -46,7 +46,7 @@ def new_parameter(
 def dequantize_(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     """Make each ``SRTensor`` parameter of ``model`` a plain one, in place.
 
-    Ties, hooks, gradients and optimizers survive, as they do ``quantize_``.
+    Ties, hooks and gradients survive. So do optimizers, unless the reported dtype changes.
 
     Args:
         model: A converted model that has not been sharded.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lowprec.tensor.ranges import check_range, to_nearest
 from lowprec.tensor.shards import local_of, with_local
-from lowprec.tensor.subclass import REPORTED_DTYPES, SRTensor, stand_in, storage_of, wrap
+from lowprec.tensor.subclass import REPORTED_DTYPES, SRTensor, refuse_torchscript, stand_in, storage_of, wrap
 from lowprec.tensor.swap import keep_attributes, restore_hooks
 
 
@@ -21,10 +21,13 @@ def attach_hooks(module: nn.Module) -> None:
     if _save_plain not in module._state_dict_hooks.values():
         module.register_state_dict_post_hook(_save_plain)
         module.register_load_state_dict_pre_hook(_load_converted)
+        vars(module)["__prepare_scriptable__"] = refuse_torchscript
 
 
 def detach_hooks(module: nn.Module) -> None:
     """Undo :func:`attach_hooks`."""
+    if vars(module).get("__prepare_scriptable__") is refuse_torchscript:
+        del vars(module)["__prepare_scriptable__"]
     for hooks in (module._state_dict_hooks, module._load_state_dict_pre_hooks):
         for key, hook in list(hooks.items()):
             if getattr(hook, "hook", hook) in (_save_plain, _load_converted):

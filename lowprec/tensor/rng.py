@@ -12,7 +12,7 @@ from lowprec.tensor.subclass import SRTensor
 def get_rng_state(model: nn.Module) -> dict[str, Tensor]:
     """Return where each ``SRTensor`` of ``model`` is in its noise, as small plain tensors by name.
 
-    Every rank of a replicated or sharded model returns the same state.
+    Under DDP, FSDP2 and DTensor, every rank that steps every table returns the same state.
     """
     return {name: stream.clone() for name, stream in _streams(model).items()}
 

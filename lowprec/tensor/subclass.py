@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 
 from lowprec.kernels import ops
 from lowprec.kernels.memory import empty_table
-from lowprec.kernels.streams import new_stream, resolve_seed
+from lowprec.kernels.streams import STEP, new_stream, resolve_seed
 from lowprec.tensor.shards import local_of
 
 STORAGE_DTYPES = (torch.bfloat16, torch.float16)
@@ -85,6 +85,8 @@ class SRTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_compiling() and torch._C._get_tracing_state():
+            refuse_torchscript()
         with torch._C.DisableTorchFunctionSubclass():
             if not torch.compiler.is_compiling() and func in _FUNCTIONS:
                 result = _FUNCTIONS[func](*args, **kwargs or {})
@@ -147,6 +149,8 @@ class SRTensor(Tensor):
         value = getattr(value, "_stands_for", value)
         if value.dtype not in REPORTED_DTYPES:
             raise TypeError(f"an SRTensor's data must have 16 bits or more, got {value.dtype}")
+        if isinstance(value, SRTensor):
+            catch_up(self._stream, value._stream)
         stored = storage_of(value).detach()
         is_exact = stored.dtype == self.stored.dtype
         if not is_exact:
@@ -248,6 +252,21 @@ def store_(target: SRTensor, destination: Tensor, exact: Tensor, position: int =
         destination.copy_(exact)
     else:
         ops.round_(destination, exact, target._stream, target._settings.origin + position)
+
+
+def catch_up(stream: Tensor, other: Tensor) -> None:
+    """Move ``stream`` on to ``other``, if that is a later state of the same stream.
+
+    Compiled code, and some optimizers, update a clone of a weight and then bring the clone back.
+    """
+    if stream is not other:
+        is_same = (stream[:STEP] == other[:STEP]).all()
+        stream.copy_(torch.where(is_same, torch.maximum(stream, other), stream))
+
+
+def refuse_torchscript() -> None:
+    """Raise, since TorchScript would save the wrapper's empty storage in place of the values."""
+    raise RuntimeError("TorchScript cannot hold an SRTensor; call lowprec.dequantize_(model) first")
 
 
 def implements(*keys: Any) -> Callable[[Handler], Handler]:

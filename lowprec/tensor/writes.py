@@ -14,11 +14,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lowprec.kernels import ops
 from lowprec.kernels.rules import Pointwise, Rule, Scalars, working_dtype
-from lowprec.kernels.streams import STEP
 from lowprec.tensor.fallback import run_wide, shares_memory, widen, written_tensors
 from lowprec.tensor.gradient import RowGradient
 from lowprec.tensor.reads import values_of
-from lowprec.tensor.subclass import SRTensor, implements, storage_of, store_
+from lowprec.tensor.subclass import SRTensor, catch_up, implements, storage_of, store_
 
 aten = torch.ops.aten
 
@@ -83,7 +82,7 @@ def _copy(func: Any, target: Tensor, source: Any, non_blocking: bool = False) ->
     if not isinstance(source, Tensor):
         return NotImplemented
     if isinstance(target, SRTensor) and isinstance(source, SRTensor):
-        _catch_up(target._stream, source._stream)
+        catch_up(target._stream, source._stream)
     source = storage_of(source)
     if not isinstance(target, SRTensor) or source.dtype == target.stored.dtype:
         func(storage_of(target), source, non_blocking)
@@ -93,16 +92,6 @@ def _copy(func: Any, target: Tensor, source: Any, non_blocking: bool = False) ->
     store_(target, target.stored, source.detach(), _noise_start(func))
     ops.advance_(target._stream)
     return target
-
-
-def _catch_up(stream: Tensor, other: Tensor) -> None:
-    """Move ``stream`` on to ``other``, if that is a later state of the same stream.
-
-    Compiled code updates a copy of its input, and ``copy_`` is all that brings the copy back.
-    """
-    if stream is not other:
-        is_same = (stream[:STEP] == other[:STEP]).all()
-        stream.copy_(torch.where(is_same, torch.maximum(stream, other), stream))
 
 
 @implements(aten.add_.Tensor, aten.sub_.Tensor)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import swa_utils
 from torch.utils.checkpoint import checkpoint
 
+import lowprec
 from lowprec import SRTensor
 from tests.tensor.drift import (
     START,
@@ -335,3 +336,24 @@ def test_optimizer_that_writes_through_data_rounds_stochastically(write, storage
 def test_bad_arguments_are_refused(arguments, error):
     with pytest.raises((TypeError, ValueError), match=error):
         SRTensor(**{"stored": torch.ones(2, dtype=BF16), **arguments})
+
+
+def test_updating_a_clone_and_assigning_it_to_data_draws_new_noise_each_time():
+    weight = torch.nn.Parameter(lowprec.SRTensor(torch.ones(10_000, dtype=torch.bfloat16), seed=0))
+    for _ in range(200):
+        weight.data = weight.data.clone().add_(1e-3)
+    # Independent roundings each have a deviation of at most half a spacing. Repeated ones add up instead.
+    assert weight.stored.float().std() < 2**-8 * 200**0.5
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "capture", [torch.jit.script, lambda model: torch.jit.trace(model, torch.tensor([1]))]
+)
+def test_torchscript_is_refused_until_the_model_is_plain_again(capture):
+    model = torch.nn.Sequential(torch.nn.Embedding(4, 2))
+    model[0].weight = torch.nn.Parameter(lowprec.SRTensor(torch.ones(4, 2, dtype=torch.bfloat16)))
+    with pytest.raises(RuntimeError, match="dequantize_"):
+        capture(model)
+    lowprec.dequantize_(model)
+    assert capture(model)(torch.tensor([1])).tolist() == [[1, 1]]
