@@ -149,7 +149,9 @@ def _as_csv(results: Record) -> str:
         **results["versions"],
     }
     rows = [
-        {name: value for name, value in run.items() if not isinstance(value, list | dict)} | shared
+        {name: value for name, value in run.items() if not isinstance(value, list | dict)}
+        | shared
+        | {"seed": run["seed"]}
         for run in results["runs"]
     ]
     text = io.StringIO()

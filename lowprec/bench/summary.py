@@ -163,6 +163,11 @@ def explanation(results: Record) -> list[str]:
     ]
     if settings["seeds"] > 1:
         lines.append(f"± is half of a 95% interval over seeds ({settings['seeds']}), on the same events.")
+        lines += [
+            f"{label(row, True)} finished only {row['seeds']} of them."
+            for row in results["summary"]
+            if row["seeds"] < settings["seeds"]
+        ]
     return lines
 
 

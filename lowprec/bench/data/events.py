@@ -89,6 +89,8 @@ class Events:
         targets = np.asarray(labels)
         if targets.ndim != 1 or not np.isin(targets, (0, 1)).all():
             raise DataError("labels must be one column of 0 and 1")
+        if np.ma.is_masked(labels) or np.ma.is_masked(times):
+            raise DataError("labels and times must have none masked")
         if not ids:
             raise DataError("ids must hold at least one column")
         for key, column in [*ids.items(), *(dense or {}).items(), ("times", times)]:
@@ -100,7 +102,10 @@ class Events:
             if moments.dtype.kind not in "iufM" or (moments != moments).any():
                 raise DataError("times must be numbers or datetime64, with none missing")
             order = np.argsort(moments, kind="stable")
-        numbers = {key: np.asarray(column, np.float32)[order] for key, column in (dense or {}).items()}
+        numbers = {
+            key: np.ma.asarray(column, np.float32).filled(np.nan)[order]
+            for key, column in (dense or {}).items()
+        }
         for key, values in numbers.items():
             if np.isinf(values).any():
                 raise DataError(f"{key!r} holds a number that is infinite in float32")

@@ -16,7 +16,7 @@ _RATINGS = ["user", "item", "rating", "timestamp"]
 _CRITEO_DENSE = [f"I{number}" for number in range(1, 14)]
 _CRITEO_IDS = [f"C{number}" for number in range(1, 27)]
 _CRITEO = ["label", *_CRITEO_DENSE, *_CRITEO_IDS]
-_VALUE = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?|true|false", re.IGNORECASE)
+_VALUE = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?|true|false|yes|no", re.IGNORECASE)
 _HOW = "name them with --ids and --label, and --time if there is one"
 
 

@@ -21,7 +21,7 @@ def numbers(column: Column, decimal: str | None, words: bool = False) -> NDArray
     """Read a column of numbers, with NaN where a field is empty. With ``words``, "true" is 1."""
     values = np.empty(column.size)
     is_plain = decimal != "," and column.find(PLAIN, matching=False) is None
-    if is_plain and decimal is None:
+    if decimal is None and (is_plain or column.find(",") is None):
         _check_points(column)
     mark = "." if is_plain else decimal or _decimal_mark(column)
     for start, texts in column:
@@ -70,7 +70,7 @@ def labels(
 def _check_points(column: Column) -> None:
     """Raise if a column such as 87, 1.204, 950 may hold whole numbers with thousands points."""
     small, grouped = r"^[+-]?\d{1,3}$", r"^[+-]?[1-9]\d{0,2}\.\d{3}$"
-    if column.find(f"{small}|{grouped}", matching=False) is None:
+    if column.find(f"{small}|{grouped}|{ABSENT}", matching=False) is None:
         row = column.find(grouped)
         if row is not None and column.find(small) is not None:
             column.fail(

@@ -56,6 +56,10 @@ def times(column: Column, date_format: str | None, decimal: str | None, notes: l
             return _dates(column, [date_format])
         except _Unreadable as error:
             column.fail(error.row, f"does not fit --date-format {date_format!r}")
+    if (row := column.find(r"^\d([.,]\d{1,5})?E\+\d+$")) is not None:
+        column.fail(row, "is a time that a spreadsheet has rounded; export it with all its digits")
+    if column.find(r"^[0-3]?\d[0-3]\d(19|20)\d\d$", matching=False) is None:
+        column.fail(0, "may be a date with the year last; give its form with --date-format")
     if column.find(r"^-?\d{1,19}$", matching=False) is None:
         with contextlib.suppress(pa.ArrowInvalid):  # exact, since nanoseconds do not fit a float
             return _cast(column, pa.int64())
