@@ -30,7 +30,7 @@ def feature(column: Column, order: Any, keep_ids: bool, notes: list[str]) -> Fea
 
     if (is_rounded := matches(_ROUNDED)).any():
         column.fail(first_row(is_rounded), "is an id that was rounded as a float; export ids as text")
-    # "NA" among numbers is a missing id. Among words it may be a country.
+    # "NA" among numbers, decimal or hexadecimal, is a missing id. Among words it may be a country.
     is_absent = matches(ABSENT)
     is_other = ~(matches(r"^[+-]?\d+([.,]0+)?$") | is_absent)
     is_decimal = not is_other.any()
@@ -46,7 +46,8 @@ def feature(column: Column, order: Any, keep_ids: bool, notes: list[str]) -> Fea
             )
         texts = pc.replace_substring_regex(texts, r"^\+|[.,]0+$", "")
     else:
-        is_absent = matches("^$")
+        if not (matches("^(0[xX])?[0-9a-fA-F]{6,}$") | is_absent).all():
+            is_absent = matches("^$")
         texts = pc.replace_substring(texts, "\u00a0", " ")
     merged = pc.dictionary_encode(pc.if_else(is_absent, None, texts))
     codes, texts = merged.indices.fill_null(-1).to_numpy()[codes], merged.dictionary

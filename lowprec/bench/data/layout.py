@@ -90,6 +90,11 @@ def find_start(head: list[Row], wanted: Wanted) -> Start:
     names_a_column = known.intersection(map(_key, first.fields))
     if names_a_column or not any(_VALUE.fullmatch(field) for field in first.fields):
         return Start(trimmed(first.fields), True, first.last_line, head[:titles])
+    if filled > 2 and trimmed(first.fields) == [str(number) for number in range(filled)]:
+        raise DataError(
+            f"line {first.line} numbers the columns from 0, as pandas does, and could be a header or a row; "
+            "remove it or name the columns"
+        )
     widest = max(len(row.fields) for row in rows)
     is_hex = all(re.fullmatch("([0-9a-fA-F]{8})?", field) for field in first.fields[14:])
     if widest > 20 and is_hex and not wanted.ids:
@@ -103,6 +108,8 @@ def find_start(head: list[Row], wanted: Wanted) -> Start:
         return Start(_CRITEO, False, first.line - 1, head[:titles], may_be_short=True)
     is_named = wanted.ids and wanted.label and all(name.isdecimal() for name in wanted.named)
     if filled == len(_RATINGS) and not is_named:
+        if len(rows) > 2 and {field.strip() for row in rows for field in row.fields[3:4]} == {"0", "1"}:
+            raise DataError(f"column 4 holds only 0 and 1, so it is no timestamp; {_HOW}, by number from 1")
         return Start(_RATINGS, False, first.line - 1, head[:titles])
     if not (wanted.ids and wanted.label):
         raise DataError(f"line {first.line} starts {filled} columns with no header; {_HOW}, by number from 1")

@@ -303,3 +303,24 @@ def test_the_real_files_are_read_as_their_publishers_describe(real_data):
     assert list(read(real_data / "kuairand/kuairand_joined_sample.csv").features) == ["user_id", "video_id"]
     with pytest.raises(DataError, match="no rows"):
         read(real_data / "kuairand/log_header_only.csv")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (lines(header=["0", "1", "2", "3"]), "could be a header or a row"),
+        (lines(header=None, spell=lambda u, i, r, t: (u, i, r, u % 2)), "no timestamp"),
+    ],
+)
+def test_four_columns_that_only_look_like_ratings_are_refused(text, message, tmp_path):
+    (tmp_path / "log.csv").write_text(text)
+    with pytest.raises(DataError, match=message):
+        read(tmp_path / "log.csv")
+
+
+def test_null_among_hexadecimal_ids_is_an_empty_id(tmp_path):
+    (tmp_path / "log.csv").write_text(
+        lines(spell=lambda u, i, r, t: ("NULL" if u == 3 else f"ab{u:06x}", i, r, t))
+    )
+    empty = sum(row[0] == 3 for row in ROWS)
+    assert any(f"is empty in {empty} rows" in note for note in read(tmp_path / "log.csv").notes)
