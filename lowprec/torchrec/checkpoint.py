@@ -2,9 +2,9 @@
 
 The folder is ``torch.distributed.checkpoint``'s, with these keys::
 
-    model.KEY                   the model's state dict
-    PARAMETER/NAME              a parameter's noise stream and optimizer state
-    PARAMETER/NAME/I of N       what shard I of N has apart from its rows, for an exact resume
+    model.KEY                     the model's state dict
+    parameter.PATH/NAME           a parameter's noise stream and optimizer state; PATH is percent-encoded
+    parameter.PATH/NAME/I of N    what shard I of N has apart from its rows, for an exact resume
     fused_optimizer, options, extra
 """
 
@@ -15,10 +15,12 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
+from torch._dynamo import OptimizedModule
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -28,6 +30,7 @@ from torchrec.distributed.types import ShardedModule
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
 
 from lowprec.tensor.subclass import SRTensor, storage_of
+from lowprec.torchrec.managed_collision import ZCHManagedCollisionModule
 from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.shards import BY_ROW, SKETCH, Shard, ZCHShard
 from lowprec.zch import checkpoint, files
@@ -36,6 +39,7 @@ from lowprec.zch.stored_table import StoredTable
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
+_TABLE_STATE = (*checkpoint.REQUIRED, *checkpoint.OPTIONAL, "rng_state")
 _SHARD_STATE = ("counters", "eviction_times", "admission_in_use")
 # How an optimizer runs is the loading program's choice.
 _UNSAVED_OPTIONS = ("params", "param_names", "sparse_step", "state_dtype", "foreach", "fused", "capturable")
@@ -54,6 +58,7 @@ def save(
         optimizer: An optimizer or several. torchrec's wrappers are understood.
         extra: Anything that can be pickled, such as a step count. The first rank's is saved.
     """
+    model = _uncompiled(model)
     ranks = _ranks_of(model)
     with ranks.together():
         if (Path(path) / ".metadata").exists():
@@ -77,6 +82,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     may be unsharded. If the ids do not fit, every rank raises and nothing changes. A checkpoint
     holds pickles, so load only one that you trust.
     """
+    model = _uncompiled(model)
     ranks = _ranks_of(model)
 
     def read(state: dict[str, Any]) -> None:
@@ -89,16 +95,24 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
         saved = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
         optimizers = _leaves(optimizer)
         parameters = _parameters(model, optimizers)
-        tables = tuple(parameter.table_prefix for parameter in parameters if parameter.is_zch)
-        rest = {key: value for key, value in _model_state(model).items() if not key.startswith(tables)}
-        _check_keys(rest, {key: form for key, form in saved.items() if not key.startswith(tables)})
+        tables = {key for parameter in parameters for key in parameter.table_keys}
+        rest = {key: value for key, value in _model_state(model).items() if key not in tables}
+        _check_keys(rest, {key: form for key, form in saved.items() if key not in tables})
         buffers: dict[str, Any] = {key: b"" for key in ("options", "extra") if key in saved}
+        maps = {
+            f"model.{prefix}_output_segments_tensor": module
+            for prefix, module in _walk(_root(model))
+            if isinstance(module, ZCHManagedCollisionModule)
+        }
+        buffers |= {key: torch.empty_like(rest[key], device="cpu") for key in maps}
         index = _by_parameter(saved, parameters)
         for parameter in parameters:
-            buffers |= parameter.buffers(index[parameter.name])
+            buffers |= parameter.buffers(index[parameter.key])
     read(buffers)
     with ranks.together():
         options, extra = (pickle.loads(buffers.pop(key, pickle.dumps(None))) for key in ("options", "extra"))
+        for key, module in maps.items():
+            module._check_segments(buffers[key])
         groups = [len(each.param_groups) for each in optimizers]
         if optimizers and [len(each) for each in options or ()] != groups:
             raise ValueError(
@@ -111,7 +125,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     # All is checked. What is not a ZCH table is read in place.
     read(rest)
     own = {key.removeprefix("model."): value for key, value in rest.items() if key.startswith("model.")}
-    get_unwrapped_module(model).load_state_dict(own, strict=False)
+    _root(model).load_state_dict(own, strict=False)
     for install in installs:
         install()
     for each, saved_groups in zip(optimizers, options or (), strict=False):
@@ -126,8 +140,10 @@ class _Parameter:
     def __init__(self, name: str, weight: Tensor, module: Any, optimizer: Optimizer | None) -> None:
         self.name, self.weight, self.module, self.optimizer = name, weight, module, optimizer
         self.shard = module if isinstance(module, Shard) else None
-        self.is_zch = isinstance(module, StoredTable)
-        self.table_prefix = f"model.{name.removesuffix('weight')}"
+        self.is_zch = isinstance(module, StoredTable) and weight is module.weight
+        self.key = f"parameter.{quote(name, safe='')}"
+        prefix = f"model.{name.removesuffix('weight')}"
+        self.table_keys = {prefix + own: own for own in _TABLE_STATE if self.is_zch}
         self._state: dict[str, Tensor] = {}
         self._exact: dict[str, Tensor] = {}
         self._by_row: list[str] = []
@@ -160,7 +176,7 @@ class _Parameter:
         if self.is_zch:
             own = checkpoint.describe(self.module._directory)
             written |= {f"{key}/{self._place}": own[key] for key in _SHARD_STATE if key in own}
-        return {f"{self.name}/{key}": value for key, value in written.items()}
+        return {f"{self.key}/{key}": value for key, value in written.items()}
 
     def buffers(self, saved: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
         """Return tensors to read into, by key, given the key and form of each saved name."""
@@ -240,6 +256,24 @@ def _is_by_row(name: str, value: Tensor, shape: Sequence[int]) -> bool:
     return name.endswith((".tensor", ".rounded")) and bool(shape) and is_per_row(value, shape)
 
 
+def _uncompiled(model: nn.Module) -> nn.Module:
+    return _uncompiled(model._orig_mod) if isinstance(model, OptimizedModule) else model
+
+
+def _root(model: nn.Module) -> nn.Module:
+    """Return the model without the wrappers that are around the whole of it."""
+    inner = _uncompiled(get_unwrapped_module(model))
+    return model if inner is model else _root(inner)
+
+
+def _walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Yield every module with its prefix. torchrec's ``named_modules`` leaves some out."""
+    yield prefix, module
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _walk(child, f"{prefix}{name}.")
+
+
 def _ranks_of(model: nn.Module) -> Ranks:
     if isinstance(model, DistributedModelParallel):
         return Ranks(model._env.process_group, model.device)
@@ -267,7 +301,14 @@ def _parameters(model: nn.Module, optimizers: list[Optimizer]) -> list[_Paramete
         for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
             if trainers.setdefault(id(weight), optimizer) is not optimizer:
                 raise ValueError("two of the optimizers train the same parameter; pass only one of them")
-    root, foreign, parameters = get_unwrapped_module(model), set(), []
+    root, foreign, parameters = _root(model), set(), []
+    sharded = tuple(prefix for prefix, module in _walk(root) if isinstance(module, ShardedModule))
+    for prefix, module in _walk(root):
+        if get_unwrapped_module(module) is not module and not prefix.startswith(sharded):
+            raise ValueError(
+                f"{prefix[:-1]} is a {type(module).__name__} inside another module, which save and load "
+                "cannot see through; pass it alone, or wrap the whole model"
+            )
     for module in root.modules():
         if isinstance(module, ShardedModule) and not any(isinstance(m, Shard) for m in module.modules()):
             for name, weight in module.named_parameters():
@@ -290,7 +331,7 @@ def _parameters(model: nn.Module, optimizers: list[Optimizer]) -> list[_Paramete
 
 def _model_state(model: nn.Module) -> dict[str, Any]:
     """Return the state dict, sharing the model's memory. A table with two names is in it once."""
-    root, state = get_unwrapped_module(model), {}
+    root, state = _root(model), {}
     named = dict(root.named_modules(remove_duplicate=False))
     firsts = dict(root.named_modules())
     aliases = tuple(
@@ -306,13 +347,12 @@ def _model_state(model: nn.Module) -> dict[str, Any]:
 
 
 def _by_parameter(saved: Mapping[str, Any], parameters: list[_Parameter]) -> dict[str, dict[str, Any]]:
-    index: dict[str, dict[str, Any]] = {parameter.name: {} for parameter in parameters}
-    tables = {parameter.table_prefix: parameter.name for parameter in parameters if parameter.is_zch}
+    index: dict[str, dict[str, Any]] = {
+        parameter.key: {name: (key, saved[key]) for key, name in parameter.table_keys.items() if key in saved}
+        for parameter in parameters
+    }
     for key, form in saved.items():
         owner, _, name = key.partition("/")
-        if not name:
-            prefix, _, name = key.rpartition(".")
-            owner = tables.get(f"{prefix}.", "")
         if owner in index:
             index[owner][name] = key, form
     return index

@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torchrec import KeyedJaggedTensor, Multistreamable
-from torchrec.distributed.comm_ops import alltoall_sequence
+from torchrec.distributed.comm_ops import Request, alltoall_sequence
 from torchrec.distributed.dist_data import KJTAllToAll
 from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
 from torchrec.distributed.types import LazyAwaitable, NoWait
@@ -134,6 +134,7 @@ class Exchange:
             output_splits=np.sum([sizes for _, sizes in replies], axis=0).tolist(),
             group=ranks.group,
         )
+        wait_for_vectors = _without_cycle(vectors)
         # Tallies ride with the alarm, so that a state dict has their totals without a collective.
         counted = [table for table in self.tables.values() if isinstance(table, ZCHShard)]
         own = np.concatenate([[int(ctx.error is not None)], *(table.tallies() for table in counted)])
@@ -141,7 +142,7 @@ class Exchange:
         summing = dist.all_reduce(totals, group=ranks.group, async_op=True)
 
         def finish() -> Any:
-            arrived = vectors.wait().view(-1)
+            arrived = wait_for_vectors().view(-1)
             summing.wait()
             others, start = totals.cpu().numpy() - own, 1
             for table in counted:
@@ -232,6 +233,27 @@ class _Deferred(LazyAwaitable):
             with torch.set_grad_enabled(self._grad_is_enabled):  # the first use may be under no_grad
                 self._value = self._finish()
         return self._value
+
+
+def _without_cycle(request: Any) -> Callable[[], Tensor]:
+    """Return what waits for ``request``.
+
+    torchrec's request and its graph refer to each other until the backward pass. If none comes, the
+    lookup's rows would be safe from eviction until the garbage collector ran.
+    """
+    if not isinstance(request, Request):
+        return request.wait
+    link = request.dummy_tensor
+    request.dummy_tensor = link.detach()
+
+    def wait() -> Tensor:
+        request.dummy_tensor = link
+        try:
+            return request.wait()
+        finally:
+            request.dummy_tensor = link.detach()
+
+    return wait
 
 
 def _by_rank(fields: Sequence[tuple[Tensor, _Sizes]]) -> Tensor:

@@ -1,19 +1,20 @@
 """Refusing the uses of torchrec that would go wrong without a word."""
 
 import functools
+import gc
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 from weakref import WeakSet
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
-from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBag, ShardedEmbeddingBagCollection
+from torchrec.optim.keyed import KeyedOptimizer
 
+from lowprec.tensor.modules import other_owners
 from lowprec.tensor.subclass import SRTensor
 from lowprec.torchrec.modules import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, tables_of
 from lowprec.zch.table import Table
@@ -21,7 +22,7 @@ from lowprec.zch.table import Table
 COLLECTIONS = (ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, EmbeddingBagCollection, EmbeddingCollection)
 
 _SHARDS: "WeakSet[nn.Module]" = WeakSet()
-_SEEN: "WeakSet[Optimizer]" = WeakSet()
+_MARK = "rank_local"
 
 
 def is_ours(module: nn.Module) -> bool:
@@ -75,9 +76,22 @@ def check_untied(model: nn.Module, holders: Iterable[nn.Module]) -> None:
             )
 
 
+def check_sole_owners(tables: Mapping[str, Any]) -> None:
+    """Do the job of ``check_untied`` for a sharder, which is not shown the rest of the model."""
+    weights = [table.weight for table in tables.values()]
+    if not other_owners(weights, tables.values()):
+        return
+    gc.collect()  # the owner may be a module that nothing uses any more
+    if others := other_owners(weights, tables.values()):
+        raise ValueError(
+            f"one of the tables {list(tables)} is tied to a {type(others[0]).__name__}, and sharding it "
+            "would break the tie; to share a table, list several features in its config"
+        )
+
+
 def watch_shard(shard: nn.Module) -> None:
     """Keep the state of any optimizer that trains ``shard`` from being saved as if it were replicated."""
-    _install_step_hook()
+    _guard_optimizers()
     _SHARDS.add(shard)
 
 
@@ -99,30 +113,55 @@ class _RankLocal:
 
 
 @functools.cache
-def _install_step_hook() -> None:
-    register_optimizer_step_post_hook(_mark_optimizer)
+def _guard_optimizers() -> None:
+    """Wrap the classes: a hook would miss an optimizer that has yet to step, and torchrec's run none."""
+    _guard_state_dict(Optimizer, _by_number)
+    _guard_state_dict(KeyedOptimizer, lambda optimizer, _: optimizer.params.items())
 
 
-@torch.compiler.disable
-def _mark_optimizer(optimizer: Optimizer, *_: Any) -> None:
-    if optimizer in _SEEN or not hasattr(optimizer, "_optimizer_state_dict_post_hooks"):
-        return
-    _SEEN.add(optimizer)
-    optimizer.register_state_dict_post_hook(_mark_state)
+def _by_number(optimizer: Optimizer, saved: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
+    for packed, group in zip(saved.get("param_groups", ()), optimizer.param_groups, strict=False):
+        yield from zip(packed["params"], group["params"], strict=False)
 
 
-def _mark_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    weights = {id(shard.weight) for shard in _SHARDS}
-    if any(id(weight) in weights and own for weight, own in optimizer.state.items()):
-        state["rank_local"] = _RankLocal()
+def _guard_state_dict(kind: Any, keyed_weights: Callable[..., Iterable[tuple[Any, Any]]]) -> None:
+    """Put a mark in each shard's entry, where it survives re-keying, and take it out again on load."""
+    describe, restore = kind.state_dict, kind.load_state_dict
+
+    @functools.wraps(describe)
+    def state_dict(self: Any) -> Any:
+        saved, weights = describe(self), {id(shard.weight) for shard in _SHARDS}
+        entries = saved.get("state", {})
+        for key, weight in keyed_weights(self, saved):
+            if id(weight) in weights and entries.get(key):
+                entries[key] = {**entries[key], _MARK: _RankLocal()}  # the entry itself is the live state
+        return saved
+
+    @functools.wraps(restore)
+    def load_state_dict(self: Any, state_dict: Any) -> Any:
+        entries = state_dict.get("state", {})
+        unmarked = {
+            key: {name: value for name, value in entry.items() if name != _MARK}
+            for key, entry in entries.items()
+            if isinstance(entry, Mapping) and _MARK in entry
+        }
+        return restore(self, {**state_dict, "state": {**entries, **unmarked}} if unmarked else state_dict)
+
+    kind.state_dict, kind.load_state_dict = state_dict, load_state_dict
 
 
 def _refuse_our_tables(stock: Any) -> None:
-    """Have one of torchrec's sharded collections raise, rather than put its own tables in place of ours."""
+    """Have one of torchrec's sharded modules raise, rather than put its own tables in place of ours."""
     build = stock.__init__
 
     @functools.wraps(build)
     def checked(self: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if is_ours(module) and stock is ShardedEmbeddingBag:
+            raise TypeError(
+                "torchrec's EmbeddingBagSharder would replace this lowprec table with its own, and lose its "
+                "values and its rounding. Put the table in an EmbeddingBagCollection and use "
+                "lowprec.torchrec.shard(model), or leave that sharder out to replicate it."
+            )
         if is_ours(module):
             raise TypeError(
                 f"torchrec's stock sharder would replace the lowprec tables of this {type(module).__name__} "
@@ -134,5 +173,6 @@ def _refuse_our_tables(stock: Any) -> None:
     stock.__init__ = checked
 
 
+_refuse_our_tables(ShardedEmbeddingBag)
 _refuse_our_tables(ShardedEmbeddingBagCollection)
 _refuse_our_tables(ShardedEmbeddingCollection)

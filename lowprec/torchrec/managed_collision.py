@@ -65,7 +65,7 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
         self._eviction, self._admission, self._seed = eviction, admission, resolve_seed(seed)
         self._directory: Directory | None = None  # made at first use, so that a meta module costs nothing
         self._reused: list[Tensor] = []
-        self._rows_used, self._has_warned = 0, False
+        self._rows_used, self._has_warned, self._was_left_out = 0, False, False
         # torchrec shards and saves buffers that have an entry for each row. These mirror the map.
         for name, dtype in (("ids", torch.int64), ("occupied", torch.bool), ("scores", torch.float64)):
             self.register_buffer(name, torch.zeros(zch_size, dtype=dtype, device=self.device))
@@ -136,12 +136,10 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
 
     def validate_state(self) -> None:
         """Rebuild the map from the buffers. torchrec calls this after a load."""
-        segments = [edge for edge in self._output_segments_tensor.tolist() if edge >= 0]
-        if segments != self._segments:
-            raise ValueError(
-                f"the checkpoint's shards start at rows {segments[:-1]}, but these at {self._segments[:-1]}; "
-                "a ZCHManagedCollisionModule cannot be resharded, though a ZCH collection can"
-            )
+        if self._was_left_out:  # the buffers are as old as the last save
+            self._was_left_out = False
+            return
+        self._check_segments(self._output_segments_tensor)
         state = checkpoint.describe(self._new_directory())
         state |= {"ids": self.ids[:-1], "occupied": self.occupied[:-1]}
         state["counters"][0] = lookups = int(self._current_iter_tensor)
@@ -182,6 +180,14 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
         self._pending = Pending(self._size - 1)
         return Directory(self._size - 1, self._seed, self._eviction, self._admission)
 
+    def _check_segments(self, saved: Tensor) -> None:
+        segments = [edge for edge in saved.tolist() if edge >= 0]
+        if segments != self._segments:
+            raise ValueError(
+                f"the checkpoint's shards start at rows {segments[:-1]}, but these at {self._segments[:-1]}; "
+                "a ZCHManagedCollisionModule cannot be resharded, though a ZCH collection can"
+            )
+
     def _check_not_replicated(self) -> None:
         ddp = DistributedDataParallel._active_ddp_module
         if not self._is_shard and ddp is not None and ddp.process_group.size() > 1:
@@ -200,6 +206,14 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
         if not self._output_segments_tensor.is_meta:  # leaving the meta device blanks it
             self._output_segments_tensor.fill_(-1)[: len(self._segments)] = torch.tensor(self._segments)
         super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        names = [name for name in self._buffers if name not in self._non_persistent_buffers_set]
+        absent = [name for name in names if prefix + name not in state_dict]
+        if absent and absent != names:  # a part of a map means nothing, even with strict=False
+            raise ValueError(f"cannot load {prefix[:-1] or 'the id map'}: the state dict lacks its {absent}")
+        self._was_left_out = bool(absent)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 def _with_values(feature: JaggedTensor, values: Tensor) -> JaggedTensor:

@@ -15,6 +15,7 @@ from lowprec.torchrec.features import Group
 from lowprec.torchrec.modules import schema_of, tables_of
 from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.shards import DenseShard, ZCHShard
+from lowprec.zch import TTL
 from lowprec.zch.table import Table
 
 
@@ -94,6 +95,15 @@ class ShardedTable(ZCHShard, _Sharded):
         *,
         feature: str | None = None,
     ) -> Any:
+        if isinstance(self._eviction, TTL) and isinstance(self._eviction.ttl, Mapping):
+            # An owner makes one lookup for all the ranks' ids, so they all get its feature's TTL.
+            calls = self.ranks.gather((self.training, feature))
+            if any(training for training, _ in calls) and any(other != feature for _, other in calls):
+                raise ValueError(
+                    f"every rank must pass the same feature=, but they passed {[name for _, name in calls]}; "
+                    "make one call for each feature, with no ids on a rank that has none"
+                )
+
         def read() -> tuple[list[Bags], Any]:
             device, width = self.weight.device, self.embedding_dim
             if self.mode is not None:

@@ -35,6 +35,7 @@ from lowprec.zch.table import Table
 _TYPES = (*guards.COLLECTIONS, ZCHEmbedding, ZCHEmbeddingBag)
 _KINDS = ("row_wise", "table_wise")
 _OUR_KERNEL = "customized_kernel"
+_ROWS_AT_ONCE = 2**16
 
 
 def shard(
@@ -77,7 +78,12 @@ def shard(
 
     # Ours are built first, so that the model is left as it was if one of them fails.
     env, by_type = ShardingEnv.from_process_group(group), {s.module_type: s for s in sharders}
+    for sharder in sharders:
+        if isinstance(sharder, Sharder):
+            sharder._looks_for_ties = False
     new = {m: by_type[type(m)].shard(m, plan[path], env, ranks.device, path) for path, m in modules.items()}
+    for module in filter(_needs_fbgemm, new):
+        _copy_values(module, new[module], ranks)
     replace_modules(model, new)
     # torchrec's default, a static graph, skips DDP's averaging if a model returns an awaitable.
     wrapper = data_parallel_wrapper or DefaultDataParallelWrapper(static_graph=False)
@@ -108,6 +114,7 @@ class Sharder(BaseEmbeddingSharder):
             raise TypeError(f"module_type must be one of {names}; got {module_type!r}")
         super().__init__()
         self._module_type = module_type
+        self._looks_for_ties = True  # `shard` has the whole model, and a quicker way
 
     @property
     def module_type(self) -> type[nn.Module]:
@@ -139,6 +146,8 @@ class Sharder(BaseEmbeddingSharder):
         ranks, tables = Ranks(env.process_group, torch.device(device or "cpu")), _tables(module)
         with ranks.together():
             guards.check_ordinary(tables)
+            if self._looks_for_ties:
+                guards.check_sole_owners(tables)
             holders = {name: _holders(name, params.get(name), ranks.size) for name in tables}
             outline: dict[str, Any] = {name: (holders[name], *_outline(tables[name])) for name in tables}
             if not isinstance(module, Table):
@@ -220,8 +229,13 @@ def _plan(
                 f"sharding must be 'row_wise', 'table_wise' or a rank below {ranks.size}, got {choice!r}"
             )
         kernel = "fused" if _needs_fbgemm(modules[path]) else _OUR_KERNEL
-        if choice == "row_wise" or isinstance(modules[path], BaseManagedCollisionEmbeddingCollection):
+        if choice == "row_wise":
             choices[path][table] = row_wise(compute_kernel=kernel)
+        elif isinstance(modules[path], BaseManagedCollisionEmbeddingCollection):
+            raise ValueError(
+                f"table {name!r} is in a managed-collision collection, which torchrec shards only row_wise, "
+                f"not {choice!r}; to place the other tables, give sharding as a dict by table name"
+            )
         else:
             rank = loads.index(min(loads)) if choice == "table_wise" else choice
             loads[rank] += weight.nbytes
@@ -237,6 +251,22 @@ def _plan(
         )
         for path, module in modules.items()
     }
+
+
+def _copy_values(whole: nn.Module, sharded: nn.Module, ranks: Ranks) -> None:
+    """Give FBGEMM's shards the first rank's values, which torchrec's sharder would draw afresh."""
+    state, weights = sharded.state_dict(), dict(whole.named_parameters())
+    for name in ranks.gather([name for name, weight in weights.items() if not weight.is_meta])[0]:
+        for number, rows in enumerate(weights[name].detach().split(_ROWS_AT_ONCE)):
+            part, start = torch.empty_like(rows, device=ranks.device), number * _ROWS_AT_ONCE
+            if ranks.own == 0:
+                part.copy_(rows)
+            dist.broadcast(part, group=ranks.group, group_src=0)
+            for own in state[name].local_shards():
+                first = own.metadata.shard_offsets[0]
+                low, high = max(start, first), min(start + len(part), first + len(own.tensor))
+                if low < high:
+                    own.tensor.detach()[low - first : high - first] = part[low - start : high - start]
 
 
 def _needs_fbgemm(module: nn.Module) -> bool:

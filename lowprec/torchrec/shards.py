@@ -151,6 +151,9 @@ class ZCHShard(StoredTable, Shard):
         """Take what ``receive`` returned. Every rank calls this."""
         with self.ranks.together():
             super().load(state, optimizer)
+        self._share_tallies()
+
+    def _share_tallies(self) -> None:
         self.tallies_elsewhere = sum(self.ranks.gather(self.tallies())) - self.tallies()
 
     def tallies(self) -> np.ndarray:
@@ -240,8 +243,16 @@ class ZCHShard(StoredTable, Shard):
             )
         received = self.receive(state, BY_ROW, name)
         with self.ranks.together():
-            self._checked_checkpoint(received)
-        self.install(received)
+            vectors, restored = self._checked_checkpoint(received)
+            stream = files.field(received, "rng_state", torch.int64, 4) if "rng_state" in received else None
+        with self.ranks.together():
+            if received["ids"] is not state["ids"] or len(restored.moves[0]):
+                super().load(received)  # ids have changed rows, so this resets the optimizers' state
+            else:
+                self._install(vectors, restored)
+                if stream is not None and isinstance(self.weight, SRTensor):
+                    self.weight._stream.copy_(stream)
+        self._share_tallies()
 
 
 class DenseShard(Shard):

@@ -39,7 +39,8 @@ def adapt(
     Args:
         model: A model that is not yet sharded. Its tables may be on the meta device.
         capacity: The most rows that any table gets, or a dict of capacities by table name. A
-            virtual table needs one; other tables default to their ``num_embeddings``.
+            virtual table needs one; other tables default to their ``num_embeddings``. A table whose
+            values are kept gets all of it, as room for new ids.
         dtype: The storage, in place of the configs' ``data_type``; one value or a dict by table name.
         keep_values: ``True`` gives id ``i`` the old row ``i``. ``False`` starts with no ids, as does
             the default, which warns if that drops a table that is not on the meta device.
@@ -133,7 +134,8 @@ def _config(config: Any, weight: torch.Tensor, capacity: Any, dtype: Any, keep_v
     own = options_of({"capacity": capacity, "dtype": dtype}, [name], unwrap=True)
     if own.get("capacity") is not None:
         rows = positive_int(f"the capacity of table {name!r}", own["capacity"], MAX_CAPACITY)
-        rows = rows if isinstance(capacity, Mapping) else min(rows, config.num_embeddings)
+        is_exact = isinstance(capacity, Mapping) or (keep_values and not weight.is_meta)
+        rows = rows if is_exact else min(rows, config.num_embeddings)
     elif config.use_virtual_table or rows > MAX_CAPACITY:
         raise ValueError(
             f"table {name!r} is virtual, with {rows:,} rows; pass capacity, the number of ids to hold"

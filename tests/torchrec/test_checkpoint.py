@@ -4,9 +4,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.testing import assert_close
 from torchao.quantization import quantize_
-from torchrec import DataType, EmbeddingBagCollection
+from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 
 import lowprec
@@ -238,3 +240,91 @@ def test_wrong_checkpoints_and_optimizers_are_refused_on_every_rank(tmp_path):
     with pytest.raises(FileNotFoundError, match="no finished checkpoint"):
         load(tmp_path / "other" if dist.get_rank() else tmp_path, model)
     assert contents(model, optimizer) == before
+
+
+class Trainer(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+
+@on_ranks(2)
+def test_a_child_may_be_called_model_and_a_table_may_have_a_slash_in_its_name(tmp_path):
+    def trainer(seed):
+        tables = ZCHEmbeddingBagCollection([EmbeddingBagConfig(50, 4, "user/id", DataType.BF16)], seed=seed)
+        model = shard(Trainer(tables))
+        return model, OPTIMIZERS["rowwise"](model.parameters())
+
+    first, second, features = trainer(0), trainer(1), ones(**{"user/id": range(10)})
+    first[0].module.model(features).values().sum().backward()
+    first[1].step()
+    save(tmp_path, *first)
+    load(tmp_path, *second)
+    assert_close(*(vectors(model.module.model(features)) for model, _ in (first, second)), rtol=0, atol=0)
+    assert_close(*(optimizer.state[next(model.parameters())]["sum"] for model, optimizer in (first, second)))
+
+
+@on_ranks(2)
+def test_a_compiled_model_is_saved_as_the_model_and_a_nested_one_is_refused(tmp_path):
+    first, second = build(), build(seed=5)
+    train(*first, [0])
+    with pytest.raises(ValueError, match="model is a DistributedModelParallel inside another module"):
+        save(tmp_path, Trainer(first[0]))
+    save(tmp_path, torch.compile(first[0], backend="eager"), first[1])
+    for model in (second[0], torch.compile(second[0], backend="eager")):
+        train(*second, [1])
+        load(tmp_path, model, second[1])
+        assert contents(*second) == contents(*first)
+
+
+def test_what_a_subclass_of_a_zch_module_adds_is_restored(tmp_path):
+    class Projected(lowprec.ZCHEmbedding):
+        def __init__(self):
+            super().__init__(10, 4)
+            self.projection, self.scale = nn.Linear(4, 4), nn.Parameter(torch.randn(4))
+
+    first, second = nn.Sequential(Projected()), nn.Sequential(Projected())
+    expected = first(torch.tensor([7]))
+    save(tmp_path, first)
+    load(tmp_path, second)
+    assert_close(second.eval()(torch.tensor([7])), expected)
+    assert_close(second[0].projection.weight, first[0].projection.weight)
+    assert_close(second[0].scale, first[0].scale)
+
+
+@on_ranks(2)
+def test_rekeyed_optimizer_state_cannot_be_saved_as_if_it_were_replicated(tmp_path):
+    def keyed():
+        return KeyedOptimizerWrapper(dict(model.named_parameters()), lambda p: torch.optim.Adagrad(p))
+
+    model, _ = build(rows=100)
+    optimizer, fresh = keyed(), keyed()
+    train(model, optimizer, [0])
+    fresh.load_state_dict(optimizer.state_dict())
+    assert contents(model, fresh) == contents(model, optimizer)
+    plain = torch.optim.Adagrad(model.parameters())
+    plain.load_state_dict(optimizer._optimizer.state_dict())
+    assert all(set(entry) == {"step", "sum"} for each in (optimizer, plain) for entry in each.state.values())
+    combined = CombinedOptimizer([fresh])
+    for state in (
+        optimizer.state_dict(),
+        combined.state_dict(),
+        get_optimizer_state_dict(model.module, plain),
+    ):
+        with pytest.raises(dcp.CheckpointException, match=r"lowprec\.torchrec\.save"):
+            dcp.save({"optimizer": state}, checkpoint_id=tmp_path)
+
+
+@on_ranks(2)
+def test_load_state_dict_resets_optimizer_state_only_if_ids_move():
+    model, optimizer = build()
+    train(model, optimizer, range(2))
+    before = contents(model, optimizer)
+    model.load_state_dict(model.state_dict())
+    assert contents(model, optimizer) == before
+    sums = optimizer.state[model.module.tables.embedding_bags["users"].weight]["sum"]
+    assert sums.any()
+    whole = Model(ZCHEmbeddingBagCollection(bag_configs(), eviction={"films": LFU(4), "users": TTL(50)}))
+    whole(jagged(examples(8, 0)))
+    model.module.load_state_dict(whole.state_dict(), strict=False)
+    assert not sums.any()

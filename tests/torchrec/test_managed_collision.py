@@ -73,12 +73,12 @@ def test_bad_arguments_are_refused():
         ZCHManagedCollisionModule(10, eviction="lru")
 
 
-def sharded(size=120, pooled=False):
+def sharded(size=120, pooled=False, sharding="row_wise"):
     configs = [(EmbeddingBagConfig if pooled else EmbeddingConfig)(size, 4, "t", feature_names=["t"])]
     maps = ManagedCollisionCollection({"t": ZCHManagedCollisionModule(size, "meta", eviction=LRU())}, configs)
     tables = (EmbeddingBagCollection if pooled else EmbeddingCollection)(configs, device=torch.device("meta"))
     kind = ManagedCollisionEmbeddingBagCollection if pooled else ManagedCollisionEmbeddingCollection
-    return shard(kind(tables, maps, return_remapped_features=True))
+    return shard(kind(tables, maps, return_remapped_features=True), sharding)
 
 
 def remapped(model, ids):
@@ -115,10 +115,32 @@ def save_on_two(path):
 
 
 def load_on_three(path):
+    model = sharded()
+    before = model(ones(t=[5, 6]))[0]["t"].values().detach()
     with pytest.raises(ValueError, match="cannot be resharded"):
-        load(path, sharded())
+        load(path, model)
+    assert_close(model.eval()(ones(t=[5, 6]))[0]["t"].values(), before)
 
 
-def test_resharding_is_refused(pool, tmp_path):
+def test_resharding_is_refused_and_nothing_changes(pool, tmp_path):
     pool.run(2, save_on_two, path=tmp_path)
     pool.run(3, load_on_three, path=tmp_path)
+
+
+def test_a_load_that_leaves_the_map_out_keeps_its_ids_and_a_part_of_one_is_refused():
+    module = ZCHManagedCollisionModule(10)
+    given = rows(module, [5, 6, 7])
+    module.load_state_dict({}, strict=False)
+    with pytest.raises(ValueError, match=r"lacks its .*occupied"):
+        module.load_state_dict({"ids": torch.zeros(10, dtype=torch.int64)}, strict=False)
+    assert rows(module.eval(), [5, 6, 7]) == given
+
+
+@on_ranks(2)
+def test_sharded_by_torchrec_it_keeps_its_ids_through_an_empty_load_and_is_never_table_wise():
+    model = sharded()
+    given = remapped(model, [5, 6, 7])
+    model.load_state_dict({}, strict=False)
+    assert remapped(model.eval(), [5, 6, 7]) == given
+    with pytest.raises(ValueError, match="only row_wise"):
+        sharded(sharding="table_wise")

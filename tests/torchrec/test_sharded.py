@@ -1,6 +1,7 @@
 """Every rank also runs the unsharded model on all the ranks' examples, and compares."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -8,7 +9,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.testing import assert_close
 from torchao.quantization import quantize_
-from torchrec import DataType, EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTensor, PoolingType
+from torchrec import (
+    DataType,
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingCollection,
+    KeyedJaggedTensor,
+    PoolingType,
+)
 
 import lowprec
 from lowprec.torchrec import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, shard
@@ -213,3 +221,23 @@ def test_a_shard_imports_only_its_own_ids_and_cannot_be_resized_alone():
     assert_close(model.eval()(torch.arange(30)), values)
     with pytest.raises(RuntimeError, match="one shard"):
         model.module.grow(200)
+
+
+@on_ranks(2)
+def test_a_forward_pass_with_no_backward_pass_frees_its_rows_at_once():
+    model = shard(ZCHEmbeddingBagCollection([EmbeddingBagConfig(100, 4, "t")], eviction=LRU()))
+    gc.disable()
+    try:
+        for start in range(0, 300, 20):
+            assert model(ones(t=range(start, start + 20))).values().any(1).all()
+    finally:
+        gc.enable()
+
+
+@on_ranks(2)
+def test_ranks_that_name_different_features_are_refused():
+    model = shard(lowprec.ZCHEmbedding(100, 4, eviction=TTL({"a": 1, "b": 50})))
+    with pytest.raises(ValueError, match=r"same feature=, but they passed \['a', 'b'\]"):
+        model(torch.arange(20), feature="ab"[dist.get_rank()])
+    assert model.module.num_ids == 0
+    assert model(torch.arange(20), feature="b").any(1).all()

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torchao.quantization import quantize_
 from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, Pipelineable
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
-from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+from torchrec.distributed.embeddingbag import EmbeddingBagSharder, ShardedEmbeddingBagCollection
 from torchrec.distributed.sharding_plan import (
     column_wise,
     construct_module_sharding_plan,
@@ -258,3 +258,26 @@ def test_what_cannot_be_sharded_is_refused_on_every_rank():
 def test_shard_says_that_it_needs_a_process_group():
     with pytest.raises(RuntimeError, match="torchrun"):
         shard(ZCHEmbeddingBagCollection(bag_configs()))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("sharding", ["row_wise", 1])
+def test_stock_tables_with_fused_optimizers_take_the_first_ranks_values(sharding):
+    tables = EmbeddingBagCollection([EmbeddingBagConfig(70_000, 4, "t", feature_names=["t"])])
+    tables.embedding_bags["t"].weight.detach().copy_(torch.arange(70_000)[:, None] + dist.get_rank())
+    _apply_optimizer_in_backward(torch.optim.SGD, tables.parameters(), {"lr": 0.1})
+    ids = [0, 34_999, 35_000, 65_535, 65_536, 69_999]
+    assert shard(tables, sharding)(ones(t=ids))["t"].tolist() == [[id] * 4 for id in ids]
+
+
+@on_ranks(2)
+def test_building_it_by_hand_neither_breaks_a_tie_nor_unconverts_a_bag():
+    model = nn.ModuleDict(
+        {"t": EmbeddingCollection(sequence_configs(10, DataType.FP32)), "out": nn.Linear(8, 10)}
+    )
+    model["out"].weight = model["t"].embeddings["films"].weight
+    with pytest.raises(ValueError, match="tied to a Linear"):
+        DistributedModelParallel(converted(model), sharders=get_sharders())
+    model = converted(nn.Sequential(nn.EmbeddingBag(100, 8, mode="sum"), nn.Linear(8, 1)))
+    with pytest.raises(TypeError, match="EmbeddingBagSharder would replace"):
+        DistributedModelParallel(model, sharders=[EmbeddingBagSharder()])

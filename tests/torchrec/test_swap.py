@@ -97,3 +97,8 @@ def test_what_a_swap_would_lose_is_refused():
     _apply_optimizer_in_backward(torch.optim.SGD, stock.parameters(), {"lr": 0.1})
     with pytest.raises(ValueError, match="apply_optimizer_in_backward"):
         adapt(stock)
+
+
+def test_a_table_that_keeps_its_values_gets_the_whole_capacity():
+    ours = adapt(EmbeddingBagCollection(bag_configs(10, DataType.FP32)), 50, keep_values=True)
+    assert [(table.num_ids, table.capacity) for table in ours.embedding_bags.values()] == [(10, 50)] * 2
