@@ -1,9 +1,18 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from lowprec.kernels import devices
+
+# Triton reads this when it is imported, so a process either interprets its kernels or compiles them.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+HAS_GPU = torch.cuda.is_available() and not INTERPRETING
 
 # Kernels compile on first use, so no example can have a deadline.
 settings.register_profile(
@@ -12,9 +21,42 @@ settings.register_profile(
     database=None,
     deadline=None,
     max_examples=40,
-    suppress_health_check=[HealthCheck.too_slow],
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+def pytest_generate_tests(metafunc):
+    """Run a test that uses ``device`` on the CPU and on a GPU; if it is marked so, in the interpreter too."""
+    if "device" not in metafunc.fixturenames or _sets_its_own_device(metafunc.definition):
+        return
+    marks = {mark.name for mark in metafunc.definition.iter_markers()}
+    routes = [] if "triton_only" in marks else ["cpu"]
+    if HAS_GPU:
+        routes.append(pytest.param("cuda", marks=pytest.mark.cuda))
+    if marks & {"interpreted", "triton_only"}:
+        routes.append(pytest.param("interpreter", marks=pytest.mark.triton))
+    metafunc.parametrize("device", routes, indirect=True)
+
+
+def _sets_its_own_device(test):
+    return any("device" in mark.args[0] for mark in test.iter_markers("parametrize"))
+
+
+@pytest.fixture
+def device(request):
+    """The device under test, which is also torch's default device meanwhile."""
+    if request.param == "cuda":
+        gpu = torch.device("cuda", torch.cuda.current_device())
+        with gpu:
+            yield gpu
+    elif request.param == "interpreter":
+        if not (INTERPRETING and find_spec("triton")):
+            pytest.skip("needs Triton and, where there is a GPU, TRITON_INTERPRET=1")
+        with devices._route_cpu_to("triton"):
+            yield torch.device("cpu")
+    else:
+        yield torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)

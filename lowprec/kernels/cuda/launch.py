@@ -1,0 +1,62 @@
+"""Declaring and launching Triton kernels."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+class Launch(NamedTuple):
+    """All that decides what Triton compiles."""
+
+    kernel: Any
+    arguments: tuple[Any, ...]
+    constants: dict[str, Any]
+
+
+_recordings: list[list[Launch]] = []
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """Declare an entry point. One compiled kernel serves every value of a ``tl.int64`` parameter.
+
+    The interpreter ignores that annotation and passes a small value in 32 bits, so a kernel
+    casts such a parameter before it multiplies or shifts it.
+    """
+    parameters = inspect.signature(function).parameters.values()
+    return triton.jit(function, do_not_specialize=[p.name for p in parameters if p.annotation is tl.int64])
+
+
+def launch(kernel: Any, programs: int | tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """Run ``kernel`` on the current stream of its tensors' device. An empty grid does nothing."""
+    grid = programs if isinstance(programs, tuple) else (programs,)
+    if 0 in grid:
+        return
+    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+    device = tensors[0].device
+    for tensor in tensors:
+        if tensor.device != device:
+            raise ValueError(f"a kernel needs its tensors on one device, got {device} and {tensor.device}")
+        if not tensor.is_contiguous() or tensor.is_neg():
+            raise ValueError(f"a kernel needs contiguous tensors, got one with strides {tensor.stride()}")
+    # A fused multiply-add rounds once where the reference rounds twice.
+    constants["enable_fp_fusion"] = False
+    for recording in _recordings:
+        recording.append(Launch(kernel, arguments, constants))
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        kernel[grid](*arguments, **constants)
+
+
+@contextmanager
+def recorded() -> Iterator[list[Launch]]:
+    """Collect the launches made within, so that they can be compiled for a GPU that is not here."""
+    _recordings.append([])
+    try:
+        yield _recordings[-1]
+    finally:
+        _recordings.pop()
