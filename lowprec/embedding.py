@@ -54,7 +54,7 @@ class ZCHEmbedding(StoredTable):
         state_dtype: ``torch.bfloat16`` halves the optimizer's state.
         rounding: ``"nearest"`` gives the baseline that loses small updates.
         seed: Keys the starting values and the noise. ``None`` draws one from torch's generator.
-        device: Where the vectors are. The index of ids stays on the CPU.
+        device: Where the table is, its index of ids included.
 
     >>> table = ZCHEmbedding(1000, 8)
     >>> table(torch.tensor([[-1, 2**60], [0, -1]])).shape

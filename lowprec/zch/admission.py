@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lowprec._checks import positive_int
+from lowprec.kernels.host import idmap_for
 from lowprec.kernels.streams import Purpose, derive
 from lowprec.zch.idmap import hashed
 
@@ -52,7 +53,7 @@ Admission = MinCount | Probability
 def lucky(policy: Probability, ids: Tensor, sightings: Tensor, seed: int, step: int) -> Tensor:
     """Return which of the distinct ``ids`` win at least one of their draws."""
     draws = (hashed(ids, derive(seed, Purpose.ADMISSION, step)) >> 10).double() * 2.0**-53
-    return draws >= (1.0 - policy.p) ** sightings.double()
+    return draws >= torch.pow(1.0 - policy.p, sightings.double())
 
 
 class Sketch:
@@ -72,8 +73,7 @@ class Sketch:
 
     def count(self, ids: Tensor, sightings: Tensor, seed: int) -> Tensor:
         """Add the sightings of the distinct ``ids``, and return their totals."""
-        keys = [derive(seed, Purpose.ADMISSION, -1 - number) for number in range(_HASHES)]
-        places = torch.stack([hashed(ids, key) for key in keys]) % len(self.counts)
+        places = _places(ids, seed, len(self.counts))
         before = self.counts[places]
         totals = (before.amin(0) + sightings).clamp(max=_MOST_COUNTED)
         # Raising each counter only as far as the new total keeps shared counters low.
@@ -83,3 +83,31 @@ class Sketch:
             self.counts >>= 1
             self.in_use = int(self.counts.count_nonzero())
         return totals
+
+
+class DeviceSketch:
+    """A ``Sketch`` on a device. Only reading ``in_use`` waits for it."""
+
+    def __init__(self, counts: Tensor, in_use: int = 0) -> None:
+        self.counts = counts
+        self._in_use = counts.new_full((), in_use, dtype=torch.int64)
+
+    @property
+    def in_use(self) -> int:
+        return int(self._in_use)
+
+    def count(self, ids: Tensor, sightings: Tensor, is_counted: Tensor, seed: int) -> Tensor:
+        """Add the sightings where ``is_counted``, which marks distinct ids. Other totals are zero."""
+        places = _places(ids, seed, len(self.counts))
+        before = self.counts[places]
+        totals = (before.amin(0) + sightings).clamp(max=_MOST_COUNTED) * is_counted
+        self.counts.scatter_reduce_(0, places.view(-1), totals.byte().repeat(_HASHES), "amax")
+        self._in_use += ((before == 0) & is_counted).sum()
+        is_crowded = (4 * self._in_use > len(self.counts)) & is_counted.any()
+        idmap_for(ids.device).fade_(self.counts, self._in_use, is_crowded)
+        return totals
+
+
+def _places(ids: Tensor, seed: int, size: int) -> Tensor:
+    keys = [derive(seed, Purpose.ADMISSION, -1 - number) for number in range(_HASHES)]
+    return torch.stack([hashed(ids, key) for key in keys]) % size

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from lowprec.tensor.subclass import Settings, SRTensor, wrap
 from lowprec.zch import eviction as policies
 from lowprec.zch.admission import Admission, MinCount, Sketch
+from lowprec.zch.device_directory import AnyDirectory, DeviceDirectory
 from lowprec.zch.directory import COUNTERS, Directory
 from lowprec.zch.eviction import Eviction
 from lowprec.zch.files import check_version, field
@@ -30,8 +31,8 @@ class Restored(NamedTuple):
     moves: tuple[Tensor, Tensor]
 
 
-def describe(directory: Directory) -> dict[str, Tensor]:
-    """Return all of a checkpoint but the weight."""
+def describe(directory: AnyDirectory) -> dict[str, Tensor]:
+    """Return all of a checkpoint but the weight, on the CPU."""
 
     def integers(values: Any) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device="cpu")
@@ -39,17 +40,17 @@ def describe(directory: Directory) -> dict[str, Tensor]:
     state = {
         "format_version": integers(FORMAT_VERSION),
         "seed": integers(directory.seed),
-        "ids": directory.map.ids.clone(),
-        "occupied": directory.map.occupied.mask(),
+        "ids": directory.map.ids.to("cpu", copy=True),
+        "occupied": directory.map.occupied.mask().cpu(),
         "counters": integers(list(directory.counters.values())),
         "last_delta": integers(directory.last_delta),
     }
     if directory.ranking is not None:
         state["eviction_policy"] = integers(policies.describe(directory.eviction))
-        state["eviction_scores"] = directory.ranking.scores.clone()
+        state["eviction_scores"] = directory.ranking.scores.to("cpu", copy=True)
         state["eviction_times"] = torch.tensor(directory.times, dtype=torch.float64, device="cpu")
     if directory.sketch is not None:
-        state["admission_counts"] = directory.sketch.counts.clone()
+        state["admission_counts"] = directory.sketch.counts.to("cpu", copy=True)
         state["admission_in_use"] = integers(directory.sketch.in_use)
     return state
 
@@ -106,6 +107,17 @@ def restore(
     return Restored(directory, (moving, targets))
 
 
+@torch.inference_mode(False)
+def moved(directory: AnyDirectory, home: torch.device | None) -> AnyDirectory:
+    """Return the directory at ``home``: itself if it is there, and otherwise a copy."""
+    if isinstance(directory, DeviceDirectory) and directory.device == home:
+        return directory
+    if isinstance(directory, DeviceDirectory) or not directory.map.ids.is_cpu:  # as after a map_location
+        policy = directory.eviction, directory.admission
+        directory = restore(describe(directory), directory.map.capacity, *policy).directory
+    return directory if home is None else DeviceDirectory.copy_of(directory, home)
+
+
 def describe_optimizer(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor]:
     """Return an optimizer's state for ``weight`` as plain tensors, under ``optimizer.CLASS.NAME.FORM``."""
     saved: dict[str, Tensor] = {}
@@ -158,7 +170,9 @@ def restore_optimizer(
             )
         elif form == "sparse":
             rows = field(saved, f"{stem}.rows", torch.int64, len(value))
-            value = torch.sparse_coo_tensor(rows[None], value, shape, check_invariants=True)
+            value = torch.sparse_coo_tensor(
+                rows[None], value, shape, device=value.device, check_invariants=True
+            )
         name = stem.removeprefix(f"{prefix}.")
         if is_per_row(value, shape):
             state[name] = resized(value.to(weight.device), len(weight), moves)

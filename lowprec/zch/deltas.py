@@ -12,7 +12,7 @@ from lowprec.kernels.memory import CHUNK_ELEMENTS
 from lowprec.kernels.streams import derive
 from lowprec.tensor.subclass import storage_of
 from lowprec.zch import files
-from lowprec.zch.directory import Directory
+from lowprec.zch.device_directory import AnyDirectory
 from lowprec.zch.idmap import hashed
 from lowprec.zch.lock import SharedLock
 
@@ -26,7 +26,7 @@ class _Table(Protocol):
     def weight(self) -> Tensor: ...
 
     @property
-    def _directory(self) -> Directory: ...
+    def _directory(self) -> AnyDirectory: ...
 
 
 class DeltaLog:
@@ -69,7 +69,7 @@ class DeltaLog:
 
     def _next(self, path: str | os.PathLike[str] | None) -> dict[str, Tensor]:
         index, stored = self._table._directory.map, storage_of(self._table.weight).detach()
-        ids, occupied, digests = index.ids.clone(), index.occupied.mask(), _digests(stored)
+        ids, occupied, digests = index.ids.to("cpu", copy=True), index.occupied.mask().cpu(), _digests(stored)
         before = len(self._ids)
         is_kept = self._occupied & occupied[:before] & (self._ids == ids[:before])
         is_changed = occupied.clone()
@@ -98,7 +98,7 @@ class Delta(NamedTuple):
     evicted: Tensor
 
 
-def checked(delta: Mapping[str, Tensor], directory: Directory) -> Delta:
+def checked(delta: Mapping[str, Tensor], directory: AnyDirectory) -> Delta:
     """Raise unless ``delta`` is a base, or follows the last delta that the table took."""
     files.check_version(delta, "delta_version", DELTA_VERSION)
     log, number = files.field(delta, "position", torch.int64, 2).tolist()
@@ -115,7 +115,7 @@ def checked(delta: Mapping[str, Tensor], directory: Directory) -> Delta:
             "this table has not had them, or has been changed in another way"
         )
     if number == 0:  # a base replaces whatever is there
-        present = directory.map.ids[directory.map.occupied.mask()]
+        present = directory.map.ids[directory.map.occupied.mask()].cpu()
         evicted = present[~torch.isin(present, ids)]
     return Delta((log, number), ids, vectors, evicted)
 

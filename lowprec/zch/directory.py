@@ -12,13 +12,14 @@ from lowprec.zch.admission import Admission, MinCount, Sketch, lucky
 from lowprec.zch.eviction import Eviction, Tick
 from lowprec.zch.idmap import IdMap, distinct
 from lowprec.zch.pending import Pending
+from lowprec.zch.rowset import RowSet
 from lowprec.zch.victims import Ranking
 
 COUNTERS = ("lookups", "hits", "inserts", "misses", "evictions")
 
 
 class Assignment(NamedTuple):
-    """The outcome of a training lookup."""
+    """The outcome of a training lookup. A device gives no counts, and may have -1 among its new rows."""
 
     rows: Tensor  # for each id, or -1
     new_rows: Tensor
@@ -28,7 +29,9 @@ class Assignment(NamedTuple):
 
 
 class Directory:
-    """Everything about a ZCH table but its vectors. All of it is on the CPU."""
+    """Everything about a ZCH table but its vectors, on the CPU."""
+
+    device = torch.device("cpu")
 
     def __init__(
         self, capacity: int, seed: int, eviction: Eviction | None, admission: Admission | None
@@ -45,6 +48,11 @@ class Directory:
     def nbytes(self) -> int:
         ranking = 0 if self.ranking is None else self.ranking.nbytes
         return self.map.nbytes + ranking + (0 if self.sketch is None else self.sketch.counts.nbytes)
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether it has had no id, no training lookup and no delta."""
+        return not (self.map.size or self.counters["lookups"] or any(self.last_delta))
 
     def assign(self, ids: Tensor, feature: str | None, pending: Pending, must_fit: bool) -> Assignment:
         """Look ids up for training. With ``must_fit``, a miss raises and nothing changes."""
@@ -65,10 +73,7 @@ class Directory:
         if turned_away and must_fit:
             if self.ranking is not None:
                 self.ranking.forget_order()
-            raise KeyError(
-                f"id {new_ids[len(new_rows)]} is new, and the table has no room for it among its "
-                f"{self.map.capacity:,} rows (on_miss='error')"
-            )
+            raise no_room_for(int(new_ids[len(new_rows)]), self.map.capacity)
 
         self.map.remove(victims)
         misses = 0
@@ -98,10 +103,7 @@ class Directory:
         freed, is_new = freed[freed >= 0], rows < 0
         needed = self.map.size - len(freed) + int(is_new.sum())
         if needed > self.map.capacity:
-            raise ValueError(
-                f"the table would hold {needed:,} ids but its capacity is {self.map.capacity:,}; "
-                f"grow it to {needed:,} or more"
-            )
+            raise too_many(needed, self.map.capacity)
         tick = None if self.eviction is None else policies.tick(self.eviction, self.times, None, steps=0)
         self.map.remove(freed)
         rows[is_new] = added = self.map.free_rows(needed - self.map.size)
@@ -129,5 +131,20 @@ class Directory:
         if tick is None or self.ranking is None or (tick.expiry is None and not shortfall):
             return rows[:0]
         wanted, limit = (shortfall, math.inf) if tick.expiry is None else (self.map.capacity, tick.expiry)
-        with pending.protecting(rows) as protected:
-            return self.ranking.take(wanted, limit, *protected)
+        with pending.protecting(rows) as (held, in_use):
+            assert isinstance(held, RowSet) and isinstance(in_use, RowSet)
+            return self.ranking.take(wanted, limit, held, in_use)
+
+
+def no_room_for(new_id: int, capacity: int) -> KeyError:
+    """Return the error of a lookup that must fit."""
+    return KeyError(
+        f"id {new_id} is new, and the table has no room for it among its {capacity:,} rows (on_miss='error')"
+    )
+
+
+def too_many(needed: int, capacity: int) -> ValueError:
+    """Return the error of an import that does not fit."""
+    return ValueError(
+        f"the table would hold {needed:,} ids but its capacity is {capacity:,}; grow it to {needed:,} or more"
+    )

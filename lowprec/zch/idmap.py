@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from lowprec.kernels import host
+from lowprec.kernels.devices import backend_of
 from lowprec.kernels.memory import empty_table
 from lowprec.zch.rowset import RowSet
 
@@ -69,7 +70,9 @@ def distinct(ids: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def hashed(ids: Tensor, key: int) -> Tensor:
-    """Return 63 well-mixed bits for each id."""
+    """Return 63 well-mixed bits for each id, the same on any device."""
+    if backend_of(ids.device) != "cpu":
+        return host.idmap_for(ids.device).hash_ids(ids, key).bitwise_and_(2**63 - 1)
     hashes = torch.empty_like(ids)
     host.idmap.hash_ids(ids.numel(), hashes, ids, key, cost=1)
     return hashes.bitwise_and_(2**63 - 1)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lowprec.tensor.gradient import RowGradient
-from lowprec.zch.rowset import RowSet
+from lowprec.zch.rowset import RowMask, RowSet, is_among, row_set
 
 
 @dataclass(eq=False)
@@ -22,21 +22,24 @@ class Lookup:
     number: int
     ids: Tensor
     rows: Tensor
-    borrowed: Tensor | None  # the rows that its misses fell back to
-    is_stale: bool = False  # one of those has since gone to a new id
+    borrowed: Tensor | None  # the rows that its misses fell back to, and on a device -1 for the rest
+    is_stale: bool | Tensor = False  # one of those has since gone to a new id
 
     def on_backward(self) -> None:
         self.owner._finish(self)
 
 
 class Pending:
-    """Tracks lookups until their backward pass, and their gradients until a step or ``zero_grad``."""
+    """Tracks lookups until their backward pass, and their gradients until a step or ``zero_grad``.
 
-    def __init__(self, capacity: int) -> None:
+    ``home`` is the device of a ``DeviceDirectory``. There, only ``replay`` waits for it.
+    """
+
+    def __init__(self, capacity: int, home: torch.device | None = None) -> None:
         self.is_replaced = False
         self._lookups: weakref.WeakValueDictionary[int, Lookup] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
-        self._held, self._in_use = RowSet(capacity), RowSet(capacity)
+        self._held, self._in_use = row_set(capacity, home), row_set(capacity, home)
         self._graphless: set[Lookup] = set()
         self._weight: Tensor | None = None
         self._is_mid_backward = False
@@ -46,13 +49,21 @@ class Pending:
 
     @property
     def nbytes(self) -> int:
-        return 2 * self._held.words.nbytes
+        return 2 * self._held.nbytes
 
-    def grown(self, capacity: int) -> "Pending":
+    def move(self, home: torch.device | None) -> None:
+        """Follow the directory to ``home``."""
+        capacity, device = self._held.capacity, home or "cpu"
+        self._held, self._in_use = row_set(capacity, home, self._held), row_set(capacity, home)
+        for lookup in list(self._lookups.values()):
+            lookup.ids, lookup.rows = lookup.ids.to(device), lookup.rows.to(device)
+            lookup.borrowed = None if lookup.borrowed is None else lookup.borrowed.to(device)
+            lookup.is_stale = bool(lookup.is_stale)
+
+    def grown(self, capacity: int, home: torch.device | None) -> "Pending":
         """Return the same for a larger table, whose weight no graph refers to any more."""
-        larger = Pending(capacity)
-        larger._weight = self._weight
-        larger._held.add(self._held.rows())
+        larger = Pending(capacity, home)
+        larger._weight, larger._held = self._weight, row_set(capacity, home, self._held)
         return larger
 
     def check_current(self) -> None:
@@ -99,7 +110,11 @@ class Pending:
     def refilled(self, rows: Tensor) -> None:
         """Note that ``rows`` have new values."""
         for lookup in list(self._lookups.values()):
-            if lookup.borrowed is not None and torch.isin(lookup.borrowed, rows).any():
+            if lookup.borrowed is None:
+                continue
+            if isinstance(self._held, RowMask):
+                lookup.is_stale = is_among(lookup.borrowed, rows).any() | lookup.is_stale
+            elif torch.isin(lookup.borrowed, rows).any():
                 lookup.is_stale = True
 
     def stepped(self) -> None:
@@ -108,7 +123,7 @@ class Pending:
         self._graphless.clear()
 
     @contextlib.contextmanager
-    def protecting(self, rows: Tensor) -> Iterator[tuple[RowSet, RowSet]]:
+    def protecting(self, rows: Tensor) -> Iterator[tuple[RowSet | RowMask, RowSet | RowMask]]:
         """Yield two sets that cover ``rows`` and all that autograd refers to."""
         self._release_if_cleared()
         for batch in (rows, *(lookup.rows for lookup in list(self._lookups.values()))):
@@ -130,13 +145,18 @@ class Pending:
             self._graphless.discard(lookup)
 
     def _release_if_cleared(self) -> None:
-        if self._held.maybe_any and self._weight is not None and _is_clear(self._weight.grad):
+        if not self._held.maybe_any or self._weight is None:
+            return
+        is_clear = _is_clear(self._weight.grad)
+        if isinstance(is_clear, Tensor) and isinstance(self._held, RowMask):
+            self._held.flags.mul_(~is_clear)
+        elif is_clear:
             self._held.clear()
 
 
-def _is_clear(grad: Tensor | None) -> bool:
+def _is_clear(grad: Tensor | None) -> bool | Tensor:
     if grad is None:
         return True
     if isinstance(grad, RowGradient) and not grad.is_built:
         return grad.is_empty
-    return not grad._nnz() if grad.is_sparse else not grad.any()
+    return not grad._nnz() if grad.is_sparse else ~grad.any()

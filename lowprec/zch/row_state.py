@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from lowprec.kernels.memory import empty_table
+from lowprec.kernels.devices import backend_of
+from lowprec.kernels.host import idmap_for
+from lowprec.kernels.memory import empty_table, mark_changed
 from lowprec.tensor.gradient import RowGradient
 from lowprec.tensor.subclass import SRTensor, storage_of, wrap
-from lowprec.zch.rowset import RowSet
+from lowprec.zch.rowset import RowSet, is_among, row_set
 
 # By the id of the weight, which each tracker holds.
 _TRACKERS: "weakref.WeakValueDictionary[int, StateTracker]" = weakref.WeakValueDictionary()
@@ -25,9 +27,9 @@ class StateTracker:
     A global hook introduces each optimizer at its first step. Until then, rows wait in a set.
     """
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, home: torch.device | None = None) -> None:
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._unstepped = RowSet(capacity)
+        self._unstepped = row_set(capacity, home)
         self._weight: Tensor | None = None
         self._on_step: Callable[[], None] = lambda: None
 
@@ -36,7 +38,7 @@ class StateTracker:
 
     @property
     def nbytes(self) -> int:
-        return self._unstepped.words.nbytes
+        return self._unstepped.nbytes
 
     def watch(self, weight: Tensor, on_step: Callable[[], None]) -> None:
         """Call ``on_step`` after any optimizer updates ``weight``."""
@@ -65,9 +67,13 @@ class StateTracker:
             if self._unstepped.maybe_any and optimizer.state.get(weight):
                 reset_state(optimizer, weight, self._unstepped.rows())
 
-    def restart(self, capacity: int) -> None:
+    def move(self, home: torch.device | None) -> None:
+        """Follow the directory to ``home``."""
+        self._unstepped = row_set(self._unstepped.capacity, home, self._unstepped)
+
+    def restart(self, capacity: int, home: torch.device | None) -> None:
         """Forget the waiting rows, since the table's contents have been replaced."""
-        self._unstepped = RowSet(capacity)
+        self._unstepped = row_set(capacity, home)
 
     def _stepped(self) -> None:
         self._unstepped.clear()
@@ -92,22 +98,23 @@ def is_per_row(value: Any, shape: Sequence[int]) -> bool:
 
 
 def reset_state(optimizer: Optimizer, weight: Tensor, rows: Tensor) -> None:
-    """Give ``rows`` their starting state in ``optimizer``."""
+    """Give ``rows`` their starting state in ``optimizer``. On a device, -1 is no row."""
     state, shape = optimizer.state.get(weight, {}), weight.shape
     for name, value in state.items():
         if not is_per_row(value, shape):
             continue
-        own = rows.to(value.device)
+        own = _moved(rows, value.device)
         if value.is_sparse:
             state[name] = without_rows(value, rows)
         elif name == "ax":  # ASGD's average of the weights
+            own = own[own >= 0]
             value[own] = weight.detach()[own].to(value.dtype)
         elif name in _STARTS:
             group = group_of(optimizer, weight)
             start = group.get(_STARTS[name], optimizer.defaults.get(_STARTS[name], 0))
-            storage_of(value).index_fill_(0, own, float(start))
+            _fill_rows(storage_of(value), own, float(start))
         else:
-            storage_of(value).index_fill_(0, own, 0)
+            _fill_rows(storage_of(value), own, 0)
 
 
 # State that does not start at zero, and the option that it starts at: Adagrad's and Rprop's.
@@ -116,19 +123,50 @@ _STARTS = {"sum": "initial_accumulator_value", "step_size": "lr"}
 
 def without_rows(tensor: Tensor, rows: Tensor) -> Tensor:
     """Return a gradient or a sparse buffer with ``rows`` zeroed. A dense one is changed in place."""
+    rows = _moved(rows, tensor.device)
     if not (tensor.is_sparse or (isinstance(tensor, RowGradient) and not tensor.is_built)):
-        tensor.to_dense().index_fill_(0, rows.to(tensor.device), 0)
+        _fill_rows(tensor.to_dense(), rows, 0)
         return tensor
+    if backend_of(tensor.device) != "cpu":
+        return _masked(tensor, rows)
     dropped = RowSet(len(tensor))
     dropped.add(rows)
     if isinstance(tensor, RowGradient):
         entries = tensor.entries()
-        is_dropped = dropped.contains(entries.rows.cpu()).to(tensor.device)
+        is_dropped = dropped.contains(entries.rows)
         return RowGradient.of(tensor, entries._replace(rows=entries.rows.masked_fill(is_dropped, -1)))
-    kept = ~dropped.contains(tensor._indices()[0].cpu()).to(tensor.device)
+    kept = ~dropped.contains(tensor._indices()[0])
     return torch.sparse_coo_tensor(
         tensor._indices()[:, kept], tensor._values()[kept], tensor.shape, check_invariants=False
     )
+
+
+def _masked(tensor: Tensor, rows: Tensor) -> Tensor:
+    """Blank the entries of ``rows``, since to leave them out the host would have to count them."""
+    if isinstance(tensor, RowGradient):
+        if tensor.is_empty:
+            return tensor
+        entries = tensor.entries()
+        kept = entries.rows.masked_fill(is_among(entries.rows.contiguous(), rows), -1)
+        return RowGradient.of(tensor, entries._replace(rows=kept))
+    indices, values = tensor._indices(), tensor._values()
+    is_dropped = is_among(indices[0].contiguous(), rows).view(-1, *[1] * (values.dim() - 1))
+    return torch.sparse_coo_tensor(
+        indices, values.masked_fill(is_dropped, 0), tensor.shape, device=tensor.device, check_invariants=False
+    )
+
+
+def _fill_rows(tensor: Tensor, rows: Tensor, value: float) -> None:
+    if backend_of(tensor.device) == "cpu":
+        tensor.index_fill_(0, rows, value)
+    else:
+        idmap_for(tensor.device).fill_rows_(tensor, rows, value)
+        mark_changed(tensor)
+
+
+def _moved(rows: Tensor, device: torch.device) -> Tensor:
+    """Return ``rows`` on ``device``. Any -1 stays behind, since the CPU would take it for the last row."""
+    return rows if rows.device == device else rows[rows >= 0].to(device)
 
 
 def resized(tensor: Tensor, capacity: int, moves: tuple[Tensor, Tensor] | None = None) -> Tensor:
@@ -142,8 +180,8 @@ def resized(tensor: Tensor, capacity: int, moves: tuple[Tensor, Tensor] | None =
     if isinstance(tensor, RowGradient):
         tensor = tensor.to_dense() if tensor.is_built else tensor.to_sparse()
     if tensor.is_sparse:
-        tensor = without_rows(tensor, targets.cpu())
-        places = torch.arange(len(tensor), device=tensor.device).index_copy_(0, sources, targets)
+        places = torch.arange(len(tensor), device=tensor.device).index_fill_(0, targets, capacity)
+        places.index_copy_(0, sources, targets)
         rows = places[tensor._indices()[0]]
         kept = rows < capacity
         return torch.sparse_coo_tensor(

@@ -82,9 +82,10 @@ class StoredTable(Table):
         if capacity == before:
             return
         check_replaceable("the table's weight", weight)
-        directory, _ = checkpoint.restore(
+        restored = checkpoint.restore(
             checkpoint.describe(self._directory), capacity, self._eviction, self._admission
         )
+        directory = checkpoint.moved(restored.directory, self._home)
         optimizers = list(self._tracker.optimizers)
         states = [
             {
@@ -98,7 +99,7 @@ class StoredTable(Table):
         with self._lock.exclusive():
             replace_(weight, nn.Parameter(resized(weight, capacity), weight.requires_grad))
             weight.grad = grad
-            self._adopt(directory, self._pending.grown(capacity))
+            self._adopt(directory, self._pending.grown(capacity, self._home))
             self._fill_free_rows(before)
         for each, state in zip(optimizers, states, strict=True):
             each.state.get(weight, {}).update(state)
@@ -170,12 +171,13 @@ class StoredTable(Table):
 
     def _install(self, vectors: Tensor, restored: checkpoint.Restored) -> None:
         stored, (sources, targets) = self._real_storage(), restored.moves
+        directory = checkpoint.moved(restored.directory, self._home)
         with self._lock.exclusive():
             stored[: len(vectors)] = vectors[: len(stored)]
             stored[targets] = vectors[sources].to(stored)
             mark_changed(self.weight)
             self.weight.grad = None
-            self._adopt(restored.directory)
+            self._adopt(directory)
             self._fill_free_rows(len(vectors))
             if isinstance(self.weight, SRTensor):
                 self.weight._stream[SEED] = self._seed

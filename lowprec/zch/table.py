@@ -1,9 +1,10 @@
 """What both ZCH modules are: a directory of ids, and a weight with a row for each."""
 
 import warnings
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, Self
 
 import torch
@@ -25,7 +26,9 @@ from lowprec.tensor.subclass import (
     is_nearest,
     storage_of,
 )
+from lowprec.zch import checkpoint
 from lowprec.zch.admission import Admission
+from lowprec.zch.device_directory import AnyDirectory, DeviceDirectory, home_of
 from lowprec.zch.directory import Directory
 from lowprec.zch.eviction import Eviction
 from lowprec.zch.idmap import MAX_CAPACITY, hashed
@@ -35,11 +38,14 @@ from lowprec.zch.row_state import StateTracker, without_rows
 
 OnMiss = Literal["zeros", "fallback", "error"]
 
+_STEPS_PER_CHECK = 256  # how often optimizer steps ask a device whether its table is full
+
 
 class Table(nn.Module):
     """Turns ids into rows, and gives a row fresh values whenever it goes to a new id."""
 
     weight: nn.Parameter
+    _steps = 0
 
     def __init__(
         self,
@@ -97,13 +103,15 @@ class Table(nn.Module):
     @property
     def num_ids(self) -> int:
         """How many ids have a row."""
+        self._check_if_full()
         return self._directory.map.size
 
     def contains(self, ids: Tensor) -> Tensor:
         """Return whether each id has a row, in the shape of ``ids``. Nothing changes."""
         check_ids(ids, None, "ids")
         with self._lock:
-            return (self._directory.map.find(flat_ids(ids)) >= 0).view(ids.shape).to(ids.device)
+            rows = self._directory.map.find(flat_ids(ids, self._directory.device))
+        return (rows >= 0).view(ids.shape).to(ids.device)
 
     def stats(self) -> dict[str, int | float]:
         """Return numbers that are ready to log.
@@ -112,13 +120,14 @@ class Table(nn.Module):
         eval counts nothing. ``bytes`` covers the vectors and all bookkeeping, but no optimizer.
         """
         parts = (self.weight, self._directory, self._pending, self._tracker)
-        sizes = {"num_ids": self.num_ids, "capacity": self.capacity, "load": self.num_ids / self.capacity}
+        num_ids = self.num_ids
+        sizes = {"num_ids": num_ids, "capacity": self.capacity, "load": num_ids / self.capacity}
         return {**self._directory.counters, **sizes, "bytes": sum(part.nbytes for part in parts)}
 
     def reset_parameters(self) -> None:
         """Forget every id."""
         with self._lock.exclusive():
-            self._adopt(Directory(self.capacity, self._seed, self._eviction, self._admission))
+            self._adopt(self._new_directory())
             self._fill_free_rows(0)
 
     def extra_repr(self) -> str:
@@ -131,35 +140,57 @@ class Table(nn.Module):
     # may be under inference_mode, whose tensors could not be trained on afterwards.
     @cached_property
     @torch.inference_mode(False)
-    def _directory(self) -> Directory:
-        return Directory(self.capacity, self._seed, self._eviction, self._admission)
+    def _directory(self) -> AnyDirectory:
+        return self._new_directory()
 
     @cached_property
     @torch.inference_mode(False)
     def _pending(self) -> Pending:
-        return Pending(self.capacity)
+        return Pending(self.capacity, self._home)
 
     @cached_property
     @torch.inference_mode(False)
     def _tracker(self) -> StateTracker:
-        return StateTracker(self.capacity)
+        return StateTracker(self.capacity, self._home)
 
-    def _adopt(self, directory: Directory, pending: Pending | None = None) -> None:
+    @property
+    def _home(self) -> torch.device | None:
+        return home_of(storage_of(self.weight).device)
+
+    def _new_directory(self) -> AnyDirectory:
+        arguments, home = (self.capacity, self._seed, self._eviction, self._admission), self._home
+        return Directory(*arguments) if home is None else DeviceDirectory(*arguments, home)
+
+    @torch.inference_mode(False)
+    def _follow_weight(self) -> None:
+        """Bring all that has been made so far to the device of the weight."""
+        made, home = vars(self), self._home
+        if "_directory" in made:
+            self._directory = checkpoint.moved(self._directory, home)
+        for name in ("_pending", "_tracker"):
+            if name in made:
+                made[name].move(home)
+
+    def _adopt(self, directory: AnyDirectory, pending: Pending | None = None) -> None:
         """Take another set of ids."""
-        capacity = directory.map.capacity
+        capacity, home = directory.map.capacity, self._home
         self._pending.is_replaced = True
-        self._directory, self._seed, self._pending = directory, directory.seed, pending or Pending(capacity)
-        self._tracker.restart(capacity)
+        self._directory, self._seed = directory, directory.seed
+        self._pending = pending or Pending(capacity, home)
+        self._tracker.restart(capacity, home)
         self._watch()
         self._warned = set()
 
     def _watch(self) -> None:
         """Listen for optimizers. That cannot wait for a lookup, which may be inside a step's closure."""
-        self._tracker.watch(self.weight, self._pending.stepped)
+        is_on_cpu = isinstance(self._directory, Directory)
+        on_step = self._pending.stepped if is_on_cpu else partial(_after_step, weakref.ref(self))
+        self._tracker.watch(self.weight, on_step)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_directory" in state:
+            self._follow_weight()
             self._watch()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -167,6 +198,8 @@ class Table(nn.Module):
         super()._apply(fn, recurse)
         if was_meta and not self.weight.is_meta:
             self.reset_parameters()
+        else:
+            self._follow_weight()
         return self
 
     def _real_storage(self) -> Tensor:
@@ -181,10 +214,13 @@ class Table(nn.Module):
 
     def _rows(self, ids: Tensor, feature: str | None) -> lookup.Rows:
         """Map checked ids to rows. In training, new ids get theirs first."""
-        weight, ids, device = self.weight, flat_ids(ids), ids.device
-        pending, redone = self._pending, None
+        weight, device = self.weight, ids.device
+        if device != self._directory.device and home_of(device) != home_of(self._directory.device):
+            self._follow_weight()  # the weight was moved by hand
+        ids, pending, redone = flat_ids(ids, self._directory.device), self._pending, None
         is_tracked = self._eviction is not None or self._admission is not None or self.on_miss == "fallback"
-        if torch._C._current_graph_task_id() != -1:  # an activation checkpoint is redoing a lookup
+        is_redoing = torch._C._current_graph_task_id() != -1  # for an activation checkpoint
+        if is_redoing:
             redone = self._replay(ids) if is_tracked else None
             rows = self._directory.map.find(ids) if redone is None else redone.rows
         elif self.training:
@@ -193,17 +229,27 @@ class Table(nn.Module):
             rows = self._find(ids)
 
         read, borrowed = rows, None
-        if self.on_miss != "zeros" and (is_missed := rows < 0).any():
-            if self.on_miss == "error":
-                raise KeyError(f"id {ids[is_missed][0]} is not in the table (on_miss='error')")
-            borrowed = hashed(ids[is_missed], 0) % self.capacity
-            read = rows.masked_scatter(is_missed, borrowed)
+        if self.on_miss == "fallback":
+            read, borrowed = self._fall_back(ids, rows)
+        elif self.on_miss == "error" and (is_redoing or not self.training) and (rows < 0).any():
+            raise KeyError(f"id {ids[rows < 0][0]} is not in the table (on_miss='error')")
         record = redone or (
             pending.record(weight, ids, rows, borrowed, self.training) if is_tracked else None
         )
         on_backward = pending.check_current if record is None else record.on_backward
         trained = rows.to(device)
         return lookup.Rows(trained if read is rows else read.to(device), trained, self.sparse, on_backward)
+
+    def _fall_back(self, ids: Tensor, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return the rows to read, and those of them that misses borrow."""
+        is_missed = rows < 0
+        if isinstance(self._directory, DeviceDirectory):
+            borrowed = (hashed(ids, 0) % self.capacity).masked_fill_(~is_missed, -1)
+            return rows.maximum(borrowed), borrowed
+        if not is_missed.any():
+            return rows, None
+        borrowed = hashed(ids[is_missed], 0) % self.capacity
+        return rows.masked_scatter(is_missed, borrowed), borrowed
 
     def _replay(self, ids: Tensor) -> Lookup | None:
         if self.training and not self.weight.requires_grad:
@@ -215,8 +261,7 @@ class Table(nn.Module):
 
     def _find(self, ids: Tensor) -> Tensor:
         directory = self._directory
-        is_untouched = not (directory.map.size or directory.counters["lookups"] or any(directory.last_delta))
-        if is_untouched and not self.weight.is_inference() and self.weight._version:
+        if directory.is_untouched and not self.weight.is_inference() and self.weight._version:
             self._warn_once(
                 f"this {type(self).__name__} has had its weight written but holds no ids, so every lookup "
                 "misses. Ids are not parameters or buffers: copy them with load_state_dict or import_rows."
@@ -231,15 +276,21 @@ class Table(nn.Module):
             self._fill(outcome.new_rows, outcome.new_ids, derive(self._seed, Purpose.INIT))
             self._reset_rows(outcome.new_rows, may_have_grad=self._eviction is not None)
         if outcome.turned_away:
-            remedy = (
-                "an eviction policy" if self._eviction is None else "fewer new ids between optimizer steps"
-            )
-            self._warn_once(
-                f"this {type(self).__name__} is full: none of its {self.capacity:,} rows can go to a new "
-                f"id, so new ids are misses. It needs a larger capacity or {remedy}. "
-                "This is said once; stats() counts them."
-            )
+            self._warn_full()
         return outcome.rows
+
+    def _check_if_full(self) -> None:
+        """Give the warning that a lookup on a device could not give without waiting for it."""
+        if isinstance(self._directory, DeviceDirectory) and self._directory.has_turned_away:
+            self._warn_full()
+
+    def _warn_full(self) -> None:
+        remedy = "an eviction policy" if self._eviction is None else "fewer new ids between optimizer steps"
+        self._warn_once(
+            f"this {type(self).__name__} is full: none of its {self.capacity:,} rows can go to a new "
+            f"id, so new ids are misses. It needs a larger capacity or {remedy}. "
+            "This is said once; stats() counts them."
+        )
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -260,14 +311,23 @@ class Table(nn.Module):
 
     def _fill_free_rows(self, first: int) -> None:
         """Fill rows from ``first`` on, so that a fallback to one reads an ordinary starting vector."""
+        device = storage_of(self.weight).device
         for start in range(first, 0 if self.weight.is_meta else self.capacity, CHUNK_ELEMENTS):
-            rows = torch.arange(start, min(start + CHUNK_ELEMENTS, self.capacity), device="cpu")
+            rows = torch.arange(start, min(start + CHUNK_ELEMENTS, self.capacity), device=device)
             self._fill(rows, rows, derive(self._seed, Purpose.INIT, 1))
 
 
-def flat_ids(ids: Tensor) -> Tensor:
-    """Return ids in the form that the directory takes."""
-    return ids.to("cpu", torch.int64).contiguous().view(-1)
+def flat_ids(ids: Tensor, device: torch.device | str = "cpu") -> Tensor:
+    """Return ids in the form that a directory on ``device`` takes."""
+    return ids.to(device, torch.int64).contiguous().view(-1)
+
+
+def _after_step(reference: "weakref.ref[Table]") -> None:
+    if (table := reference()) is not None:
+        table._pending.stepped()
+        table._steps += 1
+        if not table._steps % _STEPS_PER_CHECK:
+            table._check_if_full()
 
 
 def _check_policies(on_miss: str, eviction: Any, admission: Any) -> None:

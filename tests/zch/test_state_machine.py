@@ -2,15 +2,18 @@
 
 import tempfile
 import warnings
+from functools import cache
 from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 import lowprec
 from lowprec import zch
+from lowprec.kernels import devices
 from tests.zch.support import WIDTH, ints, vectors
 
 BATCH = st.lists(st.integers(-3, 12) | st.sampled_from([-(2**63), 2**63 - 1]), max_size=7)
@@ -65,9 +68,14 @@ class Model:
 
     @staticmethod
     def start(i):
-        return lowprec.ZCHEmbedding(1, WIDTH, dtype=torch.float32, init_range=(-1, 1), seed=5)(ints(i))[
-            0
-        ].detach()
+        return torch.tensor(start_on_the_cpu(i))
+
+
+@cache
+def start_on_the_cpu(i):
+    with devices._route_cpu_to("cpu"), torch.device("cpu"):
+        table = lowprec.ZCHEmbedding(1, WIDTH, dtype=torch.float32, init_range=(-1, 1), seed=5)
+        return table(ints(i))[0].tolist()
 
 
 class Machine(RuleBasedStateMachine):
@@ -150,5 +158,16 @@ class Machine(RuleBasedStateMachine):
         assert self.table.stats().items() >= self.model.counts.items()
 
 
-TestTableAgainstModel = Machine.TestCase
-TestTableAgainstModel.settings = settings(max_examples=50, stateful_step_count=15)
+@pytest.mark.interpreted
+def test_a_table_agrees_with_the_model(device):
+    is_interpreted = device.type == "cpu" and devices.backend_of(device) == "triton"
+    run_machine(examples=12 if is_interpreted else 50)
+
+
+def test_a_table_on_a_device_without_triton_agrees_with_the_model():
+    with devices._route_cpu_to("reference"):
+        run_machine(examples=20)
+
+
+def run_machine(examples):
+    run_state_machine_as_test(Machine, settings=settings(max_examples=examples, stateful_step_count=15))
