@@ -6,7 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from lowprec.kernels import devices
+from tests import optional
+from tests.cuda.interpreter import interpreted
 
 # Triton reads this when it is imported, so a process either interprets its kernels or compiles them.
 if not torch.cuda.is_available():
@@ -26,13 +27,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.pluginmanager.register(optional)  # as a plugin, it also covers the package's doctests
+
+
 def pytest_generate_tests(metafunc):
     """Run a test that uses ``device`` on the CPU and on a GPU; if it is marked so, in the interpreter too."""
     if "device" not in metafunc.fixturenames or _sets_its_own_device(metafunc.definition):
         return
     marks = {mark.name for mark in metafunc.definition.iter_markers()}
     routes = [] if "triton_only" in marks else ["cpu"]
-    if HAS_GPU:
+    if HAS_GPU and "no_gpu" not in marks:
         routes.append(pytest.param("cuda", marks=pytest.mark.cuda))
     if marks & {"interpreted", "triton_only"}:
         routes.append(pytest.param("interpreter", marks=pytest.mark.triton))
@@ -53,10 +58,16 @@ def device(request):
     elif request.param == "interpreter":
         if not (INTERPRETING and find_spec("triton")):
             pytest.skip("needs Triton and, where there is a GPU, TRITON_INTERPRET=1")
-        with devices._route_cpu_to("triton"):
+        with interpreted():
             yield torch.device("cpu")
     else:
         yield torch.device("cpu")
+
+
+@pytest.fixture
+def few(device, request):
+    """``few(cases, some)`` gives all the cases, but only some to the interpreter, which is slow."""
+    return lambda cases, some: some if request.node.get_closest_marker("triton") else cases
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""The kernels as torch custom ops, and the one place that picks a back end by device.
+"""The kernels as torch custom ops, each served by the back end of its tensors' device.
 
 Being custom ops keeps them whole under ``torch.compile``, which would otherwise delete a cast
 to 16 bits and back, and every update with it. ``reference`` documents what each one computes.
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lowprec.kernels import reference, streams
+from lowprec.kernels.devices import backend_of
 from lowprec.kernels.rules import Rule, working_dtype
 
 _P = ParamSpec("_P")
@@ -20,14 +21,21 @@ _R = TypeVar("_R")
 
 
 def _backend(tensor: Tensor) -> ModuleType:
-    return _cpu_backend() if tensor.is_cpu else reference
+    return _load(backend_of(tensor.device))
 
 
 @functools.cache
-def _cpu_backend() -> ModuleType:
-    from lowprec.kernels import cpu  # Numba takes a second to import
+def _load(backend: str) -> ModuleType:
+    """Import a back end at its first use, since Numba and Triton take a second each."""
+    if backend == "cpu":
+        from lowprec.kernels import cpu
 
-    return cpu if cpu.is_usable() else reference
+        return cpu if cpu.is_usable() else reference
+    if backend == "triton":
+        from lowprec.kernels import cuda
+
+        return cuda
+    return reference
 
 
 def _op(

@@ -4,7 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from lowprec.kernels.devices import backend_of
 
 MODES = ("sum", "mean", "max")
 
@@ -73,6 +76,8 @@ def as_bags(
 
 def _closed(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor:
     """Return a checked copy of ``offsets`` that ends with ``count``."""
+    if backend_of(offsets.device) == "triton" and offsets.numel():
+        return _closed_on_device(offsets, count, include_last_offset)
     given = offsets.cpu().numpy()  # on arrays this small, NumPy is several times as quick as torch
     bounds = np.empty(len(given) + (not include_last_offset), np.int64)
     bounds[-1:] = count
@@ -93,6 +98,21 @@ def _closed(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor:
             f"with include_last_offset=True, offsets must end with len(input), {count}; got {given[-1]}"
         )
     return torch.from_numpy(bounds).to(offsets.device)
+
+
+def _closed_on_device(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor:
+    """Check by an assertion on the device, as torch does, so that the host need not wait."""
+    bounds = (
+        offsets.to(torch.int64, copy=True)
+        if include_last_offset
+        else F.pad(offsets.long(), (0, 1), value=count)
+    )
+    torch._assert_async(
+        (bounds[1:] >= bounds[:-1]).all() & (bounds[0] == 0) & (bounds[-1] == count),
+        "offsets must start with 0, never decrease and not pass len(input); "
+        "with include_last_offset=True they must end with it",
+    )
+    return bounds
 
 
 def _check_weights(weights: Tensor, ids: Tensor, mode: str) -> None:

@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from lowprec.kernels import ops, reference
+from lowprec.kernels.devices import backend_of
 from lowprec.kernels.memory import empty_table
+from lowprec.kernels.rules import Rule, Scalars
+from lowprec.kernels.streams import new_stream
 
 
 class Entries(NamedTuple):
@@ -19,7 +22,7 @@ class Entries(NamedTuple):
 
     def summed(self, num_rows: int) -> "Entries":
         """Return the same gradient with one entry for each row, in ascending order."""
-        if self.values.requires_grad or (self.scales is not None and self.scales.requires_grad):
+        if self._requires_grad():
             return Entries(*reference.sum_rows(*self, num_rows))  # for a gradient of this gradient
         return Entries(*ops.sum_rows(*self, num_rows))
 
@@ -32,8 +35,16 @@ class Entries(NamedTuple):
 
     def to_dense(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         """Return the gradient as a plain tensor."""
+        if backend_of(self.rows.device) == "triton" and not self._requires_grad():
+            # A step of -1 from zero leaves the sums, and unlike `summed` it does not wait for the device.
+            dense = self.values.new_zeros(shape, dtype=dtype)
+            ops.sparse_step_(dense, [], *self, Rule.SGD, list(Scalars(lr=-1.0)), new_stream(0), True)
+            return dense
         rows, values, *_ = self.summed(shape[0])
         return empty_table(shape, dtype, rows.device).zero_().index_copy_(0, rows, values.to(dtype))
+
+    def _requires_grad(self) -> bool:
+        return self.values.requires_grad or (self.scales is not None and self.scales.requires_grad)
 
 
 def joined(parts: list[Entries]) -> Entries:

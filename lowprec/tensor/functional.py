@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lowprec.kernels.devices import backend_of
 from lowprec.tensor import lookup
 from lowprec.tensor.bags import as_bags, check_ids
 from lowprec.tensor.subclass import SRTensor, overrides
@@ -70,7 +71,10 @@ def _rows(
     """Return a checked copy of ``ids``, and the same without padding. Apply ``max_norm`` to them."""
     num_rows = weight.shape[0]
     rows = ids.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
-    if rows.numel():
+    if backend_of(rows.device) == "triton":  # asserted on the device, so that the host need not wait
+        is_in_range = (rows >= 0) & (rows < num_rows)
+        torch._assert_async(is_in_range.all(), f"an index is out of range for a table of {num_rows} rows")
+    elif rows.numel():
         least, most = map(int, rows.aminmax())
         if least < 0 or most >= num_rows:
             raise IndexError(

@@ -199,7 +199,7 @@ def _map_values(func: Any, gradient: Tensor, *args: Any) -> Any:
     """Scale or clamp, where that would leave the untouched rows at zero."""
     if not _is_unbuilt(gradient) or any(isinstance(arg, Tensor) and arg.dim() for arg in args):
         return NotImplemented
-    if func.overloadpacket in _CLAMPS and func(torch.zeros(1), *args).item() != 0:
+    if func.overloadpacket in _CLAMPS and func(torch.zeros(1, device="cpu"), *args).item() != 0:
         return NotImplemented
     rows, values, *_ = _summed(gradient)
     result = gradient if func._schema.is_mutable else RowGradient.of(gradient)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lowprec.kernels import ops
+from lowprec.kernels.devices import backend_of
 from lowprec.tensor.entries import Entries
 from lowprec.tensor.gradient import SPARSE_STEPPERS, RowGradient
 from lowprec.tensor.subclass import storage_of
@@ -34,6 +35,14 @@ def pool(weight: Tensor, rows: Rows, offsets: Tensor, weights: Tensor | None, mo
     if mode != "max":
         return _Lookup.apply(weight, weights, rows, offsets, mode == "mean")
     present = rows.read >= 0
+    if backend_of(offsets.device) == "triton":
+        # Dropping absent rows would wait for the device. They point at a row of padding instead.
+        padding = len(present)
+        places = torch.where(present, torch.arange(padding, device=offsets.device), padding)
+        vectors = F.pad(gather(weight, rows), (0, 0, 0, 1))
+        return F.embedding_bag(
+            places, vectors, offsets, mode="max", include_last_offset=True, padding_idx=padding
+        )
     vectors = gather(weight, rows._replace(read=rows.read[present], trained=rows.trained[present]))
     places = torch.arange(len(vectors), device=offsets.device)
     offsets = F.pad(present.cumsum(0), (1, 0))[offsets]

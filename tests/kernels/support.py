@@ -3,18 +3,13 @@
 import contextlib
 import math
 
+import pytest
 import torch
-from gfloat import RoundMode, formats, round_ndarray
 from torch.overrides import TorchFunctionMode
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-GFLOAT = {
-    BF16: formats.format_info_bfloat16,
-    FP16: formats.format_info_binary16,
-    E4M3: formats.format_info_ocp_e4m3,
-    E5M2: formats.format_info_ocp_e5m2,
-}
+GFLOAT = {BF16: "bfloat16", FP16: "binary16", E4M3: "ocp_e4m3", E5M2: "ocp_e5m2"}
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -45,9 +40,14 @@ def spread(count, least, most, dtype=FP32):
 
 def neighbours(x, dtype):
     """Return gfloat's values of ``dtype`` below and above ``x``, as float64."""
-    values = x.double().numpy()
-    modes = RoundMode.TowardNegative, RoundMode.TowardPositive
-    return [torch.from_numpy(round_ndarray(GFLOAT[dtype], values, mode, sat=True)) for mode in modes]
+    gfloat, values = pytest.importorskip("gfloat"), x.double().cpu().numpy()
+    modes = gfloat.RoundMode.TowardNegative, gfloat.RoundMode.TowardPositive
+    rounded = [gfloat.round_ndarray(gfloat_format(dtype), values, mode, sat=True) for mode in modes]
+    return [torch.from_numpy(array).to(x.device) for array in rounded]
+
+
+def gfloat_format(dtype):
+    return getattr(pytest.importorskip("gfloat.formats"), f"format_info_{GFLOAT[dtype]}")
 
 
 def plausible(count, trials, p):

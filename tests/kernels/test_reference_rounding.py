@@ -5,7 +5,19 @@ import torch
 from gfloat import RoundMode, round_ndarray
 
 from lowprec.kernels.reference.rounding import TARGETS, round_integer_with_noise, round_with_noise
-from tests.kernels.support import BF16, E4M3, E5M2, FP16, FP32, FP64, GFLOAT, neighbours, same_bits, spread
+from tests.kernels.support import (
+    BF16,
+    E4M3,
+    E5M2,
+    FP16,
+    FP32,
+    FP64,
+    GFLOAT,
+    gfloat_format,
+    neighbours,
+    same_bits,
+    spread,
+)
 
 # From here up, all of a float32's fraction fits in the noise. docs/rounding.md quotes these.
 EXACT_FROM = {BF16: 2.0**-149, FP16: 2.0**-17, E4M3: 2.0**-18, E5M2: 2.0**-25}
@@ -106,7 +118,7 @@ def test_same_random_bits_give_the_result_of_gfloat(dtype):
     x = spread(100_000, EXACT_FROM[dtype], min(4 * torch.finfo(dtype).max, torch.finfo(FP32).max))
     noise = torch.randint(2**bits, x.shape)
     expected = round_ndarray(
-        GFLOAT[dtype], x.double().numpy(), RoundMode.Stochastic, True, noise.numpy(), bits
+        gfloat_format(dtype), x.double().numpy(), RoundMode.Stochastic, True, noise.numpy(), bits
     )
     assert same_bits(round_with_noise(x, dtype, noise, bits).double(), torch.from_numpy(expected))
 

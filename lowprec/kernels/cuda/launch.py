@@ -44,8 +44,8 @@ def launch(kernel: Any, programs: int | tuple[int, ...], *arguments: Any, **cons
             raise ValueError(f"a kernel needs its tensors on one device, got {device} and {tensor.device}")
         if not tensor.is_contiguous() or tensor.is_neg():
             raise ValueError(f"a kernel needs contiguous tensors, got one with strides {tensor.stride()}")
-    # A fused multiply-add rounds once where the reference rounds twice.
-    constants["enable_fp_fusion"] = False
+    # A fused multiply-add rounds once where the reference rounds twice, and integers are meant to wrap.
+    constants.update(enable_fp_fusion=False, sanitize_overflow=False)
     for recording in _recordings:
         recording.append(Launch(kernel, arguments, constants))
     with torch.cuda.device(device.index if device.type == "cuda" else -1):

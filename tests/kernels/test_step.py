@@ -1,4 +1,4 @@
-"""The Numba optimizer steps, against the reference."""
+"""Each back end's optimizer steps, against the reference."""
 
 import pytest
 import torch
@@ -23,12 +23,12 @@ def tables(rule, shape, dtype, state_dtype):
     return [torch.randn(shape).to(dtype), *states]
 
 
-def check_step(cpu, name, before, gradient, rule, scalars, nearest):
+def check_step(backend, name, before, gradient, rule, scalars, nearest):
     expected, rest = [x.clone() for x in before], (rule, list(scalars), STREAM, nearest)
     getattr(reference, name)(expected[0], expected[1:], *gradient, *rest)
     with Guards() as guards:
         found = [guards.around(x, 1) for x in before]
-        getattr(cpu, name)(found[0], found[1:], *(guards.around(x, 3) for x in gradient), *rest)
+        getattr(backend, name)(found[0], found[1:], *(guards.around(x, 3) for x in gradient), *rest)
     for mine, theirs in zip(found, expected, strict=True):
         if mine.dtype == FP32:
             torch.testing.assert_close(mine, theirs)
@@ -51,11 +51,12 @@ def check_step(cpu, name, before, gradient, rule, scalars, nearest):
         (Rule.AMSGRAD, FP16, BF16, False, ALTERED),
     ],
 )
-def test_dense_step_matches_the_reference(cpu, rule, dtype, state_dtype, nearest, options):
-    for shape in [(0, 3), (1, 1), (17, 1), (1, 2), (3, 85), (37, 33)]:
+@pytest.mark.interpreted
+def test_dense_step_matches_the_reference(backend, few, rule, dtype, state_dtype, nearest, options):
+    for shape in few([(0, 3), (1, 1), (17, 1), (1, 2), (3, 85), (37, 33)], [(0, 3), (37, 33)]):
         for scalars in options:
             before = tables(rule, shape, dtype, state_dtype)
-            check_step(cpu, "dense_step_", before, [torch.randn(shape)], rule, scalars, nearest)
+            check_step(backend, "dense_step_", before, [torch.randn(shape)], rule, scalars, nearest)
 
 
 @pytest.mark.parametrize(
@@ -69,14 +70,15 @@ def test_dense_step_matches_the_reference(cpu, rule, dtype, state_dtype, nearest
         (Rule.AMSGRAD, BF16, BF16, False, False, ALTERED, (*ODD_WIDTHS, 8191)),
     ],
 )
+@pytest.mark.interpreted
 def test_sparse_step_matches_the_reference_and_leaves_other_rows_alone(
-    cpu, rule, dtype, state_dtype, nearest, scaled, options, widths
+    backend, few, rule, dtype, state_dtype, nearest, scaled, options, widths
 ):
-    for width in widths:
-        num_rows = 60 if width < 1000 else 6
+    for width in few(widths, (7, 8, 264) if rule == Rule.ROWWISE_ADAGRAD else (7, 8)):
+        num_rows = 60 if width < few(1000, 100) else 6
         for count, scalars, shared in [
-            (70, options[0], True),
-            (30, options[1], False),
+            (few(70, 12), options[0], True),
+            (few(30, 8), options[1], False),
             (0, options[0], False),
         ]:
             rows = torch.randint(-1, num_rows, (count,))
@@ -86,20 +88,20 @@ def test_sparse_step_matches_the_reference_and_leaves_other_rows_alone(
             scales = torch.randn(count) if scaled else None
             gradient = [rows, torch.randn(5 if shared else count, width), sources, scales]
             before = tables(rule, (num_rows, width), dtype, state_dtype)
-            after = check_step(cpu, "sparse_step_", before, gradient, rule, scalars, nearest)
+            after = check_step(backend, "sparse_step_", before, gradient, rule, scalars, nearest)
             others = ~torch.isin(torch.arange(num_rows), rows)
             assert all(same_bits(a[others], b[others]) for a, b in zip(after, before, strict=True))
 
 
-def test_dense_and_sparse_steps_give_the_same_bits_at_any_thread_count(cpu):
+def test_dense_and_sparse_steps_give_the_same_bits_at_any_thread_count(backend):
     before, grad = tables(Rule.AMSGRAD, (3001, 33), BF16, BF16), torch.randn(3001, 33)
     rows, rest = torch.randperm(3001), (Rule.AMSGRAD, list(EVERY_OPTION), STREAM, False)
     results = []
     for count in (1, 3):
         dense, sparse = [x.clone() for x in before], [x.clone() for x in before]
         with threads(count):
-            cpu.dense_step_(dense[0], dense[1:], grad, *rest)
-            cpu.sparse_step_(sparse[0], sparse[1:], rows, grad, rows, None, *rest)
+            backend.dense_step_(dense[0], dense[1:], grad, *rest)
+            backend.sparse_step_(sparse[0], sparse[1:], rows, grad, rows, None, *rest)
         results += torch.stack(dense), torch.stack(sparse)
     assert all(same_bits(result, results[0]) for result in results[1:])
 
@@ -120,12 +122,14 @@ def test_sparse_step_draws_the_right_noise_at_positions_past_32_bits(cpu, tmp_pa
     assert same_bits(*results) and (results[0] != 1).any(1).all()
 
 
-@pytest.mark.parametrize("weight", [torch.ones(5, 9, dtype=BF16).t(), torch.ones(9, 5, dtype=FP64)])
-def test_strided_and_float64_weights_get_the_references_step(cpu, weight):
+@pytest.mark.parametrize("dtype", [BF16, FP64])
+@pytest.mark.interpreted
+def test_strided_and_float64_weights_get_the_references_step(backend, dtype):
+    weight = torch.ones(5, 9, dtype=BF16).t() if dtype == BF16 else torch.ones(9, 5, dtype=FP64)
     grad, rest = torch.randn(9, 5), (Rule.SGD, list(PLAIN), STREAM, False)
     dense, sparse, expected = weight.clone(), weight.clone(), weight.clone()
-    cpu.dense_step_(dense, [], grad, *rest)
-    cpu.sparse_step_(sparse, [], torch.arange(9), grad, None, None, *rest)
+    backend.dense_step_(dense, [], grad, *rest)
+    backend.sparse_step_(sparse, [], torch.arange(9), grad, None, None, *rest)
     reference.dense_step_(expected, [], grad, *rest)
     assert same_bits(dense, expected) and same_bits(sparse, expected)
 

@@ -1,4 +1,4 @@
-"""The Numba cast and fused in-place ops give the reference's bits, and stay within their tensors."""
+"""Each back end's cast and fused in-place ops give the reference's bits, and stay within their tensors."""
 
 import pytest
 import torch
@@ -19,12 +19,12 @@ OPERANDS = {
 }
 
 
-def check_cast(cpu, x, dtype, start=0, offsets=(0, 0)):
+def check_cast(backend, x, dtype, start=0, offsets=(0, 0)):
     expected = torch.empty(x.shape, dtype=dtype)
     reference.round_(expected, x, STREAM, start)
     with Guards() as guards:
         out = guards.around(torch.zeros_like(expected), offsets[0])
-        cpu.round_(out, guards.around(x, offsets[1]), STREAM, start)
+        backend.round_(out, guards.around(x, offsets[1]), STREAM, start)
     assert same_bits(out, expected)
 
 
@@ -37,12 +37,12 @@ def test_guards_notice_a_write_next_to_a_tensor(where):
 
 @pytest.mark.parametrize("count", [1, 2, 3, 7])
 @pytest.mark.parametrize("dtype", [BF16, FP16])
-def test_cast_gives_the_references_bits_at_any_thread_count(cpu, dtype, count):
+def test_cast_gives_the_references_bits_at_any_thread_count(backend, dtype, count):
     special = torch.tensor([0.0, torch.inf, torch.finfo(dtype).max, torch.finfo(FP32).max, 2.0**-14])
     x = torch.cat([any_floats(150_000), spread(100_003, 2.0**-45, 2.0**17), special, -special])
     with threads(count):
         out = torch.empty(len(x), dtype=dtype)
-        cpu.round_(out, x, STREAM, 0)
+        backend.round_(out, x, STREAM, 0)
     expected = torch.empty_like(out)
     reference.round_(expected, x, STREAM, 0)
     assert same_bits(out, expected)
@@ -51,38 +51,42 @@ def test_cast_gives_the_references_bits_at_any_thread_count(cpu, dtype, count):
 @pytest.mark.parametrize(
     ("dtype", "base", "spacing"), [(BF16, 1, 2.0**-7), (FP16, 1, 2.0**-10), (FP16, 0, 2.0**-24)]
 )
-def test_cast_turns_at_exactly_the_references_threshold(cpu, dtype, base, spacing):
+@pytest.mark.interpreted
+def test_cast_turns_at_exactly_the_references_threshold(backend, device, few, dtype, base, spacing):
     # Random input meets the threshold once in 2**16 times, so it would hide an error of one unit.
-    noise = noise_run(0, 4096, 16, *key_and_step(STREAM), torch.device("cpu"))
+    noise = noise_run(0, few(4096, 1024), 16, *key_and_step(STREAM), device)
     for miss in (-8, -1, -0.75, -0.5, -0.25, 0, 1):
-        check_cast(cpu, (base + spacing * (2**16 - noise.double() + miss) / 2**16).float(), dtype)
+        check_cast(backend, (base + spacing * (2**16 - noise.double() + miss) / 2**16).float(), dtype)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
-def test_cast_is_right_at_any_length_and_alignment(cpu, dtype):
-    for size in [*range(35), 127, 128, 129, 255, 256, 257, 513, 1025]:
-        check_cast(cpu, torch.randn(size), dtype, start=size % 11, offsets=(size % 32, size % 5))
+@pytest.mark.interpreted
+def test_cast_is_right_at_any_length_and_alignment(backend, few, dtype):
+    for size in few([*range(35), 127, 128, 129, 255, 256, 257, 513, 1025], [0, 1, 7, 1024, 1025]):
+        check_cast(backend, torch.randn(size), dtype, start=size % 11, offsets=(size % 32, size % 5))
 
 
 @pytest.mark.parametrize("start", [2**31 - 300, 2**32 - 301, 2**35 - 302, 2**62 + 5])
-def test_cast_is_right_at_positions_past_32_bits(cpu, start):
-    check_cast(cpu, torch.randn(700), BF16, start)
+@pytest.mark.interpreted
+def test_cast_is_right_at_positions_past_32_bits(backend, start):
+    check_cast(backend, torch.randn(700), BF16, start)
 
 
-def test_pieces_of_a_tensor_get_the_bits_of_the_whole(cpu):
+@pytest.mark.interpreted
+def test_pieces_of_a_tensor_get_the_bits_of_the_whole(backend):
     x, whole, pieces = torch.randn(1000), torch.empty(1000, dtype=BF16), torch.empty(1000, dtype=BF16)
-    cpu.round_(whole, x, STREAM, 0)
+    backend.round_(whole, x, STREAM, 0)
     for first in range(0, 1000, 77):
-        cpu.round_(pieces[first : first + 77], x[first : first + 77], STREAM, first)
+        backend.round_(pieces[first : first + 77], x[first : first + 77], STREAM, first)
     assert same_bits(pieces, whole)
 
 
-def check_pointwise(cpu, op, alpha, target, operands, start=2**32 - 5):
+def check_pointwise(backend, op, alpha, target, operands, start=2**32 - 5):
     expected = target.clone()
     reference.pointwise_(expected, operands, op, alpha, STREAM, start)
     with Guards() as guards:
         found = guards.around(target, 1)
-        cpu.pointwise_(found, [guards.around(x, 3) for x in operands], op, alpha, STREAM, start)
+        backend.pointwise_(found, [guards.around(x, 3) for x in operands], op, alpha, STREAM, start)
     # torch may fuse lerp's multiply and add; a last bit of float32 then tips a rare element over.
     differing = (bits(found) != bits(expected)).sum()
     assert differing <= (1 + found.numel() // 2000 if op == Pointwise.LERP else 0)
@@ -100,18 +104,20 @@ def check_pointwise(cpu, op, alpha, target, operands, start=2**32 - 5):
         (Pointwise.ADDCDIV, FP16, BF16),
     ],
 )
-def test_fused_op_matches_the_reference(cpu, op, dtype, other):
-    for size, alpha in [(0, 1), (1, 0.3), (2, -0.01), (17, 1), (271, 0.9), (70_001, 0.1)]:
+@pytest.mark.interpreted
+def test_fused_op_matches_the_reference(backend, few, op, dtype, other):
+    for size, alpha in [(0, 1), (1, 0.3), (2, -0.01), (17, 1), (271, 0.9), (few(70_001, 1030), 0.1)]:
         operands = [(torch.rand(size) + 0.5).to(other) for _ in range(OPERANDS[op])]
         with threads(2 if size > 1000 else 1):
-            check_pointwise(cpu, op, alpha, torch.randn(size).to(dtype), operands)
+            check_pointwise(backend, op, alpha, torch.randn(size).to(dtype), operands)
 
 
-def test_fused_op_takes_any_operand_that_the_reference_does(cpu):
+@pytest.mark.interpreted
+def test_fused_op_takes_any_operand_that_the_reference_does(backend):
     target, x = torch.randn(9, 7).to(BF16), torch.randn(9, 7)
     for operand in (x.to(FP64), x.t().contiguous().t(), x[:1].expand(9, 7), torch._neg_view(x)):
         found, expected = target.clone(), target.clone()
-        cpu.pointwise_(found, [operand], Pointwise.ADD, 0.5, STREAM, 0)
+        backend.pointwise_(found, [operand], Pointwise.ADD, 0.5, STREAM, 0)
         reference.pointwise_(expected, [operand], Pointwise.ADD, 0.5, STREAM, 0)
         assert same_bits(found, expected)
 

@@ -1,4 +1,4 @@
-"""The Numba kernels that start, read and sum rows, against the reference."""
+"""Each back end's kernels that start, read and sum rows, against the reference."""
 
 import pytest
 import torch
@@ -11,11 +11,11 @@ ODD_WIDTHS = (1, 2, 15, 17, 33, 48, 65, 130)
 BOUNDS = [-0.1, 0.3, -0.09, 0.29]
 
 
-def both(cpu, name, *arguments):
+def both(backend, name, *arguments):
     """Return the results of a kernel, run among guards, and of its reference."""
     with Guards() as guards:
         guarded = [guards.around(x, 1) if isinstance(x, torch.Tensor) else x for x in arguments]
-        found = getattr(cpu, name)(*guarded)
+        found = getattr(backend, name)(*guarded)
     return found, getattr(reference, name)(*arguments)
 
 
@@ -28,13 +28,14 @@ def bags(num_rows, num_bags=12):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
-def test_new_rows_have_the_references_bits_and_others_keep_theirs(cpu, dtype):
+@pytest.mark.interpreted
+def test_new_rows_have_the_references_bits_and_others_keep_theirs(backend, few, dtype):
     rows, ids = torch.tensor([8, 0, 3, 5, 4]), torch.tensor([0, -1, 2**63 - 1, -(2**63), 2**32])
-    for width in (*ODD_WIDTHS, 64):
+    for width in few((*ODD_WIDTHS, 64), (1, 17, 260)):
         expected = torch.randn(9, width).to(dtype)
         with Guards() as guards:
             found = guards.around(expected, 1)
-            cpu.init_rows_(found, guards.around(rows), guards.around(ids), -77, BOUNDS)
+            backend.init_rows_(found, guards.around(rows), guards.around(ids), -77, BOUNDS)
         reference.init_rows_(expected, rows, ids, -77, BOUNDS)
         assert same_bits(found, expected)
 
@@ -42,16 +43,18 @@ def test_new_rows_have_the_references_bits_and_others_keep_theirs(cpu, dtype):
 @pytest.mark.parametrize(
     ("dtype", "widths"), [(BF16, (*ODD_WIDTHS, 64)), (FP16, ODD_WIDTHS), (FP32, [1, 17])]
 )
-def test_gather_matches_the_reference(cpu, dtype, widths):
-    for width in widths:
+@pytest.mark.interpreted
+def test_gather_matches_the_reference(backend, few, dtype, widths):
+    for width in few(widths, (1, 260)):
         for rows in (bags(20)[0], torch.arange(0)):
-            assert same_bits(*both(cpu, "gather", torch.randn(20, width).to(dtype), rows))
+            assert same_bits(*both(backend, "gather", torch.randn(20, width).to(dtype), rows))
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
-def test_gather_reads_every_16_bit_value_exactly(cpu, dtype):
+@pytest.mark.interpreted
+def test_gather_reads_every_16_bit_value_exactly(backend, dtype):
     table = every_value(dtype).view(-1, 8)
-    found = cpu.gather(table, torch.arange(len(table)))
+    found = backend.gather(table, torch.arange(len(table)))
     torch.testing.assert_close(found, table.float(), rtol=0, atol=0, equal_nan=True)
 
 
@@ -64,29 +67,33 @@ def test_gather_reads_every_16_bit_value_exactly(cpu, dtype):
         (FP32, ODD_WIDTHS, "sum"),
     ],
 )
-def test_pool_matches_the_reference(cpu, dtype, widths, mode):
-    for width in widths:
+@pytest.mark.interpreted
+def test_pool_matches_the_reference(backend, few, dtype, widths, mode):
+    for width in few(widths, (17, 260) if dtype == FP16 else (17,)):
         table, (rows, offsets) = torch.randn(20, width).to(dtype), bags(20)
         weights = torch.randn(len(rows)).masked_fill(rows < 0, torch.nan) if mode == "weighted" else None
-        torch.testing.assert_close(*both(cpu, "pool", table, rows, offsets, weights, mode == "mean"))
+        torch.testing.assert_close(*both(backend, "pool", table, rows, offsets, weights, mode == "mean"))
 
 
 @pytest.mark.parametrize("offsets", [[0], [0, 0, 0]])
-def test_pool_of_no_rows_is_zero(cpu, offsets):
+@pytest.mark.interpreted
+def test_pool_of_no_rows_is_zero(backend, offsets):
     found, _ = both(
-        cpu, "pool", torch.ones(3, 5, dtype=BF16), torch.arange(0), torch.tensor(offsets), None, False
+        backend, "pool", torch.ones(3, 5, dtype=BF16), torch.arange(0), torch.tensor(offsets), None, False
     )
     assert torch.equal(found, torch.zeros(len(offsets) - 1, 5))
 
 
 @pytest.mark.parametrize("mean", [False, True])
-def test_bag_entries_match_the_reference(cpu, mean):
-    assert all(map(same_bits, *both(cpu, "bag_entries", *bags(20), mean)))
+@pytest.mark.interpreted
+def test_bag_entries_match_the_reference(backend, mean):
+    assert all(map(same_bits, *both(backend, "bag_entries", *bags(20), mean)))
 
 
 @pytest.mark.parametrize(("dtype", "scaled"), [(FP32, False), (FP32, True), (BF16, False)])
 @pytest.mark.parametrize("shared", [False, True])
-def test_sum_rows_matches_the_reference_for_any_number_of_sorting_passes(cpu, dtype, scaled, shared):
+@pytest.mark.interpreted
+def test_sum_rows_matches_the_reference_for_any_number_of_sorting_passes(backend, few, dtype, scaled, shared):
     sizes = [
         (1, 5),
         (2, 0),
@@ -97,13 +104,15 @@ def test_sum_rows_matches_the_reference_for_any_number_of_sorting_passes(cpu, dt
         (2**31 - 1, 50),
         (2**40, 2500),
     ]
-    for width, (num_rows, count) in zip(ODD_WIDTHS, sizes, strict=True):
+    for width, (num_rows, count) in few(
+        zip(ODD_WIDTHS, sizes, strict=True), [(2, (2, 0)), (17, (2**31 - 1, 20))]
+    ):
         choices = torch.cat([torch.randint(num_rows, (count // 3,)), torch.tensor([-1, 0, num_rows - 1])])
         rows = choices[torch.randint(len(choices), (count,))]
         values = torch.randn(7 if shared else count, width).to(dtype)
         sources = torch.randint(7, (count,)) if shared else None
         scales = torch.randn(count) if scaled else None
-        torch.testing.assert_close(*both(cpu, "sum_rows", rows, values, sources, scales, num_rows))
+        torch.testing.assert_close(*both(backend, "sum_rows", rows, values, sources, scales, num_rows))
 
 
 def test_thread_count_changes_no_bit(cpu):
@@ -122,7 +131,8 @@ def test_thread_count_changes_no_bit(cpu):
         assert all(map(same_bits, results(), expected))
 
 
-def test_strided_and_float64_tensors_give_the_references_results(cpu):
+@pytest.mark.interpreted
+def test_strided_and_float64_tensors_give_the_references_results(backend):
     rows, offsets = (x.repeat_interleave(2)[::2] for x in bags(20))
     for table in (
         torch.randn(20, 5).to(BF16),
@@ -134,7 +144,9 @@ def test_strided_and_float64_tensors_give_the_references_results(cpu):
             ("pool", (table, rows, offsets, None, False)),
             ("sum_rows", (rows, table, rows.abs(), None, 20)),
         ]:
-            torch.testing.assert_close(getattr(cpu, name)(*arguments), getattr(reference, name)(*arguments))
+            torch.testing.assert_close(
+                getattr(backend, name)(*arguments), getattr(reference, name)(*arguments)
+            )
 
 
 @pytest.mark.parametrize("row", [9, 2**32, 2**62, 2**63 - 1])
@@ -175,9 +187,10 @@ def test_narrow_indices_and_short_arguments_are_refused(cpu):
 
 
 @pytest.mark.parametrize("offsets", [[-5, 2, 4], [0, 2, 30], [0, 30, 2]])
-def test_offsets_past_the_ends_touch_no_memory_outside(cpu, offsets):
+@pytest.mark.interpreted
+def test_offsets_past_the_ends_touch_no_memory_outside(backend, offsets):
     with Guards() as guards:
         rows, table = guards.around(torch.arange(4)), guards.around(torch.ones(9, 5, dtype=BF16))
-        pooled = cpu.pool(table, rows, torch.tensor(offsets), None, False)
-        cpu.bag_entries(rows, torch.tensor(offsets), True)
+        pooled = backend.pool(table, rows, torch.tensor(offsets), None, False)
+        backend.bag_entries(rows, torch.tensor(offsets), True)
     assert (pooled.sum(0) == 4).all()

@@ -1,0 +1,91 @@
+"""The stochastic cast, and the in-place ops of stock optimizers fused with it."""
+
+import triton.language as tl
+from torch import Tensor
+
+from lowprec.kernels import reference
+from lowprec.kernels.cuda.floats import FORMATS, read, write_rounded
+from lowprec.kernels.cuda.launch import kernel, launch
+from lowprec.kernels.cuda.noise import draws_at, key_for
+from lowprec.kernels.cuda.tiles import flat_programs, flat_tile, is_packed, packed
+from lowprec.kernels.memory import chunks
+from lowprec.kernels.rules import Pointwise
+
+
+def round_(out: Tensor, x: Tensor, stream: Tensor, start: int) -> None:
+    """See ``reference.round_``."""
+    key = key_for(stream, out.device)
+    if out.dtype not in FORMATS or x.dtype not in FORMATS:
+        reference.round_(out, x, stream, start)
+    elif is_packed(out) and is_packed(x):
+        first, skip = divmod(start, 8)
+        launch(_cast, flat_programs(x.numel(), skip), out, x, x.numel(), skip, first, *key)
+    else:
+        for index, position in chunks(x.shape, start):
+            rounded = out.new_empty(out[index].shape)
+            round_(rounded, packed(x[index]), stream, position)
+            out[index] = rounded
+
+
+def pointwise_(
+    target: Tensor, operands: list[Tensor], op: int, alpha: float, stream: Tensor, start: int
+) -> None:
+    """See ``reference.pointwise_``."""
+    key = key_for(stream, target.device)
+    if any(tensor.dtype not in FORMATS for tensor in (target, *operands)):
+        reference.pointwise_(target, operands, op, alpha, stream, start)
+    elif all(map(is_packed, (target, *operands))):
+        x, y = (*operands, target, target)[:2]
+        size, (first, skip) = target.numel(), divmod(start, 8)
+        arguments = (target, x, y, float(alpha), size, skip, first, *key)
+        launch(_pointwise, flat_programs(size, skip), *arguments, OP=Pointwise(op).name)
+    else:
+        for index, position in chunks(target.shape, start):
+            piece = packed(target[index])
+            pointwise_(piece, [packed(x[index]) for x in operands], op, alpha, stream, position)
+            target[index] = piece
+
+
+@kernel
+def _cast(
+    out: tl.tensor,
+    x: tl.tensor,
+    size: tl.tensor,
+    skip: tl.tensor,
+    first: tl.int64,
+    key: tl.int64,
+    step: tl.int64,
+) -> None:
+    blocks, lanes, at, mask = flat_tile(size, skip)
+    write_rounded(out + at, read(x + at, mask), draws_at(blocks + first, lanes, key, step), mask)
+
+
+@kernel
+def _pointwise(
+    target: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
+    alpha: tl.tensor,
+    size: tl.tensor,
+    skip: tl.tensor,
+    first: tl.int64,
+    key: tl.int64,
+    step: tl.int64,
+    OP: tl.constexpr,
+) -> None:
+    blocks, lanes, at, mask = flat_tile(size, skip)
+    alpha = tl.cast(alpha, tl.float32)
+    w = read(target + at, mask)
+    if OP == "SCALE":
+        w = w * alpha
+    elif OP == "ADD":
+        w = w + alpha * read(x + at, mask)
+    elif OP == "LERP":
+        # Measuring from the nearer end makes both ends exact, as they are in torch.
+        end = read(x + at, mask)
+        w = tl.where(tl.abs(alpha) < 0.5, w + alpha * (end - w), end - (1 - alpha) * (end - w))
+    elif OP == "ADDCMUL":
+        w = w + alpha * read(x + at, mask) * read(y + at, mask)
+    else:
+        w = w + tl.div_rn(alpha * read(x + at, mask), read(y + at, mask))
+    write_rounded(target + at, w, draws_at(blocks + first, lanes, key, step), mask)

@@ -1,0 +1,111 @@
+"""Every kernel compiles for sm_80 and sm_90, with the arguments that the launch code gives it."""
+
+import os
+import pickle
+import pkgutil
+import re
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+from lowprec.kernels import ops
+from lowprec.kernels.rules import Pointwise, Rule, Scalars
+from lowprec.kernels.streams import new_stream
+from tests.cuda.compiler import CAPABILITIES, portable
+from tests.cuda.interpreter import interpreted
+from tests.kernels.support import BF16, FP16, FP32
+
+pytestmark = pytest.mark.triton
+triton = pytest.importorskip("triton")
+
+STREAM, SCALARS = new_stream(1), list(Scalars(0.1))
+
+
+def launch_every_kernel():
+    """Take each branch that a kernel has on its constants and formats at least once."""
+
+    def ones(dtype, *shape):
+        return torch.ones(shape, dtype=dtype)
+
+    ops.round_(ones(BF16, 64), ones(FP32, 64), STREAM, 0)
+    ops.round_(ones(FP16, 1), ones(BF16, 1), STREAM, 1)  # Triton makes a constant of any 1
+    for op, count in zip(Pointwise, (0, 1, 1, 2, 2), strict=True):
+        ops.pointwise_(ones(BF16, 64), [ones(FP32, 64)] * count, op, 0.5, STREAM, 0)
+
+    rows, offsets, weights = torch.arange(40) % 3, torch.tensor([0, 40]), ones(FP32, 40)
+    ops.init_rows_(ones(FP16, 3, 5), rows[:3], rows[:3], 1, [0, 1, 0, 1])
+    ops.gather(ones(FP16, 3, 1), rows)
+    ops.pool(ones(BF16, 3, 64), rows, offsets, weights, False)
+    ops.pool(ones(BF16, 3, 300), rows, offsets, None, True)
+    for mean in (False, True):
+        ops.bag_entries(rows, offsets, mean)
+
+    for rule, dtype, state_dtype, nearest in [
+        (Rule.SGD, BF16, FP32, True),
+        (Rule.MOMENTUM, FP32, FP32, False),
+        (Rule.NESTEROV, FP32, FP32, False),
+        (Rule.ADAGRAD, BF16, FP32, False),
+        (Rule.ADAM, BF16, BF16, False),
+    ]:
+        weight, *states = [ones(dtype, 3, 64), *(ones(state_dtype, 3, 64) for _ in range(rule.num_states))]
+        ops.dense_step_(weight, states, ones(FP32, 3, 64), rule, SCALARS, STREAM, nearest)
+    rest = (Rule.ROWWISE_ADAGRAD, SCALARS, STREAM, False)
+    ops.dense_step_(ones(FP32, 3, 300), [ones(BF16, 3, 1)], ones(FP32, 3, 300), *rest)
+    ops.sparse_step_(ones(BF16, 3, 64), [ones(FP32, 3, 1)], rows, ones(FP32, 3, 64), rows, weights, *rest)
+    states, rest = [ones(FP32, 3, 8) for _ in range(3)], (Rule.AMSGRAD, SCALARS, STREAM, False)
+    ops.sparse_step_(ones(BF16, 3, 8), states, rows, ones(FP32, 40, 8), None, None, *rest)
+
+
+@pytest.fixture(scope="module")
+def launches():
+    from lowprec.kernels.cuda.launch import recorded
+
+    route = interpreted() if triton.knobs.runtime.interpret else torch.device("cuda")
+    with route, recorded() as made:
+        launch_every_kernel()
+    return made
+
+
+@pytest.fixture(scope="module")
+def ptx(launches, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compiled")
+    (folder / "launches").write_bytes(pickle.dumps([portable(launch) for launch in launches]))
+    command = [sys.executable, "-m", "tests.cuda.compiler", folder / "launches", folder / "ptx"]
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder)}
+    root = Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return pickle.loads((folder / "ptx").read_bytes())
+
+
+def ours(namespace):
+    """Return the package's Triton functions among the values of ``namespace``."""
+    kernels = [x for x in namespace.values() if isinstance(x, triton.runtime.KernelInterface)]
+    return {x.fn for x in kernels if x.fn.__module__.startswith("lowprec.")}
+
+
+def test_every_triton_function_is_launched_or_called_by_one_that_is(launches):
+    package = import_module("lowprec.kernels.cuda")
+    modules = [import_module(f"{package.__name__}.{x.name}") for x in pkgutil.iter_modules(package.__path__)]
+    reached, new = set(), {launch.kernel.fn for launch in launches}
+    while new:
+        reached |= new
+        named = [{name: f.__globals__.get(name) for name in f.__code__.co_names} for f in new]
+        new = set().union(*map(ours, named)) - reached
+    assert reached == set().union(*(ours(vars(module)) for module in modules))
+
+
+def test_every_launch_compiles_for_both_gpus_with_ieee_arithmetic(launches, ptx):
+    names = {"{}.{}".format(*portable(launch)) for launch in launches}
+    assert {key[:2] for key in ptx} == {(name, gpu) for name in names for gpu in CAPABILITIES}
+    for (name, capability, _), code in ptx.items():
+        assert f".target sm_{capability}" in code
+        if name.rpartition(".")[0].split(".")[-1] not in ("idmap", "idmap_rows", "ranking"):
+            # No fused, approximate or flushing operation, and no sum whose order may vary.
+            assert not re.findall(
+                r"^\s*(?:@\S+\s+)?(fma\S*|atom\S*|red\.\S*|\S+\.(?:approx|full|ftz)\S*)", code, re.M
+            ), name
