@@ -11,6 +11,9 @@ from hypothesis import strategies as st
 
 import lowprec
 from lowprec import ZCHEmbedding, ZCHEmbeddingBag
+from tests.zch.support import hear_from
+
+pytestmark = pytest.mark.usefixtures("device")
 
 EDGES = [-(2**63), -1, 0, 1, 2**32, 2**63 - 1]
 IDS = st.sampled_from(EDGES) | st.integers(2, 12) | st.integers(-(2**63), 2**63 - 1)
@@ -158,6 +161,7 @@ def test_a_full_table_warns_once():
         warnings.simplefilter("always")
         for start in range(4):
             table(torch.arange(start, start + 2))
+            hear_from(table)
     assert ["is full" in str(warning.message) for warning in caught] == [True]
 
 
@@ -202,6 +206,7 @@ def ints(*values):
         ((ints(5, 6).to("meta"), ints(0)), ValueError, "is on meta"),
     ],
 )
+@pytest.mark.no_gpu
 def test_bad_input_is_named_and_inserts_nothing(arguments, error, message):
     table = ZCHEmbeddingBag(4, WIDTH, mode="sum")
     before = contents(table)
@@ -210,6 +215,7 @@ def test_bad_input_is_named_and_inserts_nothing(arguments, error, message):
     assert_unchanged(table, before)
 
 
+@pytest.mark.no_gpu
 def test_weights_need_a_sum_and_a_last_offset_must_be_the_end():
     with pytest.raises(NotImplementedError, match="mode='sum'"):
         ZCHEmbeddingBag(4, WIDTH)(ints(5), ints(0), torch.ones(1))
@@ -268,12 +274,12 @@ def test_a_copy_is_equal_and_independent(duplicate):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_a_meta_table_allocates_nothing_and_then_equals_one_built_directly(dtype):
+def test_a_meta_table_allocates_nothing_and_then_equals_one_built_directly(dtype, device):
     assert ZCHEmbedding(2**31 - 1, 1024, dtype=dtype, device="meta").weight.is_meta
     table = ZCHEmbedding(9, WIDTH, dtype=dtype, seed=4, device="meta")
     with pytest.raises(RuntimeError, match="to_empty"):
         table(ints(1))
-    assert_unchanged(table.to_empty(device="cpu"), contents(ZCHEmbedding(9, WIDTH, dtype=dtype, seed=4)))
+    assert_unchanged(table.to_empty(device=device), contents(ZCHEmbedding(9, WIDTH, dtype=dtype, seed=4)))
 
 
 def test_a_table_first_used_under_inference_mode_can_still_train():
@@ -294,6 +300,7 @@ def test_threads_that_train_at_once_still_give_each_id_its_own_row():
     assert table.export_rows()[0].sort().values.tolist() == list(range(40_000))
 
 
+@pytest.mark.no_gpu
 def test_a_table_in_shared_memory_serves_but_refuses_to_train():
     table = ZCHEmbedding(4, WIDTH)
     expected = table(ints(1))

@@ -21,7 +21,7 @@ class DeviceIdMap:
         self.occupied = RowMask(capacity, device)
         self.count = torch.zeros((), dtype=torch.int64, device=device)
         self._index = Index(
-            heads=self.count.new_full((2 * capacity,), -1, dtype=torch.int32),
+            heads=self.count.new_full((capacity + capacity // 2 + 1,), -1, dtype=torch.int32),
             links=self.count.new_full((capacity,), -1, dtype=torch.int32),
             ids=self.count.new_zeros(capacity),
             flags=self.occupied.flags,

@@ -48,6 +48,7 @@ class RowSet:
 class RowMask:
     """A ``RowSet`` on a device. A row of -1 lands on a spare byte at the end."""
 
+    @torch.inference_mode(False)  # it may be trained with later
     def __init__(self, capacity: int, device: torch.device) -> None:
         self.capacity = capacity
         self.flags = torch.zeros(capacity + 1, dtype=torch.uint8, device=device)

@@ -139,7 +139,6 @@ class Table(nn.Module):
     # These are made at first use, so that a huge table on the meta device costs nothing. That use
     # may be under inference_mode, whose tensors could not be trained on afterwards.
     @cached_property
-    @torch.inference_mode(False)
     def _directory(self) -> AnyDirectory:
         return self._new_directory()
 
@@ -157,6 +156,7 @@ class Table(nn.Module):
     def _home(self) -> torch.device | None:
         return home_of(storage_of(self.weight).device)
 
+    @torch.inference_mode(False)
     def _new_directory(self) -> AnyDirectory:
         arguments, home = (self.capacity, self._seed, self._eviction, self._admission), self._home
         return Directory(*arguments) if home is None else DeviceDirectory(*arguments, home)

@@ -1,5 +1,7 @@
 import torch
 
+from lowprec.kernels.devices import backend_of
+
 WIDTH = 5
 
 
@@ -9,6 +11,12 @@ def ints(*values):
 
 def held(table):
     return set(table.export_rows()[0].tolist())
+
+
+def hear_from(table):
+    """On a device, a full table warns when it is next asked for a count."""
+    if backend_of(table.weight.device) != "cpu":
+        table.stats()
 
 
 def vectors(table):

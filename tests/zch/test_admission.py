@@ -4,6 +4,8 @@ import torch
 from lowprec import ZCHEmbedding, zch
 from tests.zch.support import WIDTH, held, ints
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def test_min_count_admits_at_the_nth_sighting_and_counts_repeats():
     table = ZCHEmbedding(9, WIDTH, admission=zch.MinCount(3))

@@ -6,14 +6,16 @@ import torch
 from lowprec import ZCHEmbedding, zch
 from tests.zch.support import WIDTH, assert_same, ints, snapshot, train, vectors
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 @pytest.fixture
-def live():
+def live(device):
     return ZCHEmbedding(12, WIDTH, eviction=zch.LRU())
 
 
 @pytest.fixture
-def serving():
+def serving(device):
     return ZCHEmbedding(12, WIDTH).eval()
 
 

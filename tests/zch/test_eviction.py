@@ -2,7 +2,9 @@ import pytest
 import torch
 
 from lowprec import ZCHEmbedding, zch
-from tests.zch.support import WIDTH, assert_same, held, ints, snapshot
+from tests.zch.support import WIDTH, assert_same, hear_from, held, ints, snapshot
+
+pytestmark = pytest.mark.usefixtures("device")
 
 
 def table_with(eviction, capacity=3):
@@ -88,6 +90,7 @@ def test_new_ids_beyond_the_room_there_is_are_misses(policy):
     table(ints(1))
     with pytest.warns(UserWarning, match="is full"):
         out = table(ints(5, 6, 7, 8, 1, 5))
+        hear_from(table)
     assert out.any(1).tolist() == [True, True, False, False, True, True]
     assert (
         table.stats().items() >= {"hits": 2, "inserts": 3, "misses": 2, "evictions": 0, "load": 1.0}.items()

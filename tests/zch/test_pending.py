@@ -10,11 +10,11 @@ import lowprec
 from lowprec import ZCHEmbedding, zch
 from tests.zch.support import WIDTH, held, ints
 
-pytestmark = pytest.mark.filterwarnings("ignore:this ZCH")
+pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.filterwarnings("ignore:this ZCH")]
 
 
 @pytest.fixture(params=["dense", "sparse", "fused"])
-def trained(request):
+def trained(request, device):
     options = {"dtype": torch.float32, "init_range": (1, 1), "sparse": request.param == "sparse"}
     table = ZCHEmbedding(3, WIDTH, eviction=zch.LRU(), **options)
     return table, lowprec.optim.SGD(table.parameters(), lr=1, sparse_step=request.param == "fused")
@@ -51,6 +51,7 @@ def test_clearing_the_gradient_frees_its_rows(trained, set_to_none):
     assert held(table) == {4, 5, 6}
 
 
+@pytest.mark.interpreted
 def test_a_gradient_left_after_the_step_does_not_reach_the_next_id(trained):
     table, optimizer = trained
     table(ints(1, 2, 3)).sum().backward()
@@ -79,6 +80,7 @@ def test_a_retained_graph_keeps_its_rows_past_a_step(trained):
     assert held(table) == {1, 2, 3}
 
 
+@pytest.mark.interpreted
 def test_ttl_waits_for_a_pending_backward():
     table = ZCHEmbedding(9, WIDTH, eviction=zch.TTL(1))
     out = table(ints(1))
@@ -95,6 +97,7 @@ def run_twice(wrap, batches):
     policies = {"eviction": zch.LRU(), "admission": zch.MinCount(2)}
     table = ZCHEmbedding(3, WIDTH, init_range=(-1, 1), seed=0, **policies)
     scale = torch.ones((), requires_grad=True)
+    batches = [ids.to(scale.device) for ids in batches]
     sum(wrap(lambda s, ids=ids: (table(ids) * s).square().sum(), scale) for ids in batches).backward()
     return table.weight.grad, scale.grad, table.stats()
 
@@ -140,6 +143,7 @@ def test_a_checkpoint_refuses_a_frozen_table_that_still_takes_in_ids():
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.interpreted
 def test_a_fallback_row_that_goes_to_a_new_id_cannot_spoil_a_gradient(checkpointed):
     options = {"mode": "sum", "on_miss": "fallback", "admission": zch.MinCount(2), "init_range": (-1, 1)}
     table, weights = lowprec.ZCHEmbeddingBag(1, WIDTH, **options), torch.ones(1, 1, requires_grad=True)

@@ -7,6 +7,8 @@ import lowprec
 from lowprec import ZCHEmbedding, zch
 from tests.zch.support import WIDTH, assert_same, ints, train
 
+pytestmark = pytest.mark.usefixtures("device")
+
 OPTIMIZERS = {
     "momentum": (lambda p: torch.optim.SGD(p, 0.01, momentum=0.9), {}),
     "sparse momentum": (lambda p: torch.optim.SGD(p, 0.01, momentum=0.9), {"sparse": True}),

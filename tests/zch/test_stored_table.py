@@ -11,7 +11,9 @@ from torch import nn
 
 import lowprec
 from lowprec import ZCHEmbedding, zch
-from tests.zch.support import WIDTH, assert_same, held, ints, snapshot, train, vectors
+from tests.zch.support import WIDTH, assert_same, hear_from, held, ints, snapshot, train, vectors
+
+pytestmark = pytest.mark.usefixtures("device")
 
 SETUPS = {
     "LRU, fused": ({"eviction": zch.LRU()}, lambda p: lowprec.optim.RowwiseAdagrad(p, 0.1, sparse_step=True)),
@@ -35,7 +37,8 @@ def build(setup="LRU, fused", capacity=40, seed=1):
 
 def churn(table, optimizer, steps):
     for step in steps:
-        train(table, optimizer, torch.randint(90, (16,), generator=torch.Generator().manual_seed(step)) - 5)
+        ids = torch.randint(90, (16,), generator=torch.Generator().manual_seed(step), device="cpu") - 5
+        train(table, optimizer, ids.to(table.weight.device))
 
 
 def through_torch_save(thing):
@@ -137,6 +140,7 @@ def test_growing_keeps_an_unapplied_gradient():
     table.grow(2, optimizer)
     with pytest.warns(UserWarning, match="is full"):
         (3 * table(ints(2, 3)).sum()).backward()
+        hear_from(table)
     optimizer.step()
     assert vectors(table) == {1: [0] * WIDTH, 2: [-2] * WIDTH}
 
@@ -246,6 +250,7 @@ def test_another_eviction_policy_starts_its_scores_afresh_and_says_so():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.no_gpu
 def test_killing_the_writer_leaves_a_whole_file(tmp_path):
     path, table = tmp_path / "table", ZCHEmbedding(100_000, 64)
     table(ints(1))

@@ -84,7 +84,7 @@ def _select(
     is_short = tl.load(need + 1) > 0
     if is_short:
         done = tl.cast(byte, tl.int64)
-        low, rank = _enter_stage(stages, done, need, done > 0)
+        low, _ = _enter_stage(stages, done, need, done > 0)
         counts = tl.full([_BINS], 0, tl.int32)
         start, end = span(capacity)
         while start < end:
