@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from harness import Contender, compare
+from harness import Contender, compare, on_gpu
 from torch import nn
 from torchao.optim import _AdamW
 from torchao.optim.quant_utils import _fp32_to_bf16_sr
@@ -11,8 +11,8 @@ from torchao.quantization import quantize_
 
 import lowprec
 
-SHAPE = (2**18, 64)
-SIZE = 2**24
+SIZE = 2**28 if on_gpu() else 2**24  # enough to outlast a launch, and to pass every cache
+SHAPE = (SIZE // 64, 64)
 
 
 def cast() -> None:
@@ -20,7 +20,7 @@ def cast() -> None:
     out, half = torch.empty_like(x, dtype=torch.bfloat16), torch.empty_like(x, dtype=torch.float16)
     compiled = torch.compile(_fp32_to_bf16_sr)
     compare(
-        "Cast 16M elements from fp32 to bf16",
+        f"Cast {SIZE >> 20}M elements from fp32 to bf16",
         Contender(
             "stochastic_round(out=...)", lambda _: lowprec.stochastic_round(x, out.dtype, out=out), 6 * SIZE
         ),
@@ -50,7 +50,7 @@ def adamw() -> None:
 
     x, narrow = torch.randn(SHAPE), {"state_dtype": torch.bfloat16}
     compare(
-        "AdamW step, 16M elements",
+        f"AdamW step, {SIZE >> 20}M elements",
         stepper("lowprec.optim, all bf16", x.bfloat16(), 14, lowprec.optim.AdamW, **narrow),
         [
             stepper(
@@ -84,7 +84,7 @@ def stock_adam() -> None:
         return Contender(name, step)
 
     compare(
-        "torch.optim.Adam, dense: forward, backward and step on 16M elements, 4,096 bags of 20",
+        f"torch.optim.Adam, dense: forward, backward and step on {SIZE >> 20}M elements, 4,096 bags of 20",
         trainer("converted to bf16", True),
         [trainer("fp32", False)],
         lambda: torch.randint(SHAPE[0], (4096, 20)),

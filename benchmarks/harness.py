@@ -20,15 +20,38 @@ class Contender:
     moved: int = 0
 
 
+def use_device(device: torch.device) -> None:
+    """Make tables and inputs on ``device`` from now on."""
+    torch.set_default_device(None if device.type == "cpu" else device)
+
+
+def on_gpu() -> bool:
+    """Return whether the cases run on a GPU."""
+    return torch.get_default_device().type == "cuda"
+
+
+def optional(make: Callable[..., Contender]) -> Callable[..., Contender | None]:
+    """Decorate the maker of a peer whose library may be absent, so that the others still run."""
+
+    def attempt(*args: Any, **kwargs: Any) -> Contender | None:
+        try:
+            return make(*args, **kwargs)
+        except (ImportError, OSError) as error:
+            print(f"\nA peer of the next case is left out: {error}")
+            return None
+
+    return attempt
+
+
 def compare(
     title: str,
     ours: Contender,
-    peers: Iterable[Contender],
+    peers: Iterable[Contender | None],
     make_input: Callable[[], Any] = lambda: None,
     rounds: int = 30,
 ) -> None:
     """Print each contender's median time, and the ratio to ours with its quartiles across rounds."""
-    contenders = [ours, *peers]
+    contenders = [ours, *filter(None, peers)]
     times: dict[str, list[float]] = {contender.name: [] for contender in contenders}
     for turn in range(-3, rounds):  # the first rounds compile, and allocate state
         batch = make_input()
@@ -54,13 +77,26 @@ def compare(
 
 def timed(step: Callable[[Any], object], batch: Any) -> float:
     """Return the seconds that one step takes."""
-    start = time.perf_counter()
-    step(batch)
-    return time.perf_counter() - start
+    device = torch.get_default_device()
+    wait = torch.cuda.synchronize if on_gpu() else lambda: None
+    use_device(torch.device("cpu"))  # a default device adds Python to every call of torch
+    try:
+        wait()
+        start = time.perf_counter()
+        step(batch)
+        wait()
+        return time.perf_counter() - start
+    finally:
+        use_device(device)
 
 
 def peak_bytes(step: Callable[[Any], object], batch: Any) -> int:
     """Return the most that torch's allocator held during one step, beyond what it held before."""
+    if on_gpu():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        timed(step, batch)
+        return torch.cuda.max_memory_allocated() - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         step(batch)
     results: Any = trace.profiler
@@ -74,6 +110,9 @@ def peak_bytes(step: Callable[[Any], object], batch: Any) -> int:
 
 @cache
 def bandwidth() -> float:
-    """Return the bytes a second, read and written, of an in-place add on 256 MiB tensors."""
+    """Return the bytes a second, read and written, of a 1 GiB copy on a GPU, or a 256 MiB add on a CPU."""
+    if on_gpu():
+        source, target = torch.ones(2**28), torch.ones(2**28)
+        return 2 * source.nbytes / min(timed(target.copy_, source) for _ in range(7))
     source, target = torch.ones(2**26), torch.ones(2**26)
     return 3 * source.nbytes / min(timed(target.add_, source) for _ in range(7))

@@ -11,7 +11,7 @@ from itertools import cycle
 from typing import Any
 
 import torch
-from harness import Contender, compare
+from harness import Contender, compare, on_gpu, optional, timed
 from torch import Tensor
 
 import lowprec
@@ -24,11 +24,11 @@ _SPREAD = 0x1E3779B97F4A7C15  # odd, so that multiplying by it is one-to-one mod
 
 def known_ids() -> None:
     known = _opaque(torch.arange(ROWS * 4 // 5))
-    table, peer = _full_table(ROWS, known).eval(), _sorted_zch(known, training=False)
+    table, peer = _full_table(ROWS, known).eval(), _sorted_zch("", known, training=False)
     compare(
         "Map known ids, eval, 80% full",
         Contender("lowprec", torch.no_grad()(table)),
-        [Contender("torchrec MCHManagedCollisionModule", peer)],
+        [peer],
         lambda: known[torch.randint(len(known), (BATCH,))],
     )
 
@@ -40,7 +40,7 @@ def churn() -> None:
         Contender("lowprec, LRU", _mapper(ROWS, ids, lowprec.zch.LRU())),
         [
             Contender("lowprec, LFU", _mapper(ROWS, ids, lowprec.zch.LFU())),
-            Contender("torchrec MCHManagedCollisionModule, LRU", _sorted_zch(ids, training=True)),
+            _sorted_zch(", LRU", ids, training=True),
         ],
         stream,
         rounds=10,
@@ -102,14 +102,14 @@ def row_bytes() -> None:
 def _mean_times(
     runs: Sequence[tuple[Callable[[Tensor], object], Callable[[], Tensor]]], steps: int
 ) -> list[float]:
-    """Return each run's mean CPU time on one thread. A median would hide the scans that refill the heap."""
+    """Return each run's mean time, on a CPU that of one thread. A median would hide the heap's refills."""
     threads, totals = torch.get_num_threads(), [0.0] * len(runs)
     torch.set_num_threads(1)
     for _ in range(steps):
         for number, (step, make_input) in enumerate(runs):
             batch, start = make_input(), time.thread_time()
-            step(batch)
-            totals[number] += time.thread_time() - start
+            elapsed = timed(step, batch)
+            totals[number] += elapsed if on_gpu() else time.thread_time() - start
     torch.set_num_threads(threads)
     return [total / steps for total in totals]
 
@@ -142,15 +142,16 @@ def _mapper(rows: int, ids: Tensor, eviction: Any) -> Callable[[Tensor], object]
     return torch.no_grad()(_full_table(rows, ids, eviction))
 
 
-def _sorted_zch(ids: Tensor, training: bool) -> Callable[[Tensor], object]:
+@optional
+def _sorted_zch(note: str, ids: Tensor, training: bool) -> Contender:
     from torchrec import JaggedTensor
     from torchrec.modules.mc_modules import LRU_EvictionPolicy, MCHManagedCollisionModule
 
-    module = MCHManagedCollisionModule(ROWS, torch.device("cpu"), LRU_EvictionPolicy(), eviction_interval=1)
+    module = MCHManagedCollisionModule(ROWS, ids.device, LRU_EvictionPolicy(), eviction_interval=1)
 
     def step(batch: Tensor) -> object:
-        return module({"feature": JaggedTensor(values=batch, lengths=torch.tensor([len(batch)]))})
+        return module({"feature": JaggedTensor(values=batch, lengths=batch.new_full((1,), len(batch)))})
 
     step(ids)
     module.train(training)
-    return step
+    return Contender(f"torchrec MCHManagedCollisionModule{note}", step)

@@ -1,12 +1,13 @@
-"""Reproduce the figures in docs/performance.md: ``python benchmarks/run.py [CASE ...]``."""
+"""Reproduce the figures in docs/performance.md: ``python benchmarks/run.py [--device cuda] [CASE ...]``."""
 
 import argparse
 import gc
 import logging
 import os
+import sys
 import warnings
 from importlib import import_module
-from importlib.metadata import version
+from pathlib import Path
 
 CASES = {
     "dense": ["cast", "adamw", "stock_adam"],
@@ -30,6 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join([*CASES, *names])}")
     parser.add_argument("--threads", type=int, help="default: torch's")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
     if unknown := set(options.cases) - {*CASES, *names}:
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
@@ -38,14 +40,20 @@ def main() -> None:
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # this tree, installed or not
     import harness
     import torch
 
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda needs a GPU, and torch finds none")
+    harness.use_device(torch.device(options.device))
     torch.manual_seed(0)
     torch.set_num_threads(options.threads or torch.get_num_threads())
-    print(", ".join(f"{name} {version(name)}" for name in ("lowprec", "torch", "torchao", "numba")))
-    capability = torch.backends.cpu.get_cpu_capability()
-    print(f"{torch.get_num_threads()} threads, {capability}, bandwidth {harness.bandwidth() / 1e9:.1f} GB/s")
+    libraries = ("lowprec", "torch", "torchao", "triton" if harness.on_gpu() else "numba")
+    print(", ".join(f"{name} {import_module(name).__version__}" for name in libraries))
+    processor = f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+    machine = torch.cuda.get_device_name() if harness.on_gpu() else processor
+    print(f"{machine}, bandwidth {harness.bandwidth() / 1e9:.1f} GB/s")
     for name in names:
         module, case = name.split(".")
         if not options.cases or {name, module} & set(options.cases):

@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from harness import Contender, compare
+from harness import Contender, compare, on_gpu, optional
 from torch import Tensor, nn
 from torchao.quantization import quantize_
 
@@ -46,7 +46,7 @@ def through_zch() -> None:
     compare(
         f"{_title()}, through a ZCH table that is 80% full",
         Contender("lowprec ZCHEmbeddingBag, bf16", lambda pair: step(pair[1]), _traffic(WIDTH, 2)),
-        [Contender(peer.name, lambda pair: peer.step(pair[0]), peer.moved)],
+        [Contender(peer.name, lambda pair: peer.step(pair[0]), peer.moved)] if peer else [],
         lambda: (rows := _uniform_ids(known), rows * _SPREAD),
     )
 
@@ -130,7 +130,7 @@ def _tables(
     tables = nn.ModuleList(nn.EmbeddingBag(rows, width, **options) for _ in range(count))
     if dtype is not None:
         quantize_(tables, lowprec.stochastic_rounding_config(dtype))
-    for weight in tables.to_empty(device="cpu").parameters():
+    for weight in tables.to_empty(device=torch.get_default_device()).parameters():
         getattr(weight, "stored", weight).detach().fill_(0.01)
     return tables
 
@@ -163,6 +163,7 @@ def _stock(
     )
 
 
+@optional
 def _fbgemm(
     precision: str,
     rows: int = ROWS,
@@ -172,11 +173,17 @@ def _fbgemm(
     bag: int = BAG,
     traffic: bool = True,
 ) -> Contender:
+    import fbgemm_gpu
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
     from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 
+    if on_gpu() and getattr(fbgemm_gpu, "__variant__", None) == "cpu":
+        raise ImportError("this is FBGEMM's CPU build")
+    place = (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
+    if on_gpu():
+        place = (tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA)
     table = tbe.SplitTableBatchedEmbeddingBagsCodegen(
-        [(rows, width, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)] * tables,
+        [(rows, width, *place)] * tables,
         weights_precision=SparseType(precision),
         optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
         learning_rate=LR,

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from lowprec import ZCHEmbedding, init
 from tests.kernels.support import BF16, FP16, FP32, FP64, plausible
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def share_of_zeros(tensor):
     return (tensor == 0).double().mean().item()
@@ -68,6 +70,7 @@ def test_an_srtensor_gets_the_range_of_its_storage():
 
 @pytest.mark.filterwarnings("ignore:DTensor random operators")
 @pytest.mark.parametrize("converted", [False, True])
+@pytest.mark.no_gpu
 def test_a_dtensor_shard_is_filled_with_the_range_of_the_whole_table_and_its_storage(converted):
     from torch.distributed.tensor import DTensor, Shard, init_device_mesh
     from torch.testing._internal.distributed.fake_pg import FakeStore

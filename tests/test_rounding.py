@@ -23,6 +23,8 @@ from tests.kernels.support import (
     spread,
 )
 
+pytestmark = pytest.mark.usefixtures("device")
+
 TRIALS = 2**14
 SEEDS = st.integers(-(2**63), 2**64 - 1)
 LAYOUTS = {
@@ -165,6 +167,7 @@ def test_meta_input_gives_a_meta_result():
         assert (result.shape, result.dtype, result.device) == (x.shape, dtype, x.device)
 
 
+@pytest.mark.no_gpu
 def test_default_device_and_dtype_change_nothing():
     x = torch.randn(100)
     expected = stochastic_round(x, E4M3, seed=1), stochastic_round(x, BF16, seed=1)
@@ -208,6 +211,7 @@ def test_compiled_calls_draw_fresh_noise_and_keep_the_rounding():
     assert (torch.autograd.grad(whole.sum(), x)[0] == 1).all()
 
 
+@pytest.mark.interpreted
 def test_out_may_be_strided_and_nothing_around_it_changes():
     x, whole = torch.randn(7, 9), torch.zeros(9, 14, dtype=FP16)
     out = whole[:, ::2].t()
@@ -215,6 +219,7 @@ def test_out_may_be_strided_and_nothing_around_it_changes():
     assert same_bits(out, stochastic_round(x, FP16, seed=2)) and not whole[:, 1::2].any()
 
 
+@pytest.mark.interpreted
 def test_out_may_overlap_the_input():
     x = torch.randn(1000)
     expected = stochastic_round(x, BF16, seed=2)
@@ -246,6 +251,7 @@ def test_autograd_notices_a_write_to_out():
         ({"out": torch.zeros(4, dtype=BF16, requires_grad=True)}, ValueError, "no_grad"),
     ],
 )
+@pytest.mark.no_gpu
 def test_bad_arguments_are_named_and_change_nothing(change, error, message):
     out, before = torch.zeros(4, dtype=BF16), torch.get_rng_state()
     with pytest.raises(error, match=message):

@@ -15,6 +15,7 @@ import torch
 from lowprec.kernels import ops
 from lowprec.kernels.rules import Pointwise, Rule, Scalars
 from lowprec.kernels.streams import new_stream
+from tests.cuda import test_idmap
 from tests.cuda.compiler import CAPABILITIES, portable
 from tests.cuda.interpreter import interpreted
 from tests.kernels.support import BF16, FP16, FP32
@@ -67,6 +68,7 @@ def launches():
     route = interpreted() if triton.knobs.runtime.interpret else torch.device("cuda")
     with route, recorded() as made:
         launch_every_kernel()
+        test_idmap.launch_every_kernel()
     return made
 
 
@@ -104,7 +106,7 @@ def test_every_launch_compiles_for_both_gpus_with_ieee_arithmetic(launches, ptx)
     assert {key[:2] for key in ptx} == {(name, gpu) for name in names for gpu in CAPABILITIES}
     for (name, capability, _), code in ptx.items():
         assert f".target sm_{capability}" in code
-        if name.rpartition(".")[0].split(".")[-1] not in ("idmap", "idmap_rows", "ranking"):
+        if not re.search("idmap|ranking", name):
             # No fused, approximate or flushing operation, and no sum whose order may vary.
             assert not re.findall(
                 r"^\s*(?:@\S+\s+)?(fma\S*|atom\S*|red\.\S*|\S+\.(?:approx|full|ftz)\S*)", code, re.M

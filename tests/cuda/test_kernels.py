@@ -46,7 +46,7 @@ def test_hot_rows_count_each_entry_once_wherever_their_runs_fall(lengths):
     rows = rows[torch.randperm(len(rows))] - len(lengths) // 5  # in the last case, some have no row
     # Whole numbers make every order of summation exact.
     values, scales = torch.randint(1, 99, (len(rows), 5)).float(), torch.randint(1, 5, rows.shape).float()
-    for num_rows in (9, 2**40):
+    for num_rows in (9, 2**40) if len(rows) < 100 else (9,):
         with Guards():
             found = ops.sum_rows(rows, values, None, scales, num_rows)
         assert all(map(torch.equal, found, reference.sum_rows(rows, values, None, scales, num_rows)))

@@ -8,6 +8,8 @@ from torch import nn
 import lowprec
 from lowprec import optim
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def parameters(state_dtype=torch.float32):
     torch.manual_seed(1)

@@ -7,6 +7,8 @@ from torch import nn
 import lowprec
 from lowprec import optim
 
+pytestmark = pytest.mark.usefixtures("device")
+
 CASES = [
     ("SGD", {}),
     ("SGD", {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1, "maximize": True}),
@@ -40,6 +42,7 @@ def test_dense_steps_match_torch_under_a_scheduler(name, options, dtype):
 
 
 @pytest.mark.parametrize(("name", "peer"), [("SGD", "SGD"), ("Adagrad", "Adagrad"), ("Adam", "SparseAdam")])
+@pytest.mark.interpreted
 def test_sparse_gradients_match_torch(name, peer):
     ours = nn.Embedding(50, 7, sparse=True)
     theirs = nn.Embedding.from_pretrained(ours.weight.detach().clone(), freeze=False, sparse=True)
@@ -58,6 +61,7 @@ def test_sparse_gradients_match_torch(name, peer):
 
 
 @pytest.mark.parametrize("kind", ["dense", "sparse", "sparse_step"])
+@pytest.mark.no_gpu
 def test_rowwise_adagrad_matches_fbgemm(kind):
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
     from fbgemm_gpu.split_embedding_configs import EmbOptimType

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 import lowprec
 from lowprec import optim
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("device")]
 
 ROWS, WIDTH = 60, 20
 
@@ -69,7 +69,7 @@ def test_untouched_rows_get_no_decay_and_no_momentum(make, options):
         assert (table.weight.stored != before).any(1).nonzero().tolist() == [[row]]
 
 
-def test_nothing_the_size_of_the_table_is_allocated_by_a_step_with_clipping_and_scaling():
+def test_nothing_the_size_of_the_table_is_allocated_by_a_step_with_clipping_and_scaling(device):
     class Largest(TorchDispatchMode):
         size = 0
 
@@ -82,7 +82,7 @@ def test_nothing_the_size_of_the_table_is_allocated_by_a_step_with_clipping_and_
     table = converted(nn.EmbeddingBag(100_000, WIDTH, mode="sum"))
     optimizer, scaler = (
         optim.RowwiseAdagrad(table.parameters(), sparse_step=True),
-        torch.amp.GradScaler("cpu"),
+        torch.amp.GradScaler(device.type),
     )
     for watch in (Largest(), largest := Largest()):  # the first step allocates the state
         with watch:
@@ -119,9 +119,12 @@ def test_clipping_sees_the_summed_rows(clip, foreach):
     del optimizer
 
 
-def test_grad_scaler_unscales_and_skips_an_overflow():
+def test_grad_scaler_unscales_and_skips_an_overflow(device):
     table = lowprec.ZCHEmbedding(ROWS, WIDTH, dtype=torch.float32, init_range=(0, 0))
-    optimizer, scaler = optim.SGD(table.parameters(), lr=1, sparse_step=True), torch.amp.GradScaler("cpu")
+    optimizer, scaler = (
+        optim.SGD(table.parameters(), lr=1, sparse_step=True),
+        torch.amp.GradScaler(device.type),
+    )
     for factor in (2.0, float("inf")):
         optimizer.zero_grad()
         scaler.scale(table(torch.tensor([5, 5])).sum() * factor).backward()
@@ -132,6 +135,7 @@ def test_grad_scaler_unscales_and_skips_an_overflow():
 
 
 @pytest.mark.parametrize("order", ["one loss", "lookup first", "linear first"])
+@pytest.mark.interpreted
 def test_a_tied_weight_takes_one_dense_step_on_the_sum(order):
     table = converted(nn.Embedding(ROWS, WIDTH))
     twin, ids, x = copy.deepcopy(table), torch.tensor([1, 1, 4]), torch.randint(5, (3, WIDTH)).float()
@@ -145,6 +149,7 @@ def test_a_tied_weight_takes_one_dense_step_on_the_sum(order):
     assert torch.equal(table.weight.stored, twin.weight.stored)
 
 
+@pytest.mark.interpreted
 def test_inputs_may_be_overwritten_between_backward_and_step():
     table = converted(nn.EmbeddingBag(ROWS, WIDTH, mode="sum"))
     optimizer = optim.SGD(table.parameters(), sparse_step=True)
