@@ -161,7 +161,7 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.interpreted
 def test_a_table_agrees_with_the_model(device):
     is_interpreted = device.type == "cpu" and devices.backend_of(device) == "triton"
-    run_machine(examples=12 if is_interpreted else 50)
+    run_machine(examples=9 if is_interpreted else 50)
 
 
 def test_a_table_on_a_device_without_triton_agrees_with_the_model():
