@@ -48,6 +48,11 @@ def pytest_runtest_makereport(item, call):
     return _skip_if_absent((yield), item, call.excinfo and call.excinfo.value)
 
 
+def pytest_ignore_collect(collection_path):
+    """Pass over the package's own torchrec modules, which pytest would import one by one for doctests."""
+    return (collection_path.parts[-2:] == ("lowprec", "torchrec") and find_spec("torchrec") is None) or None
+
+
 def pytest_collection_modifyitems(items):
     for path, names in NEEDS.items():
         if absent := [name for name in names if find_spec(name) is None]:
