@@ -164,6 +164,25 @@ def test_a_table_agrees_with_the_model(device):
     run_machine(examples=9 if is_interpreted else 50)
 
 
+@pytest.mark.interpreted
+@pytest.mark.parametrize(
+    ("eviction", "min_count", "kind"), [(POLICIES[1], 1, "fused"), (POLICIES[2], 2, "sparse")], ids=repr
+)
+def test_a_table_agrees_with_the_model_through_a_run_of_evictions(device, eviction, min_count, kind):
+    """The interpreter has time for so few random runs that they seldom fill a table."""
+    machine = Machine()
+    machine.build(3, eviction, min_count, kind)
+    for batches, then in [
+        ([[0, 0, -1, -1, 5, 5], [5, 7, 7]], lambda: machine.grow(1)),
+        ([[8, 9, 8, 9, 0]], lambda: machine.save_and_load_into_another_capacity(0)),
+        ([[1, 1, 2, 2, 3, 3, 8], [4, 4, 6, 6, 7, 7, 10, 10, 11, 11]], machine.send_a_delta),
+    ]:
+        machine.train(batches, clear_late=True)
+        then()
+        machine.agrees_with_the_model()
+    assert machine.model.counts["evictions"] > 6 and machine.model.counts["misses"]
+
+
 def test_a_table_on_a_device_without_triton_agrees_with_the_model():
     with devices._route_cpu_to("reference"):
         run_machine(examples=20)
