@@ -56,6 +56,10 @@ class ZCHEmbedding(StoredTable):
         seed: Keys the starting values and the noise. ``None`` draws one from torch's generator.
         device: Where the table is, its index of ids included.
 
+    Attributes:
+        weight: The parameter, with a row for each id that it can hold. It is an :class:`~lowprec.SRTensor`
+            unless ``dtype`` is float32.
+
     >>> table = ZCHEmbedding(1000, 8)
     >>> table(torch.tensor([[-1, 2**60], [0, -1]])).shape
     torch.Size([2, 2, 8])
@@ -67,7 +71,7 @@ class ZCHEmbedding(StoredTable):
 
     @_eager
     def forward(self, input: Tensor, *, feature: str | None = None) -> Tensor:
-        """Return a vector for each id. ``feature`` selects a TTL, where the table has several."""
+        """Return a float32 vector for each id. ``feature`` selects a TTL, where the table has several."""
         stored = self._real_storage()
         if isinstance(input, Tensor) and input.layout == torch.jagged and input.is_contiguous():
             vectors = self.forward(input.values(), feature=feature)
@@ -86,6 +90,9 @@ class ZCHEmbeddingBag(StoredTable):
     Args:
         mode: ``"sum"``, ``"mean"`` or ``"max"``.
         include_last_offset: Whether ``offsets`` ends with ``len(input)``.
+
+    Attributes:
+        weight: As in :class:`ZCHEmbedding`.
 
     >>> table = ZCHEmbeddingBag(1000, 8, mode="sum")
     >>> table(torch.tensor([10**15, 7, 7]), offsets=torch.tensor([0, 2])).shape
@@ -138,7 +145,10 @@ class ZCHEmbeddingBag(StoredTable):
         *,
         feature: str | None = None,
     ) -> Tensor:
-        """Return a vector for each bag. ``feature`` selects a TTL, where the table has several."""
+        """Return a float32 vector for each bag, given as for ``nn.EmbeddingBag``.
+
+        ``feature`` selects a TTL, where the table has several.
+        """
         device = self._real_storage().device
         bags = as_bags(input, offsets, per_sample_weights, self.mode, self.include_last_offset, device)
         with self._locked(), torch._C.DisableTorchFunctionSubclass():

@@ -25,6 +25,9 @@ _TOO_MANY_ZEROS = 0.1
 def uniform_range(num_embeddings: int, dtype: torch.dtype) -> tuple[float, float]:
     """Return ``(low, high)`` for a table of ``num_embeddings`` ids stored as ``dtype``.
 
+    The bound is ``sqrt(1 / num_embeddings)``, but at least 1e-3 for bf16 and fp16, and
+    ``sqrt(1 / 4e9)`` for fp32 and fp64.
+
     >>> uniform_range(100, torch.float16)
     (-0.1, 0.1)
     >>> uniform_range(2**50, torch.float16)

@@ -25,14 +25,14 @@ from lowprec.tensor.subclass import SRTensor, check_dtypes
 def stochastic_rounding_config(
     dtype: torch.dtype = torch.bfloat16, *, state_dtype: torch.dtype = torch.float32, seed: int = 0
 ) -> "StochasticRoundingConfig":
-    """Return the config with which torchao's ``quantize_`` turns weights into ``SRTensor``\\ s.
+    """Return the config with which torchao's ``quantize_`` makes each weight an :class:`SRTensor`.
 
     Without a ``filter_fn``, it converts every ``nn.Embedding`` and ``nn.EmbeddingBag``.
 
     Args:
         dtype: The storage, ``torch.bfloat16`` or ``torch.float16``.
         state_dtype: ``torch.bfloat16`` halves the optimizer's state, and rounds it stochastically.
-        seed: Keys the noise. Replicas must share it.
+        seed: Keys the noise, with a number that the config gives each table.
 
     >>> from torchao.quantization import quantize_
     >>> model = nn.Sequential(nn.Embedding(1000, 16), nn.Linear(16, 1))
@@ -45,7 +45,7 @@ def stochastic_rounding_config(
 
 @dataclass
 class StochasticRoundingConfig(AOBaseConfig):
-    """See :func:`stochastic_rounding_config`.
+    """The torchao config that :func:`stochastic_rounding_config` returns. It takes the same arguments.
 
     A config numbers the tables that it converts, and each number has its own noise. Two models
     that must round alike each need a config of their own, with the same seed.
@@ -63,7 +63,10 @@ class StochasticRoundingConfig(AOBaseConfig):
 
 
 def is_embedding(module: nn.Module, fqn: str = "") -> bool:
-    """Return whether ``module`` is converted by default. This is a ``filter_fn`` for ``quantize_``."""
+    """Return whether ``module`` is an ``nn.Embedding`` or ``nn.EmbeddingBag``, whatever its name ``fqn``.
+
+    This is the default selection, as a ``filter_fn`` for ``quantize_``.
+    """
     return isinstance(module, (nn.Embedding, nn.EmbeddingBag))
 
 

@@ -31,7 +31,19 @@ class Unavailable(Exception):
 
 @dataclass(frozen=True)
 class TableSpec:
-    """What a method is asked to build, for one feature."""
+    """What a method is asked to build, for one feature.
+
+    Attributes:
+        rows: How many rows the table may have.
+        dim: The width of a vector.
+        dtype: What the vectors are stored as.
+        rounding: ``"stochastic"`` or ``"nearest"``.
+        init_range: ``(low, high)`` of the starting values.
+        seed: The table's own seed.
+        distinct_ids: How many ids it will see in the whole stream.
+        ids_per_step: The most ids in one lookup.
+        ttl: The steps after which a method that expires ids should drop an unused one.
+    """
 
     rows: int
     dim: int
@@ -45,7 +57,14 @@ class TableSpec:
 
 
 class Table(nn.Module):
-    """One feature's table. Calling it with 1-D ids is a training lookup, and gives fp32 vectors."""
+    """One feature's table. Calling it with 1-D ids is a training lookup, and gives fp32 vectors.
+
+    A subclass writes ``forward`` and ``find``, and sets ``num_rows``.
+
+    Attributes:
+        num_rows: How many rows it has.
+        optimizer: What trains it. The testbed sets this before the first lookup.
+    """
 
     num_rows: int
     optimizer: torch.optim.Optimizer | None = None  # set before training
@@ -62,7 +81,13 @@ class Table(nn.Module):
 
 
 class RowTable(Table):
-    """A table for any method that maps ids to rows. A subclass writes ``find``, and perhaps ``insert``."""
+    """A table for any method that maps ids to rows. A subclass writes ``find``, and perhaps ``insert``.
+
+    It holds ``spec.rows`` vectors, in the precision that ``spec`` asks for.
+
+    Attributes:
+        spec: The :class:`TableSpec` that it was built from.
+    """
 
     def __init__(self, spec: TableSpec) -> None:
         super().__init__()
@@ -95,7 +120,12 @@ class RowTable(Table):
 
 
 class ZCHTable(Table):
-    """A ``lowprec.ZCHEmbedding``. ``policies`` are its ``eviction`` and ``admission``."""
+    """A :class:`Table` that holds a :class:`~lowprec.ZCHEmbedding`.
+
+    Args:
+        spec: What to build.
+        policies: Its ``eviction`` and ``admission``.
+    """
 
     def __init__(self, spec: TableSpec, **policies: Any) -> None:
         super().__init__()

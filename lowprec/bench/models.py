@@ -10,7 +10,13 @@ from torch import Tensor, nn
 
 
 class Shape(NamedTuple):
-    """What a model is built for."""
+    """What a model is built for, as a named tuple.
+
+    Attributes:
+        features: The number of id columns.
+        dense: The number of number columns.
+        dim: The width of a vector.
+    """
 
     features: int
     dense: int
@@ -18,10 +24,16 @@ class Shape(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """A model's input. It returns one logit for each event.
+    """A model's input, as a named tuple. The model returns one logit for each event.
 
     A model with an attribute ``history = n`` also gets the last ``n`` items that each event's user
     liked in earlier batches, newest first, from the item's table.
+
+    Attributes:
+        vectors: ``(events, features, dim)``, with zeros for an empty or missed id.
+        dense: ``(events, dense)``, as ``sign(x) * log(1 + abs(x))``, with zero for an empty field.
+        history: ``(events, n, dim)``.
+        has_history: ``(events, n)``: which of those places are filled.
     """
 
     vectors: Tensor  # (events, features, dim); zeros for an empty or missed id

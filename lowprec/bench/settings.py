@@ -19,10 +19,12 @@ Part = str | Callable[..., Any]
 class Settings:
     """A sweep. Each method runs at each precision and size, once for each seed.
 
-    Attributes:
+    docs/testbed.md lists the names of methods, precisions and models.
+
+    Args:
         methods: Names, or callables that take a ``TableSpec`` and return a ``Table``.
         precisions: How tables store and round their weights.
-        capacities: Sizes of each table, as multiples of its feature's number of distinct ids.
+        capacities: Sizes of each table, as multiples of its feature's number of distinct ids. By default 1.
         rows: Sizes of each table in rows, in place of ``capacities``.
         equal: With ``"bytes"``, a size stands for the bytes of that many plain fp32 rows, and each
             method gets as many rows as fit in them, its index included.
@@ -31,7 +33,8 @@ class Settings:
         seed: The first seed.
         dim: The width of a vector.
         batch_size: Events in a step.
-        optimizer: The tables' optimizer. The model's own weights use Adam.
+        optimizer: For the tables: ``"rowwise-adagrad"``, ``"adagrad"`` or ``"sgd"``. The model's own
+            weights use Adam.
         lr: The tables' learning rate. The loss is summed over a batch.
         dense_lr: The learning rate of the model's own weights.
         init_range: Vectors start uniform within this distance of zero.

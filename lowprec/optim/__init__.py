@@ -1,14 +1,14 @@
 """Optimizers that update each weight in one pass, in fp32, and round it once.
 
-They take torch's arguments, and two more:
+Each is a ``torch.optim.Optimizer``, and takes a whole model. They have torch's arguments and two more,
+which a parameter group may also set:
 
-``state_dtype``
-    ``torch.float32``, or ``torch.bfloat16`` for stochastically rounded state of half the size.
-    By default it is the ``state_dtype`` of an ``SRTensor``, and fp32 for other parameters.
-``sparse_step``
-    Never build the gradient of a converted or ZCH table; update only the rows that were looked up.
+- ``state_dtype``: ``torch.float32``, or ``torch.bfloat16`` for stochastically rounded state of half the
+  size. By default it is the ``state_dtype`` of an ``SRTensor``, and fp32 for other parameters.
+- ``sparse_step``: never build the gradient of a converted or ZCH table, and update only the rows that
+  were looked up.
 
-torch's ``foreach`` and ``fused`` are accepted and change nothing.
+``foreach`` and ``fused`` change nothing. ``differentiable=True`` and ``capturable=True`` are refused.
 """
 
 from lowprec.optim.adagrad import Adagrad, RowwiseAdagrad

@@ -22,7 +22,19 @@ _FLOAT = 4  # pooled vectors and gradients are fp32 whatever the table stores
 
 
 class Cost(NamedTuple):
-    """The bytes that a rank holds for its tables, then the work of one training step."""
+    """The bytes that a rank holds for its tables, then the work of one training step.
+
+    It is a named tuple. docs/plan.md says how each field is counted.
+
+    Attributes:
+        weights: The bytes of the vectors.
+        state: The bytes of the optimizer's state.
+        gradients: The bytes of the gradients.
+        zch_index: The bytes of the ids, their index, and what eviction and admission keep.
+        bytes_moved: The bytes read and written in local memory.
+        bytes_sent: The bytes sent to other ranks.
+        operations: The arithmetic operations.
+    """
 
     weights: int = 0
     state: int = 0

@@ -50,7 +50,7 @@ class Table:
         sharding: ``"row"``, ``"column"`` or ``"table"``, if not that of the other tables.
         zch: Whether it has a ZCH index.
         eviction: Its policy from ``lowprec.zch``, which adds to the index.
-        admission: Likewise.
+        admission: Its policy from ``lowprec.zch``. ``MinCount`` adds to the index.
     """
 
     rows: int

@@ -18,7 +18,10 @@ def get_rng_state(model: nn.Module) -> dict[str, Tensor]:
 
 
 def set_rng_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
-    """Restore what :func:`get_rng_state` returned. Call it after loading the weights and optimizer."""
+    """Restore what :func:`get_rng_state` returned. Call it after loading the weights and optimizer.
+
+    Without it, a resumed run replays the noise from its first step.
+    """
     streams = _streams(model)
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be the dict that get_rng_state returned, got {type(state).__name__}")

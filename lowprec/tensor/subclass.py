@@ -41,7 +41,8 @@ class SRTensor(Tensor):
     """A tensor that stores 16 bits, reports a wider dtype, and rounds every write stochastically.
 
     Reads give plain tensors of the reported dtype, so gradients and optimizer arithmetic keep
-    their precision. Views and clones are ``SRTensor``\\ s. ``quantize_`` makes these for you.
+    their precision. A view or a clone is an ``SRTensor`` too. ``quantize_`` makes these for you,
+    and docs/srtensor.md says what each op does.
 
     Args:
         stored: The bf16 or fp16 values. They are shared, not copied.

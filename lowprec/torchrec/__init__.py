@@ -1,4 +1,7 @@
-"""ZCH collections for models written against torchrec, and tables sharded across ranks."""
+"""ZCH collections for models written against torchrec, and tables sharded across ranks.
+
+It needs torchrec: see docs/installing.md.
+"""
 
 try:
     import torchrec  # noqa: F401

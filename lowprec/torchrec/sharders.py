@@ -51,6 +51,10 @@ def shard(
     Every rank must call this. As under DDP, all ranks take the first rank's values and seeds, and a
     gradient is the mean of the ranks' gradients. Make the optimizer afterwards.
 
+    It returns torchrec's ``DistributedModelParallel``. In its ``module``, each ZCH table has given way to
+    this rank's shard, whose ``num_ids``, ``stats``, ``contains``, ``export_rows`` and ``import_rows`` cover
+    the ids that the rank owns.
+
     Args:
         model: A model with collections (ZCH, converted by ``quantize_``, or stock) or ZCH modules.
             Any part of it may be on the meta device.

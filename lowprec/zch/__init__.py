@@ -1,4 +1,4 @@
-"""Policies for zero-collision-hash tables: which ids get a row, and which lose theirs."""
+"""For zero-collision-hash tables: which ids get a row, which lose theirs, and deltas for serving."""
 
 from lowprec.zch.admission import MinCount, Probability
 from lowprec.zch.deltas import DeltaLog

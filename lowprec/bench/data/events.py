@@ -58,7 +58,8 @@ class Events:
     Attributes:
         name: Where they came from.
         labels: 0 or 1 for each event.
-        features: The id columns, by name. The user is first and the item second, where there are such.
+        features: Its keys name the id columns, which :meth:`ids` reads. The user is first and the item
+            second, where there are such.
         dense: The number columns, by name, with NaN for an empty field.
         notes: What was read, and each choice that was made.
     """
@@ -81,6 +82,14 @@ class Events:
         name: str = "arrays",
     ) -> "Events":
         """Build events from columns: integer or text ids, masked where absent, and labels of 0 or 1.
+
+        Args:
+            ids: The id columns by name: the user first and the item second, where there are such.
+            labels: One for each event.
+            dense: Columns of numbers for the model, by name.
+            times: Numbers or ``datetime64`` to sort by. Without them the order is kept.
+            keep_ids: Use integer ids as they are, without spreading them over 2**50.
+            name: What results call the data.
 
         >>> events = Events.from_arrays({"user": [7, 9, 7]}, [1, 0, 0], times=[3, 1, 2], keep_ids=True)
         >>> events.ids("user").tolist(), events.labels.tolist()
@@ -116,7 +125,10 @@ class Events:
         return len(self.labels)
 
     def ids(self, feature: str, seed: int = 0) -> NDArray[np.int64]:
-        """Return each event's id. Where ``features[feature].codes`` is -1 it has none, and this is -1."""
+        """Return each event's id in one column, or -1 where it has none.
+
+        ``seed`` keys the spreading of ids over 2**50. Kept and synthetic ids do not depend on it.
+        """
         column = self.features[feature]
         return np.append(column.vocabulary(seed), -1)[column.codes]
 
