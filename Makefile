@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark tutorials
 
 demo: .venv/library
 	$(BIN)/lowprec bench
@@ -18,6 +18,10 @@ lint: .venv/tools
 
 benchmark: .venv/tools
 	$(BIN)/python benchmarks/run.py
+
+# Runs the notebooks and saves their outputs, then checks what was saved.
+tutorials: .venv/tools
+	LOWPREC_SAVE_TUTORIALS=1 $(BIN)/pytest tests/test_tutorials.py
 
 .venv/library: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
