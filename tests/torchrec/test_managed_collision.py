@@ -137,10 +137,12 @@ def test_a_load_that_leaves_the_map_out_keeps_its_ids_and_a_part_of_one_is_refus
 
 
 @on_ranks(2)
-def test_sharded_by_torchrec_it_keeps_its_ids_through_an_empty_load_and_is_never_table_wise():
+def test_sharded_by_torchrec_it_keeps_its_ids_through_a_load_of_weights_and_is_never_table_wise():
     model = sharded()
     given = remapped(model, [5, 6, 7])
-    model.load_state_dict({}, strict=False)
-    assert remapped(model.eval(), [5, 6, 7]) == given
+    weights = {key: value for key, value in model.state_dict().items() if key.endswith("weight")}
+    given += remapped(model, [8])  # the map has moved on since it was last saved
+    model.load_state_dict(weights, strict=False)
+    assert remapped(model.eval(), [5, 6, 7, 8]) == given
     with pytest.raises(ValueError, match="only row_wise"):
         sharded(sharding="table_wise")
