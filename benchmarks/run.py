@@ -21,6 +21,7 @@ CASES = {
         "small_batches",
         "more_rows",
     ],
+    "collection": ["many_tables"],
     "idmap": ["known_ids", "churn", "turnovers", "more_rows", "patterns", "row_bytes"],
     "startup": ["first_calls"],
 }

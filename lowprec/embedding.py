@@ -7,6 +7,7 @@ from typing import Literal, ParamSpec
 import torch
 from torch import Tensor
 
+from lowprec.kernels.tasks import finish
 from lowprec.tensor import lookup
 from lowprec.tensor.bags import as_bags, check_ids, check_mode
 from lowprec.tensor.subclass import Rounding
@@ -78,7 +79,8 @@ class ZCHEmbedding(StoredTable):
             return torch.nested.nested_tensor_from_jagged(vectors, input.offsets())  # type: ignore[attr-defined]
         check_ids(input, stored.device)
         with self._locked(), torch._C.DisableTorchFunctionSubclass():
-            return lookup.gather(self.weight, self._rows(input, feature)).view(*input.shape, stored.shape[1])
+            rows = finish(self._rows(input, feature))
+            return lookup.gather(self.weight, rows).view(*input.shape, stored.shape[1])
 
 
 class ZCHEmbeddingBag(StoredTable):
@@ -152,9 +154,8 @@ class ZCHEmbeddingBag(StoredTable):
         device = self._real_storage().device
         bags = as_bags(input, offsets, per_sample_weights, self.mode, self.include_last_offset, device)
         with self._locked(), torch._C.DisableTorchFunctionSubclass():
-            return lookup.pool(
-                self.weight, self._rows(bags.ids, feature), bags.offsets, bags.weights, self.mode
-            )
+            rows = finish(self._rows(bags.ids, feature))
+            return lookup.pool(self.weight, rows, bags.offsets, bags.weights, self.mode)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"

@@ -1,4 +1,4 @@
-"""The kernels behind a ZCH table's index: the CPU's as attributes, and any other device's by a call."""
+"""Kernels that are not custom ops: the CPU's as attributes, and any other device's by a call."""
 
 from importlib import import_module
 from types import ModuleType
@@ -9,9 +9,9 @@ import torch
 from lowprec.kernels.devices import backend_of
 
 if TYPE_CHECKING:
-    from lowprec.kernels.cpu import bitmap, idmap, ranking
+    from lowprec.kernels.cpu import bitmap, idmap, launch, ranking
 
-__all__ = ["bitmap", "idmap", "ranking"]
+__all__ = ["bitmap", "idmap", "launch", "ranking"]
 
 
 def idmap_for(device: torch.device) -> ModuleType:

@@ -15,6 +15,7 @@ from torch import Tensor
 from lowprec.kernels import reference, streams
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.rules import Rule, working_dtype
+from lowprec.kernels.tasks import Task
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -49,15 +50,26 @@ def _op(
 
         @functools.wraps(function)
         def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-            is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
-            return (op if is_traced or _needs_dispatch(args) else function)(*args, **kwargs)
+            return (op if _needs_dispatch(args) else function)(*args, **kwargs)
 
         return call
 
     return register
 
 
+def as_task(op: Callable[..., _R], *args: Any) -> Task[_R]:
+    """Do ``op(*args)``, as jobs if the back end has them for it."""
+    task = getattr(_backend(args[0]), "TASKS", {}).get(op.__name__)
+    if task is None or _needs_dispatch(args):
+        return op(*args)
+    if op is sparse_step_:
+        _require_sparse_step(*args)
+    return (yield from task(*args))
+
+
 def _needs_dispatch(args: Sequence[Any]) -> bool:
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return True
     for arg in args:
         if type(arg) is Tensor:
             if arg.is_meta:
@@ -178,11 +190,15 @@ def sparse_step_(
     nearest: bool,
 ) -> None:
     """Apply a ``Rule`` to the rows that a gradient's entries name."""
+    arguments = weight, states, rows, values, sources, scales, rule, scalars, stream, nearest
+    _require_sparse_step(*arguments)
+    _backend(weight).sparse_step_(*arguments)
+
+
+def _require_sparse_step(*arguments: Any) -> None:
+    weight, states, _, values, _, _, rule, *_ = arguments
     _require_states(weight, states, Rule(rule))
     _require_shape((values.shape[0], weight.shape[1]), values)
-    _backend(weight).sparse_step_(
-        weight, states, rows, values, sources, scales, rule, scalars, stream, nearest
-    )
 
 
 def _require_states(weight: Tensor, states: list[Tensor], rule: Rule) -> None:

@@ -15,6 +15,7 @@ from lowprec.kernels import ops
 from lowprec.kernels.memory import empty_table, mark_changed
 from lowprec.kernels.rules import Rule, Scalars, working_dtype
 from lowprec.kernels.streams import SEED, STEP, TABLE, Purpose, derive, new_stream
+from lowprec.kernels.tasks import Task, finish, finish_all
 from lowprec.tensor.entries import Entries
 from lowprec.tensor.gradient import SPARSE_STEPPERS, RowGradient
 from lowprec.tensor.shards import local_of, origin_of, with_local
@@ -116,15 +117,15 @@ class FusedOptimizer(Optimizer):
         weights = [(group, weight) for group in self.param_groups for weight in group["params"]]
         with torch._C.DisableTorchFunctionSubclass():
             # Every parameter is checked before any is changed.
-            steps = [
-                self._prepare(number, *pair)
-                for number, pair in enumerate(weights)
-                if pair[1].grad is not None
-            ]
-            for step in steps:
-                step()
+            stepped = [(number, *pair) for number, pair in enumerate(weights) if pair[1].grad is not None]
+            steps = [self._prepare(*parameter) for parameter in stepped]
+            if _share_memory([weight for *_, weight in stepped]):
+                for step in steps:
+                    finish(step)
+            else:
+                finish_all(steps)
 
-    def _prepare(self, number: int, group: Group, weight: Tensor) -> Callable[[], None]:
+    def _prepare(self, number: int, group: Group, weight: Tensor) -> Task[None]:
         own = local_of(weight)
         stored = storage_of(own)
         if type(stored) not in (Tensor, torch.nn.Parameter):
@@ -141,7 +142,7 @@ class FusedOptimizer(Optimizer):
         if update.rule == Rule.ROWWISE_ADAGRAD and own is not weight and _splits_rows(weight):
             raise ValueError("RowwiseAdagrad needs whole rows on each rank; shard the weight with Shard(0)")
 
-        def run() -> None:
+        def run() -> Task[None]:
             state = self.state[weight]
             for name in update.states:
                 if state.get(name) is None:
@@ -151,7 +152,7 @@ class FusedOptimizer(Optimizer):
             stream = own._stream if isinstance(own, SRTensor) else new_stream(_PLAIN_SEED, number, step)
             nearest = isinstance(own, SRTensor) and own._settings.nearest
             states = [local_of(state[name]) for name in update.states]
-            _apply(
+            yield from _apply(
                 stored.data,
                 states,
                 grad,
@@ -162,7 +163,7 @@ class FusedOptimizer(Optimizer):
             ops.advance_(stream)
             mark_changed(weight)
 
-        return run
+        return run()
 
     def _explain_dense_step(self, weight: Tensor) -> None:
         """A table whose lookups we saw is dense for a reason that is known: a tie, or DDP."""
@@ -251,6 +252,10 @@ def _gradient(weight: Tensor) -> Tensor | Entries:
     return Entries(grad._indices()[0], grad._values().reshape(grad._nnz(), math.prod(grad.shape[1:])))
 
 
+def _share_memory(weights: list[Tensor]) -> bool:
+    return len({storage_of(local_of(w)).untyped_storage().data_ptr() for w in weights}) < len(weights)
+
+
 def _state_shape(update: Update, weight: Tensor) -> torch.Size:
     return weight.shape[:1] if update.rule == Rule.ROWWISE_ADAGRAD else weight.shape
 
@@ -285,15 +290,16 @@ def _apply(
     update: Update,
     stream: Tensor,
     nearest: bool,
-) -> None:
+) -> Task[None]:
     if not stored.numel():
         return
     # Kernels take contiguous tables of rows. Anything else goes through a copy that is one.
     targets = [stored, *states]
-    tables = [tensor.contiguous().view(stored.shape[0] if stored.dim() else 1, -1) for tensor in targets]
+    rows = stored.shape[0] if stored.dim() else 1
+    tables = [t.contiguous() if t.dim() == 2 else t.contiguous().view(rows, -1) for t in targets]
     step = (update.rule, list(update.scalars), stream, nearest)
     if isinstance(grad, Entries):
-        ops.sparse_step_(tables[0], tables[1:], *grad, *step)
+        yield from ops.as_task(ops.sparse_step_, tables[0], tables[1:], *grad, *step)
     else:
         ops.dense_step_(tables[0], tables[1:], grad.reshape(tables[0].shape), *step)
     for target, table in zip(targets, tables, strict=True):

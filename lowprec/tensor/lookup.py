@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lowprec.kernels import ops
 from lowprec.kernels.devices import backend_of
+from lowprec.kernels.tasks import Task
 from lowprec.tensor.entries import Entries
 from lowprec.tensor.gradient import SPARSE_STEPPERS, RowGradient
 from lowprec.tensor.subclass import storage_of
@@ -27,13 +28,13 @@ class Rows(NamedTuple):
 
 def gather(weight: Tensor, rows: Rows) -> Tensor:
     """Return a vector for each row."""
-    return _Lookup.apply(weight, None, rows, None, False)
+    return _Lookup.apply(weight, None, rows, None, False, None)
 
 
 def pool(weight: Tensor, rows: Rows, offsets: Tensor, weights: Tensor | None, mode: str) -> Tensor:
     """Return a vector for each bag. A bag with no rows gives zeros."""
     if mode != "max":
-        return _Lookup.apply(weight, weights, rows, offsets, mode == "mean")
+        return _Lookup.apply(weight, weights, rows, offsets, mode == "mean", None)
     present = rows.read >= 0
     if backend_of(offsets.device) == "triton":
         # Dropping absent rows would wait for the device. They point at a row of padding instead.
@@ -49,6 +50,23 @@ def pool(weight: Tensor, rows: Rows, offsets: Tensor, weights: Tensor | None, mo
     return F.embedding_bag(places, vectors, offsets, mode="max", include_last_offset=True)
 
 
+def reading(
+    weight: Tensor, rows: Rows, offsets: Tensor, weights: Tensor | None, mode: str | None
+) -> Task[Tensor]:
+    """``pool``, or without a mode ``gather``, as a task. Its backward pass needs no kernel of its own."""
+    stored, mean = storage_of(weight).detach(), mode == "mean"
+    if mode is None:
+        vectors = yield from ops.as_task(ops.gather, stored, rows.read)
+        return _Lookup.apply(weight, None, rows, None, False, _Done(vectors, None))
+    if mode == "max":
+        return pool(weight, rows, offsets, weights, mode)
+    plain_weights, entries = None if weights is None else weights.detach(), None
+    vectors = yield from ops.as_task(ops.pool, stored, rows.read, offsets, plain_weights, mean)
+    if torch.is_grad_enabled() and weight.requires_grad:
+        entries = yield from ops.as_task(ops.bag_entries, rows.read, offsets, mean)
+    return _Lookup.apply(weight, weights, rows, offsets, mean, _Done(vectors, entries))
+
+
 def replicator_of(weight: Tensor) -> DistributedDataParallel | None:
     """Return the DDP module that is running now, if it averages the gradient of ``weight``."""
     ddp = DistributedDataParallel._active_ddp_module
@@ -62,19 +80,34 @@ class _Table(NamedTuple):
     device: torch.device
 
 
+class _Done(NamedTuple):
+    """What a task has worked out before autograd sees the lookup."""
+
+    vectors: Tensor
+    entries: tuple[Tensor, Tensor] | None
+
+
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, weight: Tensor, weights: Tensor | None, rows: Rows, offsets: Tensor | None, mean: bool
+        ctx: Any,
+        weight: Tensor,
+        weights: Tensor | None,
+        rows: Rows,
+        offsets: Tensor | None,
+        mean: bool,
+        done: _Done | None,
     ) -> Tensor:
         table, stored = _Table(weight.shape, weight.dtype, weight.device), storage_of(weight)
         if any(ctx.needs_input_grad):
             ctx.table, ctx.rows, ctx.offsets, ctx.mean = table, rows, offsets, mean
-            ctx.is_lazy = _may_be_lazy(weight, rows.sparse)
+            ctx.is_lazy, ctx.entries = _may_be_lazy(weight, rows.sparse), done and done.entries
             # A row that is read but not trained may go to a new id before the backward pass.
             is_borrowed = ctx.needs_input_grad[1] and rows.read is not rows.trained
             vectors = ops.gather(stored, rows.read) if is_borrowed else None
             ctx.save_for_backward(weight if ctx.needs_input_grad[1] else None, weights, vectors)
+        if done is not None:
+            return done.vectors.to(table.dtype)
         if offsets is None:
             return ops.gather(stored, rows.read).to(table.dtype)
         return ops.pool(stored, rows.read, offsets, weights, mean).to(table.dtype)
@@ -85,7 +118,7 @@ class _Lookup(torch.autograd.Function):
         rows, table = ctx.rows, ctx.table
         bags, scales = None, weights
         if ctx.offsets is not None:
-            bags, shares = ops.bag_entries(rows.read, ctx.offsets, ctx.mean)
+            bags, shares = ctx.entries or ops.bag_entries(rows.read, ctx.offsets, ctx.mean)
             scales = shares if ctx.mean else weights
 
         weight_grad: Tensor | None = None
@@ -105,7 +138,7 @@ class _Lookup(torch.autograd.Function):
             weight_grad = (entries.to_sparse if rows.sparse else entries.to_dense)(table.shape, table.dtype)
         if rows.on_backward is not None:
             rows.on_backward()
-        return weight_grad, weights_grad, None, None, None
+        return weight_grad, weights_grad, None, None, None, None
 
 
 def _may_be_lazy(weight: Tensor, sparse: bool) -> bool:

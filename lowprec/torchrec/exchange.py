@@ -23,6 +23,7 @@ from torchrec.distributed.types import LazyAwaitable, NoWait
 from lowprec.tensor import lookup
 from lowprec.tensor.bags import Bags
 from lowprec.torchrec.features import Group, look_up
+from lowprec.torchrec.ownership import owners_of_all
 from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.shards import ZCHShard
 
@@ -76,7 +77,9 @@ class Exchange:
         nothing = torch.empty(0, dtype=torch.int64), [0] * ranks.size
         try:
             ctx.bags, ctx.finish = read()
-            fields = [f for pair in zip(groups, ctx.bags, strict=True) for f in self._route(ctx, *pair)]
+            layouts = [self.tables[group.table].layout for group in groups]
+            owners = owners_of_all(layouts, [bags.ids for bags in ctx.bags])
+            fields = [f for own in zip(groups, ctx.bags, owners, strict=True) for f in self._route(ctx, *own)]
             fields.append(nothing)
         except Exception as error:
             ctx.error, alarm = error, (torch.ones(ranks.size, dtype=torch.int64), [1] * ranks.size)
@@ -94,24 +97,21 @@ class Exchange:
     def answer(self, ctx: Context, messages: Any) -> list[Any]:
         """Look up what all the ranks asked of this one, with one lookup for each group."""
         if self.ranks.size == 1:
-            pairs = zip(ctx.groups, ctx.bags, strict=True)
-            return [look_up(self.tables[g.table], bags, g.mode, g.ttl_feature)[0] for g, bags in pairs]
+            return [vectors for vectors, _ in look_up(self.tables, ctx.groups, ctx.bags)]
         sizes = messages[0].lengths().view(-1, self.ranks.size).tolist()
         fields = messages[0].values().split([sum(own) for own in sizes])
         if any(sizes[-1]):
             self.ranks.raise_any(ctx.error)
+        answers = {}
+        if ctx.error is None:
+            try:
+                answers = self._look_up(ctx.groups, fields)
+            except Exception as error:
+                ctx.error = error
         replies: list[tuple[Tensor, _Sizes]] = []
         for number, group in enumerate(ctx.groups):
-            table, (ids, lengths, weights) = self.tables[group.table], fields[3 * number : 3 * number + 3]
-            counts = sizes[3 * number + (group.mode is not None)]
-            shapes = self._reply_sizes(group, counts)
-            parts = None
-            if ctx.error is None and table.is_holder:  # even with no ids, so that clocks keep in step
-                try:
-                    parts = self._look_up(group, ids, lengths, weights)
-                except Exception as error:
-                    ctx.error = error
-            parts = parts or [ids.new_zeros(sum(shape), dtype=torch.float32) for shape in shapes]
+            shapes = self._reply_sizes(group, sizes[3 * number + (group.mode is not None)])
+            parts = answers.get(number) or [fields[0].new_zeros(sum(s), dtype=torch.float32) for s in shapes]
             replies += zip(parts, shapes, strict=True)
         return replies
 
@@ -156,10 +156,11 @@ class Exchange:
 
         return _Deferred(finish)
 
-    def _route(self, ctx: Context, group: Group, bags: Bags) -> list[tuple[Tensor, _Sizes]]:
+    def _route(
+        self, ctx: Context, group: Group, bags: Bags, owners: np.ndarray
+    ) -> list[tuple[Tensor, _Sizes]]:
         """Return a request's three fields in order of owner: ids, the lengths of parts, and weights."""
-        owners, size = self.tables[group.table].layout.owners(bags.ids), self.ranks.size
-        order = np.argsort(owners, kind="stable")
+        order, size = np.argsort(owners, kind="stable"), self.ranks.size
         bounds = np.searchsorted(owners, np.arange(size + 1, dtype=owners.dtype), sorter=order)
         counts = replies = np.diff(bounds).tolist()
         lengths = weights = torch.empty(0, dtype=torch.int64), [0] * size
@@ -189,14 +190,22 @@ class Exchange:
         width = self.tables[group.table].weight.shape[1]
         return [[count * width for count in counts], [0 if group.mode is None else n for n in counts]]
 
-    def _look_up(self, group: Group, ids: Tensor, lengths: Tensor, weights: Tensor) -> list[Tensor]:
-        offsets = F.pad(lengths.cumsum(0), (1, 0))
-        bags = Bags(ids, offsets, weights.view(torch.float64).float() if self.is_weighted else None)
-        vectors, rows = look_up(self.tables[group.table], bags, group.mode and "sum", group.ttl_feature)
-        hits = lengths
-        if group.mode is not None and len(rows) and rows.min() < 0:
-            hits = F.pad((rows >= 0).cumsum(0), (1, 0))[offsets].diff()
-        return [vectors.view(-1), hits.float()]
+    def _look_up(self, groups: Sequence[Group], fields: Sequence[Tensor]) -> dict[int, list[Tensor]]:
+        """Return the two fields of a reply, by the number of each group whose table this rank holds."""
+        # A table with no ids is looked up too, so that clocks keep in step.
+        held = [number for number, group in enumerate(groups) if self.tables[group.table].is_holder]
+        sums, bags, answers = [], [], {}
+        for number in held:
+            ids, lengths, weights = fields[3 * number : 3 * number + 3]
+            scales = weights.view(torch.float64).float() if self.is_weighted else None
+            bags.append(Bags(ids, F.pad(lengths.cumsum(0), (1, 0)), scales))
+            sums.append(groups[number]._replace(mode=groups[number].mode and "sum"))
+        for number, own, (vectors, rows) in zip(held, bags, look_up(self.tables, sums, bags), strict=True):
+            hits = fields[3 * number + 1]
+            if groups[number].mode is not None and len(rows) and rows.min() < 0:
+                hits = F.pad((rows >= 0).cumsum(0), (1, 0))[own.offsets].diff()
+            answers[number] = [vectors.view(-1), hits.float()]
+        return answers
 
     def _join(self, group: Group, route: _Route, parts: Sequence[Tensor], counts: Sequence[Tensor]) -> Tensor:
         """Return a group's result, given the two fields of each rank's reply."""

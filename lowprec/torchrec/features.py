@@ -11,6 +11,7 @@ from torchrec.modules.embedding_configs import pooling_type_to_str
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
+from lowprec.kernels.tasks import Task, finish_all
 from lowprec.tensor import lookup
 from lowprec.tensor.bags import Bags, check_ids
 from lowprec.zch import TTL
@@ -148,14 +149,29 @@ class Batch:
         return inverse
 
 
-def look_up(table: Any, bags: Bags, mode: str | None, feature: str | None) -> tuple[Tensor, Tensor]:
-    """Return the vectors for checked ``bags``, and the row that each id read, or -1."""
-    table._real_storage()
-    with table._locked(), torch._C.DisableTorchFunctionSubclass():
-        rows = table._rows(bags.ids, feature)
-        if mode is None:
-            return lookup.gather(table.weight, rows).float(), rows.read
-        return lookup.pool(table.weight, rows, bags.offsets, bags.weights, mode).float(), rows.read
+def look_up(tables: Any, groups: Sequence[Group], bags: Sequence[Bags]) -> list[tuple[Tensor, Tensor]]:
+    """Return each group's vectors for its checked bags, and the row that each id read, or -1.
+
+    The tables go through their kernels together.
+    """
+    results: list[Any] = [None] * len(groups)
+    turns: dict[Any, list[int]] = {}
+    for number, group in enumerate(groups):
+        turns.setdefault(tables[group.table], []).append(number)
+
+    def task(table: Any) -> Task[None]:
+        with table._locked():
+            for number in turns[table]:
+                group, (ids, offsets, weights) = groups[number], bags[number]
+                rows = yield from table._rows(ids, group.ttl_feature)
+                vectors = yield from lookup.reading(table.weight, rows, offsets, weights, group.mode)
+                results[number] = vectors.float(), rows.read
+
+    with torch._C.DisableTorchFunctionSubclass():
+        for table in turns:
+            table._real_storage()
+        finish_all([task(table) for table in turns])
+    return results
 
 
 def offsets_of(sizes: np.ndarray) -> np.ndarray:

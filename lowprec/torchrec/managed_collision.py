@@ -13,6 +13,7 @@ from torchrec.modules.mc_modules import ManagedCollisionModule
 
 from lowprec._checks import positive_int
 from lowprec.kernels.streams import resolve_seed, signed
+from lowprec.kernels.tasks import finish
 from lowprec.tensor.bags import check_ids
 from lowprec.zch import TTL, checkpoint
 from lowprec.zch.admission import Admission
@@ -89,7 +90,7 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
         self._check_not_replicated()
         directory = self._map()
         ids = torch.cat([flat_ids(feature.values()) for feature in features.values()])
-        outcome = directory.assign(ids, None, self._pending, False)
+        outcome = finish(directory.assign(ids, None, self._pending, False))
         if len(rows := outcome.new_rows):  # the lowest free row goes first, so all below a mark were used
             self._reused.append(rows[rows < self._rows_used])
             self._rows_used = max(self._rows_used, int(rows.max()) + 1)

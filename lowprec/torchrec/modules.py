@@ -44,11 +44,8 @@ class _Collection(nn.Module):
         schema, tables = self._schema, tables_of(self)
         tables[schema.groups[0].table]._real_storage()
         batch = schema.read(features, self.device)
-        results = [
-            look_up(tables[group.table], batch.bags(group.features), group.mode, group.ttl_feature)[0]
-            for group in schema.groups
-        ]
-        return schema.output(batch, results)
+        results = look_up(tables, schema.groups, [batch.bags(group.features) for group in schema.groups])
+        return schema.output(batch, [vectors for vectors, _ in results])
 
 
 class ZCHEmbeddingBagCollection(_Collection, EmbeddingBagCollection):

@@ -54,7 +54,10 @@ class Layout:
         """Return the rank that owns each id, as 16-bit integers, which NumPy sorts by radix."""
         if len(self.holders) == 1:
             return np.full(ids.numel(), self.holders[0], np.uint16)
-        places = hashed(flat_ids(ids), _OWNER_KEY).numpy()
+        return self._owners_by(hashed(flat_ids(ids), _OWNER_KEY))
+
+    def _owners_by(self, hashes: Tensor) -> np.ndarray:
+        places = hashes.numpy()
         places >>= 31  # in place: on a large batch, a new array costs more than the arithmetic
         places *= len(self.holders)
         places >>= 32
@@ -118,6 +121,16 @@ class Stripes(Layout):
             used[rank] += size
         starts, _, ranks = zip(*self.spans, strict=True)
         return np.array(starts, np.int64), np.array(ranks, np.uint16), np.array(shifts, np.int64)
+
+
+def owners_of_all(layouts: Sequence[Layout], ids: Sequence[Tensor]) -> list[np.ndarray]:
+    """Return what each layout's ``owners`` would for its ids, with one kernel call for all the hashes."""
+    pairs = list(enumerate(zip(layouts, ids, strict=True)))
+    spread = {n: flat_ids(own) for n, (layout, own) in pairs if type(layout) is Layout and layout.holders[1:]}
+    if spread:
+        hashes = hashed(torch.cat(list(spread.values())), _OWNER_KEY)
+        spread = dict(zip(spread, hashes.split([own.numel() for own in spread.values()]), strict=True))
+    return [layout._owners_by(spread[n]) if n in spread else layout.owners(own) for n, (layout, own) in pairs]
 
 
 def _even_spans(start: int, rows: int, holders: Sequence[int]) -> list[Span]:

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from lowprec import init
 from lowprec.kernels.memory import empty_table, mark_changed
 from lowprec.kernels.streams import TABLE, derive, resolve_seed
+from lowprec.kernels.tasks import Task
 from lowprec.tensor import lookup
 from lowprec.tensor.bags import check_ids
 from lowprec.tensor.convert import check_range, new_parameter
@@ -183,8 +184,8 @@ class ZCHShard(StoredTable, Shard):
 
     load = grow = apply_delta = _refuse
 
-    def _find(self, ids: Tensor) -> Tensor:
-        return self._directory.map.find(ids)  # a whole table warns when it has no ids; a shard often has none
+    def _warn_if_ids_were_lost(self) -> None:
+        """A shard often has no ids, so that is no sign of a mistake."""
 
     def _check_room(self, needed: list[int], name: str) -> None:
         for rank, count in enumerate(needed):
@@ -317,7 +318,8 @@ class DenseShard(Shard):
     def _real_storage(self) -> Tensor:
         return storage_of(self.weight).data
 
-    def _rows(self, ids: Tensor, feature: str | None) -> lookup.Rows:
+    def _rows(self, ids: Tensor, feature: str | None) -> Task[lookup.Rows]:
+        yield from ()  # no kernel is needed
         rows = self.layout.local_rows(ids)
         return lookup.Rows(rows, rows, self.sparse)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lowprec.kernels.tasks import finish
 from lowprec.tensor.subclass import Settings, SRTensor, wrap
 from lowprec.zch import eviction as policies
 from lowprec.zch.admission import Admission, MinCount, Sketch
@@ -89,9 +90,8 @@ def restore(
 
     staying, moving = saved_rows[saved_rows < capacity], saved_rows[saved_rows >= capacity]
     try:
-        directory.map.insert(ids[staying], staying)
-        targets = directory.map.free_rows(len(moving))
-        directory.map.insert(ids[moving], targets)
+        finish(directory.map.exchange(ids[staying], staying[:0], staying))
+        targets = finish(directory.map.exchange(ids[moving], moving[:0]))
     except ValueError as error:
         raise ValueError(f"the checkpoint is damaged: {error}") from None
     _restore_scores(directory, state, saved_rows, torch.cat([staying, targets]))
@@ -210,6 +210,5 @@ def _restore_scores(
             "so every id counts as just seen, once",
             stacklevel=2,
         )
-    directory.ranking.update(
-        policies.tick(directory.eviction, directory.times, None, steps=0), rows, rows, rows[:0]
-    )
+    tick = policies.tick(directory.eviction, directory.times, None, steps=0)
+    finish(directory.ranking.update(tick, rows, rows, rows[:0]))

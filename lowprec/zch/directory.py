@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from lowprec.kernels.tasks import Task, finish
 from lowprec.zch import eviction as policies
 from lowprec.zch.admission import Admission, MinCount, Sketch, lucky
 from lowprec.zch.eviction import Eviction, Tick
@@ -16,6 +16,8 @@ from lowprec.zch.rowset import RowSet
 from lowprec.zch.victims import Ranking
 
 COUNTERS = ("lookups", "hits", "inserts", "misses", "evictions")
+
+_NONE = torch.empty(0, dtype=torch.int64, device="cpu")
 
 
 class Assignment(NamedTuple):
@@ -54,49 +56,44 @@ class Directory:
         """Whether it has had no id, no training lookup and no delta."""
         return not (self.map.size or self.counters["lookups"] or any(self.last_delta))
 
-    def assign(self, ids: Tensor, feature: str | None, pending: Pending, must_fit: bool) -> Assignment:
+    def assign(self, ids: Tensor, feature: str | None, pending: Pending, must_fit: bool) -> Task[Assignment]:
         """Look ids up for training. With ``must_fit``, a miss raises and nothing changes."""
         tick = None if self.eviction is None else policies.tick(self.eviction, self.times, feature)
-        rows = self.map.find(ids)
-        places = torch.from_numpy(np.flatnonzero(rows.numpy() < 0))
-        new_ids = new_rows = groups = admitted = places
-        if places.numel():
-            unknown, groups = distinct(ids[places])
-            admitted = self._admit(unknown, groups)
-            new_ids = unknown[admitted]
-            new_rows = self.map.free_rows(len(new_ids))
+        rows = yield from self.map.finding(ids)
+        (places,) = (rows.numpy() < 0).nonzero()
+        missed = new_ids = new_rows = _NONE
+        if misses := len(places):
+            missed = torch.from_numpy(ids.numpy()[places])
+            new_ids = self._admit(*(yield from distinct(missed)))
 
-        victims = self._victims(tick, len(new_ids) - len(new_rows), rows, pending)
-        if victims.numel():
-            new_rows = torch.cat([new_rows, victims])[: len(new_ids)]
-        turned_away = len(new_ids) - len(new_rows)
-        if turned_away and must_fit:
-            if self.ranking is not None:
-                self.ranking.forget_order()
-            raise no_room_for(int(new_ids[len(new_rows)]), self.map.capacity)
+        wanted, free = new_ids.numel(), self.map.capacity - self.map.size
+        victims = yield from self._victims(tick, wanted - free, rows, pending)
+        evicted = victims.numel()
+        inserts = min(wanted, free + evicted)
+        if inserts < wanted:
+            if must_fit:
+                if self.ranking is not None:
+                    self.ranking.forget_order()
+                raise no_room_for(int(new_ids[inserts]), self.map.capacity)
+            new_ids = new_ids[:inserts]
 
-        self.map.remove(victims)
-        misses = 0
-        if places.numel():
-            new_ids = new_ids[: len(new_rows)]
-            self.map.insert(new_ids, new_rows)
-            given = torch.full_like(unknown, -1).index_copy_(0, admitted[: len(new_rows)], new_rows)[groups]
-            rows.index_copy_(0, places, given)
+        if inserts or evicted:
+            new_rows = yield from self.map.exchange(new_ids, victims)
+        if inserts:
+            rows.numpy()[places] = given = (yield from self.map.finding(missed)).numpy()
             misses = int((given < 0).sum())
         if tick is not None and self.ranking is not None:
-            self.ranking.update(tick, rows, new_rows, victims)
+            yield from self.ranking.update(tick, rows, new_rows, victims)
             self.times = tick.times
-        inserts, evicted = len(new_rows), len(victims)
-        for name, more in zip(
-            COUNTERS, (1, len(ids) - inserts - misses, inserts, misses, evicted), strict=True
-        ):
+        counts = 1, ids.numel() - inserts - misses, inserts, misses, evicted
+        for name, more in zip(COUNTERS, counts, strict=True):
             self.counters[name] += more
         self.last_delta = (0, 0)
-        return Assignment(rows, new_rows, new_ids, evicted, turned_away)
+        return Assignment(rows, new_rows, new_ids, evicted, wanted - inserts)
 
     def place(self, ids: Tensor, removed: Tensor) -> Tensor:
         """Drop the ``removed`` ids, then return a row for each of ``ids``, whatever the policies say."""
-        unique, groups = distinct(both := torch.cat([ids, removed]))
+        unique, groups = finish(distinct(both := torch.cat([ids, removed])))
         if len(unique) < len(both):
             raise ValueError(f"id {unique[groups.bincount().argmax()]} appears more than once")
         rows, freed = self.map.find(ids), self.map.find(removed)
@@ -105,19 +102,18 @@ class Directory:
         if needed > self.map.capacity:
             raise too_many(needed, self.map.capacity)
         tick = None if self.eviction is None else policies.tick(self.eviction, self.times, None, steps=0)
-        self.map.remove(freed)
-        rows[is_new] = added = self.map.free_rows(needed - self.map.size)
-        self.map.insert(ids[is_new], added)
+        finish(self.map.exchange(ids[:0], freed))
+        rows[is_new] = added = finish(self.map.exchange(ids[is_new], freed[:0]))
         if tick is not None and self.ranking is not None:
             self.ranking.forget_order()
-            self.ranking.update(tick, rows, added, freed)
+            finish(self.ranking.update(tick, rows, added, freed))
         self.last_delta = (0, 0)
         return rows
 
     def _admit(self, unknown: Tensor, groups: Tensor) -> Tensor:
-        """Return the places in ``unknown`` of the ids that may have a row."""
+        """Return those of ``unknown`` that may have a row."""
         if self.admission is None:
-            return torch.arange(len(unknown), device="cpu")
+            return unknown
         if isinstance(self.admission, MinCount):
             assert self.sketch is not None
             is_admitted = self.sketch.count(unknown, groups.bincount(), self.seed) >= self.admission.n
@@ -125,15 +121,15 @@ class Directory:
             is_admitted = lucky(
                 self.admission, unknown, groups.bincount(), self.seed, self.counters["lookups"]
             )
-        return is_admitted.nonzero().view(-1)
+        return unknown[is_admitted]
 
-    def _victims(self, tick: Tick | None, shortfall: int, rows: Tensor, pending: Pending) -> Tensor:
-        if tick is None or self.ranking is None or (tick.expiry is None and not shortfall):
-            return rows[:0]
+    def _victims(self, tick: Tick | None, shortfall: int, rows: Tensor, pending: Pending) -> Task[Tensor]:
+        if tick is None or self.ranking is None or (tick.expiry is None and shortfall <= 0):
+            return _NONE
         wanted, limit = (shortfall, math.inf) if tick.expiry is None else (self.map.capacity, tick.expiry)
         with pending.protecting(rows) as (held, in_use):
             assert isinstance(held, RowSet) and isinstance(in_use, RowSet)
-            return self.ranking.take(wanted, limit, held, in_use)
+            return (yield from self.ranking.take(wanted, limit, held, in_use))
 
 
 def no_room_for(new_id: int, capacity: int) -> KeyError:

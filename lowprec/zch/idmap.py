@@ -6,11 +6,13 @@ from torch import Tensor
 from lowprec.kernels import host
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.memory import empty_table
+from lowprec.kernels.tasks import Task, finish
 from lowprec.zch.rowset import RowSet
 
 MAX_CAPACITY = 2**31 - 1  # a slot has 32 bits for a row, and 32 with which to find its home
 
 _FIND_COST = 16  # finding an id takes about as long as rounding this many elements
+_CHANGE_COST = 64  # and inserting or removing one, this many
 
 
 class IdMap:
@@ -26,47 +28,45 @@ class IdMap:
 
     @property
     def nbytes(self) -> int:
-        return self.ids.nbytes + self.occupied.words.nbytes + self._slots.nbytes
+        return self.ids.nbytes + self.occupied.nbytes + self._slots.nbytes
 
     def find(self, ids: Tensor) -> Tensor:
         """Return the row of each id, or -1."""
-        rows = torch.empty_like(ids)
-        host.idmap.find(ids.numel(), rows, ids, self._slots, self._slots.numel(), self.ids, cost=_FIND_COST)
+        return finish(self.finding(ids))
+
+    def finding(self, ids: Tensor) -> Task[Tensor]:
+        """``find``, as a task."""
+        rows, slots = torch.empty_like(ids), self._slots
+        yield host.idmap.find.job(ids.numel(), rows, ids, slots, slots.numel(), self.ids, cost=_FIND_COST)
         return rows
 
-    def free_rows(self, most: int) -> Tensor:
-        """Return the lowest free rows. That order needs no record, so a restored map agrees on it."""
-        count = min(most, self.capacity - self.size)
-        rows = self.ids.new_empty(count)
-        if count:
-            host.bitmap.first_absent(1, rows, count, self.occupied.words, self._first_free)
-            self._first_free = int(rows[0])
-        return rows
+    def exchange(self, ids: Tensor, victims: Tensor, rows: Tensor | None = None) -> Task[Tensor]:
+        """Free the distinct, occupied rows ``victims``, insert absent ids, and return their rows.
 
-    def insert(self, ids: Tensor, rows: Tensor) -> None:
-        """Put ids that are absent into rows that are free. A repeated id leaves the map unusable."""
-        repeated = self.ids.new_zeros(1)
-        host.idmap.insert(ids.numel(), ids, rows, self._slots, self._slots.numel(), self.ids, repeated)
-        if place := repeated.item():
-            raise ValueError(f"id {ids[int(place) - 1]} appears more than once")
-        self.occupied.add(rows)
-        self.size += ids.numel()
-
-    def remove(self, rows: Tensor) -> None:
-        """Free rows that are occupied and distinct."""
-        if rows.numel():
-            host.idmap.remove(rows.numel(), rows, self._slots, self._slots.numel(), self.ids)
-            self.occupied.discard(rows)
-            self.size -= rows.numel()
-            self._first_free = min(self._first_free, int(rows.min()))
+        Unless ``rows`` names free ones, ids get the lowest free rows and then the victims', in order. That
+        needs no record, so a restored map agrees on it. A repeated id leaves the map unusable.
+        """
+        count, dropped, result = ids.numel(), victims.numel(), self.ids.new_zeros(2)
+        num_free = min(count, self.capacity - self.size)
+        assert count <= num_free + dropped and not (dropped and rows is not None)
+        given, first_free = (torch.empty_like(ids), self._first_free) if rows is None else (rows, -1)
+        index = self._slots, self._slots.numel(), self.ids, self.occupied.words
+        change = ids, given, count, num_free, first_free, victims, dropped
+        yield host.idmap.exchange.job(1, result, *index, *change, work=_CHANGE_COST * (count + dropped))
+        place, self._first_free = result.tolist()
+        if place:
+            raise ValueError(f"id {ids[place - 1]} appears more than once")
+        self.size += count - dropped
+        return given
 
 
-def distinct(ids: Tensor) -> tuple[Tensor, Tensor]:
+def distinct(ids: Tensor) -> Task[tuple[Tensor, Tensor]]:
     """Return the distinct ids in order of first appearance, and each id's place among them."""
     count = ids.numel()
     groups, firsts, size = torch.empty_like(ids), torch.empty_like(ids), ids.new_zeros(1)
-    host.idmap.distinct(count, groups, firsts, size, ids, ids.new_zeros(2 * count), 2 * count)
-    return firsts[: int(size)], groups
+    seen = ids.new_zeros(2 * count)
+    yield host.idmap.distinct.job(count, groups, firsts, size, ids, seen, 2 * count, work=_FIND_COST * count)
+    return firsts[: int(size.item())], groups
 
 
 def hashed(ids: Tensor, key: int) -> Tensor:

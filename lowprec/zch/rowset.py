@@ -5,37 +5,56 @@ import torch
 from torch import Tensor
 
 from lowprec.kernels import host
+from lowprec.kernels.tasks import Task, finish
+
+_MOST_WAITING = 8
 
 
 class RowSet:
-    """Rows are contiguous int64 CPU tensors below the capacity. Negative ones are passed over."""
+    """Rows are contiguous int64 CPU tensors below the capacity. Negative ones are passed over.
+
+    Most sets are cleared before anyone reads them, so added rows wait outside ``words`` until then.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.words = torch.zeros(-(-capacity // 64), dtype=torch.int64, device="cpu")
-        self.maybe_any = False
+        self._waiting: list[Tensor] = []
+        self._has_bits = False
 
     @property
     def nbytes(self) -> int:
         return self.words.nbytes
 
-    def add(self, rows: Tensor) -> None:
-        host.bitmap.assign(rows.numel(), self.words, rows, 1)
-        self.maybe_any = True
+    @property
+    def maybe_any(self) -> bool:
+        return self._has_bits or bool(self._waiting)
 
-    def discard(self, rows: Tensor) -> None:
-        host.bitmap.assign(rows.numel(), self.words, rows, 0)
+    def add(self, rows: Tensor) -> None:
+        """Add rows. The tensor must not change until the set is next read or cleared."""
+        self._waiting.append(rows)
+        if len(self._waiting) > _MOST_WAITING:
+            finish(self.settle())
+
+    def settle(self) -> Task[None]:
+        """Bring ``words`` up to date."""
+        waiting, self._waiting = self._waiting, []
+        for rows in waiting:
+            self._has_bits = True
+            yield host.bitmap.add.job(rows.numel(), self.words, rows, work=rows.numel())
 
     def clear(self) -> None:
-        if self.maybe_any:
+        if self._has_bits:
             self.words.numpy().fill(0)
-        self.maybe_any = False
+        self._has_bits, self._waiting = False, []
 
     def contains(self, rows: Tensor) -> Tensor:
+        finish(self.settle())
         return (self.words[rows >> 6] >> (rows & 63) & 1).bool() & (rows >= 0)
 
     def mask(self) -> Tensor:
         """Return a bool for each row of the table."""
+        finish(self.settle())
         words = self.words.cpu().numpy()  # unpickling with a map_location may have moved them
         bits = np.unpackbits(words.view(np.uint8), count=self.capacity, bitorder="little")
         return torch.from_numpy(bits.view(np.bool_))

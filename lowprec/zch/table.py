@@ -15,6 +15,7 @@ from lowprec._checks import positive_int
 from lowprec.kernels import ops
 from lowprec.kernels.memory import CHUNK_ELEMENTS, empty_table
 from lowprec.kernels.streams import Purpose, derive, new_stream, resolve_seed
+from lowprec.kernels.tasks import Task, finish
 from lowprec.tensor import lookup
 from lowprec.tensor.bags import check_ids
 from lowprec.tensor.convert import new_parameter
@@ -212,7 +213,7 @@ class Table(nn.Module):
         """Hold this during a lookup. Training changes the index, so it has the table to itself."""
         return self._lock.exclusive() if self.training else self._lock
 
-    def _rows(self, ids: Tensor, feature: str | None) -> lookup.Rows:
+    def _rows(self, ids: Tensor, feature: str | None) -> Task[lookup.Rows]:
         """Map checked ids to rows. In training, new ids get theirs first."""
         weight, device = self.weight, ids.device
         if device != self._directory.device and home_of(device) != home_of(self._directory.device):
@@ -224,9 +225,9 @@ class Table(nn.Module):
             redone = self._replay(ids) if is_tracked else None
             rows = self._directory.map.find(ids) if redone is None else redone.rows
         elif self.training:
-            rows = self._assign(ids, feature)
+            rows = yield from self._assign(ids, feature)
         else:
-            rows = self._find(ids)
+            rows = yield from self._find(ids)
 
         read, borrowed = rows, None
         if self.on_miss == "fallback":
@@ -259,21 +260,30 @@ class Table(nn.Module):
             )
         return self._pending.replay(ids)
 
-    def _find(self, ids: Tensor) -> Tensor:
+    def _find(self, ids: Tensor) -> Task[Tensor]:
+        self._warn_if_ids_were_lost()
         directory = self._directory
-        if directory.is_untouched and not self.weight.is_inference() and self.weight._version:
+        if isinstance(directory, Directory):
+            return (yield from directory.map.finding(ids))
+        return directory.map.find(ids)
+
+    def _warn_if_ids_were_lost(self) -> None:
+        if self._directory.is_untouched and not self.weight.is_inference() and self.weight._version:
             self._warn_once(
                 f"this {type(self).__name__} has had its weight written but holds no ids, so every lookup "
                 "misses. Ids are not parameters or buffers: copy them with load_state_dict or import_rows."
             )
-        return directory.map.find(ids)
 
-    def _assign(self, ids: Tensor, feature: str | None) -> Tensor:
+    def _assign(self, ids: Tensor, feature: str | None) -> Task[Tensor]:
         _check_unshared(self)
         self._watch()
-        outcome = self._directory.assign(ids, feature, self._pending, self.on_miss == "error")
+        directory, request = self._directory, (ids, feature, self._pending, self.on_miss == "error")
+        if isinstance(directory, Directory):
+            outcome = yield from directory.assign(*request)
+        else:
+            outcome = directory.assign(*request)
         if outcome.new_rows.numel():
-            self._fill(outcome.new_rows, outcome.new_ids, derive(self._seed, Purpose.INIT))
+            yield from self._fill(outcome.new_rows, outcome.new_ids, derive(self._seed, Purpose.INIT))
             self._reset_rows(outcome.new_rows, may_have_grad=self._eviction is not None)
         if outcome.turned_away:
             self._warn_full()
@@ -304,17 +314,18 @@ class Table(nn.Module):
         if may_have_grad and self.weight.grad is not None:  # applied already, but not yet cleared
             self.weight.grad = without_rows(self.weight.grad, rows)
 
-    def _fill(self, rows: Tensor, ids: Tensor, key: int) -> None:
+    def _fill(self, rows: Tensor, ids: Tensor, key: int) -> Task[None]:
         # This goes around autograd's version count: no pending backward pass reads these rows again.
         stored = self._real_storage()
-        ops.init_rows_(stored, rows.to(stored.device), ids.to(stored.device), key, self._bounds)
+        device = stored.device
+        return ops.as_task(ops.init_rows_, stored, rows.to(device), ids.to(device), key, self._bounds)
 
     def _fill_free_rows(self, first: int) -> None:
         """Fill rows from ``first`` on, so that a fallback to one reads an ordinary starting vector."""
         device = storage_of(self.weight).device
         for start in range(first, 0 if self.weight.is_meta else self.capacity, CHUNK_ELEMENTS):
             rows = torch.arange(start, min(start + CHUNK_ELEMENTS, self.capacity), device=device)
-            self._fill(rows, rows, derive(self._seed, Purpose.INIT, 1))
+            finish(self._fill(rows, rows, derive(self._seed, Purpose.INIT, 1)))
 
 
 def flat_ids(ids: Tensor, device: torch.device | str = "cpu") -> Tensor:

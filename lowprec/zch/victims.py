@@ -14,12 +14,14 @@ from torch import Tensor
 
 from lowprec.kernels import host
 from lowprec.kernels.memory import empty_table
+from lowprec.kernels.tasks import Task
 from lowprec.zch.eviction import Tick
 from lowprec.zch.rowset import RowSet
 
 _SHARE = 16
 _LARGEST_KEPT = 5  # a heap of more than a fifth of the rows would take a row past 40 bytes
 _SAMPLE = 4096
+_SCORE_COST, _HEAP_COST = 8, 128  # for a row, in the time that rounding an element takes
 
 
 class Ranking:
@@ -34,50 +36,52 @@ class Ranking:
     def nbytes(self) -> int:
         return self.scores.nbytes + sum(part.nbytes for part in self._heap or ())
 
-    def take(self, wanted: int, limit: float, held: RowSet, in_use: RowSet) -> Tensor:
+    def take(self, wanted: int, limit: float, held: RowSet, in_use: RowSet) -> Task[Tensor]:
         """Return the lowest ``wanted`` rows that score below ``limit`` and are in neither set.
 
         The caller must then pass them to ``update``, or call ``forget_order``.
         """
-        size = len(self.scores) // _SHARE + 1
+        yield from held.settle()
+        yield from in_use.settle()
+        capacity = self.scores.numel()
+        size = capacity // _SHARE + 1
         while True:
             if self._heap is None:
-                self._heap = self._scan(size)
+                self._heap = yield from self._scan(size)
                 size *= 4
             members, counts = self._heap[1:]
             most = min(wanted, int(counts[0]) + 1)
             victims = members.new_empty(most)
-            host.ranking.take(
-                1, *self._heap, self.scores, *self._ceiling, victims, most, limit, held.words, in_use.words
-            )
+            inputs = *self._ceiling, victims, most, limit, held.words, in_use.words
+            yield host.ranking.take.job(1, *self._heap, self.scores, *inputs, work=_HEAP_COST * most)
             _, taken, ran_out = counts.tolist()
             if not ran_out or self._ceiling[0] >= limit:
-                if len(members) > len(self.scores) // _LARGEST_KEPT:
+                if members.numel() > capacity // _LARGEST_KEPT:
                     self._heap = None  # only a huge batch needs one this large, and pays for its own scan
                 return victims[:taken]
             self._heap = None
 
-    def update(self, tick: Tick, used: Tensor, added: Tensor, freed: Tensor) -> None:
+    def update(self, tick: Tick, used: Tensor, added: Tensor, freed: Tensor) -> Task[None]:
         """Score the rows that a lookup used, some of which it added, some in place of those it freed."""
         if tick.rescale != 1:
             self.scores *= tick.rescale
             self._heap = None
-        if freed.numel():
-            self.scores.index_fill_(0, freed, math.inf)
-        if added.numel():
-            self.scores.index_fill_(0, added, 0.0 if tick.adds else -math.inf)
-        host.ranking.touch(used.numel(), self.scores, used, tick.value, tick.adds)
-        if self._heap is not None and added.numel():
-            if int(self._heap[2][0]) + added.numel() > len(self._heap[0]):
+        count, num_used = added.numel(), used.numel()
+        rows = freed, freed.numel(), added, count, used, num_used
+        yield host.ranking.score.job(
+            1, self.scores, *rows, tick.value, tick.adds, work=_SCORE_COST * num_used
+        )
+        if self._heap is not None and count:
+            if int(self._heap[2][0]) + count > self._heap[0].numel():
                 self._heap = None
             else:
-                host.ranking.offer(added.numel(), *self._heap, self.scores, added, *self._ceiling)
+                yield host.ranking.offer.job(count, *self._heap, self.scores, added, *self._ceiling)
 
     def forget_order(self) -> None:
         """Drop the heap, after a change that it was not told of."""
         self._heap = None
 
-    def _scan(self, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    def _scan(self, size: int) -> Task[tuple[Tensor, Tensor, Tensor]]:
         scores = self.scores.numpy()
         stride = len(scores) // _SAMPLE | 1
         sample = scores[::stride]
@@ -91,5 +95,8 @@ class Ranking:
         rows = torch.from_numpy(np.flatnonzero(chosen))
         room = len(rows) + len(scores) // _SHARE + 1
         heap = self.scores.new_empty(room), rows.new_empty(room), rows.new_zeros(3)
-        host.ranking.offer(len(rows), *heap, self.scores, rows, *self._ceiling)
+        count = len(rows)
+        yield host.ranking.offer.job(
+            count, *heap, self.scores, rows, *self._ceiling, work=_SCORE_COST * count
+        )
         return heap

@@ -18,7 +18,6 @@ from torchrec.models.dlrm import DLRM
 from torchrec.modules.embedding_configs import TimestampBasedEvictionPolicy
 
 import lowprec
-from lowprec.kernels import ops
 from lowprec.torchrec import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection
 from lowprec.torchrec.modules import tables_of
 from lowprec.zch import LRU, TTL, MinCount
@@ -166,14 +165,6 @@ def test_features_of_one_table_may_have_their_own_ttls():
     held = set(tables.embedding_bags["films"].export_rows()[0].tolist())
     assert held >= {5, *range(100, 106)}
     assert not held & {0, 1, 2}
-
-
-def test_a_table_costs_one_pooling_call_however_many_features_share_it(monkeypatch):
-    calls, pool, features = [], ops.pool, [f"f{number}" for number in range(20)]
-    monkeypatch.setattr(ops, "pool", lambda *args: calls.append(args) or pool(*args))
-    tables = ZCHEmbeddingBagCollection([EmbeddingBagConfig(50, 8, "t", DataType.BF16, features)])
-    tables(ones(**{feature: [1, 2] for feature in features}))
-    assert len(calls) == tables.embedding_bags["t"].stats()["lookups"] == 1
 
 
 def test_torchrecs_dlrm_learns_with_ours():

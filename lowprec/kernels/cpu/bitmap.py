@@ -4,16 +4,21 @@ from lowprec.kernels.cpu.launch import Ints, Kernel, inlined
 
 
 @Kernel
-def assign(first: int, last: int, words: Ints, rows: Ints, value: int) -> None:
-    """Set the bit of each row to ``value``."""
+def add(first: int, last: int, words: Ints, rows: Ints) -> None:
+    """Set the bit of each row."""
     for i in range(first, last):
-        row = rows[i]
-        if row >= 0:
-            words[row >> 6] = words[row >> 6] & ~(1 << (row & 63)) | value << (row & 63)
+        if rows[i] >= 0:
+            put(words, rows[i], 1)
 
 
-@Kernel
-def first_absent(first: int, last: int, rows: Ints, count: int, words: Ints, start: int) -> None:
+@inlined
+def put(words: Ints, row: int, value: int) -> None:
+    """Set the bit of ``row`` to ``value``."""
+    words[row >> 6] = words[row >> 6] & ~(1 << (row & 63)) | value << (row & 63)
+
+
+@inlined
+def first_absent(rows: Ints, count: int, words: Ints, start: int) -> None:
     """Write the first ``count`` rows from ``start`` whose bit is clear. There must be that many."""
     row = start
     for i in range(count):

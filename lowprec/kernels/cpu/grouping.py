@@ -10,9 +10,11 @@ from lowprec.kernels import reference
 from lowprec.kernels.cpu.launch import FORMATS, Constant, Floats, Ints, Kernel, Reals, Width, inlined, packed
 from lowprec.kernels.cpu.lookup import sum_span
 from lowprec.kernels.cpu.simd import address_of, stack
+from lowprec.kernels.tasks import Task, finish
 
 _MAX_DIGIT = 11  # bits sorted in a pass: more buckets than this overflow the L1 cache
 _ENTRIES_AHEAD = 8
+_SORT_COST = 32  # sorting an entry takes about as long as rounding this many elements
 
 
 class Groups(NamedTuple):
@@ -31,7 +33,7 @@ def sum_rows(
     """See ``reference.sum_rows``."""
     if values.dtype not in FORMATS:
         return reference.sum_rows(rows, values, sources, scales, num_rows)
-    groups, width = group(rows, sources, scales, num_rows, len(values)), values.shape[1]
+    groups, width = finish(group(rows, sources, scales, num_rows, len(values))), values.shape[1]
     out = values.new_empty((groups.size, width), dtype=torch.float32)
     entries = (groups.starts, groups.sources, groups.scales, scales is not None)
     _sum_rows(groups.size, out, packed(values), width, *entries, cost=width)
@@ -40,7 +42,7 @@ def sum_rows(
 
 def group(
     rows: Tensor, sources: Tensor | None, scales: Tensor | None, num_rows: int, num_values: int
-) -> Groups:
+) -> Task[Groups]:
     """Sort entries by row, keeping their order within a row and dropping those with no row."""
     count = rows.numel()
     row_bits, entry_bits = max(num_rows - 1, 1).bit_length(), max(count, num_values).bit_length()
@@ -54,7 +56,8 @@ def group(
     if any(x is not None and x.numel() != count for x in entries):
         raise ValueError(f"a gradient with {count:,} entries needs as many sources and scales")
     sizes = (count, num_rows, num_values, entry_bits, passes, -(-row_bits // passes))
-    _sort(1, distinct, starts, ordered, ordered_scales, result, *entries, *sizes)
+    outputs = distinct, starts, ordered, ordered_scales, result
+    yield _sort.job(1, *outputs, *entries, *sizes, work=_SORT_COST * count)
     size = int(result[0])
     if size < 0:
         raise IndexError(f"entry {-1 - size} of a gradient is out of range for a table of {num_rows:,} rows")

@@ -11,6 +11,7 @@ kernels trust ``zch.idmap``, which keeps rows in range and a third of the slots 
 
 from numba import int64, uint64
 
+from lowprec.kernels.cpu.bitmap import first_absent, put
 from lowprec.kernels.cpu.launch import Ints, Kernel, inlined
 from lowprec.kernels.cpu.simd import address_of, prefetch, stack
 
@@ -38,37 +39,53 @@ def find(first: int, last: int, rows: Ints, wanted: Ints, slots: Ints, num_slots
 
 
 @Kernel
-def insert(
-    first: int, last: int, new: Ints, rows: Ints, slots: Ints, num_slots: int, ids: Ints, repeated: Ints
+def exchange(
+    first: int,
+    last: int,
+    result: Ints,
+    slots: Ints,
+    num_slots: int,
+    ids: Ints,
+    occupied: Ints,
+    new: Ints,
+    new_rows: Ints,
+    num_new: int,
+    num_free: int,
+    first_free: int,
+    victims: Ints,
+    num_victims: int,
 ) -> None:
-    """Give each new id its row. An id that is there already is skipped, and its place + 1 noted."""
-    for i in range(first, last):
-        ahead = min(i + _AHEAD, last - 1)
+    """Drop the ids of ``victims``, and put each new id in its row of ``new_rows``.
+
+    With ``first_free`` at 0 or more, those rows are chosen here: the lowest ``num_free`` that were
+    free, then the victims. ``result`` gets the place + 1 of an id that was there already, and a row
+    below which none is free.
+    """
+    if first_free >= 0:
+        first_absent(new_rows, num_free, occupied, first_free)
+        result[1] = new_rows[num_free - 1] + 1 if num_free else first_free
+        for i in range(num_victims):
+            if num_free + i < num_new:
+                new_rows[num_free + i] = victims[i]
+            else:
+                result[1] = min(result[1], victims[i])
+    for i in range(num_victims):
+        prefetch(address_of(ids) + 8 * victims[min(i + 2 * _AHEAD, num_victims - 1)])
+        ahead = ids[victims[min(i + _AHEAD, num_victims - 1)]]
+        prefetch(address_of(slots) + 8 * _home(_tag(ahead), num_slots))
+        _close_gap(slots, num_slots, _slot_of(slots, num_slots, ids, ids[victims[i]]))
+        ids[victims[i]] = 0
+        put(occupied, victims[i], 0)
+    for i in range(num_new):
+        ahead = min(i + _AHEAD, num_new - 1)
         prefetch(address_of(slots) + 8 * _home(_tag(new[ahead]), num_slots))
-        prefetch(address_of(ids) + 8 * rows[ahead])
+        prefetch(address_of(ids) + 8 * new_rows[ahead])
         slot = _slot_of(slots, num_slots, ids, new[i])
         if slots[slot]:
-            repeated[0] = i + 1
+            result[0] = i + 1
         else:
-            slots[slot], ids[rows[i]] = _tag(new[i]) << 32 | (rows[i] + 1), new[i]
-
-
-@Kernel
-def remove(first: int, last: int, rows: Ints, slots: Ints, num_slots: int, ids: Ints) -> None:
-    """Drop the id of each row."""
-    for i in range(first, last):
-        prefetch(address_of(ids) + 8 * rows[min(i + 2 * _AHEAD, last - 1)])
-        prefetch(address_of(slots) + 8 * _home(_tag(ids[rows[min(i + _AHEAD, last - 1)]]), num_slots))
-        gap = _slot_of(slots, num_slots, ids, ids[rows[i]])
-        ids[rows[i]] = 0
-        slot = _next(gap, num_slots)
-        while slots[slot]:
-            home = _home(slots[slot] >> 32 & _LOW, num_slots)
-            is_past_gap = gap < home <= slot if gap < slot else home > gap or home <= slot
-            if not is_past_gap:
-                slots[gap], gap = slots[slot], slot
-            slot = _next(slot, num_slots)
-        slots[gap] = 0
+            slots[slot], ids[new_rows[i]] = _tag(new[i]) << 32 | (new_rows[i] + 1), new[i]
+            put(occupied, new_rows[i], 1)
 
 
 @Kernel
@@ -92,6 +109,19 @@ def hash_ids(first: int, last: int, hashes: Ints, ids: Ints, key: int) -> None:
     """Write 64 well-mixed bits for each id."""
     for i in range(first, last):
         hashes[i] = _mix(_mix(ids[i]) ^ key)
+
+
+@inlined
+def _close_gap(slots: Ints, num_slots: int, gap: int) -> None:
+    """Empty a slot, and move back the entries that probed past it."""
+    slot = _next(gap, num_slots)
+    while slots[slot]:
+        home = _home(slots[slot] >> 32 & _LOW, num_slots)
+        is_past_gap = gap < home <= slot if gap < slot else home > gap or home <= slot
+        if not is_past_gap:
+            slots[gap], gap = slots[slot], slot
+        slot = _next(slot, num_slots)
+    slots[gap] = 0
 
 
 @inlined

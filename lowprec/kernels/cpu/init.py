@@ -8,21 +8,22 @@ from lowprec.kernels.cpu.floats import fetch, write
 from lowprec.kernels.cpu.launch import FORMATS, Floats, Ints, Kernel
 from lowprec.kernels.cpu.noise import philox
 from lowprec.kernels.cpu.simd import LANES, address_of, convert, fill, lane_numbers, load, stack, where
+from lowprec.kernels.tasks import Task
 
 _PER_CALL = 4 * LANES  # a value takes one word of a block
 
 
-def init_rows_(table: Tensor, rows: Tensor, ids: Tensor, key: int, bounds: list[float]) -> None:
+def init_rows_(table: Tensor, rows: Tensor, ids: Tensor, key: int, bounds: list[float]) -> Task[None]:
     """See ``reference.init_rows_``."""
     if table.dtype not in FORMATS or not table.is_contiguous():
         reference.init_rows_(table, rows, ids, key, bounds)
     elif count := rows.numel():
-        (num_rows, width), (least, most) = table.shape, rows.aminmax()
+        num_rows, width = table.shape
+        least, most = map(int, rows.aminmax())
         if least < 0 or most >= num_rows:
             raise IndexError(f"rows {least} to {most} are out of range for a table of {num_rows:,} rows")
-        _init(
-            count, table, width, rows.contiguous(), ids.contiguous().view(count), key, *bounds, cost=2 * width
-        )
+        inputs = rows.contiguous(), ids.contiguous().view(count)
+        yield _init.job(count, table, width, *inputs, key, *bounds, cost=2 * width)
 
 
 @Kernel

@@ -3,7 +3,8 @@
 A kernel is compiled to a C function that takes one block of 8-byte arguments. Every
 thread runs that function, claiming ranges of the work until none is left. The threads are those
 of torch's OpenMP runtime: a second pool would fight torch's spinning workers for the cores, and
-Numba's ``parallel=True`` aborts forked children and triples the time to compile.
+Numba's ``parallel=True`` aborts forked children and triples the time to compile. Several jobs
+make one call: each thread goes through all of them, claiming what the others have left.
 
 Kernels receive bare addresses. Dtypes and contiguity are checked here; sizes and indices are
 checked by the function that launches each kernel.
@@ -14,7 +15,8 @@ import hashlib
 import inspect
 import struct
 import threading
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from types import FunctionType
@@ -22,12 +24,14 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numba
 import torch
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, register_jitable
 from torch import Tensor
 
 from lowprec.kernels.forks import is_forked_child
 from lowprec.kernels.rules import Scalars
+from lowprec.kernels.tasks import Job
 
 FP32, BF16, FP16 = range(3)
 FORMATS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
@@ -72,9 +76,11 @@ def _address(tensor: Tensor) -> int:
 
 def _pointer(element: Any, dtype: torch.dtype) -> _Argument:
     def encode(tensor: Tensor | None) -> tuple[int, None]:
-        if tensor is not None and tensor.dtype != dtype:
+        if tensor is None:
+            return 0, None
+        if tensor.dtype is not dtype:
             raise TypeError(f"a CPU kernel needs {dtype} here, got {tensor.dtype}")
-        return 0 if tensor is None else _address(tensor), None
+        return _address(tensor), None
 
     return _Argument(types.CPointer(element), "q", encode)
 
@@ -121,34 +127,39 @@ class Kernel:
         self._body = inlined(body)
         hints = [p.annotation for p in inspect.signature(body).parameters.values()][2:]
         self._arguments = [_NUMBERS.get(hint) or hint.__metadata__[0] for hint in hints]
+        self._encoders = [argument.encode for argument in self._arguments]
         self._layout = struct.Struct("q" * _HEADER + "".join(a.layout for a in self._arguments))
         self._block = ctypes.c_int64 * (self._layout.size // 8)
-        self._variants: dict[tuple[int | None, ...], tuple[Any, Any]] = {}
+        self._variants: dict[tuple[int | None, ...], tuple[Any, int, Any]] = {}
 
     def __call__(self, items: int, *arguments: Any, cost: int = 0) -> None:
-        """Do ``items`` items of about ``cost`` elements each. Without a cost, do them in order."""
+        """Run a ``job`` now."""
+        if job := self.job(items, *arguments, cost=cost):
+            run([job])
+
+    def job(self, items: int, *arguments: Any, cost: int = 0, work: int = 0) -> Job | None:
+        """Prepare to do ``items`` items of about ``cost`` elements each.
+
+        Without a cost, one thread does them in order, and ``work`` says how long all of that takes.
+        """
         if items <= 0:
-            return
+            return None
         tasks = min(items, items * cost // _ELEMENTS_PER_TASK)
         threads = 1 if tasks < 2 or is_forked_child() else min(tasks, torch.get_num_threads())
         claim = items if threads == 1 else -(-items // min(tasks, threads * _TASKS_PER_THREAD))
         words, constants = [0, items, claim], []
-        for argument, value in zip(self._arguments, arguments, strict=True):
-            words += argument.encode(value)
+        for encode, value in zip(self._encoders, arguments, strict=True):
+            words += encode(value)
             constants.append(words.pop())
-        block = self._block()
-        self._layout.pack_into(block, 0, *words)
+        block = self._block.from_buffer_copy(self._layout.pack(*words))
         variant = tuple(constants)
-        function, _ = self._variants.get(variant) or self._variants.setdefault(
+        function, address, _ = self._variants.get(variant) or self._variants.setdefault(
             variant, self._compile(variant)
         )
-        if threads == 1:
-            function(block)
-        else:
-            _thread_pool()(function, block, threads, 0)
+        return Job(function, address, block, threads, items * cost + work, arguments)
 
-    def _compile(self, constants: tuple[int | None, ...]) -> tuple[Any, Any]:
-        """Return the C function, and the object that owns its code."""
+    def _compile(self, constants: tuple[int | None, ...]) -> tuple[Any, int, Any]:
+        """Return the C function, its address, and the object that owns its code."""
         unpack = _unpacker([a.numba_type for a in self._arguments], constants)
         entry = FunctionType(_entry.__code__, {**globals(), "_body": self._body, "_unpack": unpack})
         # Numba's cache only watches the entry's own file, so the name carries the rest.
@@ -159,7 +170,28 @@ class Kernel:
             compiled = numba.cfunc(signature, cache=True, **_OPTIONS)(entry)
         except (RuntimeError, OSError):  # there is nowhere to write the cache
             compiled = numba.cfunc(signature, **_OPTIONS)(entry)
-        return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address), compiled
+        return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address), compiled.address, compiled
+
+
+def run(jobs: Sequence[Job]) -> None:
+    """Run jobs in one call. They may run in any order, or at once."""
+    job: Any = jobs[0]
+    if len(jobs) > 1:
+        work = sum(job.work for job in jobs)
+        most_threads = min(work // _ELEMENTS_PER_TASK, sum(job.most_threads for job in jobs))
+        calls = [word for job in jobs for word in (job.address, ctypes.addressof(job.block))]
+        packed_calls = torch.frombuffer(array("q", calls), dtype=torch.int64)
+        job = _call_each.job(max(1, most_threads), packed_calls, len(jobs), cost=_ELEMENTS_PER_TASK)
+    if job.most_threads == 1:
+        job.function(job.block)
+    else:
+        _thread_pool()(job.function, job.block, job.most_threads, 0)
+
+
+@Kernel
+def _call_each(first: int, last: int, calls: Ints, count: int) -> None:
+    for i in range(count):
+        _call(calls[2 * i], calls[2 * i + 1])
 
 
 # Each kernel's copy of `_entry` finds its own pair of these.
@@ -181,6 +213,17 @@ def _claim(_: Any, block: Any, count: Any) -> Any:
         return builder.atomic_rmw("add", args[0], args[1], "monotonic")
 
     return types.int64(block, count), codegen
+
+
+@intrinsic
+def _call(_: Any, function: Any, block: Any) -> Any:
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = ir.IntType(64).as_pointer()
+        callee = builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [pointer]).as_pointer())
+        builder.call(callee, [builder.inttoptr(args[1], pointer)])
+        return context.get_dummy_value()
+
+    return types.void(function, block), codegen
 
 
 def _unpacker(kinds: list[Any], constants: tuple[int | None, ...]) -> Any:

@@ -10,23 +10,24 @@ from lowprec.kernels import reference
 from lowprec.kernels.cpu.floats import fetch, read, write
 from lowprec.kernels.cpu.launch import FORMATS, Constant, Floats, Ints, Kernel, Reals, Width, inlined, packed
 from lowprec.kernels.cpu.simd import LANES, fill
+from lowprec.kernels.tasks import Task
 
 _ROWS_AHEAD = 24
 _GROUP = 4 * LANES  # columns that are summed in registers at once
 
 
-def gather(table: Tensor, rows: Tensor) -> Tensor:
+def gather(table: Tensor, rows: Tensor) -> Task[Tensor]:
     """See ``reference.gather``."""
     if not _is_supported(table):
         return reference.gather(table, rows)
     (num_rows, width), count = table.shape, rows.numel()
     out, fault = table.new_empty((count, width), dtype=torch.float32), rows.new_zeros(1)
-    _gather(count, out, table, num_rows, width, rows.contiguous(), fault, cost=width)
+    yield _gather.job(count, out, table, num_rows, width, rows.contiguous(), fault, cost=width)
     _check(fault, num_rows)
     return out
 
 
-def pool(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool) -> Tensor:
+def pool(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool) -> Task[Tensor]:
     """See ``reference.pool``."""
     if not _is_supported(table):
         return reference.pool(table, rows, offsets, weights, mean)
@@ -35,17 +36,18 @@ def pool(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None, m
         weights = packed(weights.float()).view(count)
     out, fault = table.new_empty((bags, width), dtype=torch.float32), rows.new_zeros(1)
     inputs = (rows.contiguous(), count, offsets.contiguous(), weights, weights is not None, mean)
-    _pool(bags, out, table, num_rows, width, *inputs, fault, cost=width * (1 + count // max(1, bags)))
+    cost = width * (1 + count // max(1, bags))
+    yield _pool.job(bags, out, table, num_rows, width, *inputs, fault, cost=cost)
     _check(fault, num_rows)
     return out
 
 
-def bag_entries(rows: Tensor, offsets: Tensor, mean: bool) -> tuple[Tensor, Tensor]:
+def bag_entries(rows: Tensor, offsets: Tensor, mean: bool) -> Task[tuple[Tensor, Tensor]]:
     """See ``reference.bag_entries``."""
     count, num_bags = rows.numel(), offsets.numel() - 1
     bags, shares = rows.new_empty(count), rows.new_empty(count if mean else 0, dtype=torch.float32)
     inputs = (rows.contiguous(), count, offsets.contiguous(), mean)
-    _bag_entries(num_bags, bags, shares, *inputs, cost=1 + count // max(1, num_bags))
+    yield _bag_entries.job(num_bags, bags, shares, *inputs, cost=1 + count // max(1, num_bags))
     return bags, shares
 
 
@@ -54,7 +56,7 @@ def _is_supported(table: Tensor) -> bool:
 
 
 def _check(fault: Tensor, num_rows: int) -> None:
-    if complement := int(fault):
+    if complement := int(fault.item()):
         raise IndexError(f"row {~complement} is out of range for a table of {num_rows:,} rows")
 
 

@@ -4,6 +4,7 @@ The heap is two arrays, ``keys`` and ``members``, with its size in ``size[0]``. 
 row at or below a ceiling, under a score that may have risen since; ``zch.victims`` sizes it.
 """
 
+import math
 from typing import Any
 
 from lowprec.kernels.cpu.bitmap import has
@@ -12,12 +13,28 @@ from lowprec.kernels.cpu.simd import address_of, prefetch
 
 
 @Kernel
-def touch(first: int, last: int, scores: Doubles, rows: Ints, value: float, adds: int) -> None:
-    """Add ``value`` to the score of each row, or raise the score to it."""
-    for i in range(first, last):
-        prefetch(address_of(scores) + 8 * rows[min(i + 32, last - 1)])
-        if rows[i] >= 0:
-            scores[rows[i]] = scores[rows[i]] + value if adds else max(scores[rows[i]], value)
+def score(
+    first: int,
+    last: int,
+    scores: Doubles,
+    freed: Ints,
+    num_freed: int,
+    added: Ints,
+    num_added: int,
+    used: Ints,
+    num_used: int,
+    value: float,
+    adds: int,
+) -> None:
+    """Reset the scores of freed and added rows, then add ``value`` to each used row's or raise it to that."""
+    for i in range(num_freed):
+        scores[freed[i]] = math.inf
+    for i in range(num_added):
+        scores[added[i]] = 0.0 if adds else -math.inf
+    for i in range(num_used):
+        prefetch(address_of(scores) + 8 * used[min(i + 32, num_used - 1)])
+        if used[i] >= 0:
+            scores[used[i]] = scores[used[i]] + value if adds else max(scores[used[i]], value)
 
 
 @Kernel

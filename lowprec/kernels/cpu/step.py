@@ -37,6 +37,7 @@ from lowprec.kernels.cpu.pointwise import AHEAD, TILE
 from lowprec.kernels.cpu.simd import LANES, address_of, fill, first_lane, sqrt, stack, total, where
 from lowprec.kernels.rules import STATE_MULTIPLIERS, Rule, Scalars
 from lowprec.kernels.streams import key_and_step
+from lowprec.kernels.tasks import Task, finish
 
 _MAX_WIDTH = 8192  # a row's scratch space is on the stack
 _ROWS_AHEAD = 12
@@ -70,7 +71,7 @@ def dense_step_(
         reference.dense_step_(weight, states, grad, rule, scalars, stream, nearest)
     elif rule == Rule.ROWWISE_ADAGRAD:
         rows = torch.arange(len(weight), device="cpu")
-        sparse_step_(weight, states, rows, grad, None, None, rule, scalars, stream, nearest)
+        finish(sparse_step_(weight, states, rows, grad, None, None, rule, scalars, stream, nearest))
     else:
         update, size = _update(weight, states, rule, scalars, stream, nearest), weight.numel()
         _dense(-(-size // TILE), *update, packed(grad), size, cost=TILE)
@@ -87,15 +88,15 @@ def sparse_step_(
     scalars: list[float],
     stream: Tensor,
     nearest: bool,
-) -> None:
+) -> Task[None]:
     """See ``reference.sparse_step_``."""
     num_rows, width = weight.shape
     if not (_is_supported(weight, states, values) and 0 < width <= _MAX_WIDTH):
         reference.sparse_step_(weight, states, rows, values, sources, scales, rule, scalars, stream, nearest)
         return
-    size, *entries = group(rows, sources, scales, num_rows, len(values))
+    size, *entries = yield from group(rows, sources, scales, num_rows, values.shape[0])
     update = _update(weight, states, rule, scalars, stream, nearest)
-    _sparse(size, *update, packed(values), width, *entries, scales is not None, cost=2 * width)
+    yield _sparse.job(size, *update, packed(values), width, *entries, scales is not None, cost=2 * width)
 
 
 def _is_supported(weight: Tensor, states: list[Tensor], grad: Tensor) -> bool:

@@ -1,0 +1,96 @@
+"""A collection's tables share their kernel calls, and get the bits that each would get alone."""
+
+import copy
+
+import pytest
+import torch
+from torchrec import DataType, EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor, PoolingType
+
+import lowprec
+from lowprec.kernels.cpu import launch
+from lowprec.torchrec import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, shard
+from lowprec.zch import LFU, LRU, TTL, MinCount
+from tests.kernels.support import threads
+from tests.torchrec.processes import on_ranks
+from tests.torchrec.samples import loss_of, ones
+
+
+def calls_in_each_step(count, pooled, features=1, prepare=lambda model: model):
+    """Count kernel calls while tables fill, find known ids, and evict."""
+    names = [[f"t{table}f{feature}" for feature in range(features)] for table in range(count)]
+    kinds = (EmbeddingBagConfig, ZCHEmbeddingBagCollection), (EmbeddingConfig, ZCHEmbeddingCollection)
+    config, collection = kinds[not pooled]
+    configs = [config(64, 8, own[0], DataType.BF16, own) for own in names]
+    model = prepare(collection(configs, eviction=LRU()))
+    optimizer = lowprec.optim.RowwiseAdagrad(model.parameters(), sparse_step=True)
+    calls, run = [], launch.run
+
+    def counted(jobs):
+        calls[-1] += 1
+        run(jobs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch, "run", counted)
+        for ids in [range(40), range(40), range(40, 100), range(100, 101), range(101, 102)]:
+            calls.append(0)
+            optimizer.zero_grad()
+            loss_of(model(ones(**{name: ids for own in names for name in own}))).backward()
+            optimizer.step()
+    assert all(t.stats()["lookups"] == len(calls) for t in model.modules() if hasattr(t, "stats"))
+    return calls
+
+
+@pytest.mark.parametrize("pooled", [True, False])
+def test_twenty_tables_of_three_features_cost_the_calls_of_one(pooled):
+    calls = calls_in_each_step(1, pooled)
+    assert 0 < calls[1] <= 6
+    assert calls_in_each_step(20, pooled, features=3) == calls
+
+
+@on_ranks(1, 2)
+def test_sharded_tables_share_their_calls_too():
+    few, many = (calls_in_each_step(count, True, prepare=shard) for count in (2, 12))
+    assert few == many
+
+
+def test_tables_that_step_together_on_threads_get_the_bits_of_tables_that_step_alone():
+    configs = [
+        EmbeddingBagConfig(3000, 64, "a", DataType.BF16, ["a"]),
+        EmbeddingBagConfig(500, 64, "b", DataType.BF16, ["b"], pooling=PoolingType.MEAN),
+        EmbeddingBagConfig(2000, 8, "c", DataType.FP16, ["c"]),
+        EmbeddingBagConfig(9000, 8, "d", DataType.FP32, ["d"]),
+        EmbeddingBagConfig(4000, 8, "e", DataType.BF16, ["e"]),
+    ]
+    eviction = {"a": LRU(), "b": LFU(), "c": TTL(1)}
+    model = ZCHEmbeddingBagCollection(configs, eviction=eviction, admission={"e": MinCount(2)})
+    alone = copy.deepcopy(model).embedding_bags
+    together = lowprec.optim.RowwiseAdagrad(model.parameters(), sparse_step=True)
+    apart = [lowprec.optim.RowwiseAdagrad(table.parameters(), sparse_step=True) for table in alone.values()]
+    with pytest.warns(UserWarning, match="is full"):
+        for _ in range(5):
+            ids, grad = torch.randint(6000, (5, 512, 4)), torch.randn(512, 152)
+            features = KeyedJaggedTensor(list(alone), ids.view(-1), lengths=torch.full((5 * 512,), 4))
+            with threads(3):
+                together.zero_grad()
+                (actual := model(features).values()).backward(grad)
+                together.step()
+            alone.zero_grad()
+            expected = torch.cat([table(own) for table, own in zip(alone.values(), ids, strict=True)], dim=1)
+            expected.backward(grad)
+            for optimizer in apart:
+                optimizer.step()
+            assert torch.equal(actual, expected)
+    assert all(alone[name].stats()["evictions"] for name in eviction)
+    torch.testing.assert_close(model.embedding_bags.state_dict(), alone.state_dict(), rtol=0, atol=0)
+
+
+def test_an_error_in_one_table_leaves_it_unchanged_and_the_others_whole_and_unlocked():
+    configs = [
+        EmbeddingBagConfig(rows, 4, name, DataType.BF16) for rows, name in [(9, "a"), (2, "b"), (9, "c")]
+    ]
+    model, roomy = (ZCHEmbeddingBagCollection(configs, on_miss="error", seed=0) for _ in range(2))
+    with pytest.raises(KeyError, match="no room"):
+        model(ones(a=[1, 2, 3], b=[1, 2, 3], c=[1, 2, 3]))
+    assert [table.num_ids for table in model.embedding_bags.values()] == [3, 0, 3]
+    features = ones(a=[3, 2], b=[1, 2], c=[3, 1])
+    assert torch.equal(model(features).values(), roomy(features).values())
