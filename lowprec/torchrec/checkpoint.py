@@ -5,17 +5,16 @@ The folder is ``torch.distributed.checkpoint``'s, with these keys::
     model.KEY                     the model's state dict
     parameter.PATH/NAME           a parameter's noise stream and optimizer state; PATH is percent-encoded
     parameter.PATH/NAME/I of N    what shard I of N has apart from its rows, for an exact resume
-    fused_optimizer, options, extra
+    format_version, fused_optimizer, options, extra
 """
 
 import contextlib
 import os
 import pickle
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -29,18 +28,17 @@ from torchrec.distributed.model_parallel import get_unwrapped_module
 from torchrec.distributed.types import ShardedModule
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
 
-from lowprec.tensor.subclass import SRTensor, storage_of
+from lowprec.tensor.subclass import storage_of
 from lowprec.torchrec.managed_collision import ZCHManagedCollisionModule
 from lowprec.torchrec.ranks import Ranks
-from lowprec.torchrec.shards import BY_ROW, SKETCH, Shard, ZCHShard
-from lowprec.zch import checkpoint, files
-from lowprec.zch.row_state import is_per_row
+from lowprec.torchrec.saved_parameter import SavedParameter
+from lowprec.torchrec.shards import Shard
+from lowprec.zch import files
 from lowprec.zch.stored_table import StoredTable
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
-_TABLE_STATE = (*checkpoint.REQUIRED, *checkpoint.OPTIONAL, "rng_state")
-_SHARD_STATE = ("counters", "eviction_times", "admission_in_use")
+_FORMAT_VERSION = 1
 # How an optimizer runs is the loading program's choice.
 _UNSAVED_OPTIONS = ("params", "param_names", "sparse_step", "state_dtype", "foreach", "fused", "capturable")
 
@@ -64,7 +62,7 @@ def save(
         if (Path(path) / ".metadata").exists():
             raise FileExistsError(f"{path} holds a checkpoint already; save to a new folder")
         optimizers = _leaves(optimizer)
-        state: dict[str, Any] = {}
+        state: dict[str, Any] = {"format_version": torch.tensor(_FORMAT_VERSION, device="cpu")}
         for parameter in _parameters(model, optimizers):
             state |= parameter.describe()
         state |= _model_state(model)
@@ -93,6 +91,12 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
         if not (Path(path) / ".metadata").is_file():
             raise FileNotFoundError(f"there is no finished checkpoint in {path}")
         saved = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+        if "format_version" not in saved:
+            raise ValueError(f"the checkpoint in {path} was not written by lowprec.torchrec.save")
+    version = {"format_version": torch.tensor(0, device="cpu")}
+    read(version)
+    with ranks.together():
+        files.check_version(version, "format_version", _FORMAT_VERSION)
         optimizers = _leaves(optimizer)
         parameters = _parameters(model, optimizers)
         tables = {key for parameter in parameters for key in parameter.table_keys}
@@ -134,128 +138,6 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     return extra
 
 
-class _Parameter:
-    """All that is saved beside one parameter. For a ZCH table, loading takes in the table too."""
-
-    def __init__(self, name: str, weight: Tensor, module: Any, optimizer: Optimizer | None) -> None:
-        self.name, self.weight, self.module, self.optimizer = name, weight, module, optimizer
-        self.shard = module if isinstance(module, Shard) else None
-        self.is_zch = isinstance(module, StoredTable) and weight is module.weight
-        self.key = f"parameter.{quote(name, safe='')}"
-        prefix = f"model.{name.removesuffix('weight')}"
-        self.table_keys = {prefix + own: own for own in _TABLE_STATE if self.is_zch}
-        self._state: dict[str, Tensor] = {}
-        self._exact: dict[str, Tensor] = {}
-        self._by_row: list[str] = []
-
-    def describe(self) -> dict[str, Any]:
-        """Return what this rank writes."""
-        state, shard = {}, self.shard
-        if isinstance(self.weight, SRTensor):
-            state["rng_state"] = self.weight._stream
-        if self.optimizer is not None:
-            if self.is_zch:
-                self.module._meet(self.optimizer)
-            state |= checkpoint.describe_optimizer(self.optimizer, self.weight)
-            for key in [key for key in state if key.endswith(".sparse")]:  # shards must agree on its shape
-                stem, values = key.removesuffix(".sparse"), state.pop(key)
-                dense = values.new_zeros(self.weight.shape)
-                state[f"{stem}.tensor"] = dense.index_add_(0, state.pop(f"{stem}.rows"), values)
-        if shard is not None and not shard.is_holder:
-            return {}
-        written: dict[str, Any] = {}
-        for key, value in state.items():
-            if shard is not None and _is_by_row(key, value, self.weight.shape):
-                written[key] = shard.layout.whole(value.detach().contiguous(), shard.ranks)
-                continue
-            written[f"{key}/{self._place}"] = value
-            if shard is None or not shard.number:
-                written[key] = value
-        if shard is None:
-            written = state
-        if self.is_zch:
-            own = checkpoint.describe(self.module._directory)
-            written |= {f"{key}/{self._place}": own[key] for key in _SHARD_STATE if key in own}
-        return {f"{self.key}/{key}": value for key, value in written.items()}
-
-    def buffers(self, saved: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
-        """Return tensors to read into, by key, given the key and form of each saved name."""
-        if self.is_zch and (absent := [name for name in checkpoint.REQUIRED if name not in saved]):
-            raise ValueError(f"the checkpoint has no ZCH table for {self.name}: it lacks {absent}")
-        shard = self.shard
-        buffers: dict[str, Any] = {}
-        shape = saved["weight"][1].size if self.is_zch else self.weight.shape
-        if shard is not None and not self.is_zch:
-            shape = shard.layout.rows, shape[1]
-        for name, (key, form) in saved.items():
-            name, _, place = name.partition("/")
-            if place not in ("", self._place) or (name.startswith("optimizer.") and self.optimizer is None):
-                continue
-            size, dtype = form.size, form.properties.dtype
-            is_by_row = name in BY_ROW or _is_by_row(name, torch.empty(size, device="meta"), shape)
-            if shard is not None and not place and (is_by_row or name == SKETCH):
-                layout = type(shard.layout)(size[0], shard.layout.holders)
-                buffer = torch.empty(layout.rows_of(shard.ranks.own), *size[1:], dtype=dtype)
-                buffers[key] = layout.whole(buffer, shard.ranks)
-                self._by_row += [name] * is_by_row
-            else:
-                buffers[key] = buffer = torch.empty(size, dtype=dtype)
-            (self._exact if place else self._state)[name] = buffer
-        return buffers
-
-    def prepare(self, ranks: Ranks) -> Callable[[], None]:
-        """Send ids to their owners and check all that was read. Return what installs it."""
-        state, exact, shard, optimizer = self._state, self._exact, self.shard, self.optimizer
-        self._state = {}
-        if shard is not None:
-            state |= {
-                key: shard.own_stream(value) for key, value in state.items() if key.endswith("rng_state")
-            }
-        if "counters" not in exact:  # the sketch was split in another way, or its origin is unknown
-            state.pop(SKETCH, None)
-        if isinstance(shard, ZCHShard):
-            state = shard.receive(state, self._by_row, self.name.removesuffix(".weight"))
-        if shard is None or shard.is_holder:
-            state |= exact
-        else:
-            optimizer = None
-
-        with ranks.together():
-            moves = (torch.empty(0, dtype=torch.int64),) * 2
-            try:
-                if self.is_zch:
-                    moves = self.module._checked_checkpoint(state)[1].moves
-                else:
-                    state["weight"] = torch.empty(self.weight.shape or 1, device="meta")
-                if "rng_state" in state:
-                    files.field(state, "rng_state", torch.int64, 4)
-                own = optimizer and checkpoint.restore_optimizer(state, optimizer, self.weight, moves)
-            except ValueError as error:
-                raise ValueError(f"cannot load {self.name}: {error}") from None
-
-        if isinstance(shard, ZCHShard):
-            return lambda: shard.install(state, optimizer)
-        if self.is_zch:
-            return lambda: self.module.load(state, optimizer)
-        stream = state.get("rng_state")
-
-        def install() -> None:
-            if isinstance(self.weight, SRTensor) and stream is not None:
-                self.weight._stream.copy_(stream)
-            if optimizer is not None:
-                optimizer.state[self.weight] = own
-
-        return install
-
-    @property
-    def _place(self) -> str:
-        return "0 of 1" if self.shard is None else f"{self.shard.number} of {len(self.shard.layout.holders)}"
-
-
-def _is_by_row(name: str, value: Tensor, shape: Sequence[int]) -> bool:
-    return name.endswith((".tensor", ".rounded")) and bool(shape) and is_per_row(value, shape)
-
-
 def _uncompiled(model: nn.Module) -> nn.Module:
     return _uncompiled(model._orig_mod) if isinstance(model, OptimizedModule) else model
 
@@ -279,7 +161,7 @@ def _ranks_of(model: nn.Module) -> Ranks:
         return Ranks(model._env.process_group, model.device)
     if isinstance(model, DistributedDataParallel):
         return Ranks(model.process_group)
-    return next((module.ranks for module in model.modules() if isinstance(module, Shard)), Ranks())
+    return next((module._ranks for module in model.modules() if isinstance(module, Shard)), Ranks())
 
 
 def _leaves(optimizer: Any) -> list[Optimizer]:
@@ -295,7 +177,7 @@ def _leaves(optimizer: Any) -> list[Optimizer]:
     return [optimizer]
 
 
-def _parameters(model: nn.Module, optimizers: list[Optimizer]) -> list[_Parameter]:
+def _parameters(model: nn.Module, optimizers: list[Optimizer]) -> list[SavedParameter]:
     trainers: dict[int, Optimizer] = {}
     for optimizer in optimizers:
         for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
@@ -320,7 +202,7 @@ def _parameters(model: nn.Module, optimizers: list[Optimizer]) -> list[_Paramete
             raise ValueError(f"{name} is on the meta device; shard the model, or call to_empty, first")
         if id(weight) not in foreign:
             module = root.get_submodule(name.rpartition(".")[0])
-            parameters.append(_Parameter(name, weight, module, trainers.pop(id(weight), None)))
+            parameters.append(SavedParameter(name, weight, module, trainers.pop(id(weight), None)))
     if trainers:
         raise ValueError(
             f"the optimizer trains {len(trainers)} parameters that are not in the model; "
@@ -346,7 +228,7 @@ def _model_state(model: nn.Module) -> dict[str, Any]:
     return state
 
 
-def _by_parameter(saved: Mapping[str, Any], parameters: list[_Parameter]) -> dict[str, dict[str, Any]]:
+def _by_parameter(saved: Mapping[str, Any], parameters: list[SavedParameter]) -> dict[str, dict[str, Any]]:
     index: dict[str, dict[str, Any]] = {
         parameter.key: {name: (key, saved[key]) for key, name in parameter.table_keys.items() if key in saved}
         for parameter in parameters

@@ -25,7 +25,7 @@ from lowprec.tensor.bags import Bags
 from lowprec.torchrec.features import Group, look_up
 from lowprec.torchrec.ownership import owners_of_all
 from lowprec.torchrec.ranks import Ranks
-from lowprec.torchrec.shards import ZCHShard
+from lowprec.torchrec.zch_shard import ZCHShard
 
 _Sizes = list[int]  # one for each rank
 _Finish = Callable[[list[Tensor]], Any]
@@ -71,13 +71,13 @@ class Exchange:
         if ranks.size == 1:
             ctx.bags, ctx.finish = read()
             for group, bags in zip(groups, ctx.bags, strict=True):
-                self.tables[group.table].layout.owners(bags.ids)  # it checks their range
+                self.tables[group.table]._layout.owners(bags.ids)  # it checks their range
             return KJTListSplitsAwaitable([NoWait(NoWait(KeyedJaggedTensor.empty(device=ranks.device)))], ctx)
 
         nothing = torch.empty(0, dtype=torch.int64), [0] * ranks.size
         try:
             ctx.bags, ctx.finish = read()
-            layouts = [self.tables[group.table].layout for group in groups]
+            layouts = [self.tables[group.table]._layout for group in groups]
             owners = owners_of_all(layouts, [bags.ids for bags in ctx.bags])
             fields = [f for own in zip(groups, ctx.bags, owners, strict=True) for f in self._route(ctx, *own)]
             fields.append(nothing)
@@ -137,7 +137,7 @@ class Exchange:
         wait_for_vectors = _without_cycle(vectors)
         # Tallies ride with the alarm, so that a state dict has their totals without a collective.
         counted = [table for table in self.tables.values() if isinstance(table, ZCHShard)]
-        own = np.concatenate([[int(ctx.error is not None)], *(table.tallies() for table in counted)])
+        own = np.concatenate([[int(ctx.error is not None)], *(table._tallies() for table in counted)])
         totals = torch.tensor(own, device=ranks.device)
         summing = dist.all_reduce(totals, group=ranks.group, async_op=True)
 
@@ -146,8 +146,8 @@ class Exchange:
             summing.wait()
             others, start = totals.cpu().numpy() - own, 1
             for table in counted:
-                table.tallies_elsewhere = others[start : start + len(table.tallies_elsewhere)]
-                start += len(table.tallies_elsewhere)
+                table._tallies_elsewhere = others[start : start + len(table._tallies_elsewhere)]
+                start += len(table._tallies_elsewhere)
             if others[0] or ctx.error is not None:
                 ranks.raise_any(ctx.error)
             pieces = arrived.split([sizes[rank] for rank in range(ranks.size) for sizes in expected])
@@ -193,7 +193,7 @@ class Exchange:
     def _look_up(self, groups: Sequence[Group], fields: Sequence[Tensor]) -> dict[int, list[Tensor]]:
         """Return the two fields of a reply, by the number of each group whose table this rank holds."""
         # A table with no ids is looked up too, so that clocks keep in step.
-        held = [number for number, group in enumerate(groups) if self.tables[group.table].is_holder]
+        held = [number for number, group in enumerate(groups) if self.tables[group.table]._is_holder]
         sums, bags, answers = [], [], {}
         for number in held:
             ids, lengths, weights = fields[3 * number : 3 * number + 3]

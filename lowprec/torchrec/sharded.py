@@ -10,11 +10,12 @@ from torchrec.distributed.types import ShardedModule
 
 from lowprec.embedding import ZCHEmbeddingBag
 from lowprec.tensor.bags import Bags, as_bags, check_ids
+from lowprec.torchrec.dense_shard import DenseShard
 from lowprec.torchrec.exchange import Context, Exchange
 from lowprec.torchrec.features import Group
 from lowprec.torchrec.modules import schema_of, tables_of
 from lowprec.torchrec.ranks import Ranks
-from lowprec.torchrec.shards import DenseShard, ZCHShard
+from lowprec.torchrec.zch_shard import ZCHShard
 from lowprec.zch import TTL
 from lowprec.zch.table import Table
 
@@ -55,7 +56,7 @@ class ShardedCollection(_Sharded):
                 )
         for config in schema.configs:
             shard: Any = shards[config.name]
-            shard.take_over(tables[config.name], *([config] if isinstance(shard, DenseShard) else []))
+            shard._take_over(tables[config.name], *([config] if isinstance(shard, DenseShard) else []))
         self.add_module("embedding_bags" if schema.is_pooled else "embeddings", nn.ModuleDict(shards))
         self._exchange, self.training = Exchange(shards, ranks, schema.is_weighted), collection.training
 
@@ -81,7 +82,7 @@ class ShardedTable(ZCHShard, _Sharded):
     def __init__(self, whole: Table, holders: Sequence[int], ranks: Ranks) -> None:
         with ranks.together():
             super().__init__(whole, holders, ranks)
-        self.take_over(whole)
+        self._take_over(whole)
         self.mode = whole.mode if isinstance(whole, ZCHEmbeddingBag) else None
         self.include_last_offset = getattr(whole, "include_last_offset", False)
         self._exchange, self._unsharded_type = Exchange({"": self}, ranks, False), type(whole)
@@ -97,7 +98,7 @@ class ShardedTable(ZCHShard, _Sharded):
     ) -> Any:
         if isinstance(self._eviction, TTL) and isinstance(self._eviction.ttl, Mapping):
             # An owner makes one lookup for all the ranks' ids, so they all get its feature's TTL.
-            calls = self.ranks.gather((self.training, feature))
+            calls = self._ranks.gather((self.training, feature))
             if any(training for training, _ in calls) and any(other != feature for _, other in calls):
                 raise ValueError(
                     f"every rank must pass the same feature=, but they passed {[name for _, name in calls]}; "

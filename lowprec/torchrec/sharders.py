@@ -1,6 +1,7 @@
 """``shard``, and the sharders and the plan that it gives to ``DistributedModelParallel``."""
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
@@ -91,9 +92,12 @@ def shard(
     replace_modules(model, new)
     # torchrec's default, a static graph, skips DDP's averaging if a model returns an awaitable.
     wrapper = data_parallel_wrapper or DefaultDataParallelWrapper(static_graph=False)
-    return DistributedModelParallel(
-        new.get(model, model), env, ranks.device, ShardingPlan(plan), sharders, data_parallel_wrapper=wrapper
-    )
+    root, whole_plan = new.get(model, model), ShardingPlan(plan)
+    with warnings.catch_warnings():  # torchrec passes this argument, so the user could do nothing about it
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+        return DistributedModelParallel(
+            root, env, ranks.device, whole_plan, sharders, data_parallel_wrapper=wrapper
+        )
 
 
 def get_sharders() -> list[ModuleSharder]:

@@ -1,375 +1,41 @@
-"""One rank's share of a table, and how ids reach their owners when a table is sharded or loaded.
+"""What every rank's share of a table has.
 
 A shard's state dict has the keys and shapes of the whole table's, with a ``ShardedTensor`` for all
 that is kept by row. So ``torch.distributed.checkpoint`` can read it on any number of ranks.
 """
 
-import contextlib
-import dataclasses
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NoReturn
-
-import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
-from torch.optim import Optimizer
 
-from lowprec import init
-from lowprec.kernels.memory import empty_table, mark_changed
-from lowprec.kernels.streams import TABLE, derive, resolve_seed
-from lowprec.kernels.tasks import Task
-from lowprec.tensor import lookup
-from lowprec.tensor.bags import check_ids
-from lowprec.tensor.convert import check_range, new_parameter
-from lowprec.tensor.subclass import Settings, SRTensor, storage_of
-from lowprec.torchrec import guards
-from lowprec.torchrec.configs import has_default_init
-from lowprec.torchrec.ownership import Layout, Stripes
+from lowprec.kernels.streams import TABLE
+from lowprec.torchrec.ownership import Layout
 from lowprec.torchrec.ranks import Ranks
-from lowprec.zch import MinCount, checkpoint, files
-from lowprec.zch.admission import Sketch
-from lowprec.zch.directory import COUNTERS
-from lowprec.zch.stored_table import StoredTable
-from lowprec.zch.table import Table
-
-BY_ROW = ("weight", "ids", "occupied", "eviction_scores")
-SKETCH = "admission_counts"
 
 
 class Shard(nn.Module):
     """What both kinds of shard have. A rank that holds none of a table has one too, with no ids."""
 
     weight: nn.Parameter
-    layout: Layout
-    ranks: Ranks
+    _layout: Layout
+    _ranks: Ranks
 
     @property
-    def is_holder(self) -> bool:
+    def _is_holder(self) -> bool:
         """Whether this rank has any of the table's rows."""
-        return self.ranks.own in self.layout.holders
+        return self._ranks.own in self._layout.holders
 
     @property
-    def number(self) -> int:
+    def _number(self) -> int:
         """This shard's place among those of its table."""
-        return self.layout.holders.index(self.ranks.own) if self.is_holder else 0
+        return self._layout.holders.index(self._ranks.own) if self._is_holder else 0
 
-    def own_stream(self, stream: Tensor) -> Tensor:
+    def _own_stream(self, stream: Tensor) -> Tensor:
         """Return this shard's noise stream, given the first shard's. No two shards round alike."""
         stream = stream.clone()
-        stream[TABLE] += self.number << 32
+        stream[TABLE] += self._number << 32
         return stream
 
 
-class ZCHShard(StoredTable, Shard):
-    """The ids of a ZCH table that this rank owns. ``num_ids``, ``stats`` and the like cover only those."""
-
-    def __init__(self, whole: Table, holders: Sequence[int], ranks: Ranks) -> None:
-        """Build an empty shard. ``take_over`` then fills it."""
-        layout, admission, sketch = Layout(whole.capacity, holders), whole._admission, None
-        if isinstance(admission, MinCount):
-            counters = Sketch.size(admission, whole.capacity)
-            sketch = Layout(max(counters, len(layout.holders)), layout.holders)
-            admission = dataclasses.replace(admission, counters=max(1, sketch.rows_of(ranks.own)))
-        settings = getattr(whole.weight, "_settings", Settings())
-        super().__init__(
-            max(1, layout.rows_of(ranks.own)),
-            whole.embedding_dim,
-            dtype=storage_of(whole.weight).dtype,
-            virtual_size=whole.virtual_size,
-            on_miss=whole.on_miss,
-            eviction=whole._eviction,
-            admission=admission,
-            init_range=whole.init_range,
-            sparse=whole.sparse,
-            state_dtype=settings.state_dtype,
-            rounding="nearest" if settings.nearest else "stochastic",
-            seed=whole._seed,
-            device=ranks.device,
-        )
-        self.layout, self.ranks, self._sketch_layout = layout, ranks, sketch
-        self.tallies_elsewhere = np.zeros_like(self.tallies())
-        self.weight.requires_grad_(whole.weight.requires_grad)
-        self.train(whole.training)
-        if ranks.size > 1:
-            guards.watch_shard(self)
-
-    def take_over(self, whole: Table) -> None:
-        """Take this rank's ids, and the seed, from the first rank's table."""
-        is_source, state = self.ranks.own == 0, {}
-        with self.ranks.together():
-            source = self if whole.weight.is_meta else whole
-            if is_source:
-                state = {
-                    "weight": storage_of(source.weight).detach(),
-                    **checkpoint.describe(source._directory),
-                }
-                if isinstance(whole.weight, SRTensor):
-                    state["rng_state"] = whole.weight._stream
-        outline = {n: v[:0].to("cpu", copy=True) if n in (*BY_ROW, SKETCH) else v for n, v in state.items()}
-        outline = self.ranks.gather(outline)[0]
-        state = state if is_source else outline
-        if "rng_state" in state:
-            state["rng_state"] = self.own_stream(state["rng_state"])
-        self.install(self.receive(state, BY_ROW, "the table"))
-
-    def receive(self, state: Mapping[str, Tensor], by_row: Collection[str], name: str) -> dict[str, Tensor]:
-        """Send ids to their owners, and return this shard's checkpoint. Nothing changes yet.
-
-        Every rank calls this with some of the table's rows. ``by_row`` names what goes with an id.
-        """
-        ranks, state = self.ranks, dict(state)
-        by_row = sorted(key for key in by_row if key in state)
-        with ranks.together():
-            ids = files.field(state, "ids", torch.int64, None).cpu()
-            rows = files.field(state, "occupied", torch.bool, len(ids)).cpu().nonzero().view(-1)
-            counters = files.field(state, "counters", torch.int64, len(COUNTERS)).clone()
-            if uneven := [key for key in by_row if state[key].shape[:1] != ids.shape]:
-                raise ValueError(f"cannot load {name}: its {uneven[0]!r} does not have a row for each id")
-            owners = self.layout.owners(ids[rows])
-        forms = [(key, state[key].dtype, state[key].shape[1:]) for key in by_row]
-        sent, all_forms = zip(*ranks.gather((np.bincount(owners, minlength=ranks.size), forms)), strict=True)
-        if any(other != forms for other in all_forms):
-            raise ValueError(f"cannot load {name}: the ranks were given different kinds of state")
-        counts = np.stack(sent)
-        self._check_room(counts.sum(0).tolist(), name)
-
-        has_moved = counts.sum() > counts.trace()
-        if has_moved:
-            rows = rows[torch.from_numpy(np.argsort(owners, kind="stable"))]
-            sizes = counts[ranks.own].tolist(), counts[:, ranks.own].tolist()
-            state |= {key: ranks.send_rows(state[key][rows], *sizes) for key in by_row}
-        # A sketch cannot be taken apart by id, so it is of use only to the shard that made it.
-        sketch = state.pop(SKETCH, None)
-        size = 0 if self._sketch_layout is None else self._sketch_layout.rows_of(ranks.own)
-        if sketch is not None and not has_moved and 0 < len(sketch) == size:
-            state |= {SKETCH: sketch, "admission_in_use": sketch.count_nonzero()}
-        if self.number or not self.is_holder:  # every shard sees each lookup; the first has the other totals
-            counters[1:] = 0
-        return state | {"counters": counters, "last_delta": torch.zeros(2, dtype=torch.int64)}
-
-    def install(self, state: Mapping[str, Tensor], optimizer: Optimizer | None = None) -> None:
-        """Take what ``receive`` returned. Every rank calls this."""
-        with self.ranks.together():
-            super().load(state, optimizer)
-        self._share_tallies()
-
-    def _share_tallies(self) -> None:
-        self.tallies_elsewhere = sum(self.ranks.gather(self.tallies())) - self.tallies()
-
-    def tallies(self) -> np.ndarray:
-        """Return numbers that add up, over ranks, to the whole table's counters, sketch use and clocks.
-
-        A checkpoint keeps any one rank's copy of those, so all ranks must know them.
-        """
-        directory, is_first = self._directory, self.is_holder and not self.number
-        lookups, *others = directory.counters.values()
-        in_use = 0 if directory.sketch is None else directory.sketch.in_use
-        clocks = np.array(directory.times, np.float64).view(np.int64)
-        return np.concatenate([[lookups * is_first, *others, in_use], clocks * is_first])
-
-    def import_rows(self, ids: Tensor, vectors: Tensor) -> None:
-        """Import those of ``ids`` that this rank owns. Give every rank the same arguments."""
-        check_ids(ids, None, "ids")
-        if ids.dim() == 1 and isinstance(vectors, Tensor) and vectors.shape[:1] == ids.shape:
-            is_own = torch.from_numpy(self.layout.owners(ids) == self.ranks.own)
-            ids, vectors = ids[is_own], vectors[is_own]
-        super().import_rows(ids, vectors)
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise RuntimeError(
-            "this is one shard of a table, which cannot be loaded or resized alone; use "
-            "lowprec.torchrec.save and load, which can also change the capacity"
-        )
-
-    load = grow = apply_delta = _refuse
-
-    def _warn_if_ids_were_lost(self) -> None:
-        """A shard often has no ids, so that is no sign of a mistake."""
-
-    def _check_room(self, needed: list[int], name: str) -> None:
-        for rank, count in enumerate(needed):
-            if count > self.layout.rows_of(rank):
-                raise ValueError(
-                    f"{name} holds {sum(needed):,} ids, of which rank {rank} owns {count:,}, but that rank's "
-                    f"shard has {self.layout.rows_of(rank):,} rows; build the table with capacity >= "
-                    f"{max(needed) * len(self.layout.holders):,}"
-                )
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        # A loader writes into these before ids move or are known to fit, so the weight is a copy.
-        stored = storage_of(self.weight).detach()
-        state = {"weight": stored if keep_vars else stored.clone(), **checkpoint.describe(self._directory)}
-        totals = torch.from_numpy(self.tallies() + self.tallies_elsewhere)
-        counters, in_use, clocks = totals.tensor_split([len(COUNTERS), len(COUNTERS) + 1])
-        shared = {
-            "counters": counters,
-            "admission_in_use": in_use[0],
-            "eviction_times": clocks.view(torch.float64),
-        }
-        state |= {name: value.clone() for name, value in shared.items() if name in state}
-        for name, value in state.items():
-            layout = self.layout if name in BY_ROW else self._sketch_layout if name == SKETCH else None
-            destination[prefix + name] = value if layout is None else layout.whole(value, self.ranks)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        _: Any,
-        __: Any,
-        missing: list[str],
-        unexpected: list[str],
-        ___: Any,
-    ) -> None:
-        own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
-        name, state = prefix.rstrip(".") or "the table", {}
-        if not any(self.ranks.gather(bool(own))):
-            missing += [prefix + key for key in checkpoint.REQUIRED]
-            return
-        with self.ranks.together():
-            if absent := [key for key in checkpoint.REQUIRED if key not in own]:
-                raise ValueError(f"cannot load {name}: the state dict lacks its {absent}")
-            for key, value in own.items():
-                is_split = key in (*BY_ROW, SKETCH)
-                state[key] = _local(value, self.layout.holders, self.ranks) if is_split else value
-            if "rng_state" in state:
-                state["rng_state"] = self.own_stream(state["rng_state"])
-        known = (*checkpoint.REQUIRED, *checkpoint.OPTIONAL, "rng_state")
-        unexpected += [prefix + key for key in own if key not in known]
-        if (found := sum(self.ranks.gather(len(state["ids"])))) != own["ids"].size(0):
-            raise ValueError(
-                f"cannot load {name}: the ranks have {found:,} of its {own['ids'].size(0):,} rows between "
-                "them; to change the number of ranks, go through torch.distributed.checkpoint"
-            )
-        received = self.receive(state, BY_ROW, name)
-        with self.ranks.together():
-            vectors, restored = self._checked_checkpoint(received)
-            stream = files.field(received, "rng_state", torch.int64, 4) if "rng_state" in received else None
-        with self.ranks.together():
-            if received["ids"] is not state["ids"] or len(restored.moves[0]):
-                super().load(received)  # ids have changed rows, so this resets the optimizers' state
-            else:
-                self._install(vectors, restored)
-                if stream is not None and isinstance(self.weight, SRTensor):
-                    self.weight._stream.copy_(stream)
-        self._share_tallies()
-
-
-class DenseShard(Shard):
-    """This rank's rows of an ``nn.Embedding`` or ``nn.EmbeddingBag``, converted or not."""
-
-    layout: Stripes
-
-    def __init__(self, whole: Any, holders: Sequence[int], ranks: Ranks) -> None:
-        """Build a shard with no values. ``take_over`` then fills it."""
-        super().__init__()
-        weight = whole.weight
-        self.layout, self.ranks, self.sparse = Stripes(len(weight), holders), ranks, whole.sparse
-        shape = self.layout.rows_of(ranks.own), weight.shape[1]
-        stored = empty_table(shape, storage_of(weight).dtype, ranks.device)
-        if isinstance(weight, SRTensor):
-            self.weight = new_parameter(
-                stored, weight._stream.clone(), weight._settings, weight.requires_grad
-            )
-        else:
-            self.weight = nn.Parameter(stored, weight.requires_grad)
-        if ranks.size > 1:
-            guards.watch_shard(self)
-
-    def take_over(self, whole: Any, config: Any) -> None:
-        """Take this rank's rows from the first rank's table or, if that is meta, from the config's init."""
-        ranks, values, stored = self.ranks, storage_of(whole.weight).detach(), self._real_storage()
-        is_meta, stream = ranks.gather((values.is_meta, getattr(whole.weight, "_stream", None)))[0]
-        if isinstance(self.weight, SRTensor):
-            self.weight._stream.copy_(self.own_stream(stream))
-        if is_meta:
-            # Ranks that seed torch alike would otherwise all draw the same rows.
-            seed = derive(resolve_seed(None), ranks.own)
-            with (
-                ranks.together(),
-                torch.no_grad(),
-                torch.random.fork_rng([] if stored.is_cpu else [stored.device]),
-            ):
-                torch.manual_seed(seed)
-                if has_default_init(config):
-                    init.uniform_(stored, self.layout.rows)
-                elif len(stored):
-                    config.init_fn(self.weight)
-            return
-        for rank in self.layout.holders:  # one at a time, so that the first rank needs no second table
-            sent, received, part = [0] * ranks.size, [0] * ranks.size, stored[:0]
-            if ranks.own == 0:
-                part = self.layout.part(values, rank)
-                sent[rank] = len(part)
-            if ranks.own == rank:
-                received[0] = len(stored)
-            arrived = ranks.send_rows(part, sent, received)
-            if ranks.own == rank:
-                stored.copy_(arrived)
-
-    def extra_repr(self) -> str:
-        stored = self._real_storage()
-        return f"{len(stored)} of {self.layout.rows}, {stored.shape[1]}, dtype={stored.dtype}"
-
-    def _locked(self) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()  # its rows never change hands
-
-    def _real_storage(self) -> Tensor:
-        return storage_of(self.weight).data
-
-    def _rows(self, ids: Tensor, feature: str | None) -> Task[lookup.Rows]:
-        yield from ()  # no kernel is needed
-        rows = self.layout.local_rows(ids)
-        return lookup.Rows(rows, rows, self.sparse)
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "weight"] = self.layout.whole(self._real_storage(), self.ranks)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        _: Any,
-        __: Any,
-        missing: list[str],
-        unexpected: list[str],
-        ___: Any,
-    ) -> None:
-        key, stored, spans = prefix + "weight", self._real_storage(), self.layout.spans_of(self.ranks.own)
-        unexpected += [other for other in state_dict if other.startswith(prefix) and other != key]
-        if key not in state_dict:
-            missing.append(key)
-            return
-        saved, shape = state_dict[key], (self.layout.rows, stored.shape[1])
-        with self.ranks.together():
-            if tuple(saved.size()) != shape:
-                raise ValueError(
-                    f"the saved {key} has shape {tuple(saved.size())}, but the table's is {shape}"
-                )
-            if isinstance(saved, ShardedTensor):
-                shards = {
-                    (s.metadata.shard_offsets[0], len(s.tensor)): s.tensor for s in saved.local_shards()
-                }
-                if any((span.start, span.size) not in shards for span in spans):
-                    raise ValueError(
-                        f"the saved {key} is sharded in another way; go through torch.distributed.checkpoint"
-                    )
-                parts = [shards[span.start, span.size] for span in spans]
-            else:
-                parts = [storage_of(saved).detach()[span.start : span.start + span.size] for span in spans]
-            for part in parts:
-                check_range(f"the saved {key}", part, stored.dtype)
-        for target, part in zip(stored.split([span.size for span in spans]), parts, strict=True):
-            target.copy_(part)
-        mark_changed(self.weight)
-
-
-def _local(value: Tensor, holders: Sequence[int], ranks: Ranks) -> Tensor:
-    """Return the rows that this rank brings to a load: its shards, or its share of a plain tensor."""
-    if not isinstance(value, ShardedTensor):
-        return Layout(len(value), holders).part(storage_of(value).detach(), ranks.own)
-    parts = [shard.tensor for shard in value.local_shards()]
-    if len(parts) == 1:
-        return parts[0]
-    return torch.cat(parts) if parts else torch.empty(0, *value.size()[1:], dtype=value.dtype)
+def shape_of(saved: Tensor) -> tuple[int, ...]:
+    """Return the whole shape of a state dict's tensor. A ``ShardedTensor``'s own ``size`` warns."""
+    return tuple(saved.metadata().size if isinstance(saved, ShardedTensor) else saved.shape)

@@ -89,13 +89,13 @@ def by_id(table, values):
         index = table._directory.map
         rows = index.occupied.rows()
         ids = index.ids[rows].tolist()
-    elif hasattr(table, "layout"):
-        ids = [i for s in table.layout.spans_of(dist.get_rank()) for i in range(s.start, s.start + s.size)]
+    elif hasattr(table, "_layout"):
+        ids = [i for s in table._layout.spans_of(dist.get_rank()) for i in range(s.start, s.start + s.size)]
         rows = torch.arange(len(ids))
     else:
         ids, rows = range(len(table.weight)), torch.arange(len(table.weight))
     own = dict(zip(ids, values.detach().to_dense()[rows].tolist() if len(ids) else [], strict=True))
-    if not hasattr(table, "layout"):
+    if not hasattr(table, "_layout"):
         return own
     parts = everywhere(own)
     joined = {id: row for part in parts for id, row in part.items()}

@@ -1,4 +1,6 @@
 import io
+import tarfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -65,7 +67,7 @@ def contents(model, optimizer=None):
             state = table.state_dict()
             found[name, "scores"] = by_id(table, table._directory.ranking.scores)
             found[name, "metadata"] = state["seed"].item(), state["counters"].tolist()
-            if getattr(table, "is_holder", True):
+            if getattr(table, "_is_holder", True):
                 assert table._directory.times == [state["counters"][0]]
     return found
 
@@ -105,6 +107,34 @@ def run(pool, size, function, **options):
     results = pool.run(size, function, **options) if size else [function(**options)]
     assert all(result == results[0] for result in results)
     return results[0]
+
+
+def opens_whole(path, **options):
+    model, optimizer = build(seed=5, **options)
+    expected = load(path, model, optimizer)
+    return len(expected["films"]) > 10 and contents(model, optimizer) == expected
+
+
+@pytest.mark.parametrize(("kind", "optimizer"), [("zch", "rowwise"), ("converted", "adam")])
+def test_a_saved_example_of_format_1_opens_whole(pool, tmp_path, kind, optimizer):
+    """Two ranks wrote it, with their ``contents`` as ``extra``. Never write it again."""
+    with tarfile.open(Path(__file__).with_name("format_1.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    for size in (0, 2, 3):
+        assert run(pool, size, opens_whole, path=tmp_path / kind, kind=kind, optimizer=optimizer)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_newer_format_and_a_folder_that_save_did_not_write_are_refused(tmp_path, monkeypatch):
+    model, _ = build()
+    dcp.save(model.state_dict(), checkpoint_id=tmp_path / "plain")
+    with pytest.raises(ValueError, match=r"not written by lowprec\.torchrec\.save"):
+        load(tmp_path / "plain", model)
+    with monkeypatch.context() as patch:
+        patch.setattr("lowprec.torchrec.checkpoint._FORMAT_VERSION", 2)
+        save(tmp_path / "newer", model)
+    with pytest.raises(ValueError, match=r"format_version 2.*upgrade"):
+        load(tmp_path / "newer", model)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

@@ -1,0 +1,129 @@
+"""One rank's share of a table whose ids are its rows."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+
+from lowprec import init
+from lowprec.kernels.memory import empty_table, mark_changed
+from lowprec.kernels.streams import derive, resolve_seed
+from lowprec.kernels.tasks import Task
+from lowprec.tensor import lookup
+from lowprec.tensor.convert import check_range, new_parameter
+from lowprec.tensor.subclass import SRTensor, storage_of
+from lowprec.torchrec import guards
+from lowprec.torchrec.configs import has_default_init
+from lowprec.torchrec.ownership import Stripes
+from lowprec.torchrec.ranks import Ranks
+from lowprec.torchrec.shards import Shard, shape_of
+
+
+class DenseShard(Shard):
+    """This rank's rows of an ``nn.Embedding`` or ``nn.EmbeddingBag``, converted or not."""
+
+    _layout: Stripes
+
+    def __init__(self, whole: Any, holders: Sequence[int], ranks: Ranks) -> None:
+        """Build a shard with no values. ``_take_over`` then fills it."""
+        super().__init__()
+        weight = whole.weight
+        self._layout, self._ranks, self.sparse = Stripes(len(weight), holders), ranks, whole.sparse
+        shape = self._layout.rows_of(ranks.own), weight.shape[1]
+        stored = empty_table(shape, storage_of(weight).dtype, ranks.device)
+        if isinstance(weight, SRTensor):
+            self.weight = new_parameter(
+                stored, weight._stream.clone(), weight._settings, weight.requires_grad
+            )
+        else:
+            self.weight = nn.Parameter(stored, weight.requires_grad)
+        if ranks.size > 1:
+            guards.watch_shard(self)
+
+    def _take_over(self, whole: Any, config: Any) -> None:
+        """Take this rank's rows from the first rank's table or, if that is meta, from the config's init."""
+        ranks, values, stored = self._ranks, storage_of(whole.weight).detach(), self._real_storage()
+        is_meta, stream = ranks.gather((values.is_meta, getattr(whole.weight, "_stream", None)))[0]
+        if isinstance(self.weight, SRTensor):
+            self.weight._stream.copy_(self._own_stream(stream))
+        if is_meta:
+            # Ranks that seed torch alike would otherwise all draw the same rows.
+            seed = derive(resolve_seed(None), ranks.own)
+            with (
+                ranks.together(),
+                torch.no_grad(),
+                torch.random.fork_rng([] if stored.is_cpu else [stored.device]),
+            ):
+                torch.manual_seed(seed)
+                if has_default_init(config):
+                    init.uniform_(stored, self._layout.rows)
+                elif len(stored):
+                    config.init_fn(self.weight)
+            return
+        for rank in self._layout.holders:  # one at a time, so that the first rank needs no second table
+            sent, received, part = [0] * ranks.size, [0] * ranks.size, stored[:0]
+            if ranks.own == 0:
+                part = self._layout.part(values, rank)
+                sent[rank] = len(part)
+            if ranks.own == rank:
+                received[0] = len(stored)
+            arrived = ranks.send_rows(part, sent, received)
+            if ranks.own == rank:
+                stored.copy_(arrived)
+
+    def extra_repr(self) -> str:
+        stored = self._real_storage()
+        return f"{len(stored)} of {self._layout.rows}, {stored.shape[1]}, dtype={stored.dtype}"
+
+    def _locked(self) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()  # its rows never change hands
+
+    def _real_storage(self) -> Tensor:
+        return storage_of(self.weight).data
+
+    def _rows(self, ids: Tensor, feature: str | None) -> Task[lookup.Rows]:
+        yield from ()  # no kernel is needed
+        rows = self._layout.local_rows(ids)
+        return lookup.Rows(rows, rows, self.sparse)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination[prefix + "weight"] = self._layout.whole(self._real_storage(), self._ranks)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        _: Any,
+        __: Any,
+        missing: list[str],
+        unexpected: list[str],
+        ___: Any,
+    ) -> None:
+        key, stored, spans = prefix + "weight", self._real_storage(), self._layout.spans_of(self._ranks.own)
+        unexpected += [other for other in state_dict if other.startswith(prefix) and other != key]
+        if key not in state_dict:
+            missing.append(key)
+            return
+        saved, shape = state_dict[key], (self._layout.rows, stored.shape[1])
+        with self._ranks.together():
+            if shape_of(saved) != shape:
+                raise ValueError(f"the saved {key} has shape {shape_of(saved)}, but the table's is {shape}")
+            if isinstance(saved, ShardedTensor):
+                shards = {
+                    (s.metadata.shard_offsets[0], len(s.tensor)): s.tensor for s in saved.local_shards()
+                }
+                if any((span.start, span.size) not in shards for span in spans):
+                    raise ValueError(
+                        f"the saved {key} is sharded in another way; go through torch.distributed.checkpoint"
+                    )
+                parts = [shards[span.start, span.size] for span in spans]
+            else:
+                parts = [storage_of(saved).detach()[span.start : span.start + span.size] for span in spans]
+            for part in parts:
+                check_range(f"the saved {key}", part, stored.dtype)
+        for target, part in zip(stored.split([span.size for span in spans]), parts, strict=True):
+            target.copy_(part)
+        mark_changed(self.weight)
