@@ -32,8 +32,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "torchrec":  # optional, so it is not in __all__
-        return import_module("lowprec.torchrec")
+    if name in ("bench", "plan", "torchrec"):  # slow to import or optional, so they are not in __all__
+        return import_module(f"lowprec.{name}")
     # The names not yet bound need torchao, which takes seconds to import and loads Triton.
     if name in __all__:
         from lowprec import quantize

@@ -10,7 +10,7 @@ from lowprec import __version__
 
 _COMMANDS = {
     "bench": ("lowprec.bench.command", "compare collision methods and precisions on your data"),
-    "plan": ("lowprec.plan.command", "work out the shards and the memory of a table"),
+    "plan": ("lowprec.plan.command", "work out the shards and the memory of tables"),
 }
 
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import lowprec
-from lowprec.bench import report
+from lowprec.bench import report, settings
 from lowprec.cli import main
 
 _WITHOUT_EXTRAS = """
@@ -76,6 +76,8 @@ def test_a_users_file_is_described_and_its_flags_reach_the_run(tmp_path, capsys)
         ("--capacities 1 --rows 5", "use one"),
         ("--events 0", "events must be"),
         ("--events 3", "both positives and negatives"),
+        ("--rows 1.5", "--rows: '1.5' is not a whole number"),
+        ("--method zch", "did you mean --methods?"),
         ("--label click", "no DATA"),
         ("--resume", "need --out"),
         ("missing.csv", "missing.csv: No such file"),
@@ -86,6 +88,30 @@ def test_a_mistake_gets_one_line_and_leaves_no_result(arguments, message, tmp_pa
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not list(tmp_path.glob("results/*"))
+
+
+def test_both_commands_take_the_same_names_and_numbers(tmp_path, capsys):
+    for optimizer in settings.OPTIMIZERS:
+        assert status("plan", "1kx16", "--optimizer", optimizer, "--batch-size", "0.5k") == 0
+        assert "500 examples a step" in capsys.readouterr().out
+    arguments = "bench --events 1e3 --rows 1k --batch-size 0.5k --methods modulo --precisions fp32 --out out"
+    assert status(*arguments.split()) == 0
+    results = json.loads((tmp_path / "out/results.json").read_text())
+    assert results["settings"].items() >= {"rows": [1000], "batch_size": 500}.items()
+    assert results["data"]["events"] == 1000
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["plan 1kx8 --eviction lru", "bench --events 600 --methods torchrec-sorted --precisions bf16-sr"],
+)
+def test_a_command_shows_no_other_librarys_log(arguments):
+    if "torchrec" in arguments:
+        pytest.importorskip("torchrec")
+    command = [sys.executable, "-m", "lowprec", *arguments.split()]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert not [line for line in done.stderr.splitlines() if line.strip() and "events/s" not in line]
 
 
 def test_a_sweep_with_nothing_to_show_fails(capsys):

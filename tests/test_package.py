@@ -74,6 +74,12 @@ def test_promised_arguments_keep_their_defaults(name):
     assert SIGNATURES[name].items() <= {key: value.default for key, value in parameters.items()}.items()
 
 
+def test_the_planner_and_the_testbed_load_on_demand():
+    script = "import lowprec; lowprec.plan.estimate, lowprec.bench.Settings"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+
+
 def test_an_unknown_name_is_an_attribute_error():
     with pytest.raises(AttributeError, match="stochastic_rounding"):
         _ = lowprec.stochastic_rounding

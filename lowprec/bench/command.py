@@ -12,8 +12,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
+from lowprec._options import Parser, explained, whole
 from lowprec.bench.settings import METHODS, MODELS, OPTIMIZERS, PRECISIONS, Settings
 
 if TYPE_CHECKING:
@@ -35,12 +36,11 @@ _READING = (
 
 def main(argv: list[str]) -> int:
     """Run the command, and return its exit status."""
-    options = vars(_parser().parse_args(argv))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
         with _stopping_cleanly():
-            return _run(options)
+            return _run(vars(_parser().read(argv)))
     except BrokenPipeError:
         raise
     except (ValueError, OSError, MemoryError) as error:
@@ -135,13 +135,8 @@ def _list_of(kind: Callable[[str], Any], everything: tuple[str, ...] = ()) -> Ca
     return comma_separated
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (--help lists the options)\n")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="lowprec bench",
         usage="lowprec bench [DATA] [options]",
         description="Train a small recommender once, in time order, for each collision method and precision.",
@@ -155,15 +150,21 @@ def _parser() -> argparse.ArgumentParser:
         "gzipped or not (default: a synthetic click stream)",
     )
 
-    def add(group: Any, flag: str, metavar: str, summary: str, kind: Any = str, **more: Any) -> None:
+    def add(group: Any, flag: str, metavar: str, summary: str, kind: Any = str) -> None:
         default = getattr(Settings, flag.removeprefix("--").replace("-", "_"), None)
         if default not in (None, ()):
             summary += f" (default: {','.join(default) if isinstance(default, tuple) else default})"
-        group.add_argument(flag, metavar=metavar, help=summary, type=kind, **more)
+        group.add_argument(flag, metavar=metavar, help=summary, type=explained(kind))
 
     group = parser.add_argument_group("what to compare; a LIST is comma-separated")
-    add(group, "--methods", "LIST", f"all, or of {', '.join(METHODS)}", _list_of(str.lower, METHODS))
-    add(group, "--precisions", "LIST", f"all, or of {', '.join(PRECISIONS)}", _list_of(str.lower, PRECISIONS))
+    add(group, "--methods", "LIST", f"all, or some of {', '.join(METHODS)}", _list_of(str.lower, METHODS))
+    add(
+        group,
+        "--precisions",
+        "LIST",
+        f"all, or some of {', '.join(PRECISIONS)}",
+        _list_of(str.lower, PRECISIONS),
+    )
     add(
         group,
         "--capacities",
@@ -171,11 +172,11 @@ def _parser() -> argparse.ArgumentParser:
         "table sizes, in rows for each distinct id (default: 1)",
         _list_of(float),
     )
-    add(group, "--rows", "LIST", "table sizes in rows, in place of --capacities", _list_of(int))
+    add(group, "--rows", "LIST", "table sizes in rows, in place of --capacities", _list_of(whole))
     add(group, "--equal", "rows|bytes", "what all runs of one size have in common")
     add(group, "--model", "NAME", ", ".join(MODELS))
-    add(group, "--seeds", "N", "repeat each run, and give intervals", int)
-    add(group, "--seed", "N", "the first seed", int)
+    add(group, "--seeds", "N", "repeat each run, and give intervals", whole)
+    add(group, "--seed", "N", "the first seed", whole)
 
     group = parser.add_argument_group("data; a COLUMN is a name, or a number from 1")
     add(group, "--ids", "LIST", "id columns: the user first, the item second", _list_of(str))
@@ -183,7 +184,7 @@ def _parser() -> argparse.ArgumentParser:
     add(group, "--time", "COLUMN", "numbers or dates to sort by")
     add(group, "--dense", "LIST", "columns of numbers for the model", _list_of(str))
     add(group, "--positive", "X", "the least label that is a positive (default: 1; 4 of 5; 8 of 10)", float)
-    add(group, "--events", "N", "read only the first N rows, or make N synthetic events", int)
+    add(group, "--events", "N", "read only the first N rows, or make N synthetic events", whole)
     add(
         group,
         "--separator",
@@ -197,14 +198,14 @@ def _parser() -> argparse.ArgumentParser:
     group.add_argument("--file-order", action="store_true", help="do not sort by time")
 
     group = parser.add_argument_group("training")
-    add(group, "--dim", "N", "the width of a vector", int)
-    add(group, "--batch-size", "N", "events in a step", int)
+    add(group, "--dim", "N", "the width of a vector", whole)
+    add(group, "--batch-size", "N", "events in a step, over all ranks", whole)
     add(group, "--optimizer", "NAME", f"for the tables: {', '.join(OPTIMIZERS)}")
     add(group, "--lr", "X", "the tables' learning rate", float)
     add(group, "--dense-lr", "X", "Adam's, for the rest of the model", float)
     add(group, "--init-range", "X", "vectors start within X of zero", float)
-    add(group, "--ttl", "STEPS", "for zch-ttl (default: a tenth of the steps)", int)
-    add(group, "--threads", "N", "torch's threads", int)
+    add(group, "--ttl", "STEPS", "for zch-ttl (default: a tenth of the steps)", whole)
+    add(group, "--threads", "N", "torch's threads", whole)
 
     group = parser.add_argument_group("output")
     add(group, "--out", "DIR", "where results go (default: a new folder under results/)", Path)

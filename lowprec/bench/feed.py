@@ -32,7 +32,7 @@ class Feed:
         if history and len(events.features) < 2:
             raise ValueError("a model with a history needs two id columns: the user, then the item")
         self.events, self.batch_size, self.history = events, batch_size, history
-        self._features = list(events.features.values())
+        self._features = list(events._features.values())
         self._vocabularies, self._is_own = [], []
         for number, feature in enumerate(self._features):
             ids = feature.vocabulary(derived(seed, number))

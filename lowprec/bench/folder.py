@@ -7,6 +7,7 @@ import json
 import os
 import re
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ class Folder:
 
     def __init__(self, path: str | os.PathLike[str], overwrite: bool = False, resume: bool = False) -> None:
         self.path, self._overwrite, self._resume = Path(path), overwrite, resume
-        self._stale: list[Path] | None = None  # an overwritten result's events, until there is a new one
+        self._stale: set[Path] | None = None  # an overwritten result's events, until there is a new one
 
     def check(self) -> None:
         """Raise if writing here would destroy anything unasked."""
@@ -44,7 +45,7 @@ class Folder:
         if not self._overwrite:
             with (self.path / _RESULTS).open("x", encoding="utf-8") as file:  # only one sweep can succeed
                 json.dump(results, file)
-        self._stale = list(self.path.glob(f"{_BOARD}/*/{_EVENT_FILES}"))
+        self._stale = self._event_files()
         return []
 
     def save(self, results: Record) -> None:
@@ -52,8 +53,8 @@ class Folder:
         if not results["runs"]:
             return
         if self._stale is not None:
-            for path in (*self._stale, self.path / _REPORT):
-                path.unlink(missing_ok=True)
+            _discard(self._stale)
+            (self.path / _REPORT).unlink(missing_ok=True)
             self._stale = None
         self._write(_RESULTS, json.dumps(results, indent=1, allow_nan=False) + "\n")
         self._write(_CSV, _as_csv(results))
@@ -67,6 +68,8 @@ class Folder:
             self._write(_REPORT, render(results))
         elif not self._overwrite:
             (self.path / _RESULTS).unlink(missing_ok=True)
+        elif self._stale:  # the earlier result stands, so its curves must not be mixed with others
+            _discard(self._event_files() - self._stale)
 
     @contextlib.contextmanager
     def board(self, key: Record) -> Iterator[Callable[[dict[str, float], int], None]]:
@@ -83,10 +86,10 @@ class Folder:
             def log(values: dict[str, float], step: int) -> None:
                 if not writers:  # not before, so that a skipped run leaves nothing
                     folder.mkdir(parents=True, exist_ok=True)
-                    for unfinished in folder.glob(_EVENT_FILES):
+                    for unfinished in set(folder.glob(_EVENT_FILES)) - (self._stale or set()):
                         unfinished.unlink()
-                    self._stale = self._stale and [path for path in self._stale if path.exists()]
-                    writers.append(EventsWriter(str(folder / "events"), ".lowprec"))
+                    # The writer's own name changes only once a second, so it could be a stale file's.
+                    writers.append(EventsWriter(str(folder / "events"), f".{uuid.uuid4().hex[:8]}.lowprec"))
                     stack.callback(writers[0].close)
                 for tag, value in values.items():
                     if tag != "events":
@@ -96,6 +99,9 @@ class Folder:
                 writers[0].flush()
 
             yield log
+
+    def _event_files(self) -> set[Path]:
+        return set(self.path.absolute().glob(f"{_BOARD}/*/{_EVENT_FILES}"))
 
     def _finished(self, results: Record) -> list[Record]:
         try:
@@ -127,6 +133,13 @@ class Folder:
             partial.replace(self.path / name)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _discard(event_files: set[Path]) -> None:
+    for path in event_files:
+        path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # it holds something else too
+            path.parent.rmdir()
 
 
 def _conditions(results: Record) -> Record:

@@ -51,8 +51,8 @@ class TableSpec:
     rounding: Rounding
     init_range: tuple[float, float]
     seed: int
-    distinct_ids: int  # in the whole stream
-    ids_per_step: int  # at most
+    distinct_ids: int
+    ids_per_step: int
     ttl: int
 
 
@@ -67,8 +67,8 @@ class Table(nn.Module):
     """
 
     num_rows: int
-    optimizer: torch.optim.Optimizer | None = None  # set before training
-    later_bytes = 0  # what it expects to add to `nbytes` once it is in use
+    optimizer: torch.optim.Optimizer | None = None
+    _later_bytes = 0  # what it expects to add to `nbytes` once it is in use
 
     def find(self, ids: Tensor) -> Tensor:
         """Return the row that each id reads now, or -1. Change nothing."""
@@ -97,7 +97,7 @@ class RowTable(Table):
         for chunk in stored.split(1 << 14):
             chunk.copy_(self._drawn(len(chunk)))
         is_plain = spec.dtype == torch.float32
-        self.weight = nn.Parameter(
+        self._weight = nn.Parameter(
             stored if is_plain else SRTensor(stored, rounding=spec.rounding, seed=spec.seed)
         )
 
@@ -108,12 +108,12 @@ class RowTable(Table):
     def forward(self, ids: Tensor) -> Tensor:
         fresh = self.insert(ids)
         if fresh is not None and len(fresh):
-            storage_of(self.weight).data[fresh] = self._drawn(len(fresh)).to(self.spec.dtype)
+            storage_of(self._weight).data[fresh] = self._drawn(len(fresh)).to(self.spec.dtype)
             if self.optimizer is not None:
-                reset_state(self.optimizer, self.weight, fresh)
+                reset_state(self.optimizer, self._weight, fresh)
         rows = checked_rows(self, ids)
         with torch._C.DisableTorchFunctionSubclass():
-            return lookup.gather(self.weight, lookup.Rows(rows, rows, False))
+            return lookup.gather(self._weight, lookup.Rows(rows, rows, False))
 
     def _drawn(self, count: int) -> Tensor:
         return torch.empty(count, self.spec.dim).uniform_(*self.spec.init_range, generator=self._generator)
@@ -131,8 +131,8 @@ class ZCHTable(Table):
         super().__init__()
         self.num_rows = spec.rows
         if policies.get("eviction") is not None:
-            self.later_bytes = 2 * spec.rows  # the heap of victims: 16 bytes for an eighth of the rows
-        self.embedding = ZCHEmbedding(
+            self._later_bytes = 2 * spec.rows  # the heap of victims: 16 bytes for an eighth of the rows
+        self._embedding = ZCHEmbedding(
             spec.rows,
             spec.dim,
             dtype=spec.dtype,
@@ -143,14 +143,14 @@ class ZCHTable(Table):
         )
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.embedding(ids)
+        return self._embedding(ids)
 
     def find(self, ids: Tensor) -> Tensor:
-        return self.embedding._directory.map.find(ids.contiguous())
+        return self._embedding._directory.map.find(ids.contiguous())
 
     @property
     def nbytes(self) -> int:
-        return int(self.embedding.stats()["bytes"])
+        return int(self._embedding.stats()["bytes"])
 
 
 class Modulo(RowTable):
@@ -223,8 +223,7 @@ def build_within(method: Method, spec: TableSpec, budget: int) -> Table:
     """Return the largest table that expects to take at most ``budget`` bytes, or else one of one row."""
 
     def size(rows: int) -> int:
-        table = build(method, dataclasses.replace(spec, rows=rows))
-        return table.nbytes + table.later_bytes
+        return expected_bytes(build(method, dataclasses.replace(spec, rows=rows)))
 
     low, high = 1, budget // (spec.dim * spec.dtype.itemsize) + 1  # the vectors alone rule out `high`
     least, most = size(low), size(high)
@@ -239,6 +238,11 @@ def build_within(method: Method, spec: TableSpec, budget: int) -> Table:
         else:
             high, most = middle, found
     return build(method, dataclasses.replace(spec, rows=low))
+
+
+def expected_bytes(table: Table) -> int:
+    """Return what a new table will take once it is in use."""
+    return table.nbytes + table._later_bytes
 
 
 def checked_rows(table: Table, ids: Tensor) -> Tensor:

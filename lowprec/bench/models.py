@@ -36,10 +36,10 @@ class Batch(NamedTuple):
         has_history: ``(events, n)``: which of those places are filled.
     """
 
-    vectors: Tensor  # (events, features, dim); zeros for an empty or missed id
-    dense: Tensor  # (events, dense), as sign(x) * log(1 + |x|); zero for an empty field
-    history: Tensor  # (events, n, dim)
-    has_history: Tensor  # (events, n), bool
+    vectors: Tensor
+    dense: Tensor
+    history: Tensor
+    has_history: Tensor
 
 
 class Factor(nn.Module):

@@ -26,7 +26,7 @@ th { border-color: #888 } tr > :nth-child(-n+2) { text-align: left } tbody tr:ho
 def render(results: Record) -> str:
     """Return the report of results that have at least one run."""
     rows, title = results["summary"], f"lowprec bench: {results['data']['name']}"
-    notices = summary.skips(results)
+    notices = summary.notices(results)
     if not results["complete"]:
         notices.insert(0, "This sweep was cut short. Only its finished runs are shown.")
     parts = [

@@ -32,7 +32,7 @@ class Settings:
         seeds: How many times to repeat each run.
         seed: The first seed.
         dim: The width of a vector.
-        batch_size: Events in a step.
+        batch_size: Events in a step, over all ranks.
         optimizer: For the tables: ``"rowwise-adagrad"``, ``"adagrad"`` or ``"sgd"``. The model's own
             weights use Adam.
         lr: The tables' learning rate. The loss is summed over a batch.
@@ -82,23 +82,9 @@ class Settings:
         object.__setattr__(self, "rows", tuple(map(int, self.rows)))
         if self.capacities and self.rows:
             raise ValueError("capacities and rows both give the sizes of tables; use one")
-        for name, values in self.as_dict().items():
+        for name, values in as_dict(self).items():
             if isinstance(values, list) and len(set(values)) < len(values):
                 raise ValueError(f"{name} lists {max(values, key=values.count)!r} twice")
-
-    @property
-    def sizes(self) -> Sequence[float]:
-        """The sizes to sweep."""
-        return self.rows or self.capacities or (1.0,)
-
-    def as_dict(self) -> dict[str, Any]:
-        """Return the settings as plain values."""
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        values["capacities"] = () if self.rows else self.sizes
-        return {
-            name: [_plain(each) for each in value] if isinstance(value, tuple) else _plain(value)
-            for name, value in values.items()
-        }
 
     def _check_numbers(self) -> None:
         counts = [(name, getattr(self, name), 1) for name in ("seeds", "batch_size", "threads")]
@@ -110,6 +96,21 @@ class Settings:
         for name, value in amounts + [("capacities", capacity) for capacity in self.capacities]:
             if not (isinstance(value, Real) and 0 < float(value) < math.inf):
                 raise ValueError(f"{name} must be a finite number above 0, got {value!r}")
+
+
+def sizes_of(settings: Settings) -> Sequence[float]:
+    """Return the sizes to sweep."""
+    return settings.rows or settings.capacities or (1.0,)
+
+
+def as_dict(settings: Settings) -> dict[str, Any]:
+    """Return the settings as plain values."""
+    values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    values["capacities"] = () if settings.rows else sizes_of(settings)
+    return {
+        name: [_plain(each) for each in value] if isinstance(value, tuple) else _plain(value)
+        for name, value in values.items()
+    }
 
 
 def name_of(part: Part) -> str:

@@ -142,12 +142,18 @@ def loads(results: Record) -> list[Record]:
     return [group[0] | load for group in grouped(results["runs"]) for load in group[0]["ranks"]]
 
 
-def skips(results: Record) -> list[str]:
-    """Return a line for each reason that runs were skipped."""
+def notices(results: Record) -> list[str]:
+    """Return a line for each reason that runs were skipped, and for each run that broke its budget."""
     groups: dict[tuple[str, str], dict[str, None]] = {}
     for run in results["skipped"]:
         groups.setdefault((run["method"], run["reason"]), {})[run["precision"]] = None
-    return [f"Skipped {method} ({', '.join(own)}): {reason}." for (method, reason), own in groups.items()]
+    lines = [f"Skipped {method} ({', '.join(own)}): {reason}." for (method, reason), own in groups.items()]
+    return lines + [
+        f"{label(run, True)} is over its budget of bytes for {', '.join(map(repr, run['over_budget']))}: "
+        "not even one row fits, and a table gets at least one."
+        for run, *_ in grouped(results["runs"])
+        if run["over_budget"]
+    ]
 
 
 def explanation(results: Record) -> list[str]:
@@ -176,7 +182,7 @@ def text(results: Record) -> str:
     parts = [_aligned(cells(results["summary"], _BRIEF))] if results["summary"] else []
     if ranks := loads(results):
         parts.append("Each rank's load:\n" + _aligned(cells(ranks, LOAD)))
-    return "\n\n".join([*parts, "\n".join([*skips(results), *explanation(results)])])
+    return "\n\n".join([*parts, "\n".join([*notices(results), *explanation(results)])])
 
 
 def _aligned(table: list[list[str]]) -> str:

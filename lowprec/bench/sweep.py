@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -13,11 +14,11 @@ import torch
 from tqdm import tqdm
 
 from lowprec.bench import machine, summary
-from lowprec.bench.data import Events
+from lowprec.bench.data.events import Events, fingerprint
 from lowprec.bench.folder import Folder
 from lowprec.bench.methods import Unavailable
 from lowprec.bench.ranks import Ranks, joined
-from lowprec.bench.settings import Settings
+from lowprec.bench.settings import Settings, as_dict, sizes_of
 from lowprec.bench.training import Diverged, Job, Point, first_scored, train
 
 FORMAT_VERSION = 1
@@ -55,6 +56,8 @@ def compare(
         )
     if overwrite and resume:
         raise ValueError("overwrite and resume contradict each other; give one")
+    if not isinstance(settings, Settings | None):
+        raise TypeError(f"settings must be a lowprec.bench.Settings or None, got {type(settings).__name__}")
     settings = settings or Settings()
     with joined() as ranks, _isolated(settings.threads):
         results = _blank(events, settings, ranks)
@@ -90,15 +93,20 @@ def _run_all(
         Job(method, precision, size, int(seed))
         for seed in range(settings.seed, settings.seed + settings.seeds)
         for method in settings.methods
-        for size in ([None] if method == "unbounded" else settings.sizes)
+        for size in ([None] if method == "unbounded" else sizes_of(settings))
         for precision in settings.precisions
     ]
     jobs = [job for job in jobs if not any(job.key().items() <= run.items() for run in results["runs"])]
     with tqdm(
-        total=len(jobs) * len(events), unit=" events", unit_scale=True, disable=not progress, leave=False
+        total=len(jobs) * len(events),
+        unit=" events",
+        unit_scale=True,
+        disable=not progress,
+        leave=False,
+        mininterval=0.1 if progress and sys.stderr.isatty() else 10,  # a log keeps every update
     ) as bar:
         for done, job in enumerate(jobs):
-            name = summary.label(job.key(), len(settings.sizes) > 1)
+            name = summary.label(job.key(), len(sizes_of(settings)) > 1)
             bar.set_description(name)
             with folder.board(job.key()) if folder else contextlib.nullcontext(lambda *_: None) as log:
 
@@ -122,7 +130,7 @@ def _run_all(
 
 def _blank(events: Events, settings: Settings, ranks: Ranks) -> dict[str, Any]:
     features = []
-    for name, feature in events.features.items():
+    for name, feature in events._features.items():
         counts = np.sort(feature.counts)[::-1]
         places = np.unique(np.geomspace(1, len(counts), 60).round().astype(int)) if len(counts) else counts
         popularity = {"rank": places.tolist(), "events": counts[places - 1].tolist()}
@@ -132,12 +140,12 @@ def _blank(events: Events, settings: Settings, ranks: Ranks) -> dict[str, Any]:
         "complete": False,
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": machine.versions(),
-        "settings": {**settings.as_dict(), "ranks": ranks.size},
+        "settings": {**as_dict(settings), "ranks": ranks.size},
         "data": {
             "name": events.name,
             "events": len(events),
             "first_scored": first_scored(events),
-            "fingerprint": events.fingerprint(),
+            "fingerprint": fingerprint(events),
             "description": events.describe(),
             "features": features,
         },

@@ -138,6 +138,7 @@ def train(
         "examples_per_second": len(events) / seconds,
         "ids_per_second": counts["lookup"] / seconds,
         "tables": [{"feature": name, "rows": rows, **rates(own)} for name, (rows, own) in tables.items()],
+        "over_budget": learner.over_budget,
         "ranks": loads,
         "curves": {name: [point[name] for point in points] for name in points[0]},
     }
@@ -154,6 +155,7 @@ class _Learner:
         make = MODELS[settings.model] if isinstance(settings.model, str) else settings.model
         self.model = make(Shape(len(events.features), len(events.dense), settings.dim))
         self.feed = Feed(events, settings.batch_size, getattr(self.model, "history", 0), job.seed, ranks)
+        self.over_budget: list[str] = []  # the features for which even one row takes too many bytes
         self.tables = [
             self._table(settings, job, number, is_warm_up) for number in range(len(events.features))
         ]
@@ -195,7 +197,7 @@ class _Learner:
 
     def _table(self, settings: Settings, job: Job, number: int, is_warm_up: bool) -> methods.Table:
         events = self.feed.events
-        distinct = len(list(events.features.values())[number].counts)
+        distinct = len(list(events._features.values())[number].counts)
         size = job.capacity if settings.rows and job.capacity else round((job.capacity or 1) * distinct)
         spec = methods.TableSpec(
             max(math.ceil(size / self._ranks.size), 1),
@@ -216,7 +218,10 @@ class _Learner:
         if needed > (machine.total_memory() or math.inf):
             raise methods.Unavailable(f"a table of {size_text(needed)} does not fit in this machine's memory")
         if settings.equal == "bytes" and job.capacity is not None:
-            return methods.build_within(method, spec, spec.rows * spec.dim * torch.float32.itemsize)
+            table = methods.build_within(method, spec, needed)
+            if methods.expected_bytes(table) > needed:
+                self.over_budget.append(str(events.features[number]))
+            return table
         return methods.build(method, spec)
 
 

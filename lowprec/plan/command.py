@@ -1,14 +1,13 @@
 """``lowprec plan``."""
 
-import argparse
 import json
 import re
 import sys
 from dataclasses import replace
-from decimal import Decimal
-from typing import Any, NoReturn
+from typing import Any
 
 from lowprec import zch
+from lowprec._options import Parser, explained, number, whole
 from lowprec.plan.job import GRADIENTS, OPTIMIZERS, SHARDINGS, Table
 from lowprec.plan.planner import estimate
 from lowprec.plan.report import DTYPE_NAMES, as_json
@@ -18,10 +17,9 @@ _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _EVICTIONS: dict[str, Any] = {"none": None, "lru": zch.LRU(), "lfu": zch.LFU(), "ttl": zch.TTL(1)}
 _ADMISSIONS: dict[str, Any] = {
     "none": None,
-    "min_count": zch.MinCount(2),
+    "min-count": zch.MinCount(2),
     "probability": zch.Probability(0.5),
 }
-_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 _MOST_COPIES = 10_000
 _TABLE_HELP = (
     "[NAME=]ROWSxWIDTH, such as users=1e9x64 or 20Mx128, then any of ',ids=N' (mean ids in a bag, "
@@ -32,7 +30,7 @@ _TABLE_HELP = (
 def main(argv: list[str]) -> int:
     """Print the plan that ``argv`` asks for, and return the exit status."""
     try:
-        options = _parser().parse_intermixed_args(argv)
+        options = _parser().read(argv)
         shared = {
             "zch": not options.no_zch,
             "eviction": _EVICTIONS[options.eviction],
@@ -57,17 +55,11 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ValueError(f"{message} (see --help)")
-
-
-def _parser() -> _Parser:
-    parser = _Parser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="lowprec plan",
         description="Print what embedding tables cost each rank, beside fp32, without allocating them.",
         epilog="example: lowprec plan users=1e10x64 items=50Mx128,ids=20 --ranks 512 --eviction lru",
-        allow_abbrev=False,
     )
     parser.add_argument("tables", nargs="+", metavar="TABLE", help=_TABLE_HELP)
 
@@ -75,12 +67,12 @@ def _parser() -> _Parser:
         parser.add_argument(flag, default=default, help=f"{meaning} (default: {default})", **how)
 
     option("--dtype", "bf16", "how weights are stored", choices=_DTYPES)
-    option("--optimizer", "rowwise_adagrad", "whose state to count", choices=OPTIMIZERS)
+    option("--optimizer", "rowwise-adagrad", "whose state to count", choices=OPTIMIZERS)
     option("--state-dtype", "fp32", "how that state is stored", choices=("fp32", "bf16"))
-    option("--gradients", "sparse_step", "the form of a table's gradient", choices=GRADIENTS)
+    option("--gradients", "sparse-step", "the form of a table's gradient", choices=GRADIENTS)
     option("--sharding", "row", "how tables are spread over ranks", choices=SHARDINGS)
-    option("--ranks", 1, "processes that share the tables", type=int, metavar="N")
-    option("--batch-size", 4096, "examples on each rank in a step", type=int, metavar="N")
+    option("--ranks", 1, "processes that share the tables", type=explained(whole), metavar="N")
+    option("--batch-size", 4096, "examples on each rank in a step", type=explained(whole), metavar="N")
     option("--eviction", "none", "the ZCH eviction policy", choices=_EVICTIONS)
     option("--admission", "none", "the ZCH admission policy", choices=_ADMISSIONS)
     parser.add_argument("--no-zch", action="store_true", help="plan ordinary tables, which have no index")
@@ -96,31 +88,17 @@ def _tables(text: str) -> list[Table]:
         raise ValueError(f"cannot read the table {text!r}; write {_TABLE_HELP}")
     try:
         table = Table(
-            _whole(match[2]),
-            _whole(match[3]),
+            whole(match[2]),
+            whole(match[3]),
             name=match[1] or "",
-            ids_per_example=float(_number(extras.get("ids", "1"))),
+            ids_per_example=float(number(extras.get("ids", "1"))),
             sharding=extras.get("sharding"),
         )
-        count = _whole(extras.get("count", "1"))
+        count = whole(extras.get("count", "1"))
         if not 1 <= count <= _MOST_COPIES:
             raise ValueError(f"count must be from 1 to {_MOST_COPIES:,}, got {count:,}")
     except ValueError as error:
         raise ValueError(f"in the table {text!r}, {error}") from None
     if count == 1 or not table.name:
         return [table] * count
-    return [replace(table, name=f"{table.name}{number}") for number in range(count)]
-
-
-def _number(text: str) -> Decimal:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?)([kmb]?)", text.lower().replace("_", ""))
-    if match is None:
-        raise ValueError(f"{text!r} is not a number such as 5000, 2.5M or 1e10")
-    return Decimal(match[1]) * _SUFFIXES[match[2]]
-
-
-def _whole(text: str) -> int:
-    number = _number(text)
-    if number != int(number):
-        raise ValueError(f"{text!r} is not a whole number")
-    return int(number)
+    return [replace(table, name=f"{table.name}{place}") for place in range(count)]

@@ -78,7 +78,7 @@ def shard_cost(table: Table, shard: Shard, job: Job) -> Cost:
     touched = min(ids, -rows * math.expm1(ids * math.log1p(-1 / rows)) if rows > 1 else 1)
     pooled = bags * width * _FLOAT
     gradients = {
-        "sparse_step": pooled + 2 * _ID * ids,  # the bags' gradient, and each id's row and bag
+        "sparse-step": pooled + 2 * _ID * ids,  # the bags' gradient, and each id's row and bag
         "sparse": touched * (width * _FLOAT + _ID),
         "dense": rows * width * _FLOAT,
     }[job.gradients]
@@ -86,7 +86,7 @@ def shard_cost(table: Table, shard: Shard, job: Job) -> Cost:
 
     finding = _ID * (1 + 2 * table.zch + 2 * (table.eviction is not None))
     forward = ids * (finding + weights / rows) + pooled
-    backward = ids * width * _FLOAT + (1 if job.gradients == "sparse_step" else 2) * gradients
+    backward = ids * width * _FLOAT + (1 if job.gradients == "sparse-step" else 2) * gradients
     moved = forward + backward + 2 * updated * (weights + state) / rows
 
     rounded = (weights * (job.dtype.itemsize == 2) + state * (job.state_dtype.itemsize == 2)) / 2

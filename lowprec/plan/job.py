@@ -15,7 +15,7 @@ from lowprec.zch.admission import Admission
 from lowprec.zch.eviction import Eviction
 
 SHARDINGS = ("row", "column", "table")
-GRADIENTS = ("sparse_step", "sparse", "dense")
+GRADIENTS = ("sparse-step", "sparse", "dense")
 
 _MAX_ELEMENTS = 2**60  # torch cannot describe a tensor of 2**63 bytes, even on the meta device
 
@@ -30,7 +30,7 @@ class Method(NamedTuple):
 OPTIMIZERS = {
     "sgd": Method(optim.SGD, 2),
     "momentum": Method(partial(optim.SGD, momentum=0.9), 4),
-    "rowwise_adagrad": Method(optim.RowwiseAdagrad, 4),
+    "rowwise-adagrad": Method(optim.RowwiseAdagrad, 4),
     "adagrad": Method(optim.Adagrad, 7),
     "adam": Method(optim.Adam, 13),
     "adamw": Method(optim.AdamW, 14),

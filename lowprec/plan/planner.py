@@ -19,9 +19,9 @@ def estimate(
     tables: Iterable[Table | tuple[int, int]],
     *,
     dtype: torch.dtype = torch.bfloat16,
-    optimizer: str = "rowwise_adagrad",
+    optimizer: str = "rowwise-adagrad",
     state_dtype: torch.dtype = torch.float32,
-    gradients: str = "sparse_step",
+    gradients: str = "sparse-step",
     sharding: str = "row",
     ranks: int = 1,
     batch_size: int = 4096,
@@ -31,10 +31,10 @@ def estimate(
     Args:
         tables: Each is a :class:`Table`, or its ``(rows, width)``.
         dtype: What the weights are stored as.
-        optimizer: ``"sgd"``, ``"momentum"``, ``"rowwise_adagrad"``, ``"adagrad"``, ``"adam"``,
+        optimizer: ``"sgd"``, ``"momentum"``, ``"rowwise-adagrad"``, ``"adagrad"``, ``"adam"``,
             ``"adamw"`` or ``"amsgrad"``.
         state_dtype: What the optimizer's state is stored as.
-        gradients: ``"sparse_step"`` for that option of ``lowprec.optim``, ``"sparse"`` for a table
+        gradients: ``"sparse-step"`` for an optimizer with ``sparse_step=True``, ``"sparse"`` for a table
             built with ``sparse=True``, or ``"dense"``.
         sharding: Split each table by ``"row"`` or ``"column"``, or keep each whole ``"table"`` on one rank.
         ranks: How many processes share the tables.
@@ -96,7 +96,7 @@ def _place(tables: list[Table], job: Job) -> list[Layout]:
             whole.append((shard_cost(table, shard, job).total, shard, layouts[-1]))
         else:
             shards = split(shape, 0 if table.sharding == "row" else 1, job.ranks)
-            layouts.append([None if shard.is_empty else shard for shard in shards])
+            layouts.append([None if 0 in shard.shape else shard for shard in shards])
     if whole:
         loads = sorted((cost.total, rank) for rank, cost in enumerate(_rank_costs(tables, layouts, job)))
         for size, shard, layout in sorted(whole, key=lambda entry: -entry[0]):

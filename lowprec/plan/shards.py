@@ -1,6 +1,5 @@
 """What each rank holds of a split tensor, as DTensor lays it out on the meta device."""
 
-import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,10 +13,6 @@ class Shard(NamedTuple):
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
-
-    @property
-    def is_empty(self) -> bool:
-        return not math.prod(self.shape)
 
 
 def split(shape: tuple[int, ...], dim: int, ranks: int) -> list[Shard]:

@@ -3,12 +3,14 @@ import dataclasses
 import json
 import struct
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import pytest
 import torch
 from tensorboardX.proto.event_pb2 import Event
 
 from lowprec.bench import Events, Settings, ZCHTable, compare, report, synthetic
+from lowprec.bench.models import Factor
 
 EVENTS = synthetic(1000, users=50, items=50)
 ONE = Settings(methods=["modulo"], precisions=["fp32"])
@@ -122,6 +124,27 @@ def test_an_earlier_result_is_replaced_only_when_asked_and_only_by_a_new_one(tmp
     assert json.loads((tmp_path / "results.json").read_text())["runs"][0]["method"] == "zch"
     assert [path.parent.name for path in tmp_path.glob("tensorboard/*/*")] == ["zch_fp32_size1.0_seed0"]
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.usefixtures("_without_plots")
+def test_an_overwritten_runs_curves_last_until_it_has_been_made_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("tensorboardX.event_file_writer.time", SimpleNamespace(time=lambda: 1e9))
+    compare(EVENTS, ONE, out=tmp_path)
+    before, board = contents(tmp_path), tmp_path / "tensorboard/modulo_fp32_size1.0_seed0"
+
+    class Interrupted(Factor):
+        def forward(self, batch):
+            assert contents(tmp_path).items() >= before.items()
+            if len(list(board.iterdir())) == 2:
+                raise KeyboardInterrupt
+            return super().forward(batch)
+
+    with pytest.raises(KeyboardInterrupt):
+        compare(EVENTS, dataclasses.replace(ONE, model=Interrupted), out=tmp_path, overwrite=True)
+    assert contents(tmp_path) == before
+
+    (run,) = compare(EVENTS, dataclasses.replace(ONE, lr=1), out=tmp_path, overwrite=True)["runs"]
+    assert scalars(board)["final/auc"] == pytest.approx({1000: run["auc"]})
 
 
 def test_a_sweep_that_fails_at_once_does_not_block_the_folder(tmp_path):

@@ -39,7 +39,7 @@ def test_modulo_collisions_are_those_that_a_dict_finds():
 @pytest.mark.parametrize("name", ["zch", "zch-lru", "zch-lfu", "zch-ttl", "unbounded"])
 def test_the_testbeds_own_counts_agree_with_a_zch_tables(name):
     table = methods.METHODS[name](SPEC)
-    counts, own = counted(table, batches()), table.embedding.stats()
+    counts, own = counted(table, batches()), table._embedding.stats()
     assert [counts[each] for each in ("hit", "insert", "miss", "collision")] == [
         *(own[each] for each in ("hits", "inserts", "misses")),
         0,
@@ -86,7 +86,7 @@ def test_a_row_that_changes_hands_starts_afresh():
     table.optimizer.step()
     vectors = table(torch.tensor([1, 34]))
     assert (vectors[0] < -0.9).all() and (vectors[1].abs() < 0.011).all()
-    assert table.optimizer.state[table.weight]["sum"][1:3].tolist() == [1, 0]
+    assert table.optimizer.state[table._weight]["sum"][1:3].tolist() == [1, 0]
 
 
 @pytest.mark.parametrize("name", ["modulo", "zch"])

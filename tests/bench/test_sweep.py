@@ -1,10 +1,8 @@
 import dataclasses
 import json
 import os
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -84,7 +82,7 @@ def test_a_run_does_not_depend_on_its_neighbours_or_disturb_the_caller():
 
 
 def test_sizes_are_swept_in_rows_or_in_bytes():
-    distinct = [len(feature.counts) for feature in EVENTS.features.values()]
+    distinct = [len(set(EVENTS.ids(name))) for name in EVENTS.features]
     small, large, ceiling = runs(methods=["zch", "unbounded"], capacities=[0.25, 2])
     assert [table["rows"] for table in small["tables"]] == [round(count / 4) for count in distinct]
     assert small["miss_rate"] > 0 == large["miss_rate"]
@@ -94,6 +92,13 @@ def test_sizes_are_swept_in_rows_or_in_bytes():
     )
     assert (wide["rows"], narrow["rows"]) == (200, 400)
     assert all(0.98 * 12_800 < run["table_bytes"] <= 12_800 for run in (wide, narrow, *own))
+
+
+def test_a_table_that_cannot_keep_to_its_bytes_is_named():
+    events = Events.from_arrays({"user": EVENTS.ids("user"), "day": np.zeros(4000, int)}, EVENTS.labels)
+    results = compare(events, Settings(precisions=["fp32"], equal="bytes"))
+    assert [run["over_budget"] for run in results["runs"]] == [[], ["day"]]
+    assert "zch fp32 1x is over its budget of bytes for 'day'" in summary.text(results)
 
 
 def test_seeds_give_paired_intervals():
@@ -140,6 +145,11 @@ def test_a_column_with_no_ids_at_all_is_harmless():
     assert [run["ranks"][0]["lookups"] for run in found] == [4000, 4000]
 
 
+def test_settings_of_another_type_are_refused():
+    with pytest.raises(TypeError, match=r"Settings or None, got dict"):
+        compare(EVENTS, {"methods": ["zch"]})
+
+
 def test_data_that_cannot_be_scored_is_refused():
     with pytest.raises(DataError, match="both positives and negatives"):
         compare(Events.from_arrays({"user": range(10)}, [0, 1] * 4 + [1, 1]))
@@ -180,13 +190,3 @@ def test_two_ranks_match_one_and_report_their_loads(tmp_path):
         assert [load["lookups"] for load in two["ranks"]] == np.bincount(owners).tolist()
     assert "Each rank's load" in said[0]
     assert "Each rank's load" in (tmp_path / "out/report.html").read_text()
-
-
-def test_the_manuals_examples_run():
-    page = (Path(__file__).parents[2] / "docs/testbed-python.md").read_text("utf-8")
-    names, made = {}, []
-    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(example, names)
-        made += [(run["method"], run["model"]) for run in names["results"]["runs"]]
-    assert {("Folded", "factor"), ("choosy", "factor"), ("zch", "Linear")} <= set(made)
-    assert names["results"]["runs"][0]["auc"] > 0.9

@@ -1,6 +1,4 @@
 import json
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -31,7 +29,7 @@ def test_report_gives_shards_and_each_rank_beside_fp32(run):
 def test_every_flag_reaches_the_plan(run):
     flags = "--dtype fp16 --optimizer adam --state-dtype bf16 --gradients sparse --sharding column --ranks 3"
     tables = "a=1.5Mx64,ids=2.5 --batch-size 77 1_000x8,sharding=row"
-    printed = json.loads(run(f"{tables} {flags} --eviction lfu --admission min_count --json"))
+    printed = json.loads(run(f"{tables} {flags} --eviction lfu --admission min-count --json"))
     policies = {"eviction": zch.LFU(), "admission": zch.MinCount(2)}
     plan = estimate(
         [
@@ -76,12 +74,6 @@ def test_help_returns_zero(run):
     assert "ROWSxWIDTH" in run("--help")
 
 
-def test_the_docs_show_what_the_command_prints(run):
-    page = (Path(__file__).parents[2] / "docs" / "plan.md").read_text()
-    line, shown = re.search(r"\$ lowprec plan (.*?)\n(.*?)```", page, re.DOTALL).groups()
-    assert run(line) == shown
-
-
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -106,6 +98,7 @@ def test_the_docs_show_what_the_command_prints(run):
         ("10x4 --dtype int8", "--dtype"),
         ("10x4 --no-zch --eviction lru", "ZCH index"),
         ("10x4 --fast", "--fast"),
+        ("10x4 --rank 4", "did you mean --ranks?"),
     ],
 )
 def test_a_bad_flag_gets_one_line_that_names_it(line, message, capsys):

@@ -11,7 +11,7 @@ from tests.kernels.support import BF16, FP16, FP32
 OPTIMIZERS = {
     "sgd": (optim.SGD, {}),
     "momentum": (optim.SGD, {"momentum": 0.5}),
-    "rowwise_adagrad": (optim.RowwiseAdagrad, {}),
+    "rowwise-adagrad": (optim.RowwiseAdagrad, {}),
     "adagrad": (optim.Adagrad, {}),
     "adam": (optim.Adam, {}),
     "adamw": (optim.AdamW, {}),
@@ -37,7 +37,7 @@ def test_weights_and_state_are_what_a_step_allocates(name, state_dtype, monkeypa
     assert cost[:3] == (table.weight.stored.nbytes, state_bytes(optimizer), table.weight.grad.nbytes)
 
 
-@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "rowwise_adagrad"])
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "rowwise-adagrad"])
 def test_fp32_column_is_what_plain_torch_allocates(name):
     table, (kind, options) = torch.nn.EmbeddingBag(101, 24), OPTIMIZERS[name]
     optimizer = getattr(torch.optim, kind.__name__)(table.parameters(), **options)
@@ -69,13 +69,13 @@ def test_index_includes_what_a_table_adds_once_it_evicts(eviction):
 
 
 @pytest.mark.parametrize("rows", [500, 5000, 500_000])
-@pytest.mark.parametrize("form", ["sparse_step", "sparse"])
+@pytest.mark.parametrize("form", ["sparse-step", "sparse"])
 def test_gradient_bytes_are_those_of_a_backward_pass_over_uniform_ids(form, rows):
     table = ZCHEmbeddingBag(rows, 24, mode="sum", sparse=form == "sparse")
-    optimizer = optim.SGD(table.parameters(), sparse_step=form == "sparse_step")
+    optimizer = optim.SGD(table.parameters(), sparse_step=form == "sparse-step")
     table(torch.randint(rows, (512, 10))).sum().backward()
     grad = optimizer.param_groups[0]["params"][0].grad
-    parts = grad.entries() if form == "sparse_step" else (grad._indices(), grad._values())
+    parts = grad.entries() if form == "sparse-step" else (grad._indices(), grad._values())
     (cost,) = estimate([Table(rows, 24, ids_per_example=10)], gradients=form, batch_size=512).ranks
     assert cost.gradients == pytest.approx(sum(part.nbytes for part in parts if part is not None), rel=0.02)
 

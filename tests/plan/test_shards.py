@@ -18,14 +18,13 @@ def test_a_split_of_the_last_of_three_dimensions_changes_both_outer_strides():
 def test_five_rows_over_four_ranks_leave_the_last_none():
     shards = split((5, 8), 0, 4)
     assert [shard.shape for shard in shards] == [(2, 8), (2, 8), (1, 8), (0, 8)]
-    assert [shard.is_empty for shard in shards] == [False, False, False, True]
 
 
 @given(st.tuples(st.integers(1, 70), st.integers(1, 70)), st.integers(0, 1), st.integers(1, 40))
 def test_every_rank_gets_its_chunk(shape, dim, ranks):
     chunks = [tuple(chunk.shape) for chunk in torch.empty(shape).chunk(ranks, dim)]
     shards = split(shape, dim, ranks)
-    assert len(shards) == ranks and [shard.shape for shard in shards if not shard.is_empty] == chunks
+    assert len(shards) == ranks and [shard.shape for shard in shards if all(shard.shape)] == chunks
 
 
 @pytest.mark.filterwarnings("error")

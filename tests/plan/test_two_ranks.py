@@ -66,7 +66,7 @@ def train_with_torchrec(sharding):
         )
         sizes = arguments.get("input_split_sizes") or [1, 1]
         sent += arguments["input"].nbytes * sizes[1 - rank] / max(1, sum(sizes))
-    if not table.is_holder:
+    if not table._is_holder:
         return {"bytes_sent": sent}
     return {
         **measured(table.weight, optimizer),

@@ -58,15 +58,13 @@ class Events:
     Attributes:
         name: Where they came from.
         labels: 0 or 1 for each event.
-        features: Its keys name the id columns, which :meth:`ids` reads. The user is first and the item
-            second, where there are such.
         dense: The number columns, by name, with NaN for an empty field.
         notes: What was read, and each choice that was made.
     """
 
     name: str
     labels: NDArray[np.uint8]
-    features: dict[str, Feature]
+    _features: dict[str, Feature] = field(repr=False)
     dense: dict[str, NDArray[np.float32]] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
 
@@ -124,38 +122,46 @@ class Events:
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def features(self) -> tuple[str, ...]:
+        """The names of the id columns, which :meth:`ids` reads: the user and the item first, if any."""
+        return tuple(self._features)
+
     def ids(self, feature: str, seed: int = 0) -> NDArray[np.int64]:
         """Return each event's id in one column, or -1 where it has none.
 
         ``seed`` keys the spreading of ids over 2**50. Kept and synthetic ids do not depend on it.
         """
-        column = self.features[feature]
+        if feature not in self._features:
+            raise KeyError(f"feature must be one of {', '.join(map(repr, self.features))}; got {feature!r}")
+        column = self._features[feature]
         return np.append(column.vocabulary(seed), -1)[column.codes]
 
     def describe(self) -> list[str]:
         """Return lines that say what the events are and how they were made."""
-        sizes = ", ".join(f"{name} {len(feature.counts):,}" for name, feature in self.features.items())
-        is_spread = any(feature.kept is None for feature in self.features.values())
+        sizes = ", ".join(f"{name} {len(feature.counts):,}" for name, feature in self._features.items())
+        is_spread = any(feature.kept is None for feature in self._features.values())
         share = np.count_nonzero(self.labels) / max(len(self), 1)
         return [
             f"{self.name}: {len(self):,} events, {share:.1%} positive.",
             *self.notes,
             f"Distinct ids: {sizes}.",
             f"Ids are spread one-to-one over 2^{SPREAD_BITS}, since public data sets number theirs densely "
-            "and production ids are opaque (--keep-ids turns this off)."
+            "and production ids are opaque."
             if is_spread
             else "Ids are kept as they are.",
         ]
 
-    def fingerprint(self) -> str:
-        """Return a digest of all that a result depends on."""
-        columns: list[Any] = [self.labels, *self.dense.values()]
-        for feature in self.features.values():
-            columns += [feature.codes] if feature.kept is None else [feature.codes, feature.kept]
-        digest = hashlib.blake2b(digest_size=12)
-        for column in columns:
-            digest.update(np.ascontiguousarray(column).data)
-        return digest.hexdigest()
+
+def fingerprint(events: Events) -> str:
+    """Return a digest of all that a result depends on."""
+    columns: list[Any] = [events.labels, *events.dense.values()]
+    for feature in events._features.values():
+        columns += [feature.codes] if feature.kept is None else [feature.codes, feature.kept]
+    digest = hashlib.blake2b(digest_size=12)
+    for column in columns:
+        digest.update(np.ascontiguousarray(column).data)
+    return digest.hexdigest()
 
 
 def spread(numbers: NDArray[Any], seed: int) -> NDArray[np.int64]:

@@ -18,7 +18,7 @@ from lowprec.bench.data.ids import feature
 from lowprec.bench.data.layout import Layout, Wanted, assign, find_start
 from lowprec.bench.data.numbers import labels, numbers
 from lowprec.bench.data.text import Block, TextFile, open_bytes, shown
-from lowprec.bench.data.times import times
+from lowprec.bench.data.times import time_order
 
 
 def read(
@@ -38,7 +38,8 @@ def read(
 ) -> Events:
     """Read a CSV, TSV or Parquet file, gzipped or not. Known formats need no arguments.
 
-    A column is given by its name, in any letter case, or by its number from 1, as text.
+    A column is given by its name, in any letter case, or by its number from 1, as text. Errors spell
+    an argument as the command does: ``--date-format`` for ``date_format``.
 
     Args:
         path: The file.
@@ -74,11 +75,10 @@ def read(
             targets = labels(columns[layout.label], layout.has_ratings, positive, decimal, notes)
             order: Any = slice(None)
             if layout.time is None:
-                notes.append("The file's order is taken as time order; --time names a column to sort by.")
+                why = "" if file_order else ", since no column of times was named or found"
+                notes.append(f"The file's order is taken as time order{why}.")
             else:
-                order = np.argsort(times(columns[layout.time], date_format, decimal, notes), kind="stable")
-                order = order.astype(np.min_scalar_type(len(order)))
-                notes.append(f"Sorted by {shown(layout.names[layout.time])}; ties keep the file's order.")
+                order = time_order(columns[layout.time], date_format, decimal, notes)
             features = {columns[at].name: feature(columns[at], order, keep_ids, notes) for at in layout.ids}
             values = {
                 columns[at].name: spilled(numbers(columns[at], decimal).astype(np.float32)[order])

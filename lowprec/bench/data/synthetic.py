@@ -29,8 +29,8 @@ def synthetic(
         seed: Decides everything.
 
     >>> stream = synthetic(1000)
-    >>> len(stream), list(stream.features)
-    (1000, ['user', 'item'])
+    >>> len(stream), stream.features
+    (1000, ('user', 'item'))
     """
     for name, count in {"events": events, "users": users, "items": items}.items():
         if not isinstance(count, int | np.integer) or count < 1:

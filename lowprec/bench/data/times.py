@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from lowprec.bench.data.columns import Column
 from lowprec.bench.data.numbers import numbers
+from lowprec.bench.data.text import shown
 
 _DAYS = [
     *(mark.join(("%Y", "%m", "%d")) for mark in "-/."),
@@ -39,6 +40,8 @@ _CLOCKS = [
     ),
 ]
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_UNIX_UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_LIKELY_SECONDS = 6e8, 4e9  # 1989 to 2096, which is narrow enough to tell the units apart
 
 
 class _Unreadable(Exception):
@@ -46,8 +49,34 @@ class _Unreadable(Exception):
         self.row = row
 
 
-def times(column: Column, date_format: str | None, decimal: str | None, notes: list[str]) -> NDArray[Any]:
-    """Return numbers that sort as the column's times do."""
+def time_order(
+    column: Column, date_format: str | None, decimal: str | None, notes: list[str]
+) -> NDArray[Any]:
+    """Return the rows in time order, and note the first and last time, by which a misreading shows."""
+    values = _times(column, date_format, decimal, notes)
+    order = np.argsort(values, kind="stable")
+    notes.append(
+        f"Sorted by {shown(column.name)}, {_span(values[order[[0, -1]]])}; ties keep the file's order."
+    )
+    return order.astype(np.min_scalar_type(len(order)))
+
+
+def _span(ends: NDArray[Any]) -> str:
+    if ends.dtype.kind == "M":
+        first, last = (text.replace("T", " ") for text in np.datetime_as_string(ends, "s"))
+        return f"from {first} to {last}"
+    span = "from {} to {}".format(*ends.tolist())
+    least, most = _LIKELY_SECONDS
+    for unit, per_second in _UNIX_UNITS.items():
+        seconds = ends // per_second
+        if least < seconds[0] and seconds[1] < most:
+            first, last = np.datetime_as_string(seconds.astype(np.int64).astype("datetime64[s]"), "D")
+            return f"{span} ({first} to {last}, if Unix time in {unit})"
+    return span
+
+
+def _times(column: Column, date_format: str | None, decimal: str | None, notes: list[str]) -> NDArray[Any]:
+    """Return a column's numbers, or its dates as ``datetime64``."""
     for start, texts in column:
         if (row := pc.index(texts, "").as_py()) >= 0:
             column.fail(start + row, "is no time; fill it in, or pass --file-order")
@@ -65,7 +94,7 @@ def times(column: Column, date_format: str | None, decimal: str | None, notes: l
             return _cast(column, pa.int64())
     for zone in (None, "UTC"):
         with contextlib.suppress(pa.ArrowInvalid):
-            return _cast(column, pa.timestamp("ns", zone))
+            return _cast(column, pa.timestamp("ns", zone)).view("datetime64[ns]")
 
     first = column.text(0)
     days = [day for day in _DAYS if _parsed(first, [day + clock for clock in _CLOCKS]) is not None]
@@ -103,7 +132,7 @@ def _cast(column: Column, kind: Any) -> NDArray[np.int64]:
     return values
 
 
-def _dates(column: Column, forms: list[str]) -> NDArray[np.int64]:
+def _dates(column: Column, forms: list[str]) -> NDArray[np.datetime64]:
     values, has_zone = np.empty(column.size, np.int64), None
     for start, texts in column:
         encoded, moments = pc.dictionary_encode(texts), []
@@ -116,7 +145,7 @@ def _dates(column: Column, forms: list[str]) -> NDArray[np.int64]:
                 ((moment if has_zone else moment.replace(tzinfo=UTC)) - _EPOCH) // timedelta.resolution
             )
         values[start : start + len(texts)] = np.array(moments)[encoded.indices.to_numpy()]
-    return values
+    return values.view("datetime64[us]")
 
 
 def _parsed(text: str, forms: list[str]) -> datetime | None:

@@ -21,9 +21,9 @@ def test_columns_that_are_moved_to_disk_keep_their_values(monkeypatch):
     generator = np.random.default_rng(0)
     ids, times = generator.integers(-20, 20, 100) * 2**55, generator.permutation(100)
     events = Events.from_arrays({"user": np.ma.masked_equal(ids, 0)}, times % 2, times=times, keep_ids=True)
-    assert isinstance(events.features["user"].codes.base, np.memmap)
+    assert isinstance(events._features["user"].codes.base, np.memmap)
     assert events.ids("user").tolist() == [each or -1 for each in ids[np.argsort(times)]]
-    assert sorted(events.features["user"].counts) == sorted(np.unique(ids[ids != 0], return_counts=True)[1])
+    assert sorted(events._features["user"].counts) == sorted(np.unique(ids[ids != 0], return_counts=True)[1])
 
 
 @pytest.mark.parametrize(
@@ -44,14 +44,18 @@ def test_bad_arrays_are_refused(arguments, message):
 
 
 def test_the_synthetic_stream_is_seeded():
-    assert (
-        synthetic(500).fingerprint() == synthetic(500).fingerprint() != synthetic(500, seed=1).fingerprint()
-    )
+    first, again, other = (module.fingerprint(synthetic(500, seed=seed)) for seed in (0, 0, 1))
+    assert first == again != other
+
+
+def test_an_unknown_feature_gets_the_names_of_the_real_ones():
+    with pytest.raises(KeyError, match="'user', 'item'; got 'movie'"):
+        synthetic(10).ids("movie")
 
 
 def test_the_synthetic_stream_has_a_long_tail_and_churn():
     steady, churning = (synthetic(20_000, users=100, churn=churn) for churn in (0, 2))
-    counts = np.sort(steady.features["user"].counts)[::-1]
+    counts = np.sort(steady._features["user"].counts)[::-1]
     assert np.polyfit(np.log(np.arange(1, 101)), np.log(counts), 1)[0] == pytest.approx(-1.05, abs=0.05)
     ids = churning.ids("user")
     assert 2**49 < ids.max() < 2**50
@@ -60,6 +64,6 @@ def test_the_synthetic_stream_has_a_long_tail_and_churn():
 
 def test_an_items_past_clicks_predict_its_later_ones():
     events = synthetic(20_000, items=50, churn=0)
-    codes, labels = events.features["item"].codes, events.labels
+    codes, labels = events._features["item"].codes, events.labels
     rates = np.bincount(codes[:10_000], labels[:10_000]) / np.bincount(codes[:10_000])
     assert roc_auc_score(labels[10_000:], rates[codes[10_000:]]) > 0.6

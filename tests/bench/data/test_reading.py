@@ -53,7 +53,7 @@ def by_first_appearance(values):
 
 def assert_is_the_clean_data(events):
     assert events.labels.tolist() == [int(row[2] >= 4) for row in ORDERED]
-    assert [feature.codes.tolist() for feature in events.features.values()] == [
+    assert [feature.codes.tolist() for feature in events._features.values()] == [
         by_first_appearance(row[column] for row in ORDERED) for column in (0, 1)
     ]
 
@@ -248,8 +248,8 @@ def test_kept_ids_are_never_merged(load):
 
 def test_a_row_with_an_empty_id_is_kept_and_mentioned(load):
     events = load("user,item,label\n5,NA,yes\n,US,no\nNULL,,yes\n5,NA,no")
-    assert events.features["user"].codes.tolist() == [0, -1, -1, 0]
-    assert events.features["item"].codes.tolist() == [0, 1, -1, 0]
+    assert events._features["user"].codes.tolist() == [0, -1, -1, 0]
+    assert events._features["item"].codes.tolist() == [0, 1, -1, 0]
     assert events.labels.tolist() == [1, 0, 1, 0]
     assert any("'user' is empty in 2 rows" in note for note in events.notes)
 
@@ -296,7 +296,7 @@ def test_the_real_files_are_read_as_their_publishers_describe(real_data):
         ("ml-latest-small/ratings.csv", 100_836, [610, 9_724]),
     ]:
         events = read(real_data / name)
-        assert (len(events), [len(feature.counts) for feature in events.features.values()]) == (
+        assert (len(events), [len(feature.counts) for feature in events._features.values()]) == (
             size,
             distinct,
         )
@@ -324,3 +324,28 @@ def test_null_among_hexadecimal_ids_is_an_empty_id(tmp_path):
     )
     empty = sum(row[0] == 3 for row in ROWS)
     assert any(f"is empty in {empty} rows" in note for note in read(tmp_path / "log.csv").notes)
+
+
+_FIRST, _LAST = (datetime.fromtimestamp(ORDERED[end][3], UTC) for end in (0, -1))
+_DATES = f"from {_FIRST:%Y-%m-%d %H:%M:%S} to {_LAST:%Y-%m-%d %H:%M:%S};"
+_DAYS = f"({_FIRST:%Y-%m-%d} to {_LAST:%Y-%m-%d}, if Unix time in"
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (lines(), f"from {ORDERED[0][3]} to {ORDERED[-1][3]} {_DAYS} s)"),
+        (lines(spell=lambda u, i, r, t: (u, i, r, t * 10**9)), f"{_DAYS} ns)"),
+        (lines(spell=lambda u, i, r, t: (u, i, r, t + 0.5)), f"{_DAYS} s)"),
+        (lines(spell=lambda u, i, r, t: (u, i, r, u)), "from 1 to 14;"),
+        (dated("%d/%m/%Y %H:%M:%S"), _DATES),
+        (dated("%Y-%m-%dT%H:%M:%S%z", timezone(timedelta(hours=2))), _DATES),
+    ],
+    ids=["seconds", "nanoseconds", "fractions", "steps", "day first", "zoned"],
+)
+def test_the_description_gives_the_first_and_last_time_as_they_were_read(content, words, load):
+    assert words in "\n".join(load(content).describe())
+
+
+def test_the_description_names_no_flag_of_the_command(load):
+    assert "--" not in "\n".join(load("user,item,label\n1,2,0\n3,4,1\n").describe())
