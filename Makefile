@@ -24,6 +24,7 @@ tutorials: .venv/tools
 	LOWPREC_SAVE_TUTORIALS=1 $(BIN)/pytest tests/test_tutorials.py
 
 .venv/library: pyproject.toml constraints.txt
+	@echo "Installing torch and lowprec in .venv. This takes a few minutes, once."
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
 	touch $@

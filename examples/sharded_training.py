@@ -7,6 +7,8 @@ with ``--stop-at`` and saved can go on from ``--load`` on any number of ranks.
 """
 
 import argparse
+import logging
+import os
 
 import numpy as np
 import torch
@@ -16,7 +18,7 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 
 import lowprec
-from lowprec.bench.data import read, synthetic
+from lowprec.bench import DataError, read, synthetic
 
 FEATURES = ["user", "item"]
 
@@ -40,17 +42,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("ratings", nargs="?", help="a MovieLens or MovieTweetings file")
     parser.add_argument("--capacity", type=int, default=100_000, help="rows in each table, over all ranks")
-    parser.add_argument("--batch", type=int, default=1024, help="events in a step, over all ranks")
+    parser.add_argument("--batch-size", type=int, default=1024, help="events in a step, over all ranks")
     parser.add_argument("--stop-at", type=int, help="the number of events to stop at")
     parser.add_argument("--save", metavar="DIR")
     parser.add_argument("--load", metavar="DIR")
     options = parser.parse_args()
+    if "RANK" not in os.environ:
+        parser.error(f"start it with torchrun: torchrun --nproc-per-node 2 {__file__}")
+    try:
+        events = read(options.ratings) if options.ratings else synthetic()
+    except DataError as error:
+        parser.error(str(error))
+
+    # torch logs a harmless warning about a call that torchrec makes.
+    logging.getLogger("torch.fx._symbolic_trace").addFilter(lambda record: "is_fx_tracing" not in record.msg)
 
     dist.init_process_group("gloo")
     rank, size = dist.get_rank(), dist.get_world_size()
     say = print if rank == 0 else lambda *_: None
-    events = read(options.ratings) if options.ratings else synthetic()
-    ids = torch.from_numpy(np.stack([events.ids(name) for name in list(events.features)[:2]]))
+    ids = torch.from_numpy(np.stack([events.ids(name) for name in events.features[:2]]))
     labels = torch.from_numpy(events.labels).float()
     say(f"{len(events):,} events from {options.ratings or 'the synthetic stream'}, on {size} ranks")
 
@@ -68,7 +78,7 @@ def main() -> None:
 
     end, losses = min(options.stop_at or len(events), len(events)), []
     while position < end:
-        count = min(options.batch, end - position)
+        count = min(options.batch_size, end - position)
         own = torch.arange(position, position + count)[rank::size]  # short or even empty at the end
         lengths = torch.ones(len(FEATURES) * len(own), dtype=torch.int32)
         logits = model(KeyedJaggedTensor(FEATURES, ids[:, own].reshape(-1), lengths=lengths))
