@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from lowprec.kernels import ops, reference
 from lowprec.kernels.rules import Rule, Scalars
 from lowprec.kernels.streams import new_stream
+from lowprec.zch.device_directory import DeviceDirectory
+from lowprec.zch.pending import Pending
 from tests.kernels.support import BF16, FP16, FP32, Guards, any_floats, every_value, same_bits, spread
 
 pytestmark = [pytest.mark.triton_only, pytest.mark.usefixtures("device")]
@@ -100,9 +103,15 @@ def test_a_bad_index_is_asserted_and_cannot_take_a_kernel_out_of_bounds(is_asser
     assert (table == 1).all()
 
 
-def test_rounding_refuses_to_be_captured_in_a_cuda_graph(monkeypatch):
-    from lowprec.kernels.cuda.noise import key_for
+def test_what_depends_on_the_step_refuses_to_be_captured_in_a_cuda_graph(monkeypatch):
+    from lowprec.kernels import cuda
 
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    with pytest.raises(RuntimeError, match="reuse one step's noise"):
-        key_for(new_stream(0), torch.device("cuda"))
+    with FakeTensorMode():  # its tensors can be on a GPU that is not here
+        x, ids = torch.empty(3, 5, device="cuda"), torch.empty(3, dtype=torch.int64, device="cuda")
+        with pytest.raises(RuntimeError, match="reuse one step's noise"):
+            cuda.round_(x.new_empty(3, 5, dtype=BF16), x, STEP[2], 0)
+        with pytest.raises(RuntimeError, match="one step's bias correction"):
+            cuda.dense_step_(x, [x, x], x, Rule.ADAM, *STEP[1:], False)
+        with pytest.raises(RuntimeError, match="clocks would stand still"):
+            DeviceDirectory(3, 0, None, None, x.device).assign(ids, None, Pending(3, x.device), False)

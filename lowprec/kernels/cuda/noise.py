@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lowprec.kernels.cuda.checks import check_not_captured
 from lowprec.kernels.reference import philox
 from lowprec.kernels.streams import key_and_step
 
@@ -13,11 +14,7 @@ _ROUNDS = tl.constexpr(philox.ROUNDS)
 
 def key_for(stream: Tensor, device: torch.device) -> tuple[int, int]:
     """Return the key and the step for a launch that rounds stochastically."""
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "stochastic rounding cannot be captured in a CUDA graph, since each replay would reuse one "
-            "step's noise and bias the result; run it outside the graph"
-        )
+    check_not_captured(device, "stochastic rounding", "reuse one step's noise and bias the result")
     return key_and_step(stream)
 
 

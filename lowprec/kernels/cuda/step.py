@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lowprec.kernels import reference
+from lowprec.kernels.cuda.checks import check_not_captured
 from lowprec.kernels.cuda.floats import FORMATS, read, write, write_rounded
 from lowprec.kernels.cuda.grouping import padded_sums
 from lowprec.kernels.cuda.launch import kernel, launch
@@ -66,6 +67,8 @@ def _common(
     """Return the last arguments of both kernels, and their constants."""
     is_rounded = any(table.element_size() == 2 for table in (states if nearest else (weight, *states)))
     key = key_for(stream, weight.device) if is_rounded else (0, 0)
+    if states:
+        check_not_captured(weight.device, "an optimizer's step", "use one step's bias correction and decay")
     tables = (weight, *states, None, None, None)[:4]
     return (*tables, *key, *map(float, scalars)), {"RULE": Rule(rule).name, "NEAREST": nearest}
 
