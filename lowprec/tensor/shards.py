@@ -45,7 +45,8 @@ def watch_dtensors() -> None:
 def _watch(dtensor: Any) -> None:
     from lowprec.tensor.subclass import SRTensor
 
-    initialise, own_key = dtensor.__init__, dtensor._stable_hash_for_caching
+    initialise = dtensor.__init__
+    own_key: Any = getattr(dtensor, "_stable_hash_for_caching", None)  # torch 2.11 has none
 
     @torch._disable_dynamo
     @functools.wraps(initialise)
@@ -60,7 +61,9 @@ def _watch(dtensor: Any) -> None:
         local = self._local_tensor
         return own_key(self) + (local._stable_hash_for_caching() if isinstance(local, SRTensor) else "")
 
-    dtensor.__init__, dtensor._stable_hash_for_caching = place, cache_key
+    dtensor.__init__ = place
+    if own_key is not None:
+        dtensor._stable_hash_for_caching = cache_key
 
 
 def origin_of(dtensor: Any) -> int:

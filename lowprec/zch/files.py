@@ -38,10 +38,10 @@ def write(path: str | os.PathLike[str], tensors: Mapping[str, Tensor]) -> None:
 
 def read(source: Source) -> Mapping[str, Tensor]:
     """Return the tensors of a file, or a dict of tensors as it is."""
-    from safetensors import SafetensorError, safe_open
-
     if isinstance(source, Mapping):
         return source
+    from safetensors import SafetensorError, safe_open
+
     if not isinstance(source, (str, os.PathLike)):
         raise TypeError(f"expected a path or a dict of tensors, got {type(source).__name__}")
     if not Path(source).is_file():

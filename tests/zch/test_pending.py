@@ -127,7 +127,8 @@ def test_a_reentrant_checkpoint_between_lookups_does_not_free_their_rows(trained
     table, _ = trained
     scale = torch.ones((), requires_grad=True)
     first = table(ints(1)).sum()
-    second = checkpoint(lambda s: table(ints(2)).sum() * s, scale, use_reentrant=True)
+    ids = ints(2)  # a backward pass has no default device
+    second = checkpoint(lambda s: table(ids).sum() * s, scale, use_reentrant=True)
     (first + second + table(ints(3)).sum()).backward()
     table(ints(4))
     assert held(table) == {1, 2, 3}

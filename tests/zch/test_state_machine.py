@@ -2,8 +2,11 @@
 
 import tempfile
 import warnings
+from contextlib import contextmanager
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -78,6 +81,19 @@ def start_on_the_cpu(i):
         return table(ints(i))[0].tolist()
 
 
+@contextmanager
+def saved(table, optimizer):
+    """Yield a file or, where safetensors is absent, the tensors that it would hold."""
+    if find_spec("safetensors"):
+        with tempfile.TemporaryDirectory() as folder:
+            table.save(Path(folder, "table"), optimizer)
+            yield Path(folder, "table")
+    else:
+        with mock.patch("lowprec.zch.files.write") as write:
+            table.save("table", optimizer)
+        yield {name: tensor.detach().cpu() for name, tensor in write.call_args.args[1].items()}
+
+
 class Machine(RuleBasedStateMachine):
     @initialize(
         capacity=st.integers(1, 8),
@@ -131,18 +147,17 @@ class Machine(RuleBasedStateMachine):
     @rule(spare=st.integers(0, 3))
     def save_and_load_into_another_capacity(self, spare):
         self.model.resize(max(1, len(self.model.row) + spare))
-        with tempfile.TemporaryDirectory() as folder:
-            self.table.save(Path(folder, "table"), self.optimizer)
+        with saved(self.table, self.optimizer) as source:
             self.table, self.optimizer = self.fresh(self.model.capacity, seed=99)
-            self.table.load(Path(folder, "table"), self.optimizer)
+            self.table.load(source, self.optimizer)
         self.follow()
 
     @rule()
     def restart_from_state_dicts(self):
-        saved = self.table.state_dict(), self.optimizer.state_dict()
+        states = self.table.state_dict(), self.optimizer.state_dict()
         self.table, self.optimizer = self.fresh(self.model.capacity, seed=99)
-        self.table.load_state_dict(saved[0])
-        self.optimizer.load_state_dict(saved[1])
+        self.table.load_state_dict(states[0])
+        self.optimizer.load_state_dict(states[1])
         self.follow()
 
     @rule()

@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 from torch import nn
 
@@ -71,6 +70,8 @@ def test_resuming_in_mid_churn_is_bit_identical(setup, route, tmp_path):
 
 @pytest.mark.parametrize("assign", [False, True])
 def test_a_state_dict_is_plain_tensors_that_safetensors_takes(assign):
+    import safetensors.torch
+
     table, optimizer = build("LFU, MinCount, bf16 state")
     churn(table, optimizer, range(5))
     state = nn.Sequential(table).state_dict()
