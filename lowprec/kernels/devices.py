@@ -1,4 +1,4 @@
-"""Which back end serves a device."""
+"""Which back end serves a device, and what a device cannot do."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +23,15 @@ def backend_of(device: torch.device) -> Backend:
     if is_nvidia and _HAS_TRITON and torch.cuda.get_device_capability(device) >= _OLDEST_GPU:
         return "triton"
     return "reference"
+
+
+def check_not_captured(device: torch.device, what: str, replay: str) -> None:
+    """Raise inside a CUDA graph capture, which would freeze the numbers that the host passes."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"{what} cannot be captured in a CUDA graph, since each replay would {replay}; "
+            "run it outside the graph"
+        )
 
 
 @contextmanager

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.modules.embedding_configs import pooling_type_to_str
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
+from lowprec.kernels.devices import backend_of
 from lowprec.kernels.tasks import Task, finish_all
 from lowprec.tensor import lookup
 from lowprec.tensor.bags import Bags, check_ids
@@ -88,7 +90,7 @@ class Schema:
 
 
 class Batch:
-    """A checked ``KeyedJaggedTensor``. Kernels trust their offsets, so its own cached sums are not used."""
+    """A checked ``KeyedJaggedTensor``. Kernels trust their offsets, so its cached sums are not trusted."""
 
     def __init__(
         self, features: KeyedJaggedTensor, needed: set[str], is_weighted: bool, is_pooled: bool, device: Any
@@ -109,18 +111,16 @@ class Batch:
         self._ids = values.long().contiguous()
         self._weights = _checked_weights(features) if is_weighted else None
 
-        self._sizes = self.lengths.cpu().numpy().astype(np.int64)
-        firsts = np.cumsum([0, *features.stride_per_key()])
-        if len(self._sizes) != firsts[-1]:
+        firsts = np.cumsum([0, *features.stride_per_key()]).tolist()
+        if len(self.lengths) != firsts[-1]:
             raise ValueError(
-                f"the input has {len(self._sizes)} lengths, but its features have {firsts[-1]} bags"
+                f"the input has {len(self.lengths)} lengths, but its features have {firsts[-1]} bags"
             )
-        if (shortest := self._sizes.min(initial=0)) < 0:
-            raise ValueError(f"lengths must not be negative, got {shortest}")
-        starts = offsets_of(self._sizes)[firsts].tolist()
+        counts = features.length_per_key_or_none() if backend_of(values.device) == "triton" else None
+        starts = self._starts(firsts) if counts is None else self._starts_on_device(firsts, counts)
         if starts[-1] != len(values):
             raise ValueError(f"the input's lengths add up to {starts[-1]}, but it has {len(values)} values")
-        self.bag_spans = dict(zip(keys, map(slice, firsts.tolist(), firsts[1:].tolist()), strict=False))
+        self.bag_spans = dict(zip(keys, map(slice, firsts, firsts[1:]), strict=False))
         self.id_spans = dict(zip(keys, map(slice, starts, starts[1:]), strict=False))
         self.inverse = self._checked_inverse(features, needed) if is_pooled else None
 
@@ -131,9 +131,32 @@ class Batch:
             parts = [values[self.id_spans[name]] for name in names]
             return torch.cat(parts) if parts[1:] else parts[0]
 
-        offsets = offsets_of(np.concatenate([self._sizes[self.bag_spans[name]] for name in names]))
-        weights = None if self._weights is None else joined(self._weights)
-        return Bags(joined(self._ids), torch.from_numpy(offsets).to(self._ids.device), weights)
+        sizes = [self._sizes[self.bag_spans[name]] for name in names]
+        if isinstance(self._sizes, Tensor):
+            offsets = F.pad(torch.cat(sizes).cumsum(0), (1, 0))
+        else:
+            offsets = torch.from_numpy(offsets_of(np.concatenate(sizes))).to(self._ids.device)
+        return Bags(joined(self._ids), offsets, None if self._weights is None else joined(self._weights))
+
+    def _starts(self, firsts: list[int]) -> list[int]:
+        """Return where each feature's ids start, and where the last one's end, given the same of its bags."""
+        self._sizes: Any = self.lengths.cpu().numpy().astype(np.int64)
+        if (shortest := self._sizes.min(initial=0)) < 0:
+            raise ValueError(f"lengths must not be negative, got {shortest}")
+        return offsets_of(self._sizes)[firsts].tolist()
+
+    def _starts_on_device(self, firsts: list[int], counts: list[int]) -> list[int]:
+        """Take the input's word for them, so that the host need not wait, and have the device check it."""
+        if len(counts) != len(firsts) - 1 or min(counts, default=0) < 0:
+            raise ValueError(f"length_per_key must hold each feature's number of ids, got {counts}")
+        self._sizes = self.lengths.to(self._ids.device, torch.int64)
+        offsets, starts = F.pad(self._sizes.cumsum(0), (1, 0)), np.cumsum([0, *counts]).tolist()
+        agree = torch.stack([offsets[first] == start for first, start in zip(firsts, starts, strict=True)])
+        torch._assert_async(
+            agree.all() & (self._sizes >= 0).all(),
+            "lengths must not be negative, and must add up to length_per_key",
+        )
+        return starts
 
     def _checked_inverse(self, features: KeyedJaggedTensor, needed: set[str]) -> dict[str, Tensor] | None:
         """Return which bag each example has, where features have batch sizes of their own."""

@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from lowprec.kernels.devices import backend_of
+from lowprec.kernels.devices import backend_of, check_not_captured
 from lowprec.kernels.host import idmap_for
 from lowprec.kernels.reference.idmap import Candidates
 from lowprec.zch import eviction as policies
@@ -84,11 +84,7 @@ class DeviceDirectory:
 
     def assign(self, ids: Tensor, feature: str | None, pending: Pending, must_fit: bool) -> Assignment:
         """Look ids up for training. With ``must_fit``, this waits to see whether there is room."""
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "a ZCH table's training lookup cannot be captured in a CUDA graph, since its clocks would "
-                "stand still at each replay; run it outside the graph, or put the table in eval mode"
-            )
+        check_not_captured(self.device, "a ZCH table's training lookup", "leave its clocks standing still")
         tick = None if self.eviction is None else policies.tick(self.eviction, self.times, feature)
         rows = self.map.find(ids)
         firsts, sightings = repeats(ids)

@@ -174,6 +174,24 @@ def test_no_lookup_waits_for_the_device(device, policy, gradient):
     assert is_held[0, :4].tolist() == [True, True, False, False]
 
 
+def test_a_collection_does_not_wait_if_its_input_knows_its_sizes(device):
+    from torchrec import DataType, EmbeddingBagConfig, KeyedJaggedTensor
+
+    configs = [EmbeddingBagConfig(8, WIDTH, "t", DataType.BF16, ["c", "a"])]
+    tables = lowprec.torchrec.ZCHEmbeddingBagCollection(configs, device=device)
+    plain, known, stale = (
+        KeyedJaggedTensor(list("abc"), ints(*range(6)), lengths=ints(2, 0, 1, 0, 1, 2), length_per_key=counts)
+        for counts in (None, [2, 1, 3], [2, 2, 2])
+    )
+    expected = tables(plain).values()
+    with no_waiting(device):
+        actual = tables(known).values()
+    assert_equal(actual, expected)
+    if device.type == "cpu":  # a GPU's failed assertion would end the process's use of it
+        with pytest.raises(RuntimeError, match="add up to length_per_key"):
+            tables(stale)
+
+
 @pytest.mark.parametrize("read", [lambda t: t.num_ids, lambda t: t.export_rows(), lambda t: t.state_dict()])
 def test_the_guard_against_waiting_notices_a_read(device, read):
     table = build("none")

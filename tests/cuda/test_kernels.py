@@ -113,5 +113,5 @@ def test_what_depends_on_the_step_refuses_to_be_captured_in_a_cuda_graph(monkeyp
             cuda.round_(x.new_empty(3, 5, dtype=BF16), x, STEP[2], 0)
         with pytest.raises(RuntimeError, match="one step's bias correction"):
             cuda.dense_step_(x, [x, x], x, Rule.ADAM, *STEP[1:], False)
-        with pytest.raises(RuntimeError, match="clocks would stand still"):
+        with pytest.raises(RuntimeError, match="clocks standing still"):
             DeviceDirectory(3, 0, None, None, x.device).assign(ids, None, Pending(3, x.device), False)

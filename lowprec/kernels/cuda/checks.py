@@ -22,15 +22,6 @@ def check_lengths(rows: Tensor, *tensors: Tensor | None) -> None:
             raise ValueError(f"{len(rows):,} rows need as many values, got shape {tuple(tensor.shape)}")
 
 
-def check_not_captured(device: torch.device, what: str, replay: str) -> None:
-    """Raise inside a CUDA graph capture, which would freeze the numbers that the host passes."""
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            f"{what} cannot be captured in a CUDA graph, since each replay would {replay}; "
-            "run it outside the graph"
-        )
-
-
 def assert_rows(rows: Tensor, num_rows: int) -> None:
     """Assert that no row is past the end. A negative one is no row."""
     if rows.numel():

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lowprec.kernels.cuda.checks import check_not_captured
+from lowprec.kernels.devices import check_not_captured
 from lowprec.kernels.reference import philox
 from lowprec.kernels.streams import key_and_step
 
