@@ -29,8 +29,7 @@ UNLISTED = {
     "validate_state rebuild_with_output_id_range",
     # lowprec builds or uses these itself.
     "Plan": "__init__",
-    "Events": "__init__ fingerprint",
-    "Settings": "sizes as_dict",
+    "Events": "__init__",
 }
 
 INTRODUCTION = """\

@@ -49,6 +49,8 @@ class FusedOptimizer(Optimizer):
         state_dtype: torch.dtype | None,
         sparse_step: bool,
     ) -> None:
+        if isinstance(params, torch.nn.Module):
+            raise TypeError(f"params is a {type(params).__name__}; pass its .parameters()")
         shared = {
             "lr": lr,
             "weight_decay": weight_decay,

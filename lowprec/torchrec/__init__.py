@@ -9,12 +9,12 @@ except (ImportError, OSError) as error:  # FBGEMM's CUDA build raises OSError wi
     raise ImportError(
         f"lowprec.torchrec needs a working torchrec, and importing it failed ({type(error).__name__}: "
         f"{error}).\nWith an NVIDIA GPU:\n"
-        "    pip install 'lowprec[torchrec]'\n"
+        "    pip install 'fbgemm-gpu==1.8.*' 'torchrec==1.8.*'\n"
         "Without one, FBGEMM's CPU build must take the place of its CUDA build:\n"
         "    pip uninstall fbgemm-gpu fbgemm-gpu-cpu\n"
-        "    pip install fbgemm-gpu-cpu tensordict torchmetrics==1.0.3 pyre-extensions iopath\n"
-        "    pip install --no-deps torchrec\n"
-        "Versions pair strictly: torch 2.13 goes with FBGEMM 1.8 and torchrec 1.8."
+        "    pip install 'fbgemm-gpu-cpu==1.8.*' tensordict torchmetrics==1.0.3 pyre-extensions iopath\n"
+        "    pip install --no-deps 'torchrec==1.8.*'\n"
+        "Versions pair strictly: 1.8 goes with torch 2.13, and 1.9 with torch 2.14."
     ) from error
 
 from lowprec.torchrec.checkpoint import load, save

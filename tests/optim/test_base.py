@@ -126,3 +126,8 @@ def test_adamw_stays_adamw_after_loading_the_state_of_adam():
     optimizer.load_state_dict(torch.optim.Adam([weight], lr=0.5, weight_decay=0.5).state_dict())
     optimizer.step()
     assert weight.tolist() == [0.75, 0.75]
+
+
+def test_a_module_in_place_of_its_parameters_is_named():
+    with pytest.raises(TypeError, match=r"is a Linear; pass its \.parameters"):
+        optim.SGD(nn.Linear(2, 2))

@@ -22,7 +22,7 @@ def test_without_a_working_torchrec_the_import_says_how_to_get_one(monkeypatch, 
     monkeypatch.delitem(sys.modules, "torchrec")
     monkeypatch.delitem(sys.modules, "lowprec.torchrec")
     monkeypatch.setattr(sys, "meta_path", [Broken(), *sys.meta_path])
-    with pytest.raises(ImportError, match=r"pip install fbgemm-gpu-cpu") as caught:
+    with pytest.raises(ImportError, match=r"pip install 'fbgemm-gpu-cpu==") as caught:
         importlib.import_module("lowprec.torchrec")
     assert str(error) in str(caught.value)
 
