@@ -2,6 +2,14 @@
 
 A task is a generator. It yields a ``Job``, and goes on once that has run. The same code thus
 serves one table, through ``finish``, and a hundred, through ``finish_all``.
+
+Other tasks run at each pause, and the number of pauses depends on the data. So a task must not:
+
+- change the thread's state, such as grad mode, across a pause;
+- take a lock, which its driver's caller does for all the tasks, in a fixed order;
+- do what must happen in a fixed order among tasks, such as saving tensors for autograd.
+
+An interrupt closes a task at its pause, whether or not the job has run.
 """
 
 from collections.abc import Callable, Generator, Sequence
@@ -65,4 +73,4 @@ def finish_all(tasks: Sequence[Task[_T]]) -> list[_T]:
     finally:
         errors.clear()  # their tracebacks lead back here, and a cycle would keep graphs alive
         for task in tasks:
-            task.close()  # it may hold a lock
+            task.close()  # now, while the caller holds its locks

@@ -121,7 +121,7 @@ class FusedOptimizer(Optimizer):
             # Every parameter is checked before any is changed.
             stepped = [(number, *pair) for number, pair in enumerate(weights) if pair[1].grad is not None]
             steps = [self._prepare(*parameter) for parameter in stepped]
-            if _share_memory([weight for *_, weight in stepped]):
+            if len(steps) == 1 or _share_memory([weight for *_, weight in stepped]):
                 for step in steps:
                     finish(step)
             else:
@@ -255,7 +255,11 @@ def _gradient(weight: Tensor) -> Tensor | Entries:
 
 
 def _share_memory(weights: list[Tensor]) -> bool:
-    return len({storage_of(local_of(w)).untyped_storage().data_ptr() for w in weights}) < len(weights)
+    """Return whether any two have one storage, or one noise stream, which each step must find advanced."""
+    owns = [local_of(weight) for weight in weights]
+    addresses = [storage_of(own).untyped_storage().data_ptr() for own in owns]
+    addresses += [own._stream.data_ptr() for own in owns if isinstance(own, SRTensor)]
+    return len(set(addresses)) < len(addresses)
 
 
 def _state_shape(update: Update, weight: Tensor) -> torch.Size:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -52,19 +53,25 @@ def pool(weight: Tensor, rows: Rows, offsets: Tensor, weights: Tensor | None, mo
 
 def reading(
     weight: Tensor, rows: Rows, offsets: Tensor, weights: Tensor | None, mode: str | None
-) -> Task[Tensor]:
-    """``pool``, or without a mode ``gather``, as a task. Its backward pass needs no kernel of its own."""
+) -> Task[Callable[[], Tensor]]:
+    """Run the kernels of ``pool``, or without a mode of ``gather``, and of its backward pass.
+
+    The function returned gives the result its place in autograd. Call those of several tasks in a
+    fixed order: an activation checkpoint tells saved tensors apart by nothing else.
+    """
     stored, mean = storage_of(weight).detach(), mode == "mean"
     if mode is None:
         vectors = yield from ops.as_task(ops.gather, stored, rows.read)
-        return _Lookup.apply(weight, None, rows, None, False, _Done(vectors, None))
-    if mode == "max":
-        return pool(weight, rows, offsets, weights, mode)
-    plain_weights, entries = None if weights is None else weights.detach(), None
+        return partial(_Lookup.apply, weight, None, rows, None, False, _Done(vectors))
+    if mode == "max":  # only a table that is looked up alone has this mode
+        return partial(pool, weight, rows, offsets, weights, mode)
+    plain_weights, entries, borrowed = None if weights is None else weights.detach(), None, None
     vectors = yield from ops.as_task(ops.pool, stored, rows.read, offsets, plain_weights, mean)
-    if torch.is_grad_enabled() and weight.requires_grad:
-        entries = yield from ops.as_task(ops.bag_entries, rows.read, offsets, mean)
-    return _Lookup.apply(weight, weights, rows, offsets, mean, _Done(vectors, entries))
+    if torch.is_grad_enabled():
+        if weight.requires_grad:
+            entries = yield from ops.as_task(ops.bag_entries, rows.read, offsets, mean)
+        borrowed = _borrowed(stored, rows, weights)
+    return partial(_Lookup.apply, weight, weights, rows, offsets, mean, _Done(vectors, entries, borrowed))
 
 
 def replicator_of(weight: Tensor) -> DistributedDataParallel | None:
@@ -84,7 +91,8 @@ class _Done(NamedTuple):
     """What a task has worked out before autograd sees the lookup."""
 
     vectors: Tensor
-    entries: tuple[Tensor, Tensor] | None
+    entries: tuple[Tensor, Tensor] | None = None
+    borrowed: Tensor | None = None
 
 
 class _Lookup(torch.autograd.Function):
@@ -102,9 +110,7 @@ class _Lookup(torch.autograd.Function):
         if any(ctx.needs_input_grad):
             ctx.table, ctx.rows, ctx.offsets, ctx.mean = table, rows, offsets, mean
             ctx.is_lazy, ctx.entries = _may_be_lazy(weight, rows.sparse), done and done.entries
-            # A row that is read but not trained may go to a new id before the backward pass.
-            is_borrowed = ctx.needs_input_grad[1] and rows.read is not rows.trained
-            vectors = ops.gather(stored, rows.read) if is_borrowed else None
+            vectors = _borrowed(stored, rows, weights) if done is None else done.borrowed
             ctx.save_for_backward(weight if ctx.needs_input_grad[1] else None, weights, vectors)
         if done is not None:
             return done.vectors.to(table.dtype)
@@ -139,6 +145,12 @@ class _Lookup(torch.autograd.Function):
         if rows.on_backward is not None:
             rows.on_backward()
         return weight_grad, weights_grad, None, None, None, None
+
+
+def _borrowed(stored: Tensor, rows: Rows, weights: Tensor | None) -> Tensor | None:
+    """Copy the vectors for the gradient of ``weights``, if a row that is only read may go to a new id."""
+    is_needed = weights is not None and weights.requires_grad and rows.read is not rows.trained
+    return ops.gather(stored, rows.read) if is_needed else None
 
 
 def _may_be_lazy(weight: Tensor, sparse: bool) -> bool:

@@ -1,6 +1,7 @@
 """From a ``KeyedJaggedTensor`` to one lookup for each table, and from their results to torchrec's outputs."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -183,18 +184,18 @@ def look_up(tables: Any, groups: Sequence[Group], bags: Sequence[Bags]) -> list[
         turns.setdefault(tables[group.table], []).append(number)
 
     def task(table: Any) -> Task[None]:
-        with table._locked():
-            for number in turns[table]:
-                group, (ids, offsets, weights) = groups[number], bags[number]
-                rows = yield from table._rows(ids, group.ttl_feature)
-                vectors = yield from lookup.reading(table.weight, rows, offsets, weights, group.mode)
-                results[number] = vectors.float(), rows.read
+        for number in turns[table]:
+            group, (ids, offsets, weights) = groups[number], bags[number]
+            rows = yield from table._rows(ids, group.ttl_feature)
+            output = yield from lookup.reading(table.weight, rows, offsets, weights, group.mode)
+            results[number] = output, rows.read
 
-    with torch._C.DisableTorchFunctionSubclass():
-        for table in turns:
+    with torch._C.DisableTorchFunctionSubclass(), ExitStack() as locks:
+        for table in sorted(turns, key=id):  # another collection may list the same tables in another order
             table._real_storage()
+            locks.enter_context(table._locked())
         finish_all([task(table) for table in turns])
-    return results
+        return [(output().float(), rows) for output, rows in results]
 
 
 def offsets_of(sizes: np.ndarray) -> np.ndarray:

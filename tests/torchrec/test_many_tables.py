@@ -1,9 +1,11 @@
 """A collection's tables share their kernel calls, and get the bits that each would get alone."""
 
+import contextlib
 import copy
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from torchrec import DataType, EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor, PoolingType
 
 import lowprec
@@ -94,3 +96,42 @@ def test_an_error_in_one_table_leaves_it_unchanged_and_the_others_whole_and_unlo
     assert [table.num_ids for table in model.embedding_bags.values()] == [3, 0, 3]
     features = ones(a=[3, 2], b=[1, 2], c=[3, 1])
     assert torch.equal(model(features).values(), roomy(features).values())
+
+
+def weighted(ids, weights):
+    return KeyedJaggedTensor(["a", "b"], torch.tensor(ids), weights, torch.ones(len(ids), dtype=torch.int32))
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_an_activation_checkpoint_gives_each_table_its_own_weights(use_reentrant):
+    """Only the first table has new ids, so it ends last in the first pass, and first in the second."""
+    model = ZCHEmbeddingBagCollection([EmbeddingBagConfig(4, 4, name, DataType.BF16) for name in "ab"], True)
+    model(weighted([7, 8, 3, 4], torch.ones(4)))
+    weights = torch.tensor([1.0, 2.0, 30.0, 40.0], requires_grad=True)
+    pooled = checkpoint(
+        lambda own: model(weighted([1, 2, 3, 4], own)).values(), weights, use_reentrant=use_reentrant
+    )
+    pooled.sum().backward()
+    assert [weight.grad[:, 0].tolist() for weight in model.parameters()] == [[0, 0, 1, 2], [30, 40, 0, 0]]
+
+
+def test_a_weight_learns_from_the_fallback_row_that_it_read_though_the_next_feature_takes_that_row():
+    config = EmbeddingBagConfig(1, 4, "t", DataType.BF16, ["a", "b"])
+    options = {"eviction": TTL({"a": 9, "b": 9}), "admission": MinCount(3), "on_miss": "fallback"}
+    model, weights = ZCHEmbeddingBagCollection([config], True, **options), torch.ones(6, requires_grad=True)
+    pooled = model(weighted([1, 2, 3, 4, 4, 4], weights))["a"]
+    pooled.sum().backward()
+    assert model.embedding_bags["t"].num_ids == 1
+    assert torch.equal(weights.grad[:3], pooled.sum(1))
+
+
+def test_collections_that_share_tables_lock_them_in_one_order():
+    configs = [EmbeddingBagConfig(4, 4, name, DataType.BF16) for name in "ab"]
+    first, second = ZCHEmbeddingBagCollection(configs), ZCHEmbeddingBagCollection(configs[::-1])
+    order = []
+    for name, table in first.embedding_bags.items():
+        second.embedding_bags[name] = table
+        table._locked = lambda name=name: contextlib.nullcontext(order.append(name))
+    for model in (first, second):
+        model(ones(a=[1], b=[2]))
+    assert len(order) == 4 and order[:2] == order[2:]

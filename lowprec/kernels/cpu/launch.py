@@ -37,8 +37,8 @@ FP32, BF16, FP16 = range(3)
 FORMATS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
 
 # Below this many elements, waking a second thread costs more than it saves.
-_ELEMENTS_PER_TASK = 2**15
-_TASKS_PER_THREAD = 16
+_ELEMENTS_PER_CLAIM = 2**15
+_CLAIMS_PER_THREAD = 16
 _HEADER = 3  # words ahead of the arguments: the next unclaimed item, the total, the size of a claim
 
 # Rows this wide get kernels of their own, with their loops unrolled.
@@ -144,9 +144,9 @@ class Kernel:
         """
         if items <= 0:
             return None
-        tasks = min(items, items * cost // _ELEMENTS_PER_TASK)
-        threads = 1 if tasks < 2 or is_forked_child() else min(tasks, torch.get_num_threads())
-        claim = items if threads == 1 else -(-items // min(tasks, threads * _TASKS_PER_THREAD))
+        claims = min(items, items * cost // _ELEMENTS_PER_CLAIM)
+        threads = 1 if claims < 2 or is_forked_child() else min(claims, torch.get_num_threads())
+        claim = items if threads == 1 else -(-items // min(claims, threads * _CLAIMS_PER_THREAD))
         words, constants = [0, items, claim], []
         for encode, value in zip(self._encoders, arguments, strict=True):
             words += encode(value)
@@ -178,10 +178,10 @@ def run(jobs: Sequence[Job]) -> None:
     job: Any = jobs[0]
     if len(jobs) > 1:
         work = sum(job.work for job in jobs)
-        most_threads = min(work // _ELEMENTS_PER_TASK, sum(job.most_threads for job in jobs))
+        most_threads = min(work // _ELEMENTS_PER_CLAIM, sum(job.most_threads for job in jobs))
         calls = [word for job in jobs for word in (job.address, ctypes.addressof(job.block))]
         packed_calls = torch.frombuffer(array("q", calls), dtype=torch.int64)
-        job = _call_each.job(max(1, most_threads), packed_calls, len(jobs), cost=_ELEMENTS_PER_TASK)
+        job = _call_each.job(max(1, most_threads), packed_calls, len(jobs), cost=_ELEMENTS_PER_CLAIM)
     if job.most_threads == 1:
         job.function(job.block)
     else:
@@ -190,6 +190,7 @@ def run(jobs: Sequence[Job]) -> None:
 
 @Kernel
 def _call_each(first: int, last: int, calls: Ints, count: int) -> None:
+    """An item here stands for a thread: each enters every job, and does what is still unclaimed."""
     for i in range(count):
         _call(calls[2 * i], calls[2 * i + 1])
 
