@@ -1,6 +1,7 @@
 """Which id has which row: the id map under its admission and eviction policies."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -21,12 +22,11 @@ _NONE = torch.empty(0, dtype=torch.int64, device="cpu")
 
 
 class Assignment(NamedTuple):
-    """The outcome of a training lookup. A device gives no counts, and may have -1 among its new rows."""
+    """The outcome of a training lookup. A device gives no count, and may have -1 among its new rows."""
 
     rows: Tensor  # for each id, or -1
     new_rows: Tensor
     new_ids: Tensor
-    evicted: int = 0
     turned_away: int = 0  # ids that were admitted but found no room
 
 
@@ -56,8 +56,18 @@ class Directory:
         """Whether it has had no id, no training lookup and no delta."""
         return not (self.map.size or self.counters["lookups"] or any(self.last_delta))
 
-    def assign(self, ids: Tensor, feature: str | None, pending: Pending, must_fit: bool) -> Task[Assignment]:
-        """Look ids up for training. With ``must_fit``, a miss raises and nothing changes."""
+    def assign(
+        self,
+        ids: Tensor,
+        feature: str | None,
+        pending: Pending,
+        must_fit: bool,
+        start: Callable[[Tensor, Tensor], Task[None]] | None = None,
+    ) -> Task[Assignment]:
+        """Look ids up for training. With ``must_fit``, a miss raises and nothing changes.
+
+        ``start(rows, ids)`` makes rows ready for their new ids. Unless it ends, those ids do not stay.
+        """
         tick = None if self.eviction is None else policies.tick(self.eviction, self.times, feature)
         rows = yield from self.map.finding(ids)
         (places,) = (rows.numpy() < 0).nonzero()
@@ -67,29 +77,33 @@ class Directory:
             new_ids = self._admit(*(yield from distinct(missed)))
 
         wanted, free = new_ids.numel(), self.map.capacity - self.map.size
-        victims = yield from self._victims(tick, wanted - free, rows, pending)
-        evicted = victims.numel()
-        inserts = min(wanted, free + evicted)
-        if inserts < wanted:
-            if must_fit:
-                if self.ranking is not None:
-                    self.ranking.forget_order()
-                raise no_room_for(int(new_ids[inserts]), self.map.capacity)
-            new_ids = new_ids[:inserts]
+        try:
+            victims = yield from self._victims(tick, wanted - free, rows, pending)
+            evicted = victims.numel()
+            inserts = min(wanted, free + evicted)
+            if inserts < wanted:
+                if must_fit:
+                    raise no_room_for(int(new_ids[inserts]), self.map.capacity)
+                new_ids = new_ids[:inserts]
 
-        if inserts or evicted:
-            new_rows = yield from self.map.exchange(new_ids, victims)
-        if inserts:
-            rows.numpy()[places] = given = (yield from self.map.finding(missed)).numpy()
-            misses = int((given < 0).sum())
-        if tick is not None and self.ranking is not None:
-            yield from self.ranking.update(tick, rows, new_rows, victims)
-            self.times = tick.times
+            self.last_delta = (0, 0)
+            if inserts or evicted:
+                new_rows = yield from self.map.exchange(new_ids, victims)
+            if inserts:
+                rows.numpy()[places] = given = (yield from self.map.finding(missed)).numpy()
+                misses = int((given < 0).sum())
+            if tick is not None and self.ranking is not None:
+                self.times = tick.times
+                yield from self.ranking.update(tick, rows, new_rows, victims)
+            if inserts and start is not None:
+                yield from start(new_rows, new_ids)
+        except BaseException:
+            self._abandon(new_ids)
+            raise
         counts = 1, ids.numel() - inserts - misses, inserts, misses, evicted
         for name, more in zip(COUNTERS, counts, strict=True):
             self.counters[name] += more
-        self.last_delta = (0, 0)
-        return Assignment(rows, new_rows, new_ids, evicted, wanted - inserts)
+        return Assignment(rows, new_rows, new_ids, wanted - inserts)
 
     def place(self, ids: Tensor, removed: Tensor) -> Tensor:
         """Drop the ``removed`` ids, then return a row for each of ``ids``, whatever the policies say."""
@@ -109,6 +123,15 @@ class Directory:
             finish(self.ranking.update(tick, rows, added, freed))
         self.last_delta = (0, 0)
         return rows
+
+    def _abandon(self, new_ids: Tensor) -> None:
+        """Mend what a lookup left, wherever it stopped. Its new ids go: their rows may hold old vectors."""
+        self.map.recount()
+        rows = self.map.find(new_ids)
+        finish(self.map.exchange(_NONE, rows[rows >= 0]))
+        if self.ranking is not None:
+            self.ranking.forget_order()
+            self.ranking.scores.masked_fill_(~self.map.occupied.mask(), math.inf)
 
     def _admit(self, unknown: Tensor, groups: Tensor) -> Tensor:
         """Return those of ``unknown`` that may have a row."""

@@ -22,7 +22,7 @@ class IdMap:
         self.capacity = capacity
         self.size = 0
         self.ids = empty_table([capacity], torch.int64, "cpu").zero_()
-        self.occupied = RowSet(capacity)
+        self.occupied = RowSet(capacity)  # the kernel writes its words, so it is only read from here
         self._slots = empty_table([capacity + capacity // 2 + 1], torch.int64, "cpu").zero_()
         self._first_free = 0  # no free row is lower
 
@@ -58,6 +58,11 @@ class IdMap:
             raise ValueError(f"id {ids[place - 1]} appears more than once")
         self.size += count - dropped
         return given
+
+    def recount(self) -> None:
+        """Catch up with an ``exchange`` that was interrupted, before or after its kernel."""
+        self.size = int.from_bytes(self.occupied.words.numpy().tobytes()).bit_count()
+        self._first_free = 0
 
 
 def distinct(ids: Tensor) -> Task[tuple[Tensor, Tensor]]:

@@ -38,10 +38,11 @@ class RowSet:
 
     def settle(self) -> Task[None]:
         """Bring ``words`` up to date."""
-        waiting, self._waiting = self._waiting, []
-        for rows in waiting:
-            self._has_bits = True
-            yield host.bitmap.add.job(rows.numel(), self.words, rows, work=rows.numel())
+        waiting = self._waiting
+        while waiting:
+            self._has_bits, count = True, waiting[0].numel()
+            yield host.bitmap.add.job(count, self.words, waiting[0], work=count)
+            del waiting[0]  # only now, so that an interrupt loses none
 
     def clear(self) -> None:
         if self._has_bits:

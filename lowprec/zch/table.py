@@ -279,15 +279,18 @@ class Table(nn.Module):
         self._watch()
         directory, request = self._directory, (ids, feature, self._pending, self.on_miss == "error")
         if isinstance(directory, Directory):
-            outcome = yield from directory.assign(*request)
+            outcome = yield from directory.assign(*request, self._start_rows)
         else:
             outcome = directory.assign(*request)
-        if outcome.new_rows.numel():
-            yield from self._fill(outcome.new_rows, outcome.new_ids, derive(self._seed, Purpose.INIT))
-            self._reset_rows(outcome.new_rows, may_have_grad=self._eviction is not None)
+            if outcome.new_rows.numel():
+                yield from self._start_rows(outcome.new_rows, outcome.new_ids)
         if outcome.turned_away:
             self._warn_full()
         return outcome.rows
+
+    def _start_rows(self, rows: Tensor, ids: Tensor) -> Task[None]:
+        yield from self._fill(rows, ids, derive(self._seed, Purpose.INIT))
+        self._reset_rows(rows, may_have_grad=self._eviction is not None)
 
     def _check_if_full(self) -> None:
         """Give the warning that a lookup on a device could not give without waiting for it."""
