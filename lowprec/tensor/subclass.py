@@ -29,7 +29,10 @@ _FUNCTIONS: dict[Any, Handler] = {}
 
 
 class Settings(NamedTuple):
-    """All that an ``SRTensor`` has besides its two tensors."""
+    """All that an ``SRTensor`` has besides its two tensors.
+
+    Pickles hold these in order, so a new one goes last and has a default.
+    """
 
     dtype: torch.dtype = torch.float32
     state_dtype: torch.dtype = torch.float32
@@ -333,7 +336,10 @@ def _source_digest() -> bytes:
 def _rebuild(
     stored: Tensor, stream: Tensor, settings: tuple[Any, ...], requires_grad: bool, attributes: dict[str, Any]
 ) -> SRTensor:
-    """Unpickle an ``SRTensor``. Saved files name this function and fix its arguments."""
+    """Unpickle an ``SRTensor``.
+
+    Saved files call ``lowprec.tensor.subclass._rebuild``, so it must never move or change its arguments.
+    """
     if stream.shape != (4,) or stream.dtype != torch.int64:
         raise ValueError(f"a saved SRTensor has a malformed noise stream: {stream!r}")
     # `torch.load(map_location=...)` moves the stream too.

@@ -2,7 +2,6 @@ import io
 import os
 import signal
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -276,18 +275,6 @@ def test_killing_the_writer_leaves_a_whole_file(tmp_path):
             draft.unlink()
             interrupted += 1
     assert interrupted
-
-
-def test_the_saved_example_of_format_1_opens_whole():
-    """It is synthetic: from a start of 1, one step each on ids [-1, -1], [2**62, 2**62] and [7, 7, 8]."""
-    table = ZCHEmbedding(4, 2, eviction=zch.LRU(), admission=zch.MinCount(2, counters=64))
-    optimizer = lowprec.optim.RowwiseAdagrad(table.parameters(), lr=0.5)
-    table.load(Path(__file__).with_name("format_1.safetensors"), optimizer)
-    assert vectors(table) == {-1: [0.5, 0.5], 2**62: [0.5, 0.5], 7: [0.5, 0.5]}
-    assert optimizer.state[table.weight]["sum"].tolist() == [4, 4, 4, 0]
-    assert table.stats().items() >= {"lookups": 3, "hits": 3, "inserts": 3, "misses": 1}.items()
-    table(ints(8, 9, 9))  # the file has one sighting of 8
-    assert held(table) == {2**62, 7, 8, 9}
 
 
 def test_import_warm_starts_from_an_existing_model_and_resets_state():

@@ -1,0 +1,126 @@
+"""Each form that docs/checkpoints.md promises, as release 0.1 wrote it. Never write these files again.
+
+They are synthetic. Every weight started at 1, and each lookup had a gradient of 1. Unless a test says
+otherwise, there was one step, on the ids -1 and 2**62 or on row 0, with a learning rate of 0.5.
+"""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torchao.quantization import quantize_
+
+import lowprec
+from lowprec import SRTensor, ZCHEmbedding, zch
+from tests.zch.support import held, ints, vectors
+
+SAVED = Path(__file__).with_name("saved")
+STEPPED = {-1: [0.5, 0.5], 2**62: [0.5, 0.5]}
+
+
+def opened(name):
+    return torch.load(SAVED / name, weights_only=True)
+
+
+def first_column(tensor):
+    return tensor.to_dense().reshape(len(tensor), -1)[:, 0].tolist()
+
+
+@pytest.mark.usefixtures("device")
+def test_a_tables_file_opens_whole():
+    """One step each on ids [-1, -1], [2**62, 2**62] and [7, 7, 8]."""
+    table = ZCHEmbedding(4, 2, eviction=zch.LRU(), admission=zch.MinCount(2, counters=64))
+    optimizer = lowprec.optim.RowwiseAdagrad(table.parameters(), lr=0.5)
+    table.load(SAVED / "table_rowwise_adagrad.safetensors", optimizer)
+    assert vectors(table) == {-1: [0.5, 0.5], 2**62: [0.5, 0.5], 7: [0.5, 0.5]}
+    assert optimizer.state[table.weight]["sum"].tolist() == [4, 4, 4, 0]
+    assert table.stats().items() >= {"lookups": 3, "hits": 3, "inserts": 3, "misses": 1}.items()
+    table(ints(8, 9, 9))  # the file has one sighting of 8
+    assert held(table) == {2**62, 7, 8, 9}
+
+
+@pytest.mark.usefixtures("device")
+def test_a_tables_file_with_a_stock_optimizers_bf16_state_opens():
+    table = ZCHEmbedding(3, 2, eviction=zch.LFU(1), state_dtype=torch.bfloat16)
+    optimizer = torch.optim.Adagrad(table.parameters())
+    table.load(SAVED / "table_bf16_state.safetensors", optimizer)
+    assert vectors(table) == STEPPED
+    assert optimizer.state[table.weight]["sum"].stored.tolist() == [[1, 1], [1, 1], [0, 0]]
+    assert table.state_dict()["eviction_scores"].tolist() == [2, 2, torch.inf]
+
+
+@pytest.mark.usefixtures("device")
+def test_a_tables_file_with_sparse_momentum_opens():
+    table = ZCHEmbedding(3, 2, eviction=zch.TTL({"a": 5, "b": 9}), sparse=True)
+    optimizer = torch.optim.SGD(table.parameters(), momentum=0.5)
+    table.load(SAVED / "table_sparse_momentum.safetensors", optimizer)
+    assert vectors(table) == STEPPED
+    assert first_column(optimizer.state[table.weight]["momentum_buffer"]) == [1, 1, 0]
+    assert table.state_dict()["eviction_times"].tolist() == [0, 1]  # the lookup was of "b"
+
+
+@pytest.mark.usefixtures("device")
+def test_deltas_apply():
+    """Between them, id 7 evicted id -1."""
+    table = ZCHEmbedding(2, 2).eval()
+    table.apply_delta(SAVED / "delta_0.safetensors")
+    assert vectors(table) == STEPPED
+    table.apply_delta(SAVED / "delta_1.safetensors")
+    assert vectors(table) == {7: [1, 1], 2**62: [0.5, 0.5]}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "expected"),
+    [
+        ("SGD", {"momentum": 0.5}, {"momentum_buffer": 1}),
+        ("Adagrad", {}, {"sum": 1}),
+        ("RowwiseAdagrad", {}, {"sum": 1}),
+        ("Adam", {"amsgrad": True}, {"exp_avg": 0.5, "exp_avg_sq": 0.25, "max_exp_avg_sq": 0.25}),
+        ("AdamW", {}, {"exp_avg": 0.5, "exp_avg_sq": 0.25}),
+    ],
+)
+def test_the_state_dicts_of_a_table_and_a_fused_optimizer_open(name, options, expected):
+    """The Adams had betas of 0.5 and 0.75."""
+    saved, table = opened("zch_state_dicts.pt"), ZCHEmbedding(3, 2, eviction=zch.LRU())
+    optimizer = getattr(lowprec.optim, name)(table.parameters(), **options)
+    table.load_state_dict(saved["table"])
+    optimizer.load_state_dict(saved[name])
+    lowprec.set_rng_state(table, saved["noise"])
+    assert vectors(table) == STEPPED
+    state, group = optimizer.state[table.weight], optimizer.param_groups[0]
+    assert {key: first_column(state[key]) for key in expected} == {k: [v, v, 0] for k, v in expected.items()}
+    assert (state["step"], group["lr"], group["sparse_step"]) == (1, 0.5, True)
+    assert lowprec.get_rng_state(table)["weight"].tolist() == [5, 0, 1, 0]
+
+
+@pytest.mark.parametrize(("when", "sums"), [("before", [0, 0]), ("after", [1, 0])])
+def test_the_state_dicts_of_a_converted_model_and_a_stock_optimizer_open(when, sums):
+    """Before its first step, the optimizer's state dict holds an ``SRTensor``."""
+    saved, model = opened("converted_state_dicts.pt"), nn.Embedding(2, 2)
+    quantize_(model, lowprec.stochastic_rounding_config(state_dtype=torch.bfloat16))
+    optimizer = torch.optim.Adagrad(model.parameters())
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved[when])
+    lowprec.set_rng_state(model, saved["noise"])
+    assert model.weight.stored.tolist() == [[0.5, 0.5], [1, 1]]
+    assert first_column(optimizer.state[model.weight]["sum"]) == sums
+    assert lowprec.get_rng_state(model)["weight"][0] == 5
+
+
+def test_pickled_srtensors_open():
+    tensor, parameter = opened("srtensors.pt")
+    assert repr(tensor) == repr(SRTensor(torch.ones(2).half(), dtype=torch.float64, rounding="nearest"))
+    assert isinstance(parameter, SRTensor) and isinstance(parameter, nn.Parameter) and parameter.requires_grad
+    assert (parameter.dtype, parameter.stored.dtype) == (torch.float32, torch.bfloat16)
+    assert parameter.tolist() == [1, 1]
+    assert lowprec.get_rng_state(nn.ParameterList([parameter]))["0"].tolist() == [5, 0, 0, 0]
+    assert isinstance(torch.zeros_like(parameter), SRTensor)  # its state_dtype is bf16
+
+
+def test_the_state_dict_of_a_managed_collision_module_opens():
+    torchrec = pytest.importorskip("torchrec")
+    module = lowprec.torchrec.ZCHManagedCollisionModule(4, eviction=zch.LRU()).eval()
+    module.load_state_dict(opened("managed_collision.pt"))
+    ids = torchrec.JaggedTensor(ints(2**62, 7, -1), lengths=ints(3))
+    assert module({"a": ids})["a"].values().tolist() == [1, 3, 0]
