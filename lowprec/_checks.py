@@ -1,6 +1,11 @@
-"""Argument checks that several layers share."""
+"""Checks and warnings that several layers share."""
 
 import operator
+import sys
+import warnings
+
+# What may stand between a user's call and a warning.
+_LIBRARIES = ("lowprec", "torch", "torchao", "torchrec", "contextlib")
 
 
 def positive_int(name: str, value: int, most: int | None = None) -> int:
@@ -13,3 +18,11 @@ def positive_int(name: str, value: int, most: int | None = None) -> int:
     if most is not None and value > most:
         raise ValueError(f"{name} must be at most {most:,}, got {value:,}")
     return value
+
+
+def warn(message: str) -> None:
+    """Give a ``UserWarning`` at the line of the user's code that led here."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)

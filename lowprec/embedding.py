@@ -60,6 +60,7 @@ class ZCHEmbedding(StoredTable):
     Attributes:
         weight: The parameter, with a row for each id that it can hold. It is an :class:`~lowprec.SRTensor`
             unless ``dtype`` is float32.
+        sparse: As given. Each lookup reads it, as in ``torch.nn``.
 
     >>> table = ZCHEmbedding(1000, 8)
     >>> table(torch.tensor([[-1, 2**60], [0, -1]])).shape
@@ -95,6 +96,9 @@ class ZCHEmbeddingBag(StoredTable):
 
     Attributes:
         weight: As in :class:`ZCHEmbedding`.
+        mode: As given. Each lookup reads it, as in ``torch.nn``.
+        include_last_offset: Likewise.
+        sparse: Likewise.
 
     >>> table = ZCHEmbeddingBag(1000, 8, mode="sum")
     >>> table(torch.tensor([10**15, 7, 7]), offsets=torch.tensor([0, 2])).shape

@@ -4,15 +4,13 @@ The usual bound, ``sqrt(1 / N)``, is 3e-8 for a virtual table of 2**50 ids, and 
 such weight is zero. Here the bound has a floor, the one torchrec gives its key-value tables.
 """
 
-import inspect
 import math
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lowprec._checks import positive_int
+from lowprec._checks import positive_int, warn
 from lowprec.kernels.memory import chunks, mark_changed
 
 __all__ = ["uniform_", "uniform_range"]
@@ -91,19 +89,10 @@ def _checked_range(init_range: tuple[float, float], dtype: torch.dtype) -> tuple
         else 0 < abs(low) <= flushed
     )
     if lost > _TOO_MANY_ZEROS:
-        warnings.warn(
-            f"{lost:.0%} of init_range={init_range!r} rounds to zero in {dtype}; widen it, or leave it unset",
-            stacklevel=_callers_level(),
+        warn(
+            f"{lost:.0%} of init_range={init_range!r} rounds to zero in {dtype}; widen it, or leave it unset"
         )
     return low, high
-
-
-def _callers_level() -> int:
-    """Return the ``stacklevel`` of the first frame outside this package."""
-    level, frame = 0, inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("lowprec."):
-        level, frame = level + 1, frame.f_back
-    return level
 
 
 def _bounds(init_range: tuple[float, float], dtype: torch.dtype) -> list[float]:

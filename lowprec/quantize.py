@@ -4,7 +4,6 @@ import functools
 import importlib
 import inspect
 import sys
-import warnings
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from torchao.core.config import AOBaseConfig
 from torchao.quantization import quant_api
 from torchao.quantization.transform_module import register_quantize_module_handler
 
+from lowprec._checks import warn
 from lowprec.kernels.streams import SEED, TABLE, new_stream, resolve_seed
 from lowprec.tensor.convert import check_convertible, convert_
 from lowprec.tensor.modules import attach_hooks, may_be_tied, other_owners
@@ -45,7 +45,7 @@ def stochastic_rounding_config(
 
 @dataclass
 class StochasticRoundingConfig(AOBaseConfig):
-    """The torchao config that :func:`stochastic_rounding_config` returns. It takes the same arguments.
+    """The torchao config that :func:`stochastic_rounding_config` returns. Its fields are the same arguments.
 
     A config numbers the tables that it converts, and each number has its own noise. Two models
     that must round alike each need a config of their own, with the same seed.
@@ -100,7 +100,7 @@ def _convert_model(
         reason = f"{', '.join(selected)}: already converted" if selected else "no module matched the filter"
         if not selected and filter_fn is is_embedding:
             reason = "the model has no nn.Embedding or nn.EmbeddingBag; a filter_fn selects other modules"
-        warnings.warn(f"quantize_ converted nothing ({reason})", stacklevel=4)
+        warn(f"quantize_ converted nothing ({reason})")
     return model if device is None else model.to(device)
 
 
@@ -108,6 +108,7 @@ def _convert(
     model: nn.Module, selected: dict[str, nn.Module], attribute: str, config: StochasticRoundingConfig
 ) -> int:
     """Convert ``attribute`` in the selected modules of ``model``, and return how many were new."""
+    check_dtypes(config.dtype, config.state_dtype)  # its fields may have been set since it was made
     if sys.modules.get("torchrec") is not None:
         # Its stock sharder would drop the rounding without a word; this import makes it refuse.
         importlib.import_module("lowprec.torchrec")

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import lowprec
+
 PAGE = (Path(__file__).parents[1] / "docs/api.md").read_text(encoding="utf-8")
 MODULES = re.findall(r"^## `(.+)`", PAGE, re.MULTILINE)
 
@@ -44,6 +46,14 @@ def test_signatures_read_from_the_source_are_those_that_run(name):
 
 def test_the_reference_has_no_markup_that_github_would_show_raw():
     assert not re.search(r":\w+:`|(?<!`)``(?!`)|\\ ", PAGE)
+
+
+@pytest.mark.parametrize("name", ["ZCHEmbedding", "ZCHEmbeddingBag"])
+def test_the_reference_lists_every_attribute_of_a_table(name):
+    section = PAGE.partition(f"### `lowprec.{name}`\n")[2].partition("\n### ")[0]
+    listed = re.findall(r"^\| `(\w+)`", section.partition("| Attribute |")[2], re.MULTILINE)
+    table = getattr(lowprec, name)(1, 1)
+    assert {key for key in vars(table) if key[0] != "_"} - {"training"} == set(listed) - {"weight"}
 
 
 def _form(function):

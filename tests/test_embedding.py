@@ -2,6 +2,7 @@ import copy
 import pickle
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -317,3 +318,29 @@ def test_an_average_that_copied_the_weight_but_not_the_ids_says_so():
     average.update_parameters(table)
     with pytest.warns(UserWarning, match="holds no ids"):
         average.eval()(ints(1))
+
+
+@pytest.mark.parametrize("name", ["capacity", "embedding_dim", "virtual_size", "init_range", "num_ids"])
+def test_what_a_table_would_ignore_cannot_be_set(name):
+    table = ZCHEmbedding(4, WIDTH)
+    with pytest.raises(AttributeError, match=name):
+        setattr(table, name, getattr(table, name))
+
+
+def test_on_miss_can_be_set_and_is_checked_as_the_argument_is():
+    table = ZCHEmbedding(4, WIDTH).eval()
+    with pytest.raises(ValueError, match="got 'bogus'"):
+        table.on_miss = "bogus"
+    table.on_miss = "error"
+    with pytest.raises(KeyError, match="id 3"):
+        table(torch.tensor([3]))
+    with pytest.raises(ValueError, match="admission makes new ids miss"):
+        ZCHEmbedding(4, WIDTH, admission=lowprec.zch.MinCount(2)).on_miss = "error"
+
+
+def test_a_warning_points_at_the_users_line():
+    table = ZCHEmbedding(1, WIDTH)
+    with pytest.warns(UserWarning, match="this ZCHEmbedding is full") as caught:
+        torch.nn.Sequential(table)(torch.tensor([1, 2]))
+        hear_from(table)
+    assert Path(caught[0].filename).is_relative_to(Path(__file__).parent)

@@ -252,3 +252,10 @@ def test_import_fails_loudly_if_torchao_internals_move(change):
     _default_to_embeddings(api())
     with pytest.raises(ImportError, match=f"{WALK}, which has changed"):
         _default_to_embeddings(api(**change))
+
+
+def test_a_field_that_is_set_later_is_checked_too():
+    config = stochastic_rounding_config()
+    config.dtype = torch.float32
+    with pytest.raises(ValueError, match=r"dtype must be torch\.bfloat16 or torch\.float16"):
+        quantize_(nn.Embedding(2, 2), config)

@@ -1,7 +1,6 @@
 """What the optimizers share: state, checks, and the choice of a dense or a sparse step."""
 
 import math
-import warnings
 from collections.abc import Callable
 from numbers import Real
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from lowprec._checks import warn
 from lowprec.kernels import ops
 from lowprec.kernels.memory import empty_table, mark_changed
 from lowprec.kernels.rules import Rule, Scalars, working_dtype
@@ -121,11 +121,11 @@ class FusedOptimizer(Optimizer):
             # Every parameter is checked before any is changed.
             stepped = [(number, *pair) for number, pair in enumerate(weights) if pair[1].grad is not None]
             steps = [self._prepare(*parameter) for parameter in stepped]
-            if len(steps) == 1 or _share_memory([weight for *_, weight in stepped]):
+            if _can_step_together([weight for *_, weight in stepped]):
+                finish_all(steps)
+            else:
                 for step in steps:
                     finish(step)
-            else:
-                finish_all(steps)
 
     def _prepare(self, number: int, group: Group, weight: Tensor) -> Task[None]:
         own = local_of(weight)
@@ -171,11 +171,10 @@ class FusedOptimizer(Optimizer):
         """A table whose lookups we saw is dense for a reason that is known: a tie, or DDP."""
         if id(weight) not in self._explained:
             self._explained.add(id(weight))
-            warnings.warn(
+            warn(
                 f"sparse_step=True, but the converted weight of shape {tuple(weight.shape)} has a dense "
                 "gradient and takes dense steps. A lookup steps by rows unless it is compiled, float64 or "
-                "scaled by frequency; put a weight that is not a table in a group with sparse_step=False.",
-                stacklevel=2,
+                "scaled by frequency; put a weight that is not a table in a group with sparse_step=False."
             )
 
     def _loaded(self, group: Group, weight: Tensor, saved: dict[str, Any]) -> dict[str, Any]:
@@ -254,12 +253,15 @@ def _gradient(weight: Tensor) -> Tensor | Entries:
     return Entries(grad._indices()[0], grad._values().reshape(grad._nnz(), math.prod(grad.shape[1:])))
 
 
-def _share_memory(weights: list[Tensor]) -> bool:
-    """Return whether any two have one storage, or one noise stream, which each step must find advanced."""
+def _can_step_together(weights: list[Tensor]) -> bool:
+    """Return whether several take sparse steps, and no two share their storage or their noise stream."""
+    grads: list[Any] = [weight.grad for weight in weights]
+    if sum(isinstance(grad, RowGradient) or grad.is_sparse for grad in grads) < 2:
+        return False
     owns = [local_of(weight) for weight in weights]
     addresses = [storage_of(own).untyped_storage().data_ptr() for own in owns]
     addresses += [own._stream.data_ptr() for own in owns if isinstance(own, SRTensor)]
-    return len(set(addresses)) < len(addresses)
+    return len(set(addresses)) == len(addresses)
 
 
 def _state_shape(update: Update, weight: Tensor) -> torch.Size:

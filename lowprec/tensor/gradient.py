@@ -1,6 +1,5 @@
 """The stand-in that keeps a table's gradient unbuilt in ``.grad``."""
 
-import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lowprec._checks import warn
 from lowprec.tensor.entries import Entries, joined
 from lowprec.tensor.fallback import written_tensors
 
@@ -137,10 +137,9 @@ def _is_unbuilt(value: Any) -> TypeGuard[RowGradient]:
 
 
 def _warn_of_dense_step(cause: object) -> None:
-    warnings.warn(
+    warn(
         f"{cause} needs the whole of a gradient that sparse_step=True keeps as rows, so it is built and "
-        "this step is dense. To read it without that, use grad.to_sparse() or grad.to_dense().",
-        stacklevel=3,
+        "this step is dense. To read it without that, use grad.to_sparse() or grad.to_dense()."
     )
 
 

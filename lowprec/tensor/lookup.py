@@ -1,6 +1,5 @@
 """Differentiable lookups by row, for converted and ZCH tables alike. A negative row is no row."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from lowprec._checks import warn
 from lowprec.kernels import ops
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.tasks import Task
@@ -161,9 +161,8 @@ def _may_be_lazy(weight: Tensor, sparse: bool) -> bool:
     if replicator_of(weight) is None:
         return True
     if not sparse:
-        warnings.warn(
+        warn(
             "DistributedDataParallel averages the whole gradient of a table built with sparse=False, so "
-            "sparse_step=True takes dense steps on it. Build it with sparse=True to step by rows.",
-            stacklevel=2,
+            "sparse_step=True takes dense steps on it. Build it with sparse=True to step by rows."
         )
     return False

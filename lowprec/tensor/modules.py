@@ -3,13 +3,13 @@
 import functools
 import gc
 import sys
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lowprec._checks import warn
 from lowprec.tensor.ranges import check_range, to_nearest
 from lowprec.tensor.shards import local_of, with_local
 from lowprec.tensor.subclass import REPORTED_DTYPES, SRTensor, refuse_torchscript, stand_in, storage_of, wrap
@@ -55,10 +55,9 @@ def other_owners(parameters: list[Tensor], known: Iterable[nn.Module]) -> list[n
 
 def warn_of_fp16(name: str) -> None:
     """Say what goes wrong when a weight that trains reports fp16."""
-    warnings.warn(
+    warn(
         f"{name} is float16, and so are its gradients. Stock optimizers' eps underflows there and makes "
-        "untouched rows NaN: set eps to 1e-4 or more, use lowprec.optim, or keep the model in float32.",
-        stacklevel=2,
+        "untouched rows NaN: set eps to 1e-4 or more, use lowprec.optim, or keep the model in float32."
     )
 
 

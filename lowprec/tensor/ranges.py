@@ -1,10 +1,9 @@
 """Telling whether values fit in 16 bits, before they are put there."""
 
-import warnings
-
 import torch
 from torch import Tensor
 
+from lowprec._checks import warn
 from lowprec.kernels.memory import chunks, empty_table
 
 _FP16_OVERFLOW = 65520.0  # the least magnitude that rounds to infinity
@@ -26,10 +25,9 @@ def check_range(name: str, values: Tensor, dtype: torch.dtype) -> None:
             f"{name} holds {largest:.6g}, which would overflow in float16; store it as torch.bfloat16"
         )
     if 2 * flushed > nonzero:
-        warnings.warn(
+        warn(
             f"{flushed / nonzero:.0%} of the nonzero values of {name} flush to zero in float16; "
-            "store it as torch.bfloat16, or fill it with lowprec.init.uniform_",
-            stacklevel=2,
+            "store it as torch.bfloat16, or fill it with lowprec.init.uniform_"
         )
 
 

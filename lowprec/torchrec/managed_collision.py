@@ -56,7 +56,7 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
     ) -> None:
         if positive_int("zch_size", zch_size, MAX_CAPACITY) < 2:
             raise ValueError("zch_size must be at least 2 on each rank, since one row is kept for misses")
-        _check_policies("zeros", eviction, admission)
+        _check_policies(eviction, admission)
         if isinstance(eviction, TTL) and isinstance(eviction.ttl, Mapping):
             raise ValueError(
                 "torchrec joins a table's features before they get here, so give one TTL for all"

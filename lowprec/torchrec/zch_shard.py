@@ -29,6 +29,8 @@ SKETCH = "admission_counts"
 class ZCHShard(StoredTable, Shard):
     """The ids of a ZCH table that this rank owns. ``num_ids``, ``stats`` and the like cover only those."""
 
+    _noun = "rank's shard of a ZCH table"
+
     def __init__(self, whole: Table, holders: Sequence[int], ranks: Ranks) -> None:
         """Build an empty shard. ``_take_over`` then fills it."""
         layout, admission, sketch = Layout(whole.capacity, holders), whole._admission, None

@@ -1,4 +1,7 @@
-"""For zero-collision-hash tables: which ids get a row, which lose theirs, and deltas for serving."""
+"""For zero-collision-hash tables: which ids get a row, which lose theirs, and deltas for serving.
+
+A policy is a frozen dataclass, whose fields are its arguments.
+"""
 
 from lowprec.zch.admission import MinCount, Probability
 from lowprec.zch.deltas import DeltaLog

@@ -1,7 +1,6 @@
 """A table's saved form: plain tensors, indexed by row. docs/checkpoints.md lists them."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lowprec._checks import warn
 from lowprec.kernels.tasks import finish
 from lowprec.tensor.subclass import Settings, SRTensor, wrap
 from lowprec.zch import eviction as policies
@@ -205,10 +205,9 @@ def _restore_scores(
         directory.ranking.scores[rows] = scores
         return
     if saved_policy is not None:
-        warnings.warn(
+        warn(
             f"the checkpoint was saved under another eviction policy than {directory.eviction}, "
-            "so every id counts as just seen, once",
-            stacklevel=2,
+            "so every id counts as just seen, once"
         )
     tick = policies.tick(directory.eviction, directory.times, None, steps=0)
     finish(directory.ranking.update(tick, rows, rows, rows[:0]))

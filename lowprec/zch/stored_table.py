@@ -12,7 +12,7 @@ from lowprec._checks import positive_int
 from lowprec.kernels.memory import empty_table, mark_changed
 from lowprec.kernels.streams import SEED
 from lowprec.tensor.bags import check_ids
-from lowprec.tensor.convert import check_range
+from lowprec.tensor.ranges import check_range
 from lowprec.tensor.subclass import SRTensor, storage_of, wrap
 from lowprec.tensor.swap import check_replaceable, replace_
 from lowprec.zch import checkpoint, deltas, files

@@ -1,6 +1,5 @@
 """What both ZCH modules are: a directory of ids, and a weight with a row for each."""
 
-import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lowprec import init
-from lowprec._checks import positive_int
+from lowprec._checks import positive_int, warn
 from lowprec.kernels import ops
 from lowprec.kernels.memory import CHUNK_ELEMENTS, empty_table
 from lowprec.kernels.streams import Purpose, derive, new_stream, resolve_seed
@@ -74,11 +73,13 @@ class Table(nn.Module):
             raise ValueError(
                 "state_dtype=torch.bfloat16 needs a 16-bit dtype; for an fp32 table, pass it to lowprec.optim"
             )
-        _check_policies(on_miss, eviction, admission)
+        _check_policies(eviction, admission)
+        _check_on_miss(on_miss, admission)
         settings = Settings(torch.float32, state_dtype, is_nearest(rounding))
-        default_range = init.uniform_range(positive_int("virtual_size", virtual_size), dtype)
-        self.init_range = default_range if init_range is None else init._checked_range(init_range, dtype)
-        self.virtual_size, self.on_miss, self.sparse = virtual_size, on_miss, sparse
+        self._virtual_size = positive_int("virtual_size", virtual_size)
+        default_range = init.uniform_range(self._virtual_size, dtype)
+        self._init_range = default_range if init_range is None else init._checked_range(init_range, dtype)
+        self._on_miss, self.sparse = on_miss, sparse
         self._eviction, self._admission, self._seed = eviction, admission, resolve_seed(seed)
         self._bounds = init._bounds(self.init_range, dtype)
         self._lock = SharedLock()
@@ -102,6 +103,26 @@ class Table(nn.Module):
         return self.weight.shape[1]
 
     @property
+    def virtual_size(self) -> int:
+        """The size of the id space that the table was built for. It is read-only."""
+        return self._virtual_size
+
+    @property
+    def init_range(self) -> tuple[float, float]:
+        """``(low, high)`` of the starting values, as given or from the init policy. It is read-only."""
+        return self._init_range
+
+    @property
+    def on_miss(self) -> OnMiss:
+        """What an id without a row gets. It may be set between steps, as when a table goes to serving."""
+        return self._on_miss
+
+    @on_miss.setter
+    def on_miss(self, value: OnMiss) -> None:
+        _check_on_miss(value, self._admission)
+        self._on_miss = value
+
+    @property
     def num_ids(self) -> int:
         """How many ids have a row."""
         self._check_if_full()
@@ -117,8 +138,11 @@ class Table(nn.Module):
     def stats(self) -> dict[str, int | float]:
         """Return numbers that are ready to log.
 
-        ``hits``, ``inserts`` and ``misses`` add up to the ids of all the training ``lookups`` so far;
-        eval counts nothing. ``bytes`` covers the vectors and all bookkeeping, but no optimizer.
+        - ``lookups``: the training lookups so far. Eval counts nothing.
+        - ``hits``, ``inserts``, ``misses``: these add up to the ids of those lookups.
+        - ``evictions``: the ids that have lost their rows in them.
+        - ``num_ids``, ``capacity``, and ``load``, which is their ratio.
+        - ``bytes``: the vectors and all bookkeeping, but no optimizer.
         """
         parts = (self.weight, self._directory, self._pending, self._tracker)
         num_ids = self.num_ids
@@ -126,7 +150,7 @@ class Table(nn.Module):
         return {**self._directory.counters, **sizes, "bytes": sum(part.nbytes for part in parts)}
 
     def reset_parameters(self) -> None:
-        """Forget every id."""
+        """Forget every id, zero the counters of :meth:`stats`, and refill every row with starting values."""
         with self._lock.exclusive():
             self._adopt(self._new_directory())
             self._fill_free_rows(0)
@@ -270,7 +294,7 @@ class Table(nn.Module):
     def _warn_if_ids_were_lost(self) -> None:
         if self._directory.is_untouched and not self.weight.is_inference() and self.weight._version:
             self._warn_once(
-                f"this {type(self).__name__} has had its weight written but holds no ids, so every lookup "
+                f"this {self._noun} has had its weight written but holds no ids, so every lookup "
                 "misses. Ids are not parameters or buffers: copy them with load_state_dict or import_rows."
             )
 
@@ -300,15 +324,20 @@ class Table(nn.Module):
     def _warn_full(self) -> None:
         remedy = "an eviction policy" if self._eviction is None else "fewer new ids between optimizer steps"
         self._warn_once(
-            f"this {type(self).__name__} is full: none of its {self.capacity:,} rows can go to a new "
+            f"this {self._noun} is full: none of its {self.capacity:,} rows can go to a new "
             f"id, so new ids are misses. It needs a larger capacity or {remedy}. "
             "This is said once; stats() counts them."
         )
 
+    @property
+    def _noun(self) -> str:
+        """What warnings call it."""
+        return type(self).__name__
+
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(message, stacklevel=2)
+            warn(message)
 
     def _reset_rows(self, rows: Tensor, may_have_grad: bool = True) -> None:
         """Remove every trace of the ids that had ``rows`` before."""
@@ -344,15 +373,18 @@ def _after_step(reference: "weakref.ref[Table]") -> None:
             table._check_if_full()
 
 
-def _check_policies(on_miss: str, eviction: Any, admission: Any) -> None:
-    if on_miss not in ("zeros", "fallback", "error"):
-        raise ValueError(f"on_miss must be 'zeros', 'fallback' or 'error', got {on_miss!r}")
+def _check_policies(eviction: Any, admission: Any) -> None:
     if not isinstance(eviction, Eviction | None):
         raise TypeError(f"eviction must be None or lowprec.zch.LRU(), LFU() or TTL(...), got {eviction!r}")
     if not isinstance(admission, Admission | None):
         raise TypeError(
             f"admission must be None or lowprec.zch.MinCount(n) or Probability(p), got {admission!r}"
         )
+
+
+def _check_on_miss(on_miss: str, admission: Admission | None) -> None:
+    if on_miss not in ("zeros", "fallback", "error"):
+        raise ValueError(f"on_miss must be 'zeros', 'fallback' or 'error', got {on_miss!r}")
     if admission is not None and on_miss == "error":
         raise ValueError("admission makes new ids miss, so it cannot go with on_miss='error'; choose 'zeros'")
 

@@ -135,3 +135,11 @@ def test_collections_that_share_tables_lock_them_in_one_order():
     for model in (first, second):
         model(ones(a=[1], b=[2]))
     assert len(order) == 4 and order[:2] == order[2:]
+
+
+@on_ranks(2)
+def test_a_full_shard_says_what_it_is_at_the_users_line():
+    model = shard(ZCHEmbeddingBagCollection([EmbeddingBagConfig(2, 4, "a", DataType.BF16)]))
+    with pytest.warns(UserWarning, match="this rank's shard of a ZCH table is full") as caught:
+        loss_of(model(ones(a=range(50))))
+    assert [warning.filename for warning in caught if "is full" in str(warning.message)] == [__file__]
