@@ -49,7 +49,7 @@ class FusedOptimizer(Optimizer):
         state_dtype: torch.dtype | None,
         sparse_step: bool,
     ) -> None:
-        if isinstance(params, torch.nn.Module):
+        if isinstance(params, torch.nn.Module) and not isinstance(params, torch.nn.ParameterList):
             raise TypeError(f"params is a {type(params).__name__}; pass its .parameters()")
         shared = {
             "lr": lr,
