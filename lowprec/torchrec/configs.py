@@ -3,7 +3,6 @@
 import copy
 import functools
 import math
-import warnings
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -14,6 +13,7 @@ from torchrec import DataType
 from torchrec.modules.embedding_configs import NoEvictionPolicy
 
 from lowprec import init
+from lowprec._checks import warn
 from lowprec.kernels.streams import derive, resolve_seed
 from lowprec.zch.idmap import MAX_CAPACITY
 
@@ -101,10 +101,9 @@ def init_range(config: Any, dtype: torch.dtype) -> tuple[float, float]:
     low = low if config.weight_init_min is None else config.weight_init_min
     high = high if config.weight_init_max is None else config.weight_init_max
     if given is None and config.init_fn is not None:
-        warnings.warn(
+        warn(
             f"table {config.name!r} has an init_fn, which a ZCH table cannot use: a new id's vector is "
-            f"uniform in ({low:.3g}, {high:.3g}). Set weight_init_min and weight_init_max in its place.",
-            stacklevel=4,
+            f"uniform in ({low:.3g}, {high:.3g}). Set weight_init_min and weight_init_max in its place."
         )
     return low, high
 

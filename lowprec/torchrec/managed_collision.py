@@ -1,7 +1,6 @@
 """Our id map behind torchrec's ``ManagedCollisionModule``, for those who keep FBGEMM's tables."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchrec import JaggedTensor
 from torchrec.modules.mc_modules import ManagedCollisionModule
 
-from lowprec._checks import positive_int
+from lowprec._checks import positive_int, warn
 from lowprec.kernels.streams import resolve_seed, signed
 from lowprec.kernels.tasks import finish
 from lowprec.tensor.bags import check_ids
@@ -96,10 +95,9 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
             self._rows_used = max(self._rows_used, int(rows.max()) + 1)
         if outcome.turned_away and not self._has_warned:
             self._has_warned = True
-            warnings.warn(
+            warn(
                 f"this ZCHManagedCollisionModule is full, so new ids share the last of its {self._size:,} "
-                "rows. It needs a larger zch_size or an eviction policy. This is said once.",
-                stacklevel=2,
+                "rows. It needs a larger zch_size or an eviction policy. This is said once."
             )
         return features
 

@@ -1,7 +1,6 @@
 """Swapping a model's stock collections for ZCH ones."""
 
 import dataclasses
-import warnings
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +10,7 @@ from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 
-from lowprec._checks import positive_int
+from lowprec._checks import positive_int, warn
 from lowprec.kernels.streams import derive, resolve_seed
 from lowprec.tensor.subclass import SRTensor, storage_of
 from lowprec.torchrec import guards
@@ -84,10 +83,9 @@ def adapt(
 
     dropped = [n for old in new for n, table in tables_of(old).items() if not table.weight.is_meta]
     if dropped and keep_values is None:
-        warnings.warn(
+        warn(
             f"adapt drops the values of the tables {dropped}, which start again with no ids. "
-            "Pass keep_values=True to keep them, or keep_values=False if that is what you want.",
-            stacklevel=2,
+            "Pass keep_values=True to keep them, or keep_values=False if that is what you want."
         )
     replace_modules(model, new)
     return new.get(model, model)
