@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lowprec.kernels import reference, streams
-from lowprec.kernels.devices import backend_of, check_not_captured
+from lowprec.kernels.devices import backend_of
 from lowprec.kernels.rules import Rule, working_dtype
 from lowprec.kernels.tasks import Task
 
@@ -110,14 +110,12 @@ def spawn_(stream: Tensor) -> Tensor:
 def round_(out: Tensor, x: Tensor, stream: Tensor, start: int) -> None:
     """Round ``x`` stochastically into ``out``."""
     _require_shape(out.shape, x)
-    _check_fresh_noise(out)
     _backend(out).round_(out, x, stream, start)
 
 
 @_op(fake=lambda x, stream: x.new_empty(x.shape))
 def round_integer(x: Tensor, stream: Tensor) -> Tensor:
     """Round ``x`` stochastically to whole numbers."""
-    _check_fresh_noise(x)
     return reference.round_integer(x, stream)
 
 
@@ -195,10 +193,6 @@ def sparse_step_(
     arguments = weight, states, rows, values, sources, scales, rule, scalars, stream, nearest
     _require_sparse_step(*arguments)
     _backend(weight).sparse_step_(*arguments)
-
-
-def _check_fresh_noise(tensor: Tensor) -> None:
-    check_not_captured(tensor.device, "stochastic rounding", "reuse one step's noise and bias the result")
 
 
 def _require_sparse_step(*arguments: Any) -> None:

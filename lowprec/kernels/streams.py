@@ -17,6 +17,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from lowprec.kernels.devices import check_not_captured
+
 SEED, TABLE, STEP, CHILDREN = range(4)
 
 _MASK = 2**64 - 1
@@ -54,6 +56,12 @@ def key_and_step(stream: Tensor, purpose: int = Purpose.ROUNDING) -> tuple[int, 
     """Return the Philox key and the high half of its counter."""
     seed, table, step, _ = stream.tolist()
     return derive(seed, table, purpose), step
+
+
+def key_for(stream: Tensor, device: torch.device) -> tuple[int, int]:
+    """Return the key and the step with which to round on ``device``."""
+    check_not_captured(device, "stochastic rounding", "reuse one step's noise and bias the result")
+    return key_and_step(stream)
 
 
 @lru_cache(maxsize=4096)

@@ -1,21 +1,11 @@
 """The noise of ``reference.philox``, drawn inside a kernel."""
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from lowprec.kernels.devices import check_not_captured
 from lowprec.kernels.reference import philox
-from lowprec.kernels.streams import key_and_step
 
 _ROUNDS = tl.constexpr(philox.ROUNDS)
-
-
-def key_for(stream: Tensor, device: torch.device) -> tuple[int, int]:
-    """Return the key and the step for a launch that rounds stochastically."""
-    check_not_captured(device, "stochastic rounding", "reuse one step's noise and bias the result")
-    return key_and_step(stream)
 
 
 @triton.jit

@@ -6,10 +6,11 @@ from torch import Tensor
 from lowprec.kernels import reference
 from lowprec.kernels.cuda.floats import FORMATS, read, write_rounded
 from lowprec.kernels.cuda.launch import kernel, launch
-from lowprec.kernels.cuda.noise import draws_at, key_for
+from lowprec.kernels.cuda.noise import draws_at
 from lowprec.kernels.cuda.tiles import flat_programs, flat_tile, is_packed, packed
 from lowprec.kernels.memory import chunks
 from lowprec.kernels.rules import Pointwise
+from lowprec.kernels.streams import key_for
 
 
 def round_(out: Tensor, x: Tensor, stream: Tensor, start: int) -> None:

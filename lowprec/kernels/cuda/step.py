@@ -10,10 +10,11 @@ from lowprec.kernels import reference
 from lowprec.kernels.cuda.floats import FORMATS, read, write, write_rounded
 from lowprec.kernels.cuda.grouping import padded_sums
 from lowprec.kernels.cuda.launch import kernel, launch
-from lowprec.kernels.cuda.noise import draws_at, key_for
+from lowprec.kernels.cuda.noise import draws_at
 from lowprec.kernels.cuda.tiles import flat_programs, flat_tile, is_packed, packed, row_tile, row_tiles
 from lowprec.kernels.devices import check_not_captured
 from lowprec.kernels.rules import STATE_MULTIPLIERS, Rule
+from lowprec.kernels.streams import key_for
 
 _FIRST, _SECOND, _THIRD = map(tl.constexpr, STATE_MULTIPLIERS)
 

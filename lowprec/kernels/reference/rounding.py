@@ -8,7 +8,7 @@ from torch import Tensor
 from lowprec.kernels.memory import chunks
 from lowprec.kernels.reference.philox import noise_run
 from lowprec.kernels.rules import working_dtype
-from lowprec.kernels.streams import key_and_step
+from lowprec.kernels.streams import key_for
 
 
 class Format(NamedTuple):
@@ -68,7 +68,7 @@ def round_with_noise(x: Tensor, dtype: torch.dtype, noise: Tensor, bits: int) ->
 
 def round_(out: Tensor, x: Tensor, stream: Tensor, start: int) -> None:
     """Round ``x`` into ``out``. Its elements, in row-major order, have positions from ``start``."""
-    key, step = key_and_step(stream)
+    key, step = key_for(stream, x.device)
     bits = TARGETS[out.dtype].noise_bits
     for index, position in chunks(x.shape, start):
         piece = x[index].to(working_dtype(x))
@@ -87,7 +87,7 @@ def round_integer_with_noise(x: Tensor, noise: Tensor, bits: int) -> Tensor:
 
 def round_integer(x: Tensor, stream: Tensor) -> Tensor:
     """Round ``x`` to whole numbers of its own dtype."""
-    key, step = key_and_step(stream)
+    key, step = key_for(stream, x.device)
     out = x.new_empty(x.shape)
     for index, position in chunks(x.shape):
         piece = x[index].to(working_dtype(x))
