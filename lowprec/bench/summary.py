@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from lowprec._columns import aligned
 from lowprec.bench.metrics import QUALITY, interval
 
 Record = dict[str, Any]
@@ -186,11 +187,4 @@ def text(results: Record) -> str:
 
 
 def _aligned(table: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if place < 2 else cell.rjust(width)
-            for place, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in table
-    )
+    return "\n".join(aligned(table, labels=2))

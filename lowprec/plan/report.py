@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from lowprec._columns import aligned
 from lowprec.plan.costs import Cost, summed
 from lowprec.plan.job import Job, Table
 from lowprec.plan.shards import Shard
@@ -54,9 +55,9 @@ class Plan:
             f"{name} weights, {job.optimizer} with {DTYPE_NAMES[job.state_dtype]} state, {job.gradients} "
             f"gradients, {job.ranks:,} rank{'s' * (job.ranks > 1)} x {job.batch_size:,} examples a step",
             "",
-            *_aligned(list(_shard_rows(self)), 6),
+            *aligned(list(_shard_rows(self)), 6),
             "",
-            *_aligned(list(_cost_rows(self)), 2),
+            *aligned(list(_cost_rows(self)), 2),
             "",
             f"The fullest rank holds {_scaled(peak, *_BYTES)}, {peak / fp32_peak:.0%} of the "
             f"{_scaled(fp32_peak, *_BYTES)} that it would in fp32.",
@@ -119,11 +120,3 @@ def _runs(by_rank: Iterable[_T]) -> Iterator[tuple[str, _T]]:
 def _scaled(number: int, base: int, units: Sequence[str]) -> str:
     power = sum(number >= base**power for power in range(1, len(units)))
     return f"{number / base**power:.{2 if power else 0}f}{units[power]}"
-
-
-def _aligned(rows: list[list[str]], labels: int) -> Iterator[str]:
-    """Pad columns: the first ``labels`` to the left, and the numbers after them to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (cell.ljust(widths[i]) if i < labels else cell.rjust(widths[i]) for i, cell in enumerate(row))
-        yield "  ".join(cells).rstrip()

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from lowprec.kernels import ops
 from lowprec.kernels.rules import Pointwise, Rule, Scalars, working_dtype
 from lowprec.tensor.fallback import run_wide, shares_memory, widen, written_tensors
 from lowprec.tensor.gradient import RowGradient
-from lowprec.tensor.reads import values_of
+from lowprec.tensor.reads import read
 from lowprec.tensor.subclass import SRTensor, catch_up, implements, storage_of, store_
 
 aten = torch.ops.aten
@@ -33,8 +33,7 @@ def _write(func: Any, *args: Any, **kwargs: Any) -> Any:
         return _one_by_one(func, *args, **kwargs)
     written = written_tensors(func, args, kwargs)
     if not any(isinstance(tensor, SRTensor) for tensor in written):
-        args, kwargs = tree_map_only(SRTensor, values_of, (args, kwargs))
-        return func(*args, **kwargs)
+        return read(func, *args, **kwargs)
     is_elementwise = torch.Tag.pointwise in func.tags or func.overloadpacket in _FILLS
     return run_wide(func, args, kwargs, written, is_elementwise, _noise_start(func, kwargs.get("alpha", 1)))
 

@@ -16,11 +16,12 @@ from lowprec.kernels.tasks import finish
 from lowprec.tensor.bags import check_ids
 from lowprec.zch import TTL, checkpoint
 from lowprec.zch.admission import Admission
+from lowprec.zch.checks import check_policies
 from lowprec.zch.directory import Directory
 from lowprec.zch.eviction import Eviction
 from lowprec.zch.idmap import MAX_CAPACITY
 from lowprec.zch.pending import Pending
-from lowprec.zch.table import _check_policies, flat_ids
+from lowprec.zch.table import flat_ids
 
 _Features = dict[str, JaggedTensor]
 
@@ -55,7 +56,7 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
     ) -> None:
         if positive_int("zch_size", zch_size, MAX_CAPACITY) < 2:
             raise ValueError("zch_size must be at least 2 on each rank, since one row is kept for misses")
-        _check_policies(eviction, admission)
+        check_policies(eviction, admission)
         if isinstance(eviction, TTL) and isinstance(eviction.ttl, Mapping):
             raise ValueError(
                 "torchrec joins a table's features before they get here, so give one TTL for all"

@@ -75,14 +75,15 @@ def shard(
     if device is None:
         device = f"cuda:{torch.cuda.current_device()}" if dist.get_backend(group) == "nccl" else "cpu"
     ranks, sharders = Ranks(group, torch.device(device)), get_sharders()
+    by_type = {sharder.module_type: sharder for sharder in sharders}
     with ranks.together():
         modules = dict(_shardable(model, "", set()))
-        plan = _plan(modules, sharding, {sharder.module_type: sharder for sharder in sharders}, ranks)
+        plan = _plan(modules, sharding, by_type, ranks)
         guards.check_untied(model, [module for module in modules.values() if isinstance(module, _TYPES)])
     _check_same("modules to shard", {path: list(tables) for path, tables in plan.items()}, ranks)
 
     # Ours are built first, so that the model is left as it was if one of them fails.
-    env, by_type = ShardingEnv.from_process_group(group), {s.module_type: s for s in sharders}
+    env = ShardingEnv.from_process_group(group)
     for sharder in sharders:
         if isinstance(sharder, Sharder):
             sharder._looks_for_ties = False

@@ -100,9 +100,8 @@ def restore(
             field(state, "admission_counts", torch.uint8, None),
             field(state, "admission_in_use", torch.int64),
         )
-        if len(counts) == len(
-            directory.sketch.counts
-        ):  # a sketch cannot be resized; another size starts empty
+        # A sketch cannot be resized, so one of another size starts empty.
+        if len(counts) == len(directory.sketch.counts):
             directory.sketch = Sketch(counts.to("cpu", copy=True), int(in_use))
     return Restored(directory, (moving, targets))
 

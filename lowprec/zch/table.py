@@ -28,6 +28,7 @@ from lowprec.tensor.subclass import (
 )
 from lowprec.zch import checkpoint
 from lowprec.zch.admission import Admission
+from lowprec.zch.checks import check_on_miss, check_policies, check_unshared
 from lowprec.zch.device_directory import AnyDirectory, DeviceDirectory, home_of
 from lowprec.zch.directory import Directory
 from lowprec.zch.eviction import Eviction
@@ -73,8 +74,8 @@ class Table(nn.Module):
             raise ValueError(
                 "state_dtype=torch.bfloat16 needs a 16-bit dtype; for an fp32 table, pass it to lowprec.optim"
             )
-        _check_policies(eviction, admission)
-        _check_on_miss(on_miss, admission)
+        check_policies(eviction, admission)
+        check_on_miss(on_miss, admission)
         settings = Settings(torch.float32, state_dtype, is_nearest(rounding))
         self._virtual_size = positive_int("virtual_size", virtual_size)
         default_range = init.uniform_range(self._virtual_size, dtype)
@@ -119,7 +120,7 @@ class Table(nn.Module):
 
     @on_miss.setter
     def on_miss(self, value: OnMiss) -> None:
-        _check_on_miss(value, self._admission)
+        check_on_miss(value, self._admission)
         self._on_miss = value
 
     @property
@@ -299,7 +300,7 @@ class Table(nn.Module):
             )
 
     def _assign(self, ids: Tensor, feature: str | None) -> Task[Tensor]:
-        _check_unshared(self)
+        check_unshared(self)
         self._watch()
         directory, request = self._directory, (ids, feature, self._pending, self.on_miss == "error")
         if isinstance(directory, Directory):
@@ -371,41 +372,3 @@ def _after_step(reference: "weakref.ref[Table]") -> None:
         table._steps += 1
         if not table._steps % _STEPS_PER_CHECK:
             table._check_if_full()
-
-
-def _check_policies(eviction: Any, admission: Any) -> None:
-    if not isinstance(eviction, Eviction | None):
-        raise TypeError(f"eviction must be None or lowprec.zch.LRU(), LFU() or TTL(...), got {eviction!r}")
-    if not isinstance(admission, Admission | None):
-        raise TypeError(
-            f"admission must be None or lowprec.zch.MinCount(n) or Probability(p), got {admission!r}"
-        )
-
-
-def _check_on_miss(on_miss: str, admission: Admission | None) -> None:
-    if on_miss not in ("zeros", "fallback", "error"):
-        raise ValueError(f"on_miss must be 'zeros', 'fallback' or 'error', got {on_miss!r}")
-    if admission is not None and on_miss == "error":
-        raise ValueError("admission makes new ids miss, so it cannot go with on_miss='error'; choose 'zeros'")
-
-
-def _check_unshared(table: Table) -> None:
-    """Raise if other copies of the table train these rows too, since each would give them to its own ids."""
-    weight, marks = table.weight, vars(table)
-    ddp = lookup.replicator_of(weight)
-    if (
-        marks.get("_is_replica")
-        or marks.get("_is_fsdp_managed_module")
-        or (ddp is not None and ddp.process_group.size() > 1)
-    ):
-        raise RuntimeError(
-            "a ZCH table cannot train under DistributedDataParallel, FSDP or DataParallel: each rank would "
-            "give one row to different ids. Shard it with lowprec.torchrec.shard, so that each id has one "
-            "owner rank, or load the same checkpoint on every rank and put the table in eval mode."
-        )
-    stored = storage_of(weight)
-    if stored.is_cpu and stored.is_shared():
-        raise RuntimeError(
-            "a ZCH table in shared memory cannot train: each process would give the same row to a different "
-            "id. Train a copy.deepcopy of it, or put it in eval mode to fix its ids."
-        )
