@@ -1,8 +1,7 @@
 """Refusing the uses of torchrec that would go wrong without a word."""
 
 import functools
-import gc
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 from weakref import WeakSet
@@ -14,7 +13,6 @@ from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBag, ShardedEmbeddingBagCollection
 from torchrec.optim.keyed import KeyedOptimizer
 
-from lowprec.tensor.modules import other_owners
 from lowprec.tensor.subclass import SRTensor
 from lowprec.torchrec.modules import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, tables_of
 from lowprec.zch.table import Table
@@ -23,6 +21,7 @@ COLLECTIONS = (ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, EmbeddingBagCo
 
 _SHARDS: "WeakSet[nn.Module]" = WeakSet()
 _MARK = "rank_local"
+_HOW_TO_SHARE = "to share a table, list several features in its config"
 
 
 def is_ours(module: nn.Module) -> bool:
@@ -56,37 +55,43 @@ def check_ordinary(tables: Mapping[str, Any]) -> None:
 
 def check_untied(model: nn.Module, holders: Iterable[nn.Module]) -> None:
     """Raise if anything else in ``model`` has the weight of a table that is about to be replaced."""
-    uses: dict[int, int] = {}
-    for module in model.modules():
-        for child in module._modules.values():
-            for parameter in () if child is None else child.parameters(recurse=False):
-                uses[id(parameter)] = uses.get(id(parameter), 0) + 1
-    for parameter in model.parameters(recurse=False):
-        uses[id(parameter)] = uses.get(id(parameter), 0) + 1
+    places = [model, *(c for m in model.modules() for c in m._modules.values() if c is not None)]
+    users = defaultdict(list)
+    for child in places:
+        for parameter in child.parameters(recurse=False):
+            users[id(parameter)].append(child)
     for holder in holders:
-        if isinstance(holder, Table):  # a table that stands alone is replaced under all of its names
-            others = [m for m in model.modules() if m is not holder]
-            tied = ["weight"] * any(p is holder.weight for m in others for p in m.parameters(recurse=False))
-        else:
-            tied = [name for name, table in tables_of(holder).items() if uses[id(table.weight)] > 1]
-        if tied:
-            raise ValueError(
-                f"{tied[0]!r} of a {type(holder).__name__} is tied to another module, and replacing it would "
-                "break the tie; to share a table, list several features in its config"
-            )
+        is_alone = isinstance(holder, Table)  # and so is replaced under all of its names
+        for name, table in ({"weight": holder} if is_alone else tables_of(holder)).items():
+            found = users[id(table.weight)]
+            others = [child for child in found if child is not table]
+            if others or (len(found) > 1 and not is_alone):
+                raise ValueError(
+                    f"{name!r} of a {type(holder).__name__} is tied to a {type([*others, table][0]).__name__}"
+                    f" elsewhere in the model, and replacing it would break the tie; {_HOW_TO_SHARE}"
+                )
 
 
-def check_sole_owners(tables: Mapping[str, Any]) -> None:
-    """Do the job of ``check_untied`` for a sharder, which is not shown the rest of the model."""
-    weights = [table.weight for table in tables.values()]
-    if not other_owners(weights, tables.values()):
-        return
-    gc.collect()  # the owner may be a module that nothing uses any more
-    if others := other_owners(weights, tables.values()):
-        raise ValueError(
-            f"one of the tables {list(tables)} is tied to a {type(others[0]).__name__}, and sharding it "
-            "would break the tie; to share a table, list several features in its config"
+def refuse_leftover_ties(replaced: nn.Module) -> None:
+    """Do the job of ``check_untied`` where the model is out of sight: at the first backward pass.
+
+    A gradient for a replaced weight comes from a module that was tied to it, unless the replaced
+    module is itself still called, as a reference might be.
+    """
+
+    def refuse(name: str, _: Any) -> NoReturn:
+        raise RuntimeError(
+            f"{name!r} of a {kind} was tied to another module, and sharding it broke the tie; {_HOW_TO_SHARE}"
         )
+
+    def stand_down(*_: Any) -> None:
+        while handles:
+            handles.pop().remove()
+
+    kind = type(replaced).__name__
+    weights = [(name, weight) for name, weight in replaced.named_parameters() if weight.requires_grad]
+    handles = [weight.register_hook(functools.partial(refuse, name)) for name, weight in weights]
+    handles.append(replaced.register_forward_pre_hook(stand_down))
 
 
 def watch_shard(shard: nn.Module) -> None:

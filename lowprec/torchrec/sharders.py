@@ -22,6 +22,7 @@ from torchrec.distributed.sharding_plan import (
 from torchrec.distributed.types import ModuleSharder, ShardedModule, ShardingEnv, ShardingEnv2D, ShardingPlan
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 
+from lowprec.compat.torchrec import model_being_sharded, watch_sharding
 from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
 from lowprec.tensor.subclass import storage_of
 from lowprec.torchrec import guards
@@ -123,7 +124,8 @@ class Sharder(BaseEmbeddingSharder):
             raise TypeError(f"module_type must be one of {names}; got {module_type!r}")
         super().__init__()
         self._module_type = module_type
-        self._looks_for_ties = True  # `shard` has the whole model, and a quicker way
+        self._looks_for_ties = True  # `shard` has done so before it calls a sharder
+        watch_sharding()
 
     @property
     def module_type(self) -> type[nn.Module]:
@@ -155,8 +157,8 @@ class Sharder(BaseEmbeddingSharder):
         ranks, tables = Ranks(env.process_group, torch.device(device or "cpu")), _tables(module)
         with ranks.together():
             guards.check_ordinary(tables)
-            if self._looks_for_ties:
-                guards.check_sole_owners(tables)
+            if (model := model_being_sharded()) is not None:
+                guards.check_untied(model, [module])
             holders = {name: _holders(name, params.get(name), ranks.size) for name in tables}
             outline: dict[str, Any] = {name: (holders[name], *_outline(tables[name])) for name in tables}
             if not isinstance(module, Table):
@@ -164,8 +166,12 @@ class Sharder(BaseEmbeddingSharder):
                 outline[""] = [tuple(group) for group in schema.groups], schema.is_weighted
         _check_same(f"tables in {module_fqn or type(module).__name__}", outline, ranks)
         if isinstance(module, Table):
-            return ShardedTable(module, holders["weight"], ranks)
-        return ShardedCollection(module, holders, ranks)
+            sharded: ShardedModule = ShardedTable(module, holders["weight"], ranks)
+        else:
+            sharded = ShardedCollection(module, holders, ranks)
+        if model is None and self._looks_for_ties:
+            guards.refuse_leftover_ties(module)
+        return sharded
 
 
 def _tables(module: nn.Module) -> dict[str, Any]:

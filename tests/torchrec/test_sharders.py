@@ -9,7 +9,13 @@ from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.testing import assert_close
 from torchao.quantization import quantize_
-from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, Pipelineable
+from torchrec import (
+    DataType,
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingCollection,
+    Pipelineable,
+)
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.embeddingbag import EmbeddingBagSharder, ShardedEmbeddingBagCollection
 from torchrec.distributed.sharding_plan import (
@@ -18,7 +24,7 @@ from torchrec.distributed.sharding_plan import (
     row_wise,
     table_wise,
 )
-from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed.types import ShardingEnv, ShardingPlan
 from torchrec.models.dlrm import DLRM
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
@@ -281,3 +287,26 @@ def test_building_it_by_hand_neither_breaks_a_tie_nor_unconverts_a_bag():
     model = converted(nn.Sequential(nn.EmbeddingBag(100, 8, mode="sum"), nn.Linear(8, 1)))
     with pytest.raises(TypeError, match="EmbeddingBagSharder would replace"):
         DistributedModelParallel(model, sharders=[EmbeddingBagSharder()])
+
+
+@on_ranks(2)
+def test_a_sharder_that_cannot_see_the_model_refuses_a_tie_at_the_first_backward():
+    def build():
+        tables = EmbeddingCollection(sequence_configs(10, DataType.FP32))
+        return nn.ModuleDict({"t": tables, "out": nn.Linear(8, 10)})
+
+    def shard_alone(tables):
+        sharder, choices = Sharder(EmbeddingCollection), dict.fromkeys(tables.embeddings, row_wise())
+        plan = construct_module_sharding_plan(tables, choices, sharder, 2, 2, "cpu")
+        return sharder.shard(tables, plan, ShardingEnv.from_process_group(dist.group.WORLD))
+
+    model = build()
+    model["out"].weight = model["t"].embeddings["films"].weight
+    model["t"] = shard_alone(converted(model)["t"])
+    with pytest.raises(RuntimeError, match="sharding it broke the tie"):
+        model["out"](torch.ones(8)).sum().backward()
+
+    reference = converted(build())["t"]
+    shard_alone(reference)
+    reference(ones(user=[1], seen=[2], bought=[3]))["bought"].values().sum().backward()
+    assert reference.embeddings["films"].weight.grad is not None
