@@ -1,4 +1,4 @@
-"""Draw AUC against table bytes from a sweep of ``lowprec bench``. docs/testbed-results.md has the command."""
+"""Draw quality against bytes from a sweep of ``lowprec bench``. docs/testbed-results.md has the command."""
 
 import argparse
 import json
@@ -18,20 +18,21 @@ def draw(summary: list[dict[str, Any]], title: str) -> Figure:
         series.setdefault((row["method"], row["precision"]), []).append(row)
     colours = dict(zip(dict.fromkeys(method for method, _ in series), _COLOURS, strict=False))
 
+    measure, name = ("auc", "AUC") if "auc" in summary[0] else ("recall_at_20", "Recall@20")
     figure = Figure(figsize=(7.2, 3.8), layout="constrained")
     axes = figure.subplots()
     for (method, precision), rows in series.items():
         rows.sort(key=lambda row: row["table_bytes"])
         axes.errorbar(
             [row["table_bytes"] for row in rows],
-            [row["auc"] for row in rows],
-            [row["auc_ci95"] or 0 for row in rows],
+            [row[measure] for row in rows],
+            [row[f"{measure}_ci95"] or 0 for row in rows],
             fmt=".--" if precision == "fp32" else ".-",
             color=colours[method],
             elinewidth=0.7,
             label=f"{method}, {precision}",
         )
-    axes.set(title=title, xscale="log", xlabel="Table bytes, with the index", ylabel="AUC")
+    axes.set(title=title, xscale="log", xlabel="Table bytes, with the index", ylabel=name)
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
     axes.xaxis.set_major_formatter(EngFormatter("B"))
     axes.xaxis.set_minor_formatter(NullFormatter())

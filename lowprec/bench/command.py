@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lowprec._options import Parser, explained, whole
-from lowprec.bench.settings import METHODS, MODELS, OPTIMIZERS, PRECISIONS, Settings
+from lowprec.bench.settings import EPOCHS, METHODS, MODELS, OPTIMIZERS, PRECISIONS, Settings
 
 if TYPE_CHECKING:
     from lowprec.bench.data import Events
@@ -139,7 +139,7 @@ def _parser() -> Parser:
     parser = Parser(
         prog="lowprec bench",
         usage="lowprec bench [DATA] [options]",
-        description="Train a small recommender once, in time order, for each collision method and precision.",
+        description="Train a small recommender once for each collision method and precision.",
         argument_default=argparse.SUPPRESS,
     )
     parser.add_argument(
@@ -174,7 +174,8 @@ def _parser() -> Parser:
     )
     add(group, "--rows", "LIST", "table sizes in rows, in place of --capacities", _list_of(whole))
     add(group, "--equal", "rows|bytes", "what all runs of one size have in common")
-    add(group, "--model", "NAME", ", ".join(MODELS))
+    add(group, "--task", "|".join(EPOCHS), "what to learn (default: retrieval if DATA has no labels)")
+    add(group, "--model", "NAME", f"{', '.join(MODELS)}; retrieval uses the last")
     add(group, "--seeds", "N", "repeat each run, and give intervals", whole)
     add(group, "--seed", "N", "the first seed", whole)
 
@@ -198,6 +199,8 @@ def _parser() -> Parser:
     group.add_argument("--file-order", action="store_true", help="do not sort by time")
 
     group = parser.add_argument_group("training")
+    epochs = ", ".join(f"{count} for {task}" for task, count in EPOCHS.items())
+    add(group, "--epochs", "N", f"passes over the training events (default: {epochs})", whole)
     add(group, "--dim", "N", "the width of a vector", whole)
     add(group, "--batch-size", "N", "events in a step, over all ranks", whole)
     add(group, "--optimizer", "NAME", f"for the tables: {', '.join(OPTIMIZERS)}")

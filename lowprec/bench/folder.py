@@ -106,7 +106,8 @@ class Folder:
     def _finished(self, results: Record) -> list[Record]:
         try:
             saved = json.loads((self.path / _RESULTS).read_text(encoding="utf-8"))
-            before, runs = _conditions(saved), saved["runs"]
+            saved["settings"] = {"task": "click", "epochs": 1} | saved["settings"]  # 0.1.0 had no others
+            before, runs = _conditions(saved), [{"task": "click"} | run for run in saved["runs"]]
         except (ValueError, KeyError, TypeError):
             raise ValueError(
                 f"cannot resume: {self.path / _RESULTS} is not a result of this testbed"
@@ -151,6 +152,7 @@ def _conditions(results: Record) -> Record:
         "data with the fingerprint": results["data"]["fingerprint"],
         "sizes given as": "rows" if settings["rows"] else "capacities",
         **{name: value for name, value in settings.items() if name not in _MAY_GROW},
+        "held out": results["data"].get("held_out"),
     }
 
 

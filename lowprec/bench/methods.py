@@ -59,7 +59,8 @@ class TableSpec:
 class Table(nn.Module):
     """One feature's table. Calling it with 1-D ids is a training lookup, and gives fp32 vectors.
 
-    A subclass writes ``forward`` and ``find``, and sets ``num_rows``.
+    A subclass writes ``forward`` and ``find``, and sets ``num_rows``. Retrieval is scored in eval mode,
+    where a lookup must give no id a row.
 
     Attributes:
         num_rows: How many rows it has.
@@ -106,7 +107,7 @@ class RowTable(Table):
         return None
 
     def forward(self, ids: Tensor) -> Tensor:
-        fresh = self.insert(ids)
+        fresh = self.insert(ids) if self.training else None
         if fresh is not None and len(fresh):
             storage_of(self._weight).data[fresh] = self._drawn(len(fresh)).to(self.spec.dtype)
             if self.optimizer is not None:

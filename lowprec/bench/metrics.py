@@ -7,7 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-QUALITY = ("auc", "normalized_entropy", "log_loss", "mae", "mse")
+# For each task. Runs are compared by the first, and the first two are plotted.
+QUALITY = {
+    "click": ("auc", "normalized_entropy", "log_loss", "mae", "mse"),
+    "retrieval": ("recall_at_20", "ndcg_at_20"),
+}
 
 
 def quality(logits: NDArray[Any], labels: NDArray[Any]) -> dict[str, float]:

@@ -97,6 +97,16 @@ class Attention(nn.Module):
         return self.top(torch.cat([batch.vectors.flatten(1), found, found * item, batch.dense], 1)).squeeze(1)
 
 
+class TwoTower(nn.Module):
+    """For retrieval. A user's score for an item is the product of their vectors, so all is in the tables."""
+
+    def forward(self, users: Tensor, items: Tensor, negatives: Tensor, is_own_item: Tensor) -> Tensor:
+        """Return each event's loss: the softmax of its item against the negatives."""
+        own = (users * items).sum(1, keepdim=True)
+        others = (users @ negatives.T).masked_fill(is_own_item, -math.inf)
+        return -torch.cat([own, others], 1).log_softmax(1)[:, 0]
+
+
 MODELS: dict[str, Callable[[Shape], nn.Module]] = {"factor": Factor, "dlrm": DLRM, "attention": Attention}
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, PercentFormatter
 
+from lowprec.bench.metrics import QUALITY
 from lowprec.bench.summary import Record, grouped, label
 
 _COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#555555")
@@ -33,17 +34,20 @@ _LOOK = {
     "grid.color": "#e6e6e6",
     "legend.frameon": False,
 }
+_TITLES = {
+    "auc": "AUC (higher is better)",
+    "normalized_entropy": "Normalised entropy (lower is better)",
+    "recall_at_20": "Recall@20 (higher is better)",
+    "ndcg_at_20": "NDCG@20 (higher is better)",
+}
 _MOST_NAMED = 8
 
 
 def quality(results: Record) -> str:
-    """AUC and normalised entropy against the bytes of the tables."""
+    """The task's two main measures against the bytes of the tables."""
 
     def draw(figure: Figure) -> None:
-        panels = {
-            "auc": "AUC (higher is better)",
-            "normalized_entropy": "Normalised entropy (lower is better)",
-        }
+        panels = {name: _TITLES[name] for name in QUALITY[results["settings"]["task"]][:2]}
         series: dict[str, list[Record]] = {}
         for row in sorted(results["summary"], key=lambda row: row["table_bytes"]):
             series.setdefault(label(row, False), []).append(row)
@@ -86,9 +90,10 @@ def over_time(results: Record) -> Iterator[tuple[float | None, str]]:
                     if group[0]["capacity"] in (size, None):
                         means = np.mean([run["curves"][name] for run in group], 0)
                         axes.plot(group[0]["curves"]["events"], means, **_style(results, group[0]))
-                axes.axvspan(
-                    results["data"]["first_scored"], results["data"]["events"], color="#f3f3f3", zorder=0
-                )
+                if "first_scored" in results["data"]:
+                    end = groups[0][0]["curves"]["events"][-1]
+                    scored = results["data"]["events"] - results["data"]["first_scored"]
+                    axes.axvspan(end - scored, end, color="#f3f3f3", zorder=0)
                 axes.set_title(title)
                 axes.locator_params(axis="x", nbins=4)
                 axes.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -6,7 +6,6 @@ from html import escape
 from lowprec.bench import plots, summary
 from lowprec.bench.summary import NAMING, Record
 
-_QUALITY = (*NAMING, "table bytes", "AUC", "vs first", "NE", "log loss", "MAE", "MSE")
 _LOOKUPS = (*NAMING, "rows", "hits", "inserts", "misses", "collisions", "evictions")
 _COST = (*NAMING, "examples/s", "ids/s", "table bytes", "optimizer", "peak memory", "added")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -26,21 +25,21 @@ th { border-color: #888 } tr > :nth-child(-n+2) { text-align: left } tbody tr:ho
 def render(results: Record) -> str:
     """Return the report of results that have at least one run."""
     rows, title = results["summary"], f"lowprec bench: {results['data']['name']}"
-    notices = summary.notices(results)
+    task, notices = results["settings"]["task"], summary.notices(results)
+    scoring = "Quality is scored on the shaded part" if task == "click" else "The loss is that of training"
     if not results["complete"]:
         notices.insert(0, "This sweep was cut short. Only its finished runs are shown.")
     parts = [
         f"<h1>{escape(title)}</h1>",
         *(f'<p class="notice">{escape(notice)}</p>' for notice in notices),
         "<h2>Quality against memory</h2>",
-        _plot(plots.quality(results), "AUC and normalised entropy against table bytes"),
-        _table(summary.cells(rows, _QUALITY)),
+        _plot(plots.quality(results), "Quality against table bytes"),
+        _table(summary.cells(rows, (*NAMING, "table bytes", *summary.SCORES[task]))),
         _list(summary.explanation(results)),
         "<h2>Collisions and loss over time</h2>",
         "<p>A row belongs to the first id that reads it, while the method still sends that id there. "
         "Taking a row is an insert, and also an eviction if it had an owner. Reading one's own row is a "
-        "hit, another's a collision, and none a miss. Quality is scored on the shaded part. Lines that "
-        "tie hide each other.</p>",
+        f"hit, another's a collision, and none a miss. {scoring}. Lines that tie hide each other.</p>",
     ]
     for size, svg in plots.over_time(results):
         heading = "" if size is None else f"<h3>Size {summary.COLUMNS['size']({'capacity': size})}</h3>"

@@ -9,7 +9,8 @@ from typing import Any
 
 METHODS = ("modulo", "zch", "zch-lru", "zch-lfu", "zch-ttl", "torchrec-sorted", "torchrec-mpzch", "unbounded")
 PRECISIONS = ("fp32", "bf16", "bf16-sr", "fp16", "fp16-sr")
-MODELS = ("factor", "dlrm", "attention")
+MODELS = ("factor", "dlrm", "attention", "two-tower")
+EPOCHS = {"click": 1, "retrieval": 10}  # each task's default
 OPTIMIZERS = ("rowwise-adagrad", "adagrad", "sgd")
 
 Part = str | Callable[..., Any]
@@ -40,6 +41,9 @@ class Settings:
         init_range: Vectors start uniform within this distance of zero.
         ttl: The steps after which ``zch-ttl`` drops an unused id. By default a tenth of all steps.
         threads: torch's threads. Small batches are fastest on one.
+        task: ``"click"`` predicts labels, and ``"retrieval"`` finds a user's items among all. By default
+            retrieval where the events have no labels. Its model is ``"two-tower"``.
+        epochs: Passes over the training events. By default 1 for clicks and 10 for retrieval.
     """
 
     methods: Sequence[Part] = ("modulo", "zch")
@@ -58,6 +62,8 @@ class Settings:
     init_range: float = 0.01
     ttl: int | None = None
     threads: int = 1
+    task: str | None = None
+    epochs: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("methods", "precisions", "capacities", "rows"):
@@ -72,10 +78,18 @@ class Settings:
             ("model", [] if callable(self.model) else [self.model], MODELS),
             ("optimizer", [self.optimizer], OPTIMIZERS),
             ("equal", [self.equal], ("rows", "bytes")),
+            ("task", [] if self.task is None else [self.task], tuple(EPOCHS)),
         ):
             for value in chosen:
                 if value not in known:
                     raise ValueError(f"{name} must be one of {', '.join(known)}; got {value!r}")
+        if self.task == "retrieval" and self.model not in ("factor", "two-tower"):
+            raise ValueError(
+                f"the model {name_of(self.model)!r} predicts labels, so it needs them and the click task; "
+                "retrieval's model is two-tower"
+            )
+        if self.task == "click" and self.model == "two-tower":
+            raise ValueError("the model 'two-tower' is for retrieval, not for the click task")
         self._check_numbers()
         # Results tell a multiple from a number of rows by its type.
         object.__setattr__(self, "capacities", tuple(map(float, self.capacities)))
@@ -89,7 +103,10 @@ class Settings:
     def _check_numbers(self) -> None:
         counts = [(name, getattr(self, name), 1) for name in ("seeds", "batch_size", "threads")]
         counts += [("dim", self.dim, 2), ("seed", self.seed, 0), *(("rows", rows, 1) for rows in self.rows)]
-        for name, value, least in counts + ([] if self.ttl is None else [("ttl", self.ttl, 1)]):
+        counts += [
+            (name, getattr(self, name), 1) for name in ("ttl", "epochs") if getattr(self, name) is not None
+        ]
+        for name, value, least in counts:
             if not (isinstance(value, Integral) and least <= int(value) < 2**31):
                 raise ValueError(f"{name} must be a whole number from {least} to 2^31 - 1, got {value!r}")
         amounts = [(name, getattr(self, name)) for name in ("lr", "dense_lr", "init_range")]

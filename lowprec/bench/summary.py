@@ -10,8 +10,7 @@ Record = dict[str, Any]
 
 KEYS = ("method", "precision", "capacity")
 RATES = ("hit_rate", "insert_rate", "miss_rate", "collision_rate", "eviction_rate")
-MEASURES = (
-    *QUALITY,
+_COSTS = (
     *RATES,
     "rows",
     "table_bytes",
@@ -19,6 +18,11 @@ MEASURES = (
     "examples_per_second",
     "ids_per_second",
 )
+
+
+def measures(run: Record) -> tuple[str, ...]:
+    """Return the names of a run's figures, starting with the one by which runs are compared."""
+    return (*QUALITY[run["task"]], *_COSTS)
 
 
 def grouped(runs: list[Record]) -> list[list[Record]]:
@@ -32,13 +36,15 @@ def grouped(runs: list[Record]) -> list[list[Record]]:
 def summarise(runs: list[Record]) -> list[Record]:
     """Return each group's means, with the half-widths of their 95% intervals under ``NAME_ci95``.
 
-    ``auc_gain`` is over the first group, seed by seed, which cancels what the two have in common.
+    ``auc_gain``, or ``recall_at_20_gain``, is over the first group, seed by seed, which cancels what
+    the two have in common.
     """
     groups, rows = grouped(runs), []
     for group in groups:
-        first = {run["seed"]: run["auc"] for run in groups[0]}
-        samples = {name: [run[name] for run in group] for name in MEASURES}
-        samples["auc_gain"] = [run["auc"] - first[run["seed"]] for run in group if run["seed"] in first]
+        samples = {name: [run[name] for run in group] for name in measures(group[0])}
+        main = next(iter(samples))
+        first = {run["seed"]: run[main] for run in groups[0]}
+        samples[f"{main}_gain"] = [run[main] - first[run["seed"]] for run in group if run["seed"] in first]
         row = {key: group[0][key] for key in KEYS} | {"seeds": len(group)}
         for name, values in samples.items():
             row[name], row[f"{name}_ci95"] = interval(values) if values else (None, None)
@@ -99,7 +105,9 @@ COLUMNS: dict[str, Callable[[Record], str]] = {
     "lookups": lambda row: f"{row['lookups']:,}",
     "distinct ids": lambda row: f"{row['distinct_ids']:,}",
     "AUC": _mean("auc", ".4f"),
-    "vs first": _mean("auc_gain", "+z.4f"),
+    "recall@20": _mean("recall_at_20", ".4f"),
+    "NDCG@20": _mean("ndcg_at_20", ".4f"),
+    "vs first": lambda row: _mean("auc_gain" if "auc" in row else "recall_at_20_gain", "+z.4f")(row),
     "NE": lambda row: f"{row['normalized_entropy']:.4f}",
     "log loss": _mean("log_loss", ".4f"),
     "MAE": _mean("mae", ".4f"),
@@ -128,7 +136,10 @@ LOAD = (
     "table bytes",
     "peak memory",
 )
-_BRIEF = (*NAMING, "AUC", "vs first", "NE", "collisions", "misses", "table bytes", "examples/s")
+SCORES = {
+    "click": ("AUC", "vs first", "NE", "log loss", "MAE", "MSE"),
+    "retrieval": ("recall@20", "vs first", "NDCG@20"),
+}
 
 
 def cells(rows: list[Record], columns: tuple[str, ...]) -> list[list[str]]:
@@ -159,15 +170,11 @@ def notices(results: Record) -> list[str]:
 
 def explanation(results: Record) -> list[str]:
     """Return lines that say how the figures were made."""
-    settings, data = results["settings"], results["data"]
+    settings = results["settings"]
     size = "A size is a number of rows" if settings["rows"] else "A size of 1x is a row for each distinct id"
     if settings["equal"] == "bytes":
         size += " in plain fp32; each method gets the rows that fit in those bytes"
-    lines = [
-        f"Model: {settings['model']}. Each batch is scored before it is trained on; quality is over the "
-        f"last fifth ({data['events'] - data['first_scored']:,} events).",
-        f"{size}. Rates are shares of all lookups. NE is normalised entropy: lower is better.",
-    ]
+    lines = [*_scoring(settings, results["data"]), f"{size}. Rates are shares of all lookups."]
     if settings["seeds"] > 1:
         lines.append(f"± is half of a 95% interval over seeds ({settings['seeds']}), on the same events.")
         lines += [
@@ -180,10 +187,29 @@ def explanation(results: Record) -> list[str]:
 
 def text(results: Record) -> str:
     """Return what the terminal shows."""
-    parts = [_aligned(cells(results["summary"], _BRIEF))] if results["summary"] else []
+    scores = SCORES[results["settings"]["task"]][:3]
+    brief = (*NAMING, *scores, "collisions", "misses", "table bytes", "examples/s")
+    parts = [_aligned(cells(results["summary"], brief))] if results["summary"] else []
     if ranks := loads(results):
         parts.append("Each rank's load:\n" + _aligned(cells(ranks, LOAD)))
     return "\n\n".join([*parts, "\n".join([*notices(results), *explanation(results)])])
+
+
+def _scoring(settings: Record, data: Record) -> list[str]:
+    model = f"Task: {settings['task']}. Model: {settings['model']}. Epochs: {settings['epochs']}."
+    if settings["task"] == "click":
+        return [
+            f"{model} NE is normalised entropy: lower is better.",
+            "Each batch is scored before it is trained on; quality is over the last fifth "
+            f"({data['events'] - data['first_scored']:,} events), which only the last epoch reaches.",
+        ]
+    user, item = (feature["name"] for feature in data["features"])
+    return [
+        f"{model} It trains on {data['training_events']:,} positives, and uses only {user!r} and {item!r}.",
+        f"Held out: {data['held_out']}.",
+        f"Quality is the mean over the {data['scored_users']:,} users who have a positive in training and a "
+        f"new item held out ({data['scored_pairs']:,} pairs). Each ranks all items but those seen.",
+    ]
 
 
 def _aligned(table: list[list[str]]) -> str:

@@ -19,7 +19,8 @@ from lowprec.bench.folder import Folder
 from lowprec.bench.methods import Unavailable
 from lowprec.bench.ranks import Ranks, joined
 from lowprec.bench.settings import Settings, as_dict, sizes_of
-from lowprec.bench.training import Diverged, Job, Point, first_scored, train
+from lowprec.bench.tasks import TASKS, Task, settled
+from lowprec.bench.training import Diverged, Job, Point, train
 
 FORMAT_VERSION = 1
 
@@ -58,9 +59,10 @@ def compare(
         raise ValueError("overwrite and resume contradict each other; give one")
     if not isinstance(settings, Settings | None):
         raise TypeError(f"settings must be a lowprec.bench.Settings or None, got {type(settings).__name__}")
-    settings = settings or Settings()
+    settings = settled(settings or Settings(), events)
+    task = TASKS[settings.task](events, settings)
     with joined() as ranks, _isolated(settings.threads):
-        results = _blank(events, settings, ranks)
+        results = _blank(events, task, settings, ranks)
         folder = Folder(out, overwrite, resume) if out is not None and ranks.rank == 0 else None
         refusal = None
         try:
@@ -71,7 +73,7 @@ def compare(
         if refusal is not None:
             raise refusal
         try:
-            _run_all(events, settings, ranks, results, folder, progress and ranks.rank == 0)
+            _run_all(task, settings, ranks, results, folder, progress and ranks.rank == 0)
             results["complete"] = True
         finally:
             results["summary"] = summary.summarise(results["runs"])
@@ -81,7 +83,7 @@ def compare(
 
 
 def _run_all(
-    events: Events,
+    task: Task,
     settings: Settings,
     ranks: Ranks,
     results: dict[str, Any],
@@ -98,7 +100,7 @@ def _run_all(
     ]
     jobs = [job for job in jobs if not any(job.key().items() <= run.items() for run in results["runs"])]
     with tqdm(
-        total=len(jobs) * len(events),
+        total=len(jobs) * task.examples,
         unit=" events",
         unit_scale=True,
         disable=not progress,
@@ -110,17 +112,17 @@ def _run_all(
             bar.set_description(name)
             with folder.board(job.key()) if folder else contextlib.nullcontext(lambda *_: None) as log:
 
-                def on_point(point: Point, before: int = done * len(events), log: Any = log) -> None:
+                def on_point(point: Point, before: int = done * task.examples, log: Any = log) -> None:
                     bar.update(before + point["events"] - bar.n)
                     log(point, point["events"])
 
                 try:
-                    run = train(events, settings, job, ranks, on_point)
+                    run = train(task, settings, job, ranks, on_point)
                 except (Unavailable, Diverged) as reason:
                     results["skipped"].append({**job.key(), "reason": str(reason)})
                 else:
                     results["runs"].append(run)
-                    log({f"final/{name}": run[name] for name in summary.MEASURES}, len(events))
+                    log({f"final/{name}": run[name] for name in summary.measures(run)}, task.examples)
             results["summary"] = summary.summarise(results["runs"])
             if folder:
                 folder.save(results)
@@ -128,9 +130,9 @@ def _run_all(
                 gc.collect()  # or this run's tables would count in the next one's peak
 
 
-def _blank(events: Events, settings: Settings, ranks: Ranks) -> dict[str, Any]:
+def _blank(events: Events, task: Task, settings: Settings, ranks: Ranks) -> dict[str, Any]:
     features = []
-    for name, feature in events._features.items():
+    for name, feature in task.features.items():
         counts = np.sort(feature.counts)[::-1]
         places = np.unique(np.geomspace(1, len(counts), 60).round().astype(int)) if len(counts) else counts
         popularity = {"rank": places.tolist(), "events": counts[places - 1].tolist()}
@@ -144,7 +146,7 @@ def _blank(events: Events, settings: Settings, ranks: Ranks) -> dict[str, Any]:
         "data": {
             "name": events.name,
             "events": len(events),
-            "first_scored": first_scored(events),
+            **task.facts,
             "fingerprint": fingerprint(events),
             "description": events.describe(),
             "features": features,

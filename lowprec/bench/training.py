@@ -1,4 +1,4 @@
-"""One run: a single pass in time order, in which each batch is scored before it is trained on."""
+"""One run: a task, learned with one method, precision, size and seed."""
 
 import dataclasses
 import itertools
@@ -8,20 +8,17 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lowprec import optim
-from lowprec.bench import machine, methods, metrics
-from lowprec.bench.data import DataError, Events
-from lowprec.bench.feed import Feed, Step, derived
+from lowprec.bench import machine, methods
+from lowprec.bench.feed import Lookups, Vocabulary, derived
 from lowprec.bench.ledger import Ledger, rates
-from lowprec.bench.models import MODELS, Batch, Shape
 from lowprec.bench.ranks import Ranks
 from lowprec.bench.settings import Part, Settings, name_of
 from lowprec.bench.summary import largest_memory, size_text
+from lowprec.bench.tasks import Task
 
 _OPTIMIZERS: dict[str, Any] = {
     "rowwise-adagrad": optim.RowwiseAdagrad,
@@ -37,6 +34,9 @@ Point = dict[str, float]
 class Diverged(Exception):
     """The model's output is no longer finite."""
 
+    def __init__(self, events: int) -> None:
+        super().__init__(f"it diverged after {events:,} events; lower the learning rate")
+
 
 class Job(NamedTuple):
     """What sets a run apart from the others in its sweep."""
@@ -51,64 +51,51 @@ class Job(NamedTuple):
         return {**self._asdict(), "method": name_of(self.method)}
 
 
-def first_scored(events: Events) -> int:
-    """Return where the last fifth starts, or raise if it cannot be scored."""
-    first = len(events) * 4 // 5
-    tail = events.labels[first:]
-    if not 0 < np.count_nonzero(tail) < len(tail):
-        raise DataError(
-            f"{events.name}: the last fifth of the events ({len(tail):,}) must have both positives and "
-            "negatives to be scored; use more data, or check --label and --positive"
-        )
-    return first
-
-
 def train(
-    events: Events, settings: Settings, job: Job, ranks: Ranks, on_point: Callable[[Point], None]
+    task: Task, settings: Settings, job: Job, ranks: Ranks, on_point: Callable[[Point], None]
 ) -> dict[str, Any]:
     """Run a job and return its record. ``on_point`` gets each point of the curves as it is made."""
-    _Learner(events, settings, job, ranks, is_warm_up=True).warm_up()
+    _Learner(task, settings, job, ranks, is_warm_up=True).warm_up()
     at_rest = machine.settled_memory()
-    learner = _Learner(events, settings, job, ranks)
+    learner = _Learner(task, settings, job, ranks)
     machine.settled_memory()  # tables that were built only to be measured do not count
     machine.reset_peak_memory()
-    first, steps = first_scored(events), math.ceil(len(events) / settings.batch_size)
-    scored = np.empty(len(events) - first, np.float32)
     ledgers = [Ledger(table) for table in learner.tables]
     totals: list[Counter[str]] = [Counter() for _ in ledgers]
     window: Counter[str] = Counter()
     points: list[Point] = []
     seconds = loss = 0.0
-    table_bytes = 0
+    table_bytes = done = 0
 
-    for number, step in enumerate(learner.feed):
-        before = [table.find(ids) for table, ids in zip(learner.tables, step.ids, strict=True)]
+    for number, step in enumerate(learner.steps):
+        before = [table.find(ids) for table, ids in zip(learner.tables, step.lookups.ids, strict=True)]
         started = time.perf_counter()
-        logits = learner.learn(step).numpy()
+        outputs = learner.learn(step)
         seconds += time.perf_counter() - started
-        if not np.isfinite(logits).all():
-            raise Diverged(f"it diverged after {step.start:,} events; lower the learning rate")
-        for ledger, total, ids, rows in zip(ledgers, totals, step.ids, before, strict=True):
+        if not outputs.isfinite().all():
+            raise Diverged(done)
+        for ledger, total, ids, rows in zip(ledgers, totals, step.lookups.ids, before, strict=True):
             counts = ledger.record(ids, rows)
             total.update(counts)
             window.update(counts)
-        end = step.start + len(logits)
-        if end > first:
-            scored[max(step.start - first, 0) : end - first] = logits[max(first - step.start, 0) :]
-        loss += float(metrics.log_losses(logits, step.labels.numpy()).sum())
-        if (number + 1) * _WINDOWS // steps > number * _WINDOWS // steps:
-            size = end - (points[-1]["events"] if points else 0)
-            points.append({"events": end, "log_loss": loss / size, **rates(_sum(ranks.gathered(window)))})
+        done += len(outputs)
+        loss += task.record(step, outputs)
+        if (number + 1) * _WINDOWS // task.step_count > number * _WINDOWS // task.step_count:
+            size = done - (points[-1]["events"] if points else 0)
+            points.append({"events": done, "log_loss": loss / size, **rates(_sum(ranks.gathered(window)))})
             on_point(points[-1])
             window, loss = Counter(), 0.0
             table_bytes = max(table_bytes, sum(table.nbytes for table in learner.tables))
 
     peak = machine.peak_memory()
+    quality = task.quality(learner.vocabulary, learner.read)
+    if not all(map(math.isfinite, quality.values())):
+        raise Diverged(done)
     loads: list[dict[str, Any]] = ranks.gathered(
         {
             "rank": ranks.rank,
             "lookups": _sum(totals)["lookup"],
-            "distinct_ids": sum(map(learner.feed.distinct_ids, range(len(ledgers)))),
+            "distinct_ids": sum(map(learner.vocabulary.distinct_ids, range(len(ledgers)))),
             "rows": sum(table.num_rows for table in learner.tables),
             "rows_used": sum(int(ledger.is_owned.sum()) for ledger in ledgers),
             **rates(_sum(totals)),
@@ -124,18 +111,19 @@ def train(
     )
     tables = {
         name: (sum(rows for rows, _ in parts), _sum([counts for _, counts in parts]))
-        for name, *parts in zip(events.features, *by_table, strict=True)
+        for name, *parts in zip(task.features, *by_table, strict=True)
     }
     counts, seconds = _sum([counts for _, counts in tables.values()]), max(load["seconds"] for load in loads)
     return {
         **job.key(),
+        "task": settings.task,
         "model": name_of(settings.model),
-        **metrics.quality(scored, events.labels[first:]),
+        **quality,
         **rates(counts),
         **{name: sum(load[name] for load in loads) for name in ("rows", "table_bytes", "optimizer_bytes")},
         **largest_memory(loads),
         "seconds": seconds,
-        "examples_per_second": len(events) / seconds,
+        "examples_per_second": task.examples / seconds,
         "ids_per_second": counts["lookup"] / seconds,
         "tables": [{"feature": name, "rows": rows, **rates(own)} for name, (rows, own) in tables.items()],
         "over_budget": learner.over_budget,
@@ -148,17 +136,15 @@ class _Learner:
     """The tables, the model and their optimizers."""
 
     def __init__(
-        self, events: Events, settings: Settings, job: Job, ranks: Ranks, is_warm_up: bool = False
+        self, task: Task, settings: Settings, job: Job, ranks: Ranks, is_warm_up: bool = False
     ) -> None:
-        self._ranks, self._dim = ranks, settings.dim
+        self._task, self._ranks, self._dim = task, ranks, settings.dim
         torch.default_generator.manual_seed(job.seed)
-        make = MODELS[settings.model] if isinstance(settings.model, str) else settings.model
-        self.model = make(Shape(len(events.features), len(events.dense), settings.dim))
-        self.feed = Feed(events, settings.batch_size, getattr(self.model, "history", 0), job.seed, ranks)
+        self.model = task.model()
+        self.vocabulary = Vocabulary(list(task.features.values()), job.seed, ranks)
+        self.steps = task.steps(self.model, self.vocabulary, job.seed)
         self.over_budget: list[str] = []  # the features for which even one row takes too many bytes
-        self.tables = [
-            self._table(settings, job, number, is_warm_up) for number in range(len(events.features))
-        ]
+        self.tables = [self._table(settings, job, number, is_warm_up) for number in range(len(task.features))]
         weights = [weight for table in self.tables for weight in table.parameters()]
         self._optimizers = [_OPTIMIZERS[settings.optimizer](weights, lr=settings.lr, sparse_step=True)]
         for table in self.tables:
@@ -166,28 +152,31 @@ class _Learner:
         if own := list(self.model.parameters()):
             self._optimizers.append(torch.optim.Adam(own, lr=settings.dense_lr, fused=True))
 
-    def learn(self, step: Step) -> Tensor:
-        """Return the batch's logits, from before the update that this then makes."""
-        size, features = len(step.labels), len(self.tables)
-        found = torch.cat([table(ids) for table, ids in zip(self.tables, step.ids, strict=True)])
-        grid = found.new_zeros((features + self.feed.history) * size, self._dim).index_copy(
-            0, step.places, found
-        )
-        grid = self._ranks.combined(grid).view(-1, size, self._dim).transpose(0, 1)
-        logits = self.model(Batch(grid[:, :features], step.dense, grid[:, features:], step.has_history))
-        if logits.shape != step.labels.shape:
-            raise ValueError(
-                f"a model must return one logit an event, shape ({size},); got {tuple(logits.shape)}"
-            )
-        F.binary_cross_entropy_with_logits(logits, step.labels, reduction="sum").backward()
+    def learn(self, step: Any) -> Tensor:
+        """Return the batch's outputs, from before the update that this then makes."""
+        loss, outputs = self._task.forward(self.model, step, self._vectors(step.lookups))
+        loss.backward()
         for optimizer in self._optimizers:
             optimizer.step()
             optimizer.zero_grad()
-        return logits.detach()
+        return outputs.detach()
+
+    @torch.no_grad()
+    def read(self, lookups: Lookups) -> Tensor:
+        """Return vectors as they would be served. This ends training."""
+        before = [table.eval().find(ids) for table, ids in zip(self.tables, lookups.ids, strict=True)]
+        vectors = self._vectors(lookups)
+        for table, ids, rows in zip(self.tables, lookups.ids, before, strict=True):
+            if not torch.equal(table.find(ids), rows):
+                raise ValueError(
+                    f"{type(table).__name__} moved ids while it was being scored; "
+                    "its forward must insert only if self.training"
+                )
+        return vectors
 
     def warm_up(self) -> None:
         """Compile and load what a run needs, so that none of that is timed."""
-        for step in itertools.islice(self.feed, _WARM_UP_STEPS):
+        for step in itertools.islice(self.steps, _WARM_UP_STEPS):
             self.learn(step)
 
     def optimizer_bytes(self) -> int:
@@ -195,9 +184,14 @@ class _Learner:
         states = self._optimizers[0].state.values()
         return sum(value.nbytes for state in states for value in state.values() if isinstance(value, Tensor))
 
+    def _vectors(self, lookups: Lookups) -> Tensor:
+        found = torch.cat([table(ids) for table, ids in zip(self.tables, lookups.ids, strict=True)])
+        vectors = found.new_zeros(lookups.size, self._dim).index_copy(0, lookups.places, found)
+        return self._ranks.combined(vectors)
+
     def _table(self, settings: Settings, job: Job, number: int, is_warm_up: bool) -> methods.Table:
-        events = self.feed.events
-        distinct = len(list(events._features.values())[number].counts)
+        name, feature = list(self._task.features.items())[number]
+        distinct = len(feature.counts)
         size = job.capacity if settings.rows and job.capacity else round((job.capacity or 1) * distinct)
         spec = methods.TableSpec(
             max(math.ceil(size / self._ranks.size), 1),
@@ -205,9 +199,9 @@ class _Learner:
             *methods.PRECISIONS[job.precision],
             init_range=(-settings.init_range, settings.init_range),
             seed=derived(job.seed, number, self._ranks.rank),
-            distinct_ids=self.feed.distinct_ids(number),
-            ids_per_step=self.feed.ids_per_step(number),
-            ttl=settings.ttl or math.ceil(len(events) / settings.batch_size / 10),
+            distinct_ids=self.vocabulary.distinct_ids(number),
+            ids_per_step=self._task.ids_per_step(self.model, number),
+            ttl=settings.ttl or math.ceil(self._task.step_count / 10),
         )
         method = methods.METHODS[job.method] if isinstance(job.method, str) else job.method
         if is_warm_up:  # small enough to fill up and evict
@@ -220,7 +214,7 @@ class _Learner:
         if settings.equal == "bytes" and job.capacity is not None:
             table = methods.build_within(method, spec, needed)
             if methods.expected_bytes(table) > needed:
-                self.over_budget.append(str(events.features[number]))
+                self.over_budget.append(str(name))
             return table
         return methods.build(method, spec)
 

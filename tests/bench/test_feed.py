@@ -4,8 +4,13 @@ import numpy as np
 import torch
 
 from lowprec.bench import Events
-from lowprec.bench.feed import Feed
+from lowprec.bench.feed import Vocabulary, in_time_order
 from lowprec.bench.ranks import Ranks
+
+
+def steps(events, batch_size, history):
+    vocabulary = Vocabulary(list(events._features.values()), 0, Ranks())
+    return in_time_order(events, len(events), batch_size, history, vocabulary)
 
 
 def test_a_history_is_the_users_last_likes_from_earlier_batches_only():
@@ -13,9 +18,10 @@ def test_a_history_is_the_users_last_likes_from_earlier_batches_only():
     users, items, labels = (generator.integers(most, size=90) for most in (4, 30, 2))
     columns = {"user": np.ma.masked_equal(users, 0), "item": np.ma.masked_equal(items, 0)}
     events, liked = Events.from_arrays(columns, labels, keep_ids=True), defaultdict(list)
-    for step in Feed(events, 16, 3, 0, Ranks()):
+    for step in steps(events, 16, 3):
         rows = range(step.start, step.start + len(step.labels))
-        grid = torch.zeros(5 * len(rows), dtype=torch.int64).index_copy(0, step.places, torch.cat(step.ids))
+        ids, places, size = step.lookups
+        grid = torch.zeros(size, dtype=torch.int64).index_copy(0, places, torch.cat(ids))
         expected = [[users[row], items[row], *(liked[users[row]] + [0] * 3)[:3]] for row in rows]
         assert grid.view(5, -1).T.tolist() == expected
         assert step.has_history.tolist() == [[each != 0 for each in line[2:]] for line in expected]
@@ -27,5 +33,5 @@ def test_a_history_is_the_users_last_likes_from_earlier_batches_only():
 
 def test_numbers_are_squashed_and_empty_ones_are_zero():
     events = Events.from_arrays({"user": [1, 2, 3]}, [0, 1, 0], dense={"x": [np.e - 1, np.nan, 1 - np.e**2]})
-    (step,) = Feed(events, 8, 0, 0, Ranks())
+    (step,) = steps(events, 8, 0)
     torch.testing.assert_close(step.dense, torch.tensor([[1.0], [0], [-2]]))

@@ -72,6 +72,15 @@ def test_each_model_learns_a_signal_and_learns_nothing_from_noise(model):
     assert noise["auc"] == pytest.approx(0.5, abs=0.06)
 
 
+def test_more_epochs_never_train_on_the_scored_events_before_they_are_scored():
+    ids = {"user": np.arange(2000) % 1600, "item": np.arange(2000)}
+    labels = np.random.default_rng(0).integers(2, size=2000)
+    (run,) = runs(Events.from_arrays(ids, labels), epochs=3)
+    assert run["curves"]["events"][-1] == 2 * 1600 + 2000
+    assert run["auc"] == pytest.approx(0.5, abs=0.1)  # 3.5 standard deviations, for 400 events
+    assert min(run["curves"]["log_loss"]) < 0.6
+
+
 def test_a_run_does_not_depend_on_its_neighbours_or_disturb_the_caller():
     state = torch.get_rng_state()
     torch.set_num_threads(2)
@@ -156,6 +165,7 @@ def test_data_that_cannot_be_scored_is_refused():
 
 
 _SHARDED = {"precisions": ["fp32"], "rows": [1000], "init_range": 1e-20, "model": "dlrm"}
+_RETRIEVING = {"methods": ["zch"], "precisions": ["fp32"], "rows": [1000], "task": "retrieval", "lr": 0.1}
 _RANK = f"""
 import sys
 import torch.distributed as dist
@@ -164,6 +174,7 @@ from lowprec.bench import Settings, compare, report, summary, synthetic
 report.plots._svg = lambda draw, height: ""
 dist.init_process_group("gloo", init_method=sys.argv[1], rank=int(sys.argv[2]), world_size=2)
 print(summary.text(compare(synthetic(4000, users=150, items=100), Settings(**{_SHARDED}), out="out")))
+compare(synthetic(4000, users=150, items=100), Settings(**{_RETRIEVING}), out="retrieval")
 dist.destroy_process_group()
 """
 
@@ -188,5 +199,9 @@ def test_two_ranks_match_one_and_report_their_loads(tmp_path):
             assert two[name] == pytest.approx(one[name], abs=1e-5)
         owners = np.concatenate([EVENTS.ids(name) % 2 for name in EVENTS.features])
         assert [load["lookups"] for load in two["ranks"]] == np.bincount(owners).tolist()
+    (two,) = json.loads((tmp_path / "retrieval/results.json").read_text())["runs"]
+    (one,) = compare(EVENTS, Settings(**_RETRIEVING))["runs"]
+    assert two["insert_rate"] == one["insert_rate"]
+    assert two["recall_at_20"] == pytest.approx(one["recall_at_20"], abs=0.08)  # the starting values differ
     assert "Each rank's load" in said[0]
     assert "Each rank's load" in (tmp_path / "out/report.html").read_text()

@@ -53,13 +53,15 @@ class Feature:
 
 @dataclass(frozen=True)
 class Events:
-    """Labelled events in time order. :func:`read`, :func:`synthetic` and :meth:`from_arrays` make them.
+    """Events in time order. :func:`read`, :func:`synthetic` and :meth:`from_arrays` make them.
 
     Attributes:
         name: Where they came from.
         labels: 0 or 1 for each event.
         dense: The number columns, by name, with NaN for an empty field.
         notes: What was read, and each choice that was made.
+        has_labels: False for a log of what users did, in which every event is a positive.
+        has_time: False if nothing says that their order is that of time.
     """
 
     name: str
@@ -67,12 +69,14 @@ class Events:
     _features: dict[str, Feature] = field(repr=False)
     dense: dict[str, NDArray[np.float32]] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    has_labels: bool = True
+    has_time: bool = True
 
     @classmethod
     def from_arrays(
         cls,
         ids: Mapping[str, ArrayLike],
-        labels: ArrayLike,
+        labels: ArrayLike | None = None,
         *,
         dense: Mapping[str, ArrayLike] | None = None,
         times: ArrayLike | None = None,
@@ -83,9 +87,10 @@ class Events:
 
         Args:
             ids: The id columns by name: the user first and the item second, where there are such.
-            labels: One for each event.
+            labels: One for each event. Without them, every event is a positive.
             dense: Columns of numbers for the model, by name.
-            times: Numbers or ``datetime64`` to sort by. Without them the order is kept.
+            times: Numbers or ``datetime64`` to sort by. Without them the order is kept, and retrieval
+                holds out events at random.
             keep_ids: Use integer ids as they are, without spreading them over 2**50.
             name: What results call the data.
 
@@ -93,16 +98,17 @@ class Events:
         >>> events.ids("user").tolist(), events.labels.tolist()
         ([9, 7, 7], [0, 0, 1])
         """
-        targets = np.asarray(labels)
+        if not ids:
+            raise DataError("ids must hold at least one column")
+        targets = np.ones(np.size(next(iter(ids.values())))) if labels is None else np.asarray(labels)
         if targets.ndim != 1 or not np.isin(targets, (0, 1)).all():
             raise DataError("labels must be one column of 0 and 1")
         if np.ma.is_masked(labels) or np.ma.is_masked(times):
             raise DataError("labels and times must have none masked")
-        if not ids:
-            raise DataError("ids must hold at least one column")
+        others = "each column must have" if labels is None else "labels have"
         for key, column in [*ids.items(), *(dense or {}).items(), ("times", times)]:
             if column is not None and np.shape(column) != targets.shape:
-                raise DataError(f"{key!r} has shape {np.shape(column)}, but labels have {targets.shape}")
+                raise DataError(f"{key!r} has shape {np.shape(column)}, but {others} {targets.shape}")
         order: Any = slice(None)
         if times is not None:
             moments = np.asarray(times)
@@ -117,7 +123,15 @@ class Events:
             if np.isinf(values).any():
                 raise DataError(f"{key!r} holds a number that is infinite in float32")
         features = {key: _feature(key, column, order, keep_ids) for key, column in ids.items()}
-        return cls(name, targets.astype(np.uint8)[order], features, numbers)
+        return cls(
+            name,
+            targets.astype(np.uint8)[order],
+            features,
+            numbers,
+            (),
+            labels is not None,
+            times is not None,
+        )
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -142,8 +156,9 @@ class Events:
         sizes = ", ".join(f"{name} {len(feature.counts):,}" for name, feature in self._features.items())
         is_spread = any(feature.kept is None for feature in self._features.values())
         share = np.count_nonzero(self.labels) / max(len(self), 1)
+        labels = f"{share:.1%} positive" if self.has_labels else "with no labels"
         return [
-            f"{self.name}: {len(self):,} events, {share:.1%} positive.",
+            f"{self.name}: {len(self):,} events, {labels}.",
             *self.notes,
             f"Distinct ids: {sizes}.",
             f"Ids are spread one-to-one over 2^{SPREAD_BITS}, since public data sets number theirs densely "

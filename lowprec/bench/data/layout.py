@@ -17,7 +17,7 @@ _CRITEO_DENSE = [f"I{number}" for number in range(1, 14)]
 _CRITEO_IDS = [f"C{number}" for number in range(1, 27)]
 _CRITEO = ["label", *_CRITEO_DENSE, *_CRITEO_IDS]
 _VALUE = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?|true|false|yes|no", re.IGNORECASE)
-_HOW = "name them with --ids and --label, and --time if there is one"
+_HOW = "name them with --ids, and --label and --time if there are such"
 
 
 class Wanted(NamedTuple):
@@ -40,7 +40,7 @@ class Layout(NamedTuple):
     format: str
     names: list[str]
     ids: list[int]
-    label: int
+    label: int | None
     time: int | None
     dense: list[int]
 
@@ -50,7 +50,7 @@ class Layout(NamedTuple):
 
     @property
     def has_ratings(self) -> bool:
-        return "rating" in _key(self.names[self.label])
+        return self.label is not None and "rating" in _key(self.names[self.label])
 
 
 class Start(NamedTuple):
@@ -111,7 +111,7 @@ def find_start(head: list[Row], wanted: Wanted) -> Start:
         if len(rows) > 2 and {field.strip() for row in rows for field in row.fields[3:4]} == {"0", "1"}:
             raise DataError(f"column 4 holds only 0 and 1, so it is no timestamp; {_HOW}, by number from 1")
         return Start(_RATINGS, False, first.line - 1, head[:titles])
-    if not (wanted.ids and wanted.label):
+    if not wanted.ids:
         raise DataError(f"line {first.line} starts {filled} columns with no header; {_HOW}, by number from 1")
     return Start([f"column {number + 1}" for number in range(width)], False, first.line - 1, head[:titles])
 
@@ -126,7 +126,7 @@ def assign(names: list[str], wanted: Wanted) -> Layout:
         if not places and name.isdecimal() and 1 <= int(name) <= len(names):
             return int(name) - 1
         if not places:
-            raise DataError(f"there is no column {shown(name)}; the columns are {_listed(names)}")
+            raise DataError(f"there is no column {shown(name)}; the columns are {listed(names)}")
         return only(places, "pick one by its number")
 
     def only(places: list[int], remedy: str) -> int:
@@ -145,9 +145,8 @@ def assign(names: list[str], wanted: Wanted) -> Layout:
     else:
         ids = [place for each in (_USERS, _ITEMS) if (place := usual(each, "--ids")) is not None]
     label = usual(_LABELS, "--label") if wanted.label is None else named(wanted.label)
-    if label is None or (len(ids) < 2 and not wanted.ids):
-        lacking = "label column" if label is None else "user and item columns"
-        raise DataError(f"cannot tell the {lacking} among {_listed(names)}; {_HOW}")
+    if len(ids) < 2 and not wanted.ids:
+        raise DataError(f"cannot tell the user and item columns among {listed(names)}; {_HOW}")
     dense = [named(name) for name in wanted.dense or (_CRITEO_DENSE if is_criteo and not wanted.ids else ())]
     time = None if wanted.time is None else named(wanted.time)
     if time is None and not wanted.file_order:
@@ -173,5 +172,6 @@ def _key(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold()) or name
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
+    """Quote the first few names."""
     return ", ".join(map(shown, names[:20])) + (f" and {len(names) - 20} more" if len(names) > 20 else "")

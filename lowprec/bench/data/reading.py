@@ -15,7 +15,7 @@ from lowprec.bench.data import parquet
 from lowprec.bench.data.columns import Column, spooled
 from lowprec.bench.data.events import DataError, Events, spilled
 from lowprec.bench.data.ids import feature
-from lowprec.bench.data.layout import Layout, Wanted, assign, find_start
+from lowprec.bench.data.layout import Layout, Wanted, assign, find_start, listed
 from lowprec.bench.data.numbers import labels, numbers
 from lowprec.bench.data.text import Block, TextFile, open_bytes, shown
 from lowprec.bench.data.times import time_order
@@ -44,7 +44,7 @@ def read(
     Args:
         path: The file.
         ids: The id columns: the user first and the item second, where there are such.
-        label: The column of labels or ratings.
+        label: The column of labels or ratings. If none is named or found, every row is a positive.
         time: The column to sort by.
         dense: Columns of numbers for the model.
         positive: The least value of ``label`` that is a positive.
@@ -72,13 +72,21 @@ def read(
     wanted, source, notes = Wanted(ids, label, time, dense, file_order), Path(path), list[str]()
     try:
         with _columns(source, wanted, separator, limit, notes) as (layout, columns):
-            targets = labels(columns[layout.label], layout.has_ratings, positive, decimal, notes)
-            order: Any = slice(None)
-            if layout.time is None:
-                why = "" if file_order else ", since no column of times was named or found"
-                notes.append(f"The file's order is taken as time order{why}.")
+            if layout.label is not None:
+                targets = labels(columns[layout.label], layout.has_ratings, positive, decimal, notes)
+            elif positive is not None:
+                raise DataError(f"--positive needs labels; name one of {listed(layout.names)} with --label")
             else:
+                targets = np.ones(columns[layout.ids[0]].size, np.uint8)
+                notes.append("No column of labels was named or found, so every row is a positive.")
+            order: Any = slice(None)
+            has_time = layout.time is not None or file_order or layout.format == "Criteo"
+            if layout.time is not None:
                 order = time_order(columns[layout.time], date_format, decimal, notes)
+            elif has_time:
+                notes.append("The file's order is taken as time order.")
+            else:
+                notes.append("The file's order is kept, since no column of times was named or found.")
             features = {columns[at].name: feature(columns[at], order, keep_ids, notes) for at in layout.ids}
             values = {
                 columns[at].name: spilled(numbers(columns[at], decimal).astype(np.float32)[order])
@@ -89,7 +97,9 @@ def read(
     except (DataError, OSError, EOFError, zlib.error, pa.ArrowException) as error:
         problem = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
         raise DataError(f"{source}: {problem}") from None
-    return Events(source.name, targets[order], features, values, tuple(notes))
+    return Events(
+        source.name, targets[order], features, values, tuple(notes), layout.label is not None, has_time
+    )
 
 
 @contextlib.contextmanager
@@ -129,8 +139,8 @@ def _columns(
         notes.append(f"Read as {layout.format} ({form}).")
         if layout.dense:
             notes.append(f"Number columns: {', '.join(shown(layout.names[at]) for at in layout.dense)}.")
-        if unused := len(layout.names) - len(layout.used):
-            notes.append(f"Columns not used: {unused}.")
+        if unused := [name for place, name in enumerate(layout.names) if place not in layout.used]:
+            notes.append(f"Columns not used: {listed(unused)}.")
         notes += [
             f"Line {row.line} was skipped as a title: {shown(' '.join(row.fields).strip())}."
             for row in titles

@@ -161,7 +161,7 @@ BROKEN = {
     "line 1 looks like a row": "1,2,3,4\n" + lines(),
     "line 1 starts 3 columns with no header": "1,2,3\n4,5,1\n",
     "columns 3 .* and 4 .* choose with --label": "user,item,rating,click\n1,2,3,1",
-    "cannot tell the label column among 'a', 'b'": lines(header=list("abcd")),
+    "cannot tell the user and item columns among 'a', 'b'": lines(header=list("abcd")),
     "line 40, .* a spreadsheet has rounded": with_line(40, "1,2,3,1.65000E+12"),
     "line 2, .* year last": dated("%d%m%Y"),
     "line 4, .* thousands point": "user;item;rating\n1;2;4\n1;2;NA\n1;2;4.125",
