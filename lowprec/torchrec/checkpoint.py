@@ -8,16 +8,14 @@ The folder is ``torch.distributed.checkpoint``'s, with these keys::
     format_version, fused_optimizer, options, extra
 """
 
-import contextlib
+import functools
 import os
 import pickle
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch._dynamo import OptimizedModule
 from torch.distributed._shard.sharded_tensor import ShardedTensor
@@ -29,6 +27,7 @@ from torchrec.distributed.types import ShardedModule
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
 
 from lowprec.tensor.subclass import storage_of
+from lowprec.torchrec import folder
 from lowprec.torchrec.managed_collision import ZCHManagedCollisionModule
 from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.saved_parameter import SavedParameter
@@ -48,7 +47,8 @@ def save(
 ) -> None:
     """Write the model, its noise streams and its optimizers' state to a new folder.
 
-    For a sharded model every rank must call this, and all must see the folder.
+    For a sharded model every rank must call this, and all must see the folder. If a write fails,
+    every rank raises ``OSError`` and nothing is left behind.
 
     Args:
         path: A folder that holds no checkpoint yet, so that a crash cannot damage the last one.
@@ -59,8 +59,6 @@ def save(
     model = _uncompiled(model)
     ranks = _ranks_of(model)
     with ranks.together():
-        if (Path(path) / ".metadata").exists():
-            raise FileExistsError(f"{path} holds a checkpoint already; save to a new folder")
         optimizers = _leaves(optimizer)
         state: dict[str, Any] = {"format_version": torch.tensor(_FORMAT_VERSION, device="cpu")}
         for parameter in _parameters(model, optimizers):
@@ -69,30 +67,22 @@ def save(
         if ranks.own == 0:
             options = [[_options(group) for group in each.param_groups] for each in optimizers]
             state |= {"options": pickle.dumps(options), "extra": pickle.dumps(extra)}
-    with _plain_errors():
-        dcp.save(state, checkpoint_id=path, process_group=ranks.group, no_dist=ranks.group is None)
+    folder.write(path, state, ranks)
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> Any:
     """Restore what :func:`save` wrote, and return its ``extra``. Every rank must call this.
 
     The number of ranks, the plan and the capacities of ZCH tables may all differ, and either model
-    may be unsharded. If the ids do not fit, every rank raises and nothing changes. A checkpoint
-    holds pickles, so load only one that you trust.
+    may be unsharded. If the ids do not fit, or a file is damaged, every rank raises and nothing
+    changes. A checkpoint holds pickles, so load only one that you trust.
     """
     model = _uncompiled(model)
     ranks = _ranks_of(model)
-
-    def read(state: dict[str, Any]) -> None:
-        with _plain_errors():
-            dcp.load(state, checkpoint_id=path, process_group=ranks.group, no_dist=ranks.group is None)
-
-    with ranks.together():
-        if not (Path(path) / ".metadata").is_file():
-            raise FileNotFoundError(f"there is no finished checkpoint in {path}")
-        saved = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-        if "format_version" not in saved:
-            raise ValueError(f"the checkpoint in {path} was not written by lowprec.torchrec.save")
+    read = functools.partial(folder.read, Path(path), ranks=ranks)
+    saved = folder.check(Path(path), ranks)
+    if "format_version" not in saved:
+        raise ValueError(f"the checkpoint in {path} was not written by lowprec.torchrec.save")
     version = {"format_version": torch.tensor(0, device="cpu")}
     read(version)
     with ranks.together():
@@ -160,7 +150,7 @@ def _ranks_of(model: nn.Module) -> Ranks:
     if isinstance(model, DistributedModelParallel):
         return Ranks(model._env.process_group, model.device)
     if isinstance(model, DistributedDataParallel):
-        return Ranks(model.process_group)
+        return Ranks(model.process_group, model.device)
     return next((module._ranks for module in model.modules() if isinstance(module, Shard)), Ranks())
 
 
@@ -256,16 +246,3 @@ def _check_keys(own: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
 
 def _options(group: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in group.items() if name not in _UNSAVED_OPTIONS}
-
-
-@contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
-    """Turn a ``CheckpointException``, which ``except Exception`` would miss, into an ordinary error."""
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            warnings.filterwarnings("ignore", "Please use DTensor")  # torchrec has ShardedTensors too
-            yield
-    except dcp.CheckpointException as error:
-        rank, (cause, _) = next(iter(error.failures.items()))
-        raise RuntimeError(f"the checkpoint failed on rank {rank}: {cause!r}") from error

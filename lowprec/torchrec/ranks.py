@@ -30,8 +30,13 @@ class Ranks(NamedTuple):
         """Return every rank's small ``value``."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, self.group)
+            with self.on_device():
+                dist.all_gather_object(values, value, self.group)
         return values
+
+    def on_device(self) -> contextlib.AbstractContextManager[Any]:
+        """Make this rank's device the current one, which is where NCCL puts the objects that it sends."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
 
     def send_rows(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Send runs of ``rows`` to each rank in turn, and return what arrives, on the CPU."""
@@ -57,16 +62,41 @@ class Ranks(NamedTuple):
 
     def raise_any(self, error: Exception | None) -> None:
         """Raise this rank's ``error``, or else a copy of another's. Every rank must call this."""
-        text = error.args[0] if isinstance(error, KeyError) and error.args else error
-        reports = self.gather(None if error is None else (type(error).__name__, str(text)))
+        reports = self.gather(None if error is None else Failure.of(error))
         if error is not None:
             raise error
         for rank, report in enumerate(reports):
             if report is not None:
-                name, text = report
-                if name in _PLAIN_ERRORS:
-                    raise getattr(builtins, name)(f"on rank {rank}: {text}")
-                raise RuntimeError(f"{name} on rank {rank}: {text}")
+                raise report.error(rank)
 
 
-_PLAIN_ERRORS = ("FileExistsError", "FileNotFoundError", "IndexError", "KeyError", "TypeError", "ValueError")
+class Failure(NamedTuple):
+    """An error in a form that any rank can unpickle."""
+
+    kind: str
+    text: str
+    errno: int | None
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        if isinstance(error, OSError):
+            kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+            return cls(kind.__name__, str(error).removeprefix(f"[Errno {error.errno}] "), error.errno)
+        text = error.args[0] if isinstance(error, KeyError) and error.args else error
+        return cls(type(error).__name__, str(text), None)
+
+    def error(self, rank: int) -> Exception:
+        """Return what another rank raises for it: the same type, if that is one that callers catch."""
+        kind, text = getattr(builtins, self.kind, RuntimeError), f"on rank {rank}: {self.text}"
+        if issubclass(kind, OSError):
+            return kind(text) if self.errno is None else kind(self.errno, text)
+        if kind in (IndexError, KeyError, TypeError, ValueError):
+            return kind(text)
+        return RuntimeError(f"{self.kind} {text}")
+
+
+def default_device(group: dist.ProcessGroup) -> torch.device:
+    """Return this rank's CUDA device if the group has NCCL for it, alone or beside another back end."""
+    if "cuda:nccl" not in dist.get_backend_config(group).split(","):
+        return torch.device("cpu")
+    return group.bound_device_id or torch.device("cuda", torch.cuda.current_device())

@@ -28,7 +28,7 @@ from lowprec.tensor.subclass import storage_of
 from lowprec.torchrec import guards
 from lowprec.torchrec.configs import PerTable, check_table_names
 from lowprec.torchrec.modules import schema_of, tables_of
-from lowprec.torchrec.ranks import Ranks
+from lowprec.torchrec.ranks import Ranks, default_device
 from lowprec.torchrec.sharded import ShardedCollection, ShardedTable
 from lowprec.torchrec.swap import replace_modules
 from lowprec.zch import eviction
@@ -72,10 +72,9 @@ def shard(
             "shard needs a process group: start the program with torchrun, and call "
             "torch.distributed.init_process_group first"
         )
-    group = process_group or dist.group.WORLD
-    if device is None:
-        device = f"cuda:{torch.cuda.current_device()}" if dist.get_backend(group) == "nccl" else "cpu"
-    ranks, sharders = Ranks(group, torch.device(device)), get_sharders()
+    group: Any = process_group or dist.group.WORLD
+    ranks = Ranks(group, default_device(group) if device is None else torch.device(device))
+    sharders = get_sharders()
     by_type = {sharder.module_type: sharder for sharder in sharders}
     with ranks.together():
         modules = dict(_shardable(model, "", set()))

@@ -1,60 +1,80 @@
-"""Reading and writing safetensors files. A file is replaced whole or not at all."""
+"""Reading and writing safetensors files. A file is replaced whole or not at all, and every byte is checked.
 
+The header holds the CRC-32 of the tensors, and a seal: the file's format and the CRC-32 of the header itself.
+"""
+
+import json
 import os
+import re
 import secrets
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
 
 Source = str | os.PathLike[str] | Mapping[str, Tensor]
 
+_FORMAT = 2  # format 1 had no seal
 _CHECKSUM = "crc32"
+_SEAL = "lowprec.seal"  # the key, and the start of its value, so that damage to either leaves the other
+_SEAL_VALUE = re.compile(rb'"lowprec\.seal (\d+) ([0-9a-f]{8})"')
+_REREADS = 100
+_DTYPES = {
+    torch.bool: "BOOL",
+    torch.bfloat16: "BF16",
+    **{dtype: f"U{8 * dtype.itemsize}" for dtype in (torch.uint8, torch.uint16, torch.uint32, torch.uint64)},
+    **{dtype: f"I{8 * dtype.itemsize}" for dtype in (torch.int8, torch.int16, torch.int32, torch.int64)},
+    **{dtype: f"F{8 * dtype.itemsize}" for dtype in (torch.float16, torch.float32, torch.float64)},
+}
 
 
 def write(path: str | os.PathLike[str], tensors: Mapping[str, Tensor]) -> None:
-    """Write ``tensors`` beside ``path``, flush them to disk, and rename the result to ``path``."""
-    from safetensors.torch import save_file
+    """Write ``tensors`` beside ``path``, flush them to disk, and rename the result to ``path``.
 
+    It takes no lock and imports nothing, so a signal handler may call it in the middle of another call.
+    safetensors' own writer is not used, since it cannot seal its header and hides the system's errors.
+    """
     path = Path(path).resolve()  # through a link, replace the file and not the link
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: the folder {path.parent} does not exist")
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))  # so each is aligned
+    plain = {name: tensors[name].detach().cpu().contiguous() for name in names}
+    header, draft = _header(plain), path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.partial")
     try:
-        draft.touch()
-        mode = (path if path.is_file() else draft).stat().st_mode  # safetensors ignores the umask
-        save_file(plain, draft, metadata={_CHECKSUM: _checksum(plain)})
-        draft.chmod(mode)
-        _sync(draft)
+        with draft.open("xb") as file:
+            if path.is_file():
+                draft.chmod(path.stat().st_mode)
+            file.writelines([header, *map(_bytes, plain.values())])
+            file.flush()
+            os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
         draft.unlink(missing_ok=True)
-    if os.name == "posix":
-        _sync(path.parent)
+    sync_folder(path.parent)
 
 
 def read(source: Source) -> Mapping[str, Tensor]:
     """Return the tensors of a file, or a dict of tensors as it is."""
     if isinstance(source, Mapping):
         return source
-    from safetensors import SafetensorError, safe_open
-
     if not isinstance(source, (str, os.PathLike)):
         raise TypeError(f"expected a path or a dict of tensors, got {type(source).__name__}")
     if not Path(source).is_file():
         raise FileNotFoundError(f"there is no file at {source}")
-    try:
-        with safe_open(source, "pt") as file:
-            names, expected = file.keys(), (file.metadata() or {}).get(_CHECKSUM)
-            tensors = {name: file.get_tensor(name) for name in names}
-    except SafetensorError as error:
-        raise ValueError(f"{source} is truncated, or is not a safetensors file ({error})") from None
-    if expected not in (None, _checksum(tensors)):
-        raise ValueError(f"{source} is damaged: its contents do not match their checksum")
-    return tensors
+    for _ in range(_REREADS):  # safetensors opens it again by name, and a writer may replace it in between
+        with open(source, "rb") as file:
+            try:
+                return _read(Path(source), file)
+            except (ValueError, RuntimeError):
+                if os.path.samestat(os.fstat(file.fileno()), os.stat(source)):
+                    raise
+    with open(source, "rb") as file:
+        return _read(Path(source), file)
 
 
 def field(tensors: Mapping[str, Tensor], name: str, dtype: torch.dtype | None, *shape: int | None) -> Tensor:
@@ -84,16 +104,69 @@ def check_version(tensors: Mapping[str, Tensor], name: str, newest: int) -> None
         )
 
 
+def sync_folder(path: Path) -> None:
+    """Flush a folder's list of names to disk, where the system can."""
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _header(tensors: Mapping[str, Tensor]) -> bytes:
+    blank = f"{_SEAL} {_FORMAT} 00000000"
+    entries: dict[str, object] = {"__metadata__": {_CHECKSUM: _checksum(tensors), _SEAL: blank}}
+    end = 0
+    for name, tensor in tensors.items():
+        if tensor.dtype not in _DTYPES:
+            raise TypeError(f"cannot save {name!r}, which is {tensor.dtype}")
+        start, end = end, end + tensor.nbytes
+        entries[name] = {"dtype": _DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(8, "little") + text
+    return header.replace(blank.encode(), f"{_SEAL} {_FORMAT} {zlib.crc32(header):08x}".encode(), 1)
+
+
+def _read(path: Path, file: BinaryIO) -> dict[str, Tensor]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt") as opened:
+            names, metadata = opened.keys(), opened.metadata() or {}
+            _check_seal(path, file, metadata)
+            tensors = {name: opened.get_tensor(name) for name in names}
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated or damaged, or is not a safetensors file ({error})") from None
+    if metadata.get(_CHECKSUM) not in (None, _checksum(tensors)):
+        raise ValueError(f"{path} is damaged: its contents do not match their checksum")
+    return tensors
+
+
+def _check_seal(path: Path, file: BinaryIO, metadata: Mapping[str, str]) -> None:
+    header = file.read(8)
+    header += file.read(min(int.from_bytes(header, "little"), os.fstat(file.fileno()).st_size))
+    if metadata.get(_SEAL, "").encode() not in header:
+        raise ValueError(f"{path} changed while it was being read")
+    if _SEAL.encode() not in header and (_CHECKSUM not in metadata or len(metadata) == 1):
+        return  # a state dict that safetensors wrote, or format 1
+    seal = _SEAL_VALUE.search(header)
+    if not seal or int(seal[2], 16) != zlib.crc32(header[: seal.start(2)] + b"0" * 8 + header[seal.end(2) :]):
+        raise ValueError(f"{path} is damaged: its header does not match its checksum")
+    if int(seal[1]) > _FORMAT:
+        raise ValueError(
+            f"{path} has file format {int(seal[1])}, but this lowprec reads up to {_FORMAT}; upgrade lowprec"
+        )
+
+
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
     checksum = 0
     for name in sorted(tensors):
-        checksum = zlib.crc32(tensors[name].cpu().reshape(-1).view(torch.uint8).numpy().data, checksum)
+        checksum = zlib.crc32(_bytes(tensors[name]), checksum)
     return f"{checksum:08x}"
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _bytes(tensor: Tensor) -> memoryview:
+    flat = tensor.cpu().as_strided([tensor.numel()], [1])  # a lone element may have had any stride
+    return flat.view(torch.uint8).numpy().data
