@@ -1,14 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint benchmark tutorials
+.PHONY: demo test test-latest lint benchmark tutorials
 
 demo: .venv/library
 	$(BIN)/lowprec bench
 
 test: .venv/tools
 	$(BIN)/pytest --numprocesses 2
+
+# The same tests on the newest torch, in an environment of its own.
+test-latest: .venv-latest/tools
+	.venv-latest/bin/pytest --numprocesses 2
 
 lint: .venv/tools
 	$(BIN)/ruff check .
@@ -23,15 +26,19 @@ benchmark: .venv/tools
 tutorials: .venv/tools
 	LOWPREC_SAVE_TUTORIALS=1 $(BIN)/pytest tests/test_tutorials.py
 
-.venv/library: pyproject.toml constraints.txt
-	@echo "Installing torch and lowprec in .venv. This takes a few minutes, once."
-	$(PYTHON) -m venv .venv
+INSTALL = $(@D)/bin/python -m pip install --quiet --constraint $(@D:.venv%=constraints%.txt)
+
+.venv/library: constraints.txt
+.venv-latest/library: constraints-latest.txt
+.venv/library .venv-latest/library: pyproject.toml
+	@echo "Installing torch and lowprec in $(@D). This takes a few minutes, once."
+	$(PYTHON) -m venv $(@D)
 	$(INSTALL) --editable .
 	touch $@
 
 # torchrec's wheel requires FBGEMM's CUDA build, which cannot be imported without an NVIDIA
 # driver. So its other requirements are named here, with the CPU build in that one's place.
-.venv/tools: .venv/library
+.venv/tools .venv-latest/tools: %/tools: %/library
 	$(INSTALL) --editable '.[dev]' fbgemm-gpu-cpu tensordict torchmetrics==1.0.3 pyre-extensions iopath
 	$(INSTALL) --no-deps torchrec
 	touch $@

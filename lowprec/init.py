@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lowprec._checks import positive_int, warn
+from lowprec.compat.distributed import local_of
 from lowprec.kernels.memory import chunks, mark_changed
 
 __all__ = ["uniform_", "uniform_range"]
@@ -47,7 +48,7 @@ def uniform_(tensor: Tensor, num_embeddings: int | None = None) -> Tensor:
     """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"tensor must be a tensor, such as a module's weight; got {type(tensor).__name__}")
-    local = getattr(tensor, "_local_tensor", tensor)
+    local = local_of(tensor)
     stored = getattr(local, "stored", local).detach()
     if num_embeddings is None:
         if tensor.dim() == 0:

@@ -1,8 +1,6 @@
 """The torchao plugin: ``quantize_(model, stochastic_rounding_config())``."""
 
-import functools
 import importlib
-import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -15,10 +13,13 @@ from torchao.quantization import quant_api
 from torchao.quantization.transform_module import register_quantize_module_handler
 
 from lowprec._checks import warn
+from lowprec.compat.distributed import local_of
+from lowprec.compat.hooks import once
+from lowprec.compat.modules import own_parameters
+from lowprec.compat.torchao import take_over_walk
 from lowprec.kernels.streams import SEED, TABLE, new_stream, resolve_seed
 from lowprec.tensor.convert import check_convertible, convert_
-from lowprec.tensor.modules import attach_hooks, may_be_tied, other_owners
-from lowprec.tensor.shards import local_of
+from lowprec.tensor.modules import attach_hooks_if_converted
 from lowprec.tensor.subclass import SRTensor, check_dtypes
 
 
@@ -60,6 +61,11 @@ class StochasticRoundingConfig(AOBaseConfig):
         check_dtypes(self.dtype, self.state_dtype)
         self.seed = resolve_seed(self.seed)
         self._next_table = 0
+        _route_to_us()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        _route_to_us()
 
 
 def is_embedding(module: nn.Module, fqn: str = "") -> bool:
@@ -80,15 +86,20 @@ def _convert_module(
     return module
 
 
+def _route_to_us() -> None:
+    once(take_over_walk, quant_api, _convert_module, _convert_model)
+
+
 def _convert_model(
     walk: Callable[..., Any],
     model: nn.Module,
-    filter_fn: Callable[..., bool],
+    filter_fn: Callable[..., bool] | None,
     config: StochasticRoundingConfig,
     device: Any,
 ) -> nn.Module:
     """Convert all that ``filter_fn`` selects, once all of it is known to be convertible."""
     selected: dict[str, nn.Module] = {}
+    filter_fn = is_embedding if filter_fn is None else filter_fn
 
     def select(module: nn.Module, fqn: str) -> bool:
         if matches := filter_fn(module, fqn):
@@ -113,11 +124,8 @@ def _convert(
         # Its stock sharder would drop the rounding without a word; this import makes it refuse.
         importlib.import_module("lowprec.torchrec")
     fresh: dict[Tensor, str] = {}
-    shared = []
     for name, module in selected.items():
         if not isinstance(local_of(_parameter(module, attribute, name)), SRTensor):
-            if may_be_tied(module, attribute):
-                shared.append(_parameter(module, attribute, name))
             fresh.setdefault(_parameter(module, attribute, name), name)
     for parameter, name in fresh.items():
         check_convertible(name, parameter, config.dtype)
@@ -128,53 +136,16 @@ def _convert(
     for table, parameter in enumerate(fresh, first):
         convert_(parameter, config.dtype, config.state_dtype, new_stream(config.seed, table))
         config._next_table = table + 1
-    for module in (*model.modules(), *other_owners(shared, model.modules())):
-        if any(isinstance(parameter, SRTensor) for parameter in module.parameters(recurse=False)):
-            attach_hooks(module)
+    for module in model.modules():
+        attach_hooks_if_converted(module)
     return len(fresh)
 
 
 def _parameter(module: nn.Module, attribute: str, name: str) -> Tensor:
-    parameter = module._parameters.get(attribute)
+    parameter = own_parameters(module).get(attribute)
     if parameter is None:
         raise ValueError(
             f"cannot convert {name}: this {type(module).__name__} has no parameter called {attribute!r}; "
             "select only the modules that own their weights"
         )
     return parameter
-
-
-def _default_to_embeddings(api: Any) -> None:
-    """Have a bare ``quantize_`` select embeddings when, and only when, the config is ours.
-
-    torchao's default filter matches only ``nn.Linear``, and no supported API lets a config change
-    it. Were this to stop working unnoticed, the wrong layers would be converted, so it is checked.
-    """
-    name = "_replace_with_custom_fn_if_matches_filter"
-    walk: Any = getattr(api, name, None)
-    expected = ["model", "replacement_fn", "filter_fn", "cur_fqn", "device", "extra_args"]
-    entry = inspect.unwrap(api.quantize_)
-    is_called = name in entry.__code__.co_names and getattr(api, "_is_linear", api) in entry.__defaults__
-    if walk is None or not is_called or list(inspect.signature(walk).parameters) != expected:
-        raise ImportError(
-            f"lowprec relies on torchao's quant_api.{name}, which has changed; install torchao 0.18"
-        )
-
-    @functools.wraps(walk)
-    def route(
-        model: nn.Module,
-        replacement_fn: Any,
-        filter_fn: Any,
-        cur_fqn: str = "",
-        device: Any = None,
-        extra_args: Any = (),
-    ) -> Any:
-        if replacement_fn is not _convert_module:
-            return walk(model, replacement_fn, filter_fn, cur_fqn, device, extra_args)
-        filter_fn = is_embedding if filter_fn is api._is_linear else filter_fn
-        return _convert_model(walk, model, filter_fn, extra_args[0], device)
-
-    setattr(api, name, route)
-
-
-_default_to_embeddings(quant_api)

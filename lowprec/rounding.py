@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowprec.compat.tensors import shares_memory
 from lowprec.kernels import ops
 from lowprec.kernels.memory import empty_table, mark_changed
 from lowprec.kernels.reference.rounding import TARGETS
@@ -46,7 +47,7 @@ def stochastic_round(
     else:
         _check_out(out, x, dtype)
         result = out.detach()
-        if not torch.compiler.is_compiling() and torch._C._is_alias_of(x, result):  # type: ignore[attr-defined]
+        if not torch.compiler.is_compiling() and shares_memory(x, result):
             x = x.clone()
     ops.round_(result, x, _stream(seed), 0)
     if out is None:

@@ -11,7 +11,7 @@ from torchao.quantization import FqnToConfig, Int8WeightOnlyConfig, quant_api, q
 
 import lowprec
 from lowprec import SRTensor, is_embedding, stochastic_rounding_config
-from lowprec.quantize import _default_to_embeddings
+from lowprec.compat.torchao import take_over_walk
 from tests.tensor.drift import STORAGES, assert_stored, assert_trains, converted, same_bits, table, ulp
 
 
@@ -247,11 +247,11 @@ WALK = "_replace_with_custom_fn_if_matches_filter"
     ],
     ids=["removed", "other arguments", "no longer called", "other default filter"],
 )
-def test_import_fails_loudly_if_torchao_internals_move(change):
+def test_converting_fails_loudly_if_torchao_internals_move(change):
     api = functools.partial(types.SimpleNamespace, **vars(quant_api))
-    _default_to_embeddings(api())
-    with pytest.raises(ImportError, match=f"{WALK}, which has changed"):
-        _default_to_embeddings(api(**change))
+    take_over_walk(api(), print, print)
+    with pytest.raises(RuntimeError, match=f"{WALK} for quantize_, but it has changed"):
+        take_over_walk(api(**change), print, print)
 
 
 def test_a_field_that_is_set_later_is_checked_too():

@@ -5,11 +5,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lowprec.compat.distributed import replicated_parameters
+from lowprec.compat.hooks import once
+from lowprec.compat.tensors import tree_leaves, tree_map_only
 from lowprec.tensor.reads import read, values_of
-from lowprec.tensor.subclass import SRTensor, implements
+from lowprec.tensor.subclass import Settings, SRTensor, implements, on_first_use
 
 
 @implements("collective")
@@ -39,7 +42,7 @@ def _share_streams(ddp: nn.Module, name: str, _: Any) -> None:
     """Give every replica the streams of the first, as DDP is about to give it the weights."""
     if not isinstance(ddp, DistributedDataParallel) or name != "module":
         return
-    streams: list[Tensor] = [p._stream for p in ddp._module_parameters if isinstance(p, SRTensor)]
+    streams: list[Tensor] = [p._stream for p in replicated_parameters(ddp) if isinstance(p, SRTensor)]
     if streams:
         first = [[stream.tolist() for stream in streams]]
         dist.broadcast_object_list(first, group=ddp.process_group, group_src=0)
@@ -48,4 +51,6 @@ def _share_streams(ddp: nn.Module, name: str, _: Any) -> None:
             stream.copy_(torch.tensor(values, device="cpu"))
 
 
-nn.modules.module.register_module_module_registration_hook(_share_streams)
+@on_first_use
+def _install(_: Settings) -> None:
+    once(register_module_module_registration_hook, _share_streams)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from lowprec.compat.distributed import local_of
 from lowprec.tensor.modules import detach_hooks, warn_of_fp16
 from lowprec.tensor.ranges import check_range, to_nearest
-from lowprec.tensor.shards import local_of
 from lowprec.tensor.subclass import REPORTED_DTYPES, Settings, SRTensor, wrap
 from lowprec.tensor.swap import check_replaceable, replace_
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowprec.compat.aten import PIN_MEMORY, TO_COPY
 from lowprec.kernels.memory import use_huge_pages
 from lowprec.tensor.optimizer_state import keeps_16_bit_state, new_state
 from lowprec.tensor.subclass import SRTensor, implements, wrap
@@ -12,13 +13,13 @@ from lowprec.tensor.subclass import SRTensor, implements, wrap
 aten = torch.ops.aten
 
 
-@implements(aten.clone.default, aten._pin_memory.default)
+@implements(aten.clone.default, PIN_MEMORY)
 def _clone(func: Any, tensor: SRTensor, *args: Any, **kwargs: Any) -> SRTensor:
     # The original's stream is left alone, so that a snapshot on one replica cannot split them.
     return wrap(func(tensor.stored, *args, **kwargs), tensor._stream.clone(), tensor._settings)
 
 
-@implements(aten._to_copy.default)
+@implements(TO_COPY)
 def _to(func: Any, tensor: SRTensor, dtype: torch.dtype | None = None, **kwargs: Any) -> Tensor:
     """A move keeps the subclass. A cast gives a plain tensor."""
     dtype = dtype or tensor.dtype
@@ -32,7 +33,7 @@ def _filled_like(
     func: Any, tensor: SRTensor, *value: Any, dtype: torch.dtype | None = None, **kwargs: Any
 ) -> Tensor:
     """This is how optimizers make their state."""
-    if dtype is None and keeps_16_bit_state(tensor):
+    if dtype is None and keeps_16_bit_state(tensor._settings):
         state = new_state(tensor, torch.empty_like(tensor.stored, dtype=torch.bfloat16, **kwargs))
         return state.fill_(value[0] if value else int(func is aten.ones_like.default))
     return func(tensor.stored, *value, dtype=dtype or tensor.dtype, **kwargs)

@@ -1,16 +1,18 @@
 """Running any op that writes to an ``SRTensor`` on wide copies of its arguments."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lowprec.compat.aten import written_tensors
+from lowprec.compat.tensors import shares_memory, tree_leaves, tree_map_only
 from lowprec.kernels import ops
 from lowprec.kernels.memory import CHUNK_ELEMENTS, chunks
 from lowprec.kernels.rules import working_dtype
 from lowprec.tensor.subclass import STORAGE_DTYPES, SRTensor, storage_of, store_
+
+__all__ = ["run_wide", "widen", "written_tensors"]
 
 
 def run_wide(
@@ -53,30 +55,11 @@ def run_wide(
     return _substitute(result, {id(wide[key]): output for key, output in outputs.items()})
 
 
-def shares_memory(a: Tensor, b: Tensor) -> bool:
-    """Return whether two plain tensors have one storage."""
-    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
-
-
 def widen(value: Any, dtype: torch.dtype | None = None) -> Any:
     """Return 16-bit values in ``dtype``, by default their working dtype, and anything else as it is."""
     if isinstance(value, Tensor) and storage_of(value).dtype in STORAGE_DTYPES:
         return storage_of(value).to(dtype or working_dtype(value))
     return value
-
-
-def written_tensors(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    """Return the tensors that the schema of ``func`` marks as written."""
-    given = [
-        args[place] if place < len(args) else kwargs.get(name) for place, name in _written_arguments(func)
-    ]
-    return [tensor for tensor in tree_leaves(given) if tensor is not None]
-
-
-@functools.cache
-def _written_arguments(func: Any) -> list[tuple[int, str]]:
-    arguments = enumerate(func._schema.arguments)
-    return [(place, arg.name) for place, arg in arguments if arg.alias_info and arg.alias_info.is_write]
 
 
 def _substitute(tree: Any, replacements: dict[int, Tensor]) -> Any:

@@ -1,12 +1,11 @@
 """Keeping the parts of torch that see only an ``SRTensor``'s outside from misreading it."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
 
-from lowprec.tensor.subclass import SRTensor, overrides
+from lowprec.compat.compiler import never_compile_alone
+from lowprec.compat.hooks import once
+from lowprec.compat.tensors import guard_data_assignment
+from lowprec.tensor.subclass import Settings, SRTensor, on_first_use, overrides
 
 _NEVER_MAPPED = 1 << 55
 
@@ -18,25 +17,14 @@ def _identify(tensor: SRTensor) -> int:
     return address and address | _NEVER_MAPPED
 
 
-def _can_take_data(target: Tensor, source: Tensor) -> bool:
-    """Refuse ``plain.data = sr_tensor``, which would leave a plain tensor with no memory behind it."""
-    if isinstance(source, SRTensor) and not isinstance(target, SRTensor):
-        return False
-    with torch._C.DisableTorchFunction():
-        return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(target, source)
+@on_first_use
+def _install(_: Settings) -> None:
+    once(guard_data_assignment, _would_have_no_memory)
+    own = vars(SRTensor)
+    entries = own["__torch_function__"].__func__, own["__torch_dispatch__"].__func__
+    once(never_compile_alone, *entries, own["data"].fget, own["data"].fset)
 
 
-def _never_compile_alone(function: Any) -> None:
-    """Let Dynamo inline ``function``, but not compile it when eager code between graphs calls it."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-
-
-# Only tensor subclasses and dispatch modes have this key, so plain tensors pay nothing.
-_LIBRARY = torch.library.Library("aten", "IMPL")
-_LIBRARY.impl("_has_compatible_shallow_copy_type", _can_take_data, "PythonTLSSnapshot")
-
-_never_compile_alone(SRTensor.__torch_function__)
-_never_compile_alone(SRTensor.__torch_dispatch__)
-_never_compile_alone(vars(SRTensor)["data"].fget)
-_never_compile_alone(vars(SRTensor)["data"].fset)
+def _would_have_no_memory(target: Tensor, source: Tensor) -> bool:
+    """Return whether this is ``plain.data = sr_tensor``."""
+    return isinstance(source, SRTensor) and not isinstance(target, SRTensor)

@@ -9,21 +9,23 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from lowprec.compat.compiler import disable_dynamo
+from lowprec.compat.distributed import local_of, with_local
+from lowprec.compat.hooks import once
+from lowprec.compat.modules import has_state_dict_hook
 from lowprec.kernels import ops
 from lowprec.kernels.streams import CHILDREN, Purpose, derive, new_stream
 from lowprec.tensor.ranges import to_nearest
-from lowprec.tensor.shards import local_of, with_local
-from lowprec.tensor.subclass import STORAGE_DTYPES, SRTensor, wrap
+from lowprec.tensor.subclass import STORAGE_DTYPES, Settings, SRTensor, on_first_use, wrap
 
 _WRITES_PER_STEP = 2**16  # far more than any optimizer makes to one tensor
 
 
-def keeps_16_bit_state(weight: SRTensor) -> bool:
-    """Return whether stock optimizers' state for ``weight`` is bf16.
+def keeps_16_bit_state(settings: Settings) -> bool:
+    """Return whether stock optimizers' state for a weight with these settings is bf16.
 
     Their state must report the weight's dtype. If that has 16 bits, plain state would stall.
     """
-    settings = weight._settings
     return settings.state_dtype == torch.bfloat16 or settings.dtype in STORAGE_DTYPES
 
 
@@ -31,6 +33,14 @@ def new_state(weight: SRTensor, stored: Tensor) -> SRTensor:
     """Wrap bf16 ``stored`` as optimizer state for ``weight``, with noise of its own."""
     settings = weight._settings._replace(state_dtype=torch.bfloat16, nearest=False)
     return wrap(stored, ops.spawn_(weight._stream), settings)
+
+
+@on_first_use
+def _install(settings: Settings) -> None:
+    # Nothing tells a weight which optimizers hold it, so these cannot go on the instance.
+    if keeps_16_bit_state(settings):
+        once(register_optimizer_step_pre_hook, _before_step)
+        once(register_optimizer_step_post_hook, _after_step)
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
@@ -48,7 +58,7 @@ def _is_stock(optimizer: Optimizer) -> bool:
     return (type(optimizer).__module__ + ".").startswith("torch.optim.")
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _narrow_state(optimizer: Optimizer) -> None:
     """Narrow the state that ``zeros_like(weight)`` did not make.
 
@@ -63,7 +73,7 @@ def _narrow_state(optimizer: Optimizer) -> None:
                 state[name] = with_local(value, new_state(weight, to_nearest(own, torch.bfloat16)))
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _key_state(optimizer: Optimizer) -> None:
     """Make the state's noise follow from the weight's, so that a checkpoint need not hold it."""
     _narrow_state(optimizer)
@@ -76,14 +86,14 @@ def _key_state(optimizer: Optimizer) -> None:
             if isinstance(own := local_of(value), SRTensor):
                 key = derive(seed, table, Purpose.OPTIMIZER, zlib.crc32(str(name).encode()))
                 own._stream = new_stream(key, table, step)
-        if _save_plain not in optimizer._optimizer_state_dict_post_hooks.values():
+        if not has_state_dict_hook(optimizer, _save_plain):
             optimizer.register_state_dict_post_hook(_save_plain)
 
 
 def _states(optimizer: Optimizer) -> Iterator[tuple[SRTensor, dict[str, Any]]]:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            if isinstance(weight := local_of(parameter), SRTensor) and keeps_16_bit_state(weight):
+            if isinstance(weight := local_of(parameter), SRTensor) and keeps_16_bit_state(weight._settings):
                 yield weight, optimizer.state.get(parameter, {})
 
 
@@ -96,7 +106,3 @@ def _save_plain(_: Optimizer, saved: dict[str, Any]) -> None:
 
     for number, state in saved["state"].items():
         saved["state"][number] = {name: plain(value) for name, value in state.items()}
-
-
-register_optimizer_step_pre_hook(_before_step)
-register_optimizer_step_post_hook(_after_step)

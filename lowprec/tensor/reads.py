@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from lowprec.compat.aten import EMBEDDING_BAG_WEIGHTS_BACKWARD, EMBEDDING_BAGS, FOREACH_SQRT, UNSAFE_VIEW
+from lowprec.compat.tensors import sparse_indices, tree_map_only
 from lowprec.kernels.rules import working_dtype
 from lowprec.tensor.shards import watch_dtensors
 from lowprec.tensor.subclass import SRTensor, implements, storage_of, wrap
@@ -36,7 +37,7 @@ def _root(func: Any, tensor: SRTensor) -> Tensor:
     return func(tensor.stored.to(working_dtype(tensor))).to(tensor.dtype)
 
 
-@implements(aten._foreach_sqrt.default)
+@implements(FOREACH_SQRT)
 def _roots(func: Any, tensors: list[Tensor]) -> list[Tensor]:
     return [tensor.sqrt() for tensor in tensors]
 
@@ -47,7 +48,7 @@ def _decompose(func: Any, *args: Any, **kwargs: Any) -> Any:
     return func.decompose(*args, **kwargs)
 
 
-@implements("view", aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
+@implements("view", UNSAFE_VIEW, aten.unsafe_split, aten.unsafe_split_with_sizes)
 def _view(func: Any, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
     watch_dtensors()
     views = func(tensor.stored, *args, **kwargs)
@@ -80,13 +81,13 @@ def _select(func: Any, table: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 def _sparse_mask(func: Any, tensor: SRTensor, mask: Tensor) -> Any:
     if mask.layout != torch.sparse_coo or mask.shape != tensor.shape:
         return NotImplemented
-    values = tensor.stored[tuple(mask._indices())].to(tensor.dtype)
+    values = tensor.stored[tuple(sparse_indices(mask))].to(tensor.dtype)
     return torch.sparse_coo_tensor(
-        mask._indices(), values, mask.shape, is_coalesced=mask.is_coalesced(), check_invariants=False
+        sparse_indices(mask), values, mask.shape, is_coalesced=mask.is_coalesced(), check_invariants=False
     )
 
 
-@implements(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+@implements(*EMBEDDING_BAGS)
 def _embedding_bag(
     func: Any,
     table: Tensor,
@@ -108,7 +109,7 @@ def _embedding_bag(
     return (*outputs, maxima)
 
 
-@implements(aten._embedding_bag_per_sample_weights_backward.default)
+@implements(EMBEDDING_BAG_WEIGHTS_BACKWARD)
 def _weights_backward(
     func: Any,
     grad: Tensor,

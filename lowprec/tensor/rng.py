@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from lowprec.tensor.shards import local_of
+from lowprec.compat.distributed import local_of
 from lowprec.tensor.subclass import SRTensor
 
 

@@ -9,12 +9,14 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from lowprec.compat.aten import is_composite, is_mutable
+from lowprec.compat.compiler import cache_metadata, key_compiled_graphs
+from lowprec.compat.distributed import local_of
+from lowprec.compat.tensors import make_wrapper_subclass, no_subclass_functions, tracing_state
 from lowprec.kernels import ops
 from lowprec.kernels.memory import empty_table
 from lowprec.kernels.streams import STEP, new_stream, resolve_seed
-from lowprec.tensor.shards import local_of
 
 STORAGE_DTYPES = (torch.bfloat16, torch.float16)
 STATE_DTYPES = (torch.float32, torch.bfloat16)
@@ -26,6 +28,9 @@ Handler = Callable[..., Any]
 # Keys are overloads, overload packets, or the kinds that `_kind` gives to all other ops.
 _ATEN_OPS: dict[Any, Handler] = {}
 _FUNCTIONS: dict[Any, Handler] = {}
+
+_INSTALLERS: list[Callable[["Settings"], None]] = []
+_DTYPES_IN_USE: set[tuple[torch.dtype, ...]] = set()
 
 
 class Settings(NamedTuple):
@@ -89,9 +94,9 @@ class SRTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.compiler.is_compiling() and torch._C._get_tracing_state():
+        if not torch.compiler.is_compiling() and tracing_state():
             refuse_torchscript()
-        with torch._C.DisableTorchFunctionSubclass():
+        with no_subclass_functions():
             if not torch.compiler.is_compiling() and func in _FUNCTIONS:
                 result = _FUNCTIONS[func](*args, **kwargs or {})
                 if result is not NotImplemented:
@@ -100,7 +105,7 @@ class SRTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        with torch._C.DisableTorchFunctionSubclass():
+        with no_subclass_functions():
             result = _handler(func)(func, *args, **kwargs or {})
             if result is NotImplemented:
                 result = _ATEN_OPS[_kind(func)](func, *args, **kwargs or {})
@@ -112,13 +117,6 @@ class SRTensor(Tensor):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], settings: Settings, *_: Any) -> "SRTensor":
         return wrap(inner["stored"], inner["_stream"], settings)
-
-    def _stable_hash_for_caching(self) -> str:
-        """Key torch's cache of compiled graphs, into which this package's handlers are traced."""
-        from torch._inductor.codecache import extract_tensor_metadata_for_cache_key
-
-        parts = (extract_tensor_metadata_for_cache_key(self.stored), self._settings, self.requires_grad)
-        return hashlib.sha256(repr(parts).encode() + _source_digest()).hexdigest()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         notes = ", rounding='nearest'" * self._settings.nearest + ", requires_grad=True" * self.requires_grad
@@ -150,7 +148,7 @@ class SRTensor(Tensor):
             raise TypeError(
                 f"an SRTensor's data must be floating point, got {getattr(value, 'dtype', value)}"
             )
-        value = getattr(value, "_stands_for", value)
+        value = getattr(value, "stands_for", value)
         if value.dtype not in REPORTED_DTYPES:
             raise TypeError(f"an SRTensor's data must have 16 bits or more, got {value.dtype}")
         if isinstance(value, SRTensor):
@@ -226,7 +224,11 @@ def wrap(stored: Tensor, stream: Tensor, settings: Settings) -> SRTensor:
         # A view of a normal tensor must be a normal tensor, whatever the mode.
         with torch.inference_mode(False):
             return wrap(stored, stream, settings)
-    tensor = Tensor._make_wrapper_subclass(
+    if settings[:2] not in _DTYPES_IN_USE:
+        for install in _INSTALLERS:
+            install(settings)
+        _DTYPES_IN_USE.add(settings[:2])
+    tensor = make_wrapper_subclass(
         SRTensor,
         stored.shape,
         strides=stored.stride(),
@@ -241,7 +243,7 @@ def wrap(stored: Tensor, stream: Tensor, settings: Settings) -> SRTensor:
 def stand_in(tensor: SRTensor) -> Tensor:
     """Return a plain tensor whose assignment to an ``SRTensor``'s ``data`` assigns ``tensor``."""
     plain = tensor.stored.detach()
-    vars(plain)["_stands_for"] = tensor
+    vars(plain)["stands_for"] = tensor
     return plain
 
 
@@ -283,6 +285,19 @@ def overrides(*functions: Any) -> Callable[[Handler], Handler]:
     return functools.partial(_register, _FUNCTIONS, functions)
 
 
+def on_first_use(install: Callable[[Settings], None]) -> Callable[[Settings], None]:
+    """Have ``install(settings)`` add to torch, before the first tensor with each pair of dtypes exists."""
+    _INSTALLERS.append(install)
+    _DTYPES_IN_USE.clear()
+    return install
+
+
+def cache_key(tensor: SRTensor) -> str:
+    """Key torch's cache of compiled graphs, into which this package's handlers are traced."""
+    parts = (cache_metadata(tensor.stored), tensor._settings, tensor.requires_grad)
+    return hashlib.sha256(repr(parts).encode() + _source_digest()).hexdigest()
+
+
 def check_dtypes(dtype: Any, state_dtype: Any, name: str = "dtype") -> None:
     """Raise unless these are a storage dtype and a state dtype."""
     if dtype not in STORAGE_DTYPES:
@@ -310,19 +325,19 @@ def _register(table: dict[Any, Handler], keys: tuple[Any, ...], handler: Handler
 
 
 @functools.cache
-def _handler(func: OpOverload) -> Handler:
+def _handler(func: Any) -> Handler:
     return _ATEN_OPS.get(func) or _ATEN_OPS.get(func.overloadpacket) or _ATEN_OPS[_kind(func)]
 
 
 @functools.cache
-def _kind(func: OpOverload) -> str:
+def _kind(func: Any) -> str:
     if "c10d" in func.namespace:
         return "collective"
-    if func._can_decompose():
+    if is_composite(func):
         return "composite"
     if torch.Tag.inplace_view in func.tags:
         return "reshape in place"
-    if func._schema.is_mutable:
+    if is_mutable(func):
         return "write"
     return "view" if func.is_view else "read"
 
@@ -349,4 +364,6 @@ def _rebuild(
     return tensor
 
 
+key_compiled_graphs(SRTensor, cache_key)
+# A file may hold the first SRTensor of a process, so this cannot wait for one.
 torch.serialization.add_safe_globals([_rebuild])

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowprec.compat.tensors import restore_hooks, use_count
 from lowprec.tensor.subclass import OWN_ATTRIBUTES
 
 
@@ -24,20 +25,12 @@ def keep_attributes(attributes: dict[str, Any], new: Tensor) -> None:
             vars(new).setdefault(name, value)
 
 
-def restore_hooks(parameter: Tensor) -> None:
-    """Attach gradient hooks again after a swap, which leaves them on the old autograd node."""
-    if parameter._backward_hooks is not None:
-        parameter._backward_hooks = parameter._backward_hooks
-    if parameter._post_accumulate_grad_hooks is not None:
-        parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
-
-
 def check_replaceable(name: str, parameter: Any) -> None:
     """Raise if ``replace_`` would fail. A graph whose backward pass is over is no obstacle."""
     allowed, accumulator = 1, None
-    if parameter._use_count() > 1 and parameter.requires_grad:
+    if use_count(parameter) > 1 and parameter.requires_grad:
         allowed, accumulator = 2, torch.autograd.graph.get_gradient_edge(parameter).node
-    is_in_use = parameter._use_count() > allowed or weakref.getweakrefs(parameter)
+    is_in_use = use_count(parameter) > allowed or weakref.getweakrefs(parameter)
     del accumulator  # it was held so that it would be counted, whether or not a graph holds it too
     if is_in_use:
         raise RuntimeError(

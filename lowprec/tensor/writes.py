@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from lowprec.compat.aten import FUSED_STEPS, foreach_method, written_tensors
+from lowprec.compat.tensors import shares_memory, sparse_indices, sparse_values, tree_leaves
 from lowprec.kernels import ops
 from lowprec.kernels.rules import Pointwise, Rule, Scalars, working_dtype
-from lowprec.tensor.fallback import run_wide, shares_memory, widen, written_tensors
+from lowprec.tensor.fallback import run_wide, widen
 from lowprec.tensor.gradient import RowGradient
 from lowprec.tensor.reads import read
 from lowprec.tensor.subclass import SRTensor, catch_up, implements, storage_of, store_
@@ -22,15 +23,14 @@ from lowprec.tensor.subclass import SRTensor, catch_up, implements, storage_of, 
 aten = torch.ops.aten
 
 _FILLS = {aten.fill_, aten.copy_, aten.masked_fill_, aten.uniform_, aten.normal_, aten.bernoulli_}
-_FUSED_STEPS = (aten._fused_sgd_, aten._fused_adagrad_, aten._fused_adam_, aten._fused_adamw_)
 _FOREACH_METHODS = {"maximum_": "clamp_min_", "minimum_": "clamp_max_"}
 
 
 @implements("write")
 def _write(func: Any, *args: Any, **kwargs: Any) -> Any:
     """The general rule. Elementwise ops go in chunks, so that a table is never wide all at once."""
-    if func.__name__.startswith("_foreach_") and func.overloadpacket.__name__.endswith("_"):
-        return _one_by_one(func, *args, **kwargs)
+    if (name := foreach_method(func)) and name.endswith("_"):
+        return _one_by_one(func, name, *args, **kwargs)
     written = written_tensors(func, args, kwargs)
     if not any(isinstance(tensor, SRTensor) for tensor in written):
         return read(func, *args, **kwargs)
@@ -56,7 +56,7 @@ def _refuse(func: Any, *args: Any, **kwargs: Any) -> Any:
     raise NotImplementedError(f"{func} would reshape an SRTensor in place; use the op that returns a view")
 
 
-@implements(*_FUSED_STEPS)
+@implements(*FUSED_STEPS)
 def _fused_step(func: Any, *args: Any, **kwargs: Any) -> None:
     for i in range(len(args[0])):
         lists = tuple(tensors[i : i + 1] for tensors in args)
@@ -165,7 +165,7 @@ def _add_sparse(target: SRTensor, x: Tensor, alpha: float) -> SRTensor:
         x = x.coalesce()
         target.index_put_(tuple(x.indices()), widen(x.values()) * alpha, accumulate=True)
         return target
-    entries = (x._indices()[0], x._values(), None, None)
+    entries = (sparse_indices(x)[0], sparse_values(x), None, None)
     step = (Rule.SGD, list(Scalars(lr=-alpha)), target._stream, target._settings.nearest)
     ops.sparse_step_(target.stored, [], *entries, *step)
     ops.advance_(target._stream)
@@ -199,9 +199,8 @@ def _write_rows(target: Any, index: Tensor, op: Callable[[Tensor, Tensor], Any])
     return target
 
 
-def _one_by_one(func: Any, targets: list[Tensor], *args: Any, **kwargs: Any) -> None:
+def _one_by_one(func: Any, name: str, targets: list[Tensor], *args: Any, **kwargs: Any) -> None:
     """Run a foreach op as the tensor method of the same name, which may have a fused kernel."""
-    name = func.overloadpacket.__name__.removeprefix("_foreach_")
     takes_value = name in ("addcmul_", "addcdiv_") and len(args) == 3
     if takes_value and isinstance(args[2], Tensor):
         args = (*args[:2], args[2].tolist())

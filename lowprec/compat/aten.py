@@ -1,0 +1,63 @@
+"""torch's private ops, and what its ops say of themselves."""
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowprec.compat.hooks import attribute
+from lowprec.compat.names import private
+
+_DISPATCH = "ops on tensor subclasses"
+_tree_leaves = private("torch.utils._pytree.tree_leaves", _DISPATCH)
+
+
+def aten_op(name: str, feature: str = _DISPATCH) -> Any:
+    """Return ``torch.ops.aten.<name>``. If it has gone, return a stand-in that equals no op."""
+    try:
+        return operator.attrgetter(name)(torch.ops.aten)
+    except AttributeError:
+        return private(f"torch._ops.aten.{name}", feature)
+
+
+# Should one of these be renamed, the general rule for reads or writes serves its successor.
+EMBEDDING_BAGS = aten_op("_embedding_bag.default"), aten_op("_embedding_bag_forward_only.default")
+EMBEDDING_BAG_WEIGHTS_BACKWARD = aten_op("_embedding_bag_per_sample_weights_backward.default")
+FOREACH_SQRT = aten_op("_foreach_sqrt.default")
+FUSED_STEPS = tuple(aten_op(f"_fused_{name}_") for name in ("sgd", "adagrad", "adam", "adamw"))
+UNSAFE_VIEW = aten_op("_unsafe_view")
+
+# Without these, a weight that moves would come out plain, so a module's move checks that it has not.
+PIN_MEMORY = aten_op("_pin_memory.default")
+TO_COPY = aten_op("_to_copy.default")
+
+
+def is_composite(op: Any) -> bool:
+    """Return whether ``op.decompose`` can take ``op`` apart."""
+    return attribute(op, "_can_decompose", _DISPATCH)()
+
+
+def is_mutable(op: Any) -> bool:
+    """Return whether the schema of ``op`` marks any argument as written."""
+    return bool(_written_arguments(op))
+
+
+def written_tensors(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    """Return the tensors that the schema of ``op`` marks as written."""
+    given = [args[place] if place < len(args) else kwargs.get(name) for place, name in _written_arguments(op)]
+    return [tensor for tensor in _tree_leaves(given) if tensor is not None]
+
+
+@functools.cache
+def foreach_method(op: Any) -> str | None:
+    """Return the name of the op that a foreach op applies to each tensor, or ``None`` for other ops."""
+    prefix, _, name = op.overloadpacket.__name__.partition("_foreach_")
+    return None if prefix else name
+
+
+@functools.cache
+def _written_arguments(op: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(attribute(op, "_schema", _DISPATCH).arguments)
+    return [(place, arg.name) for place, arg in arguments if arg.alias_info and arg.alias_info.is_write]
