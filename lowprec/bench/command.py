@@ -146,8 +146,8 @@ def _parser() -> Parser:
         "data",
         metavar="DATA",
         nargs="?",
-        help="a MovieLens, MovieTweetings, Criteo or KuaiRand file, or any CSV, TSV or Parquet file, "
-        "gzipped or not (default: a synthetic click stream)",
+        help="a MovieLens, MovieTweetings, Amazon, RecBole, Taobao, Criteo or KuaiRand file, or any CSV, "
+        "TSV, JSON Lines or Parquet file, gzipped or not (default: a synthetic click stream)",
     )
 
     def add(group: Any, flag: str, metavar: str, summary: str, kind: Any = str) -> None:
@@ -184,7 +184,12 @@ def _parser() -> Parser:
     add(group, "--label", "COLUMN", "labels or ratings")
     add(group, "--time", "COLUMN", "numbers or dates to sort by")
     add(group, "--dense", "LIST", "columns of numbers for the model", _list_of(str))
-    add(group, "--positive", "X", "the least label that is a positive (default: 1; 4 of 5; 8 of 10)", float)
+    add(
+        group,
+        "--positive",
+        "X|LIST",
+        "the least label that is a positive (default: 1; 4 of 5; 8 of 10), or the words that are",
+    )
     add(group, "--events", "N", "read only the first N rows, or make N synthetic events", whole)
     add(
         group,

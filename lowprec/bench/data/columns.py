@@ -38,6 +38,12 @@ class Column:
                 return start + row
         return None
 
+    def refuse_empty(self, problem: str) -> None:
+        """Raise if a field is empty."""
+        for start, texts in self:
+            if (row := pc.index(texts, "").as_py()) >= 0:
+                self.fail(start + row, problem)
+
     def text(self, row: int) -> str:
         """Return one field."""
         return next(texts[row - start].as_py() for start, texts in self if row < start + len(texts))

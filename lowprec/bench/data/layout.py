@@ -6,13 +6,27 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lowprec.bench.data.events import DataError
-from lowprec.bench.data.text import Row, shown, trimmed
+from lowprec.bench.data.headerless import DATE, RATINGS, TAOBAO, fits_taobao, is_like_the_rest, ratings_misfit
+from lowprec.bench.data.text import Row, listed, shown, trimmed
 
-_USERS = ("userid", "user")
-_ITEMS = ("itemid", "movieid", "videoid", "item", "movie")
-_LABELS = ("rating", "label", "isclick", "click", "clicked")
-_TIMES = (("timestamp",), ("timems",), ("ratingtimestamp",), ("datetime",), ("time", "date"))  # finest first
-_RATINGS = ["user", "item", "rating", "timestamp"]
+# The usual names of each part. A later group is tried only if the file has none of an earlier one.
+_USERS = (("userid", "user"), ("reviewerid",), ("sessionid", "session"))
+_ITEMS = (("itemid", "movieid", "videoid", "item", "movie"), ("asin",))
+_LABELS = (("rating", "label", "isclick", "click", "clicked"), ("overall", "stars"))
+_ACTIONS = ("behaviour", "behavior", "behaviourtype", "behaviortype", "event", "eventtype", "action")
+_TIMES = (
+    ("timestamp",),
+    ("timems",),
+    ("ratingtimestamp",),
+    ("unixreviewtime",),
+    ("datetime",),
+    ("time", "date"),
+)
+_TYPE = re.compile(
+    r"(?<=\S)\s*:\s*(token|float|double|u?int|integer|long|number|str|string|text|bool|boolean|category|"
+    r"date|datetime|timestamp)\d*(_seq)?\s*$",
+    re.IGNORECASE,
+)
 _CRITEO_DENSE = [f"I{number}" for number in range(1, 14)]
 _CRITEO_IDS = [f"C{number}" for number in range(1, 27)]
 _CRITEO = ["label", *_CRITEO_DENSE, *_CRITEO_IDS]
@@ -28,6 +42,7 @@ class Wanted(NamedTuple):
     time: str | None
     dense: Sequence[str]
     file_order: bool
+    positive: float | Sequence[str] | None
 
     @property
     def named(self) -> list[str]:
@@ -50,7 +65,8 @@ class Layout(NamedTuple):
 
     @property
     def has_ratings(self) -> bool:
-        return self.label is not None and "rating" in _key(self.names[self.label])
+        key = "" if self.label is None else _key(self.names[self.label])
+        return "rating" in key or key in _LABELS[1]
 
 
 class Start(NamedTuple):
@@ -69,7 +85,8 @@ def find_start(head: list[Row], wanted: Wanted) -> Start:
         raise DataError("the file has no rows")
     width = max(Counter(len(row.fields) for row in head).items(), key=lambda pair: pair[::-1])[0]
     filled = max(len(trimmed(row.fields)) for row in head if len(row.fields) == width)
-    known = {*_USERS, *_ITEMS, *_LABELS, *(_key(name) for name in wanted.named if not name.isdecimal())}
+    known = {name for group in (*_USERS, *_ITEMS, *_LABELS) for name in group}
+    known |= {_key(name) for name in wanted.named if not name.isdecimal()}
     for place, row in enumerate(head):
         unknown = [field for field in row.fields if _key(field) not in known]
         if len(row.fields) - len(unknown) >= 2 and (place == 0 or not any(map(_VALUE.fullmatch, unknown))):
@@ -87,8 +104,10 @@ def find_start(head: list[Row], wanted: Wanted) -> Start:
             break
         titles += 1
     first, rows = head[titles], head[titles:]
-    names_a_column = known.intersection(map(_key, first.fields))
-    if names_a_column or not any(_VALUE.fullmatch(field) for field in first.fields):
+    has_values = any(_VALUE.fullmatch(field) or DATE.fullmatch(field) for field in first.fields)
+    # A word such as "click" may be a label's name or its value, so it does not settle this.
+    names_a_column = known.intersection(map(_key, first.fields)) - {"click", "clicked"}
+    if names_a_column or not (has_values or is_like_the_rest(first, rows[1:])):
         return Start(trimmed(first.fields), True, first.last_line, head[:titles])
     if filled > 2 and trimmed(first.fields) == [str(number) for number in range(filled)]:
         raise DataError(
@@ -106,13 +125,17 @@ def find_start(head: list[Row], wanted: Wanted) -> Start:
             return Start(_CRITEO, False, first.line - 1, head[:titles], may_be_short=True)
     if width == len(_CRITEO) and is_hex:
         return Start(_CRITEO, False, first.line - 1, head[:titles], may_be_short=True)
-    is_named = wanted.ids and wanted.label and all(name.isdecimal() for name in wanted.named)
-    if filled == len(_RATINGS) and not is_named:
-        if len(rows) > 2 and {field.strip() for row in rows for field in row.fields[3:4]} == {"0", "1"}:
-            raise DataError(f"column 4 holds only 0 and 1, so it is no timestamp; {_HOW}, by number from 1")
-        return Start(_RATINGS, False, first.line - 1, head[:titles])
+    misfit = ratings_misfit(rows, wanted.positive is not None) if filled == len(RATINGS) else None
+    if not (wanted.ids and wanted.label and all(name.isdecimal() for name in wanted.named)):
+        if filled == len(RATINGS) and misfit is None:
+            return Start(RATINGS, False, first.line - 1, head[:titles])
+        if filled == len(TAOBAO) and fits_taobao(rows):
+            return Start(TAOBAO, False, first.line - 1, head[:titles])
     if not wanted.ids:
-        raise DataError(f"line {first.line} starts {filled} columns with no header; {_HOW}, by number from 1")
+        why = f", and they are not user, item, rating and time, since {misfit}" if misfit else ""
+        raise DataError(
+            f"line {first.line} starts {filled} columns with no header{why}; {_HOW}, by number from 1"
+        )
     return Start([f"column {number + 1}" for number in range(width)], False, first.line - 1, head[:titles])
 
 
@@ -135,29 +158,38 @@ def assign(names: list[str], wanted: Wanted) -> Layout:
             raise DataError(f"columns {both} could play the same part; {remedy}")
         return places[0]
 
-    def usual(options: Sequence[str], flag: str) -> int | None:
-        places = [place for place, key in enumerate(keys) if key in options]
-        return only(places, f"choose with {flag}") if places else None
+    def usual(groups: Sequence[Sequence[str]], flag: str, taken: Sequence[int | None] = ()) -> int | None:
+        for group in groups:
+            if places := [place for place, key in enumerate(keys) if key in group and place not in taken]:
+                return only(places, f"choose with {flag}")
+        return None
 
     is_criteo = {_key(name) for name in _CRITEO} <= set(keys)
     if wanted.ids or is_criteo:
         ids = [named(name) for name in wanted.ids or _CRITEO_IDS]
     else:
         ids = [place for each in (_USERS, _ITEMS) if (place := usual(each, "--ids")) is not None]
-    label = usual(_LABELS, "--label") if wanted.label is None else named(wanted.label)
     if len(ids) < 2 and not wanted.ids:
         raise DataError(f"cannot tell the user and item columns among {listed(names)}; {_HOW}")
+    for place in ids:
+        if (typed := _TYPE.search(names[place])) and typed[2]:
+            raise DataError(f"column {shown(names[place])} holds lists; each row must have one id there")
     dense = [named(name) for name in wanted.dense or (_CRITEO_DENSE if is_criteo and not wanted.ids else ())]
     time = None if wanted.time is None else named(wanted.time)
+    groups = (_ACTIONS, *_LABELS) if names is TAOBAO or isinstance(wanted.positive, Sequence) else _LABELS
+    label = usual(groups, "--label", [*ids, *dense, time]) if wanted.label is None else named(wanted.label)
     if time is None and not wanted.file_order:
-        found = (usual(options, "--time") for options in _TIMES)
-        time = next((place for place in found if place not in (None, *ids, *dense)), None)
+        time = usual(_TIMES, "--time", [*ids, *dense])
 
     if is_criteo:
         kind = "Criteo"
     elif {"userid", "videoid", "isclick"} <= set(keys):
         kind = "KuaiRand"
-    elif names is _RATINGS or {"userid", "movieid", "rating"} <= set(keys):
+    elif names is TAOBAO:
+        kind = "Taobao's UserBehavior"
+    elif {"reviewerid", "asin"} <= set(keys):
+        kind = "Amazon reviews"
+    elif names is RATINGS or {"userid", "movieid", "rating"} <= set(keys):
         kind = "MovieLens or MovieTweetings ratings"
     else:
         kind = "a table"
@@ -169,9 +201,4 @@ def assign(names: list[str], wanted: Wanted) -> Layout:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold()) or name
-
-
-def listed(names: list[str]) -> str:
-    """Quote the first few names."""
-    return ", ".join(map(shown, names[:20])) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
+    return re.sub(r"[\W_]", "", _TYPE.sub("", name).casefold()) or name

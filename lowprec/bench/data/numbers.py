@@ -1,4 +1,4 @@
-"""Numbers with either decimal mark, and the labels that are made from them."""
+"""Numbers with either decimal mark."""
 
 from typing import Any
 
@@ -9,12 +9,10 @@ from numpy.typing import NDArray
 
 from lowprec.bench.data.columns import Column
 from lowprec.bench.data.ids import ABSENT
-from lowprec.bench.data.text import shown
 
 PLAIN = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _SPACES = "[ '\u2019\u00a0\u202f]"
 _WORDS = {"(?i)^(true|yes|t|y)$": "1", "(?i)^(false|no|f|n)$": "0"}
-_RARE = 0.01
 
 
 def numbers(column: Column, decimal: str | None, words: bool = False) -> NDArray[np.float64]:
@@ -36,35 +34,6 @@ def numbers(column: Column, decimal: str | None, words: bool = False) -> NDArray
     if (is_huge := np.abs(values) > np.finfo(np.float32).max).any():
         column.fail(int(is_huge.argmax()), "is too large")
     return values
-
-
-def labels(
-    column: Column, is_rating: bool, positive: float | None, decimal: str | None, notes: list[str]
-) -> NDArray[np.uint8]:
-    """Read a column of labels or ratings as 0 and 1, and note the rule."""
-    values = numbers(column, decimal, words=True)
-
-    def refuse(is_bad: NDArray[np.bool_], problem: str) -> None:
-        if is_bad.any():
-            column.fail(int(is_bad.argmax()), problem)
-
-    refuse(np.isnan(values), "is no label; every row needs one")
-    how = "say where positives start with --positive"
-    is_other = (values != 1) & (values != (-1 if values.min() == -1 else 0))
-    if positive is not None:
-        rule = f"{positive:g} or more"
-    elif not is_other.any():
-        positive, rule = 1, "1 or true"
-    elif not is_rating:
-        column.fail(int(((values != 0) & (values != 1)).argmax()), f"is not 0 or 1; {how}")
-    else:
-        refuse((values < 0) | (values > 10), f"is not on a 5-point or 10-point scale; {how}")
-        if (is_high := values > 5).mean() < _RARE:
-            refuse(is_high, f"is above 5, unlike nearly all other ratings; correct it, or {how}")
-        positive, scale = (8, 10) if is_high.any() else (4, 5)
-        rule = f"{positive} or more on a {scale}-point scale"
-    notes.append(f"A positive has {shown(column.name)} of {rule}.")
-    return (values >= positive).astype(np.uint8)
 
 
 def _check_points(column: Column) -> None:

@@ -30,19 +30,22 @@ def opened(path: Path) -> Iterator[Any]:
         yield pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
 
 
-def blocks(file: Any, layout: Layout) -> Iterator[Block]:
-    """Yield the columns that ``layout`` uses."""
+def blocks(file: Any, layout: Layout, limit: int | None) -> Iterator[Block]:
+    """Yield the first ``limit`` rows of the columns that ``layout`` uses."""
     names, first = [layout.names[place] for place in layout.used], 1
     for name in names:
         if layout.names.count(name) > 1:
             raise DataError(f"two columns are named {shown(name)}; rename one")
     for batch in file.iter_batches(_BLOCK_ROWS, columns=names, use_threads=False):
+        own = batch if limit is None else batch[: limit + 1 - first]
         columns = [
-            _texts(batch.column(name), name, place in layout.ids, first)
+            _texts(own.column(name), name, place in layout.ids, first)
             for name, place in zip(names, layout.used, strict=True)
         ]
-        yield Block(columns, np.arange(len(batch)) + first)
-        first += len(batch)
+        yield Block(columns, np.arange(len(own)) + first)
+        first += len(own)
+        if first - 1 == limit:
+            return
 
 
 def _texts(values: Any, name: str, is_id: bool, first: int) -> Any:
@@ -68,6 +71,9 @@ def _texts(values: Any, name: str, is_id: bool, first: int) -> Any:
                 "and may have lost digits; save ids as integers or text"
             )
         values = pa.array(np.where(is_absent, 0, numbers).astype(np.int64), mask=is_absent)
+    elif pa.types.is_floating(kind) or (pa.types.is_decimal(kind) and not is_id):
+        # Or 4.125 could be a whole number with a thousands point.
+        values = pc.replace_substring_regex(values.cast(pa.string()), r"(\.\d{3})$", r"\10")
     elif is_id and "binary" in str(kind):
         values = pa.array(
             [(value and "0x" + value.hex()) or None for value in values.to_pylist()], pa.string()

@@ -19,11 +19,14 @@ from numpy.typing import NDArray
 
 from lowprec.bench.data.events import DataError
 
+CUT = "cut"  # in a tally: the number of rows read, if more follow them
+
 _SEPARATORS = ("\t", "::", ";", ",", "|")
 _STAND_IN = "\x1f"  # for a separator of several characters
 _HEAD_BYTES = 1 << 18
 _HEAD_LINES = 200
 _BLOCK_CHARACTERS = 1 << 21
+_BLOCK_LINES = 1 << 14
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -55,31 +58,42 @@ def open_bytes(path: Path) -> IO[bytes]:
     return gzip.open(path) if is_gzipped else path.open("rb")  # type: ignore[return-value]
 
 
-class TextFile:
-    """Finds the encoding and the separator. ``head`` holds the first rows that are not blank."""
+def open_text(path: Path) -> io.TextIOWrapper:
+    """Open a file in its own encoding."""
+    with open_bytes(path) as file:
+        encoding = _encoding(file.read(_HEAD_BYTES))
+    # A byte that does not decode becomes an escape, so ids that differ stay different.
+    return io.TextIOWrapper(open_bytes(path), encoding, "backslashreplace")
 
-    def __init__(self, path: Path, separator: str | None) -> None:
-        self.path = path
+
+def first_lines(path: Path) -> tuple[list[str], str]:
+    """Return the lines by which a text file's format is told, and its encoding."""
+    with open_text(path) as file:
+        lines = [line for _ in range(_HEAD_LINES) if (line := file.readline(_HEAD_BYTES))]
+    if any("\0" in line for line in lines):
+        raise DataError("this is not text or Parquet; unpack it, or save it as CSV")
+    if not any(line.strip() for line in lines):
+        raise DataError("the file is empty")
+    return lines, file.encoding
+
+
+class TextFile:
+    """Finds the separator from the first ``lines``. ``head`` holds those that are not blank, as rows."""
+
+    def __init__(self, path: Path, lines: list[str], separator: str | None, limit: int | None) -> None:
+        self._path, self._limit = path, limit
         self.tally: Counter[str] = Counter()  # of the rows that were skipped or mended
-        with open_bytes(path) as file:
-            self.encoding = _encoding(file.read(_HEAD_BYTES))
-        with self._open() as file:
-            lines = [line for _ in range(_HEAD_LINES) if (line := file.readline(_HEAD_BYTES))]
-        if any("\0" in line for line in lines):
-            raise DataError("this is not text or Parquet; unpack it, or save it as CSV")
-        if not any(line.strip() for line in lines):
-            raise DataError("the file is empty")
         declared = re.fullmatch(r'"?sep=(.)"?\n', lines[0], re.IGNORECASE)
         self.separator = separator or (declared[1] if declared else _separator(lines))
         self.head = _rows(lines, self.separator)
 
     def blocks(self, skipped: int, width: int, header: list[str] | None, pad: bool) -> Iterator[Block]:
         """Yield the rows after the first ``skipped`` lines. With ``pad``, short rows end in empty fields."""
-        with self._open() as file:
+        with open_text(self._path) as file:
             for _ in range(skipped):
                 file.readline()
-            line = skipped + 1
-            while text := file.read(_BLOCK_CHARACTERS) + file.readline():
+            line, rows = skipped + 1, 0
+            while text := self._next_lines(file, rows):
                 text = _single(text.removesuffix("\n"), self.separator)
                 if pad and '"' not in text:
                     text = "\n".join(self._padded(each, width) for each in text.split("\n"))
@@ -88,11 +102,17 @@ class TextFile:
                     block, line = self._irregular(text, file, line, width, pad)
                 else:
                     line += len(block.lines)
-                yield self._without_filler(block, header)
+                block = self._without_filler(block, header)
+                rows += len(block.lines)
+                yield block
+            if any(rest.replace(self.separator, "").strip() for rest in file):
+                self.tally[CUT] = rows
 
-    def _open(self) -> IO[str]:
-        # A byte that does not decode becomes an escape, so ids that differ stay different.
-        return io.TextIOWrapper(open_bytes(self.path), self.encoding, "backslashreplace")
+    def _next_lines(self, file: IO[str], rows: int) -> str:
+        """Read no line past the limit, so that none is counted or found at fault."""
+        if self._limit is None:
+            return file.read(_BLOCK_CHARACTERS) + file.readline()
+        return "".join(itertools.islice(file, min(self._limit - rows, _BLOCK_LINES)))
 
     def _padded(self, line: str, width: int) -> str:
         delimiter = _delimiter(self.separator)
@@ -173,6 +193,11 @@ def trimmed(fields: list[str]) -> list[str]:
 def shown(text: str) -> str:
     """Quote text from a file, short and on one line."""
     return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def listed(texts: list[str]) -> str:
+    """Quote the first few of many texts."""
+    return ", ".join(map(shown, texts[:20])) + (f" and {len(texts) - 20:,} more" if len(texts) > 20 else "")
 
 
 def _encoding(head: bytes) -> str:

@@ -77,9 +77,7 @@ def _span(ends: NDArray[Any]) -> str:
 
 def _times(column: Column, date_format: str | None, decimal: str | None, notes: list[str]) -> NDArray[Any]:
     """Return a column's numbers, or its dates as ``datetime64``."""
-    for start, texts in column:
-        if (row := pc.index(texts, "").as_py()) >= 0:
-            column.fail(start + row, "is no time; fill it in, or pass --file-order")
+    column.refuse_empty("is no time; fill it in, or pass --file-order")
     if date_format is not None:
         try:
             return _dates(column, [date_format])

@@ -1,4 +1,5 @@
 import gzip
+import json
 import random
 from datetime import UTC, datetime, timedelta, timezone
 
@@ -38,6 +39,15 @@ def dated(form, zone=UTC, separator=","):
 
 def with_ids(form):
     return lines(spell=lambda u, i, r, t: (form(u), form(i), r, t))
+
+
+def reviews(spell=lambda n: n):
+    records = [
+        {"overall": r, "reviewerID": spell(u), "asin": f"B{i:09}", "unixReviewTime": t}
+        | ({"reviewText": 'so, "good"\n\u2028', "style": {"size": [1]}, "reviewTime": "x"} if u % 3 else {})
+        for u, i, r, t in ROWS
+    ]
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
 
 
 def with_line(number, line):
@@ -84,6 +94,12 @@ SAVED = {
     "MovieLens 100K": lines("\t", None),
     "MovieTweetings": lines("::", None, lambda u, i, r, t: (u, f"{i:07}", int(2 * r), t)),
     "gzip": gzip.compress(lines().encode()),
+    "Amazon": gzip.compress(reviews("A{}".format).encode()),
+    "JSON Lines with ids above 2^64": reviews(lambda n: 2**70 + n),
+    "JSON Lines from Windows": ("\n" + reviews().replace("\n", "\r\n\r\n")).encode("utf-16"),
+    "RecBole": lines("\t", ["user_id:token", "item_id:token", "rating:float", "timestamp:float"]),
+    "other types": lines(",", ["user: int64", "item:string", "Rating:Double", "time:long"]),
+    "dates, no header": lines(",", None, lambda u, i, r, t: (u, i, r, datetime.fromtimestamp(t, UTC))),
     "pipes": lines("|"),
     "spaces": lines("  "),
     "decimal commas": lines(";").replace(".", ","),
@@ -166,6 +182,18 @@ BROKEN = {
     "line 2, .* year last": dated("%d%m%Y"),
     "line 4, .* thousands point": "user;item;rating\n1;2;4\n1;2;NA\n1;2;4.125",
     "line 1 starts 3 columns": "alice,book,yes\nbob,pen,no",
+    "line 51 is not one whole JSON object": reviews() + '{"overall": 5, "asin"',
+    "line 1 is not one whole JSON object": json.dumps([{"user": 1, "item": 2}], indent=1),
+    "line 1 is not one .* '# reviews'": "# reviews\n" + reviews(),
+    "line 52, column 'overall': an empty field": reviews() + '\n{"reviewerID": 1, "asin": 2}',
+    "line 51, column 'asin': it holds a list": reviews() + '{"asin": [2]}',
+    "'item_id:token_seq' holds lists": "user_id:token\titem_id:token_seq\n1\t2 3",
+    "holds the words 'view', 'buy'; .* --positive": "user,item,label\n1,2,buy\n1,3,view\n2,3,view",
+    "libsvm": "1 3:1 10:0.5\n-1 4:1 11:1\n0\n+1 3:1 12:1e-3\n",
+    "libsvm's": "# ranking\n2 qid:1 1:0.5 2:1 # a\n0 qid:1 1:0.1 3:1 # b\n",
+    "libffm": "1\t0:3:1\t1:10:0.5\n0\t0:4:1\t1:11:1\n",
+    "MIND": "1\tU1\t11/11/2019 9:05:58 AM\tN1 N2\tN3-1 N4-0\n2\tU2\t11/12/2019 6:11:30 PM\t\tN5-0 N3-1\n",
+    "MIND's": "1\tU1\t11/11/2019 9:05:58 AM\tN1 N2\tN3 N4\n",
     "is empty": "\n\n",
     "no rows": ",".join(HEADER),
     "not text": b"PK\x03\x04\0\0\0\x08",
@@ -310,12 +338,97 @@ def test_the_real_files_are_read_as_their_publishers_describe(real_data):
     [
         (lines(header=["0", "1", "2", "3"]), "could be a header or a row"),
         (lines(header=None, spell=lambda u, i, r, t: (u, i, r, u % 2)), "no timestamp"),
+        (lines(header=None, spell=lambda u, i, r, t: (u, i, r, i / 4)), "no timestamp"),
+        (lines(header=None, spell=lambda u, i, r, t: (u, t, i + 10, t)), "column 3, .* no ratings"),
+        (lines(header=None, spell=lambda u, i, r, t: (u, r, u % 5, t)), "column 2 holds fractions"),
+        (lines(header=None, spell=lambda u, i, r, t: (u, 20240101 + u, r, t)), "column 2 holds dates"),
     ],
 )
 def test_four_columns_that_only_look_like_ratings_are_refused(text, message, tmp_path):
     (tmp_path / "log.csv").write_text(text)
     with pytest.raises(DataError, match=message):
         read(tmp_path / "log.csv")
+
+
+def test_a_log_of_sessions_is_read_once_its_columns_are_named(load):
+    log = lines(
+        ",", None, lambda u, i, r, t: (f"s{u}", f"{datetime.fromtimestamp(t, UTC):%FT%T.000Z}", f"i{i}", "S")
+    )
+    with pytest.raises(DataError, match=r"column 2 holds dates.*--ids") as caught:
+        load(log)
+    assert "--positive" not in str(caught.value)
+    events = load(log, ids=["1", "3"], time="2")
+    assert (events.has_labels, events.has_time) == (False, True)
+    assert events._features["column 3"].codes.tolist() == by_first_appearance(row[1] for row in ORDERED)
+
+
+@pytest.mark.parametrize("rows", ["u1,i7\nu2,i8\nu3,i9\n", "ann,pen\nbo,ink\nann,ink\n"])
+def test_a_first_row_of_words_is_not_taken_for_a_header(load, rows):
+    assert len(load(rows, ids=["1", "2"])) == len(load("who,what\n" + rows, ids=["1", "2"])) == 3
+
+
+def test_labels_may_be_words(load):
+    def spell(u, i, r, t):
+        return u, i, 7, ("buy" if r == 5 else "cart") if r >= 4 else ("pv" if r > 1 else "fav"), t
+
+    taobao = lines(",", None, spell)
+    named = lines(",", ["user", "item", "kind", "Event type", "time"], spell).replace("buy", "Buy", 1)
+    assert_is_the_clean_data(load(taobao, positive="buy, cart"))
+    assert_is_the_clean_data(load(named, positive=["buy", "cart"]))
+    clicks = taobao.replace("pv", "click").replace("cart", "click").replace("fav", "click")
+    assert len(load("1,2,3,click,4\n" + clicks, ids=["1", "2"], label="4", positive="buy")) == 51
+    for positive, message in [
+        (None, "words 'pv', .*'buy'"),
+        (1, "words 'pv'"),
+        ("buy,kart", "'kart'.*'cart'"),
+    ]:
+        with pytest.raises(DataError, match=message):
+            load(taobao, positive=positive)
+    with pytest.raises(DataError, match=r"line 51, .* an empty field is no label"):
+        load(taobao + "1,2,3,,1600000000", positive="buy")
+    with pytest.raises(ValueError, match="decimal point"):
+        load(lines(), positive="3,5")
+    with pytest.raises(DataError, match="--positive needs labels"):
+        load("user,item\n1,2", positive=1)
+
+
+def test_a_json_field_counts_however_late_it_first_comes(load):
+    events = load(
+        6 * reviews() + reviews().replace("{", '{"price": 4.125, ', 1), dense="price", file_order=True
+    )
+    assert np.flatnonzero(events.dense["price"] == 4.125).tolist() == [300]
+
+
+def test_typed_numbers_are_never_in_doubt(load):
+    columns = {"user": [1, 2], "item": [1, 2], "rating": [4, 3.125]}
+    records = '{"user": 1, "item": 1, "rating": 4}\n{"user": 2, "item": 2, "rating": 3.125}'
+    for content in (columns, records):
+        assert load(content).labels.tolist() == [1, 0]
+        assert load(content, dense="rating").dense["rating"].tolist() == [4, 3.125]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        lines().replace("\n", "\n\n", 2) + "\n\n" + lines() + "1,2\n",
+        "\n\n" + reviews() + "\n\n" + reviews() + "{",
+    ],
+    ids=["text", "JSON"],
+)
+def test_rows_past_the_limit_are_neither_counted_nor_found_at_fault(load, content):
+    events = load(content, limit=50)
+    assert_is_the_clean_data(events)
+    assert [note for note in events.notes if "skipped" in note or "first" in note] == [
+        "Blank rows skipped: 2.",
+        "Only the first 50 rows were read.",
+    ]
+
+
+def test_a_limit_is_mentioned_only_if_it_leaves_rows_out(load):
+    for content in (lines() + "\n,,,\n", reviews() + "\n", SAVED["Parquet"]):
+        for limit in (49, 50, 51):
+            events = load(content, limit=limit)
+            assert (len(events), "Only the first" in str(events.notes)) == (min(limit, 50), limit < 50)
 
 
 def test_null_among_hexadecimal_ids_is_an_empty_id(tmp_path):
