@@ -4,7 +4,7 @@ from lowprec.kernels.cuda.grouping import sum_rows
 from lowprec.kernels.cuda.init import init_rows_
 from lowprec.kernels.cuda.lookup import bag_entries, gather, pool
 from lowprec.kernels.cuda.pointwise import pointwise_, round_
-from lowprec.kernels.cuda.step import dense_step_, sparse_step_
+from lowprec.kernels.cuda.step import dense_step_, scatter_, sparse_step_
 
 __all__ = [
     "bag_entries",
@@ -14,6 +14,7 @@ __all__ = [
     "pointwise_",
     "pool",
     "round_",
+    "scatter_",
     "sparse_step_",
     "sum_rows",
 ]

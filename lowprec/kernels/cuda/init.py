@@ -6,23 +6,27 @@ from torch import Tensor
 
 from lowprec.kernels import reference
 from lowprec.kernels.cuda.checks import assert_rows, check_indices, check_lengths
-from lowprec.kernels.cuda.floats import FORMATS, write
 from lowprec.kernels.cuda.launch import kernel, launch
 from lowprec.kernels.cuda.noise import word_at
-from lowprec.kernels.cuda.tiles import is_packed, packed, row_tile, row_tiles
+from lowprec.kernels.cuda.scaled import has_kernel, table_tiles, write_rows
+from lowprec.kernels.cuda.tiles import packed, row_tile
+from lowprec.kernels.reference.rows import width_of
 
 
-def init_rows_(table: Tensor, rows: Tensor, ids: Tensor, key: int, bounds: list[float]) -> None:
+def init_rows_(
+    table: Tensor, rows: Tensor, ids: Tensor, key: int, bounds: list[float], width: int = 0
+) -> None:
     """See ``reference.init_rows_``. Negative rows are passed over, and the others must be distinct."""
     check_indices(rows, ids)
     check_lengths(rows, ids)
     assert_rows(rows, len(table))
-    if table.dtype not in FORMATS or not is_packed(table):
-        reference.init_rows_(table, rows[rows >= 0], ids[rows >= 0], key, bounds)
+    width = width_of(table, width)
+    if not has_kernel(table, width):
+        reference.init_rows_(table, rows[rows >= 0], ids[rows >= 0], key, bounds, width)
         return
     low, high, floor, ceiling = np.array(bounds, np.float32)
     numbers = map(float, (low, high - low, floor, ceiling))
-    grid, tile = row_tiles(len(rows), table.shape[1])
+    grid, tile = table_tiles(table, len(rows), width)
     launch(_init_rows, grid, table, packed(rows), packed(ids), len(rows), len(table), key, *numbers, **tile)
 
 
@@ -39,6 +43,7 @@ def _init_rows(
     floor: tl.tensor,
     ceiling: tl.tensor,
     WIDTH: tl.constexpr,
+    BITS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -48,4 +53,4 @@ def _init_rows(
     words = word_at(blocks, tl.load(ids + items, items < count, 0), key, columns & 3)
     x = low + ((words >> 9).to(tl.float32) + 0.5) * 2.0**-23 * span
     x = tl.where(x < floor, floor, tl.where(x > ceiling, ceiling, x))
-    write(table + row * WIDTH + columns, x, (row >= 0) & (row < num_rows) & (columns < WIDTH))
+    write_rows(table, row, columns, (row >= 0) & (row < num_rows), x, None, None, WIDTH, BITS, True)

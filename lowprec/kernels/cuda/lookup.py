@@ -7,35 +7,40 @@ from torch import Tensor
 
 from lowprec.kernels import reference
 from lowprec.kernels.cuda.checks import assert_rows, check_indices, check_lengths
-from lowprec.kernels.cuda.floats import FORMATS, read
 from lowprec.kernels.cuda.launch import kernel, launch
-from lowprec.kernels.cuda.tiles import is_packed, packed, row_tile, row_tiles
+from lowprec.kernels.cuda.scaled import has_kernel, read_rows, table_tiles
+from lowprec.kernels.cuda.tiles import packed, row_tile
+from lowprec.kernels.reference.rows import width_of
 
 _ENTRIES = 256  # for each program of `_bag_entries`
 
 
-def gather(table: Tensor, rows: Tensor) -> Tensor:
+def gather(table: Tensor, rows: Tensor, width: int = 0) -> Tensor:
     """See ``reference.gather``."""
-    if table.dtype not in FORMATS or not is_packed(table):
-        return reference.gather(table, rows)
+    width = width_of(table, width)
+    if not has_kernel(table, width):
+        return reference.gather(table, rows, width)
     check_indices(rows)
     assert_rows(rows, len(table))
-    out = table.new_empty((len(rows), table.shape[1]), dtype=torch.float32)
-    grid, tile = row_tiles(*out.shape)
+    out = table.new_empty((len(rows), width), dtype=torch.float32)
+    grid, tile = table_tiles(table, *out.shape)
     launch(_gather, grid, out, table, packed(rows), len(rows), len(table), **tile)
     return out
 
 
-def pool(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool) -> Tensor:
+def pool(
+    table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool, width: int = 0
+) -> Tensor:
     """See ``reference.pool``. A bag's rows are added in their order."""
-    if table.dtype not in FORMATS or not is_packed(table):
-        return reference.pool(table, rows, offsets, weights, mean)
+    width = width_of(table, width)
+    if not has_kernel(table, width):
+        return reference.pool(table, rows, offsets, weights, mean, width)
     check_indices(rows, offsets)
     check_lengths(rows, weights)
     assert_rows(rows, len(table))
-    out = table.new_empty((len(offsets) - 1, table.shape[1]), dtype=torch.float32)
+    out = table.new_empty((len(offsets) - 1, width), dtype=torch.float32)
     inputs = (table, packed(rows), packed(offsets), None if weights is None else packed(weights.float()))
-    grid, tile = row_tiles(*out.shape)
+    grid, tile = table_tiles(table, *out.shape)
     launch(_pool, grid, out, *inputs, len(out), len(rows), len(table), MEAN=mean, **tile)
     return out
 
@@ -61,12 +66,13 @@ def _gather(
     count: tl.int64,
     num_rows: tl.int64,
     WIDTH: tl.constexpr,
+    BITS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     items, columns = row_tile(ROWS, COLUMNS)
     row = tl.load(rows + items, items < count, -1)
-    x = read(table + row * WIDTH + columns, (row >= 0) & (row < num_rows) & (columns < WIDTH))
+    x = read_rows(table, row, columns, (row >= 0) & (row < num_rows), WIDTH, BITS)
     tl.store(out + items * WIDTH + columns, x, (items < count) & (columns < WIDTH))
 
 
@@ -82,6 +88,7 @@ def _pool(
     num_rows: tl.int64,
     MEAN: tl.constexpr,
     WIDTH: tl.constexpr,
+    BITS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -94,7 +101,7 @@ def _pool(
     while left > 0:
         row = tl.load(rows + entry, entry < end, -1)
         present = (row >= 0) & (row < num_rows)
-        x = read(table + row * WIDTH + columns, present & (columns < WIDTH))
+        x = read_rows(table, row, columns, present, WIDTH, BITS)
         if weights is not None:
             x *= tl.load(weights + entry, present, 0.0)
         total += x

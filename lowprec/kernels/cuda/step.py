@@ -7,12 +7,15 @@ import triton.language as tl
 from torch import Tensor
 
 from lowprec.kernels import reference
+from lowprec.kernels.cuda.checks import assert_rows, check_indices
 from lowprec.kernels.cuda.floats import FORMATS, read, write, write_rounded
 from lowprec.kernels.cuda.grouping import padded_sums
 from lowprec.kernels.cuda.launch import kernel, launch
 from lowprec.kernels.cuda.noise import draws_at
-from lowprec.kernels.cuda.tiles import flat_programs, flat_tile, is_packed, packed, row_tile, row_tiles
+from lowprec.kernels.cuda.scaled import has_kernel, read_rows, table_tiles, write_rows
+from lowprec.kernels.cuda.tiles import flat_programs, flat_tile, packed, row_tile
 from lowprec.kernels.devices import check_not_captured
+from lowprec.kernels.reference.scaled import is_scaled
 from lowprec.kernels.rules import STATE_MULTIPLIERS, Rule
 from lowprec.kernels.streams import key_for
 
@@ -32,7 +35,7 @@ def dense_step_(
     arguments, constants = _common(weight, states, rule, scalars, stream, nearest)
     if not _has_kernel(weight, states, grad):
         reference.dense_step_(weight, states, grad, rule, scalars, stream, nearest)
-    elif rule == Rule.ROWWISE_ADAGRAD:
+    elif rule == Rule.ROWWISE_ADAGRAD or is_scaled(weight):
         _launch_by_rows(None, packed(grad), arguments, constants)
     else:
         launch(_step_all, flat_programs(grad.numel()), packed(grad), grad.numel(), *arguments, **constants)
@@ -58,15 +61,28 @@ def sparse_step_(
         reference.sparse_step_(weight, states, rows, values, sources, scales, rule, scalars, stream, nearest)
 
 
+def scatter_(table: Tensor, rows: Tensor, values: Tensor, stream: Tensor, start: int, nearest: bool) -> None:
+    """See ``reference.scatter_``."""
+    if not _has_kernel(table, [], values):
+        reference.scatter_(table, rows, values, stream, start, nearest)
+        return
+    check_indices(rows)
+    assert_rows(rows, len(table))
+    key = (0, 0) if nearest else key_for(stream, table.device)
+    grid, tile = table_tiles(table, *values.shape)
+    inputs = (packed(rows), packed(values), len(rows), len(table), *key, start)
+    launch(_scatter, grid, table, *inputs, NEAREST=nearest, **tile)
+
+
 def _has_kernel(weight: Tensor, states: list[Tensor], grad: Tensor) -> bool:
-    return grad.dtype in FORMATS and all(t.dtype in FORMATS and is_packed(t) for t in (weight, *states))
+    return grad.dtype in FORMATS and all(has_kernel(table, grad.shape[1]) for table in (weight, *states))
 
 
 def _common(
     weight: Tensor, states: list[Tensor], rule: int, scalars: list[float], stream: Tensor, nearest: bool
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Return the last arguments of both kernels, and their constants."""
-    is_rounded = any(table.element_size() == 2 for table in (states if nearest else (weight, *states)))
+    is_rounded = any(table.element_size() <= 2 for table in (states if nearest else (weight, *states)))
     key = key_for(stream, weight.device) if is_rounded else (0, 0)
     if states:
         check_not_captured(weight.device, "an optimizer's step", "use one step's bias correction and decay")
@@ -77,7 +93,7 @@ def _common(
 def _launch_by_rows(
     rows: Tensor | None, grad: Tensor, arguments: tuple[Any, ...], constants: dict[str, Any]
 ) -> None:
-    (programs, _), tile = row_tiles(*grad.shape)
+    (programs, _), tile = table_tiles(arguments[0], *grad.shape)
     if grad.numel():
         launch(_step_rows, programs, grad, rows, len(grad), *arguments, **constants, **tile)
 
@@ -110,7 +126,11 @@ def _step_all(
     draws = draws_at(blocks, lanes, key, step)
     numbers = (eps, keep, gain, square_gain, root_scale)
     direction = _direction(g, first, second, third, at, mask, draws, numbers, RULE)
-    _move(weight + at, w, direction, lr, shrink, draws, mask, RULE, NEAREST)
+    w = _moved(w, direction, lr, shrink, RULE)
+    if NEAREST:
+        write(weight + at, w, mask)
+    else:
+        write_rounded(weight + at, w, draws, mask)
 
 
 @kernel
@@ -136,6 +156,7 @@ def _step_rows(
     RULE: tl.constexpr,
     NEAREST: tl.constexpr,
     WIDTH: tl.constexpr,
+    BITS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -148,7 +169,7 @@ def _step_rows(
         squares = tl.zeros((ROWS, COLUMNS), tl.float32)
         for left in range(0, WIDTH, COLUMNS):
             mask = (row >= 0) & (left + columns < WIDTH)
-            w = read(weight + origin + left + columns, mask & (l2 != 0))
+            w = read_rows(weight, row, left + columns, (row >= 0) & (l2 != 0), WIDTH, BITS)
             g = _altered(read(grad + items * WIDTH + left + columns, mask), w, sign, l2)
             squares += g * g
         total = read(first + row, row >= 0) + tl.div_rn(tl.sum(squares, 1, keep_dims=True), WIDTH * 1.0)
@@ -157,7 +178,7 @@ def _step_rows(
 
     for left in range(0, WIDTH, COLUMNS):
         at, mask = origin + left + columns, (row >= 0) & (left + columns < WIDTH)
-        w = read(weight + at, mask)
+        w = read_rows(weight, row, left + columns, row >= 0, WIDTH, BITS)
         g = _altered(read(grad + items * WIDTH + left + columns, mask), w, sign, l2)
         if WIDTH % 8 == 0:
             blocks = ((origin + left) >> 3) + tl.arange(0, COLUMNS // 8)[None, :]
@@ -170,12 +191,38 @@ def _step_rows(
         else:
             numbers = (eps, keep, gain, square_gain, root_scale)
             direction = _direction(g, first, second, third, at, mask, draws, numbers, RULE)
-        _move(weight + at, w, direction, lr, shrink, draws, mask, RULE, NEAREST)
+        moved = _moved(w, direction, lr, shrink, RULE)
+        write_rows(weight, row, left + columns, row >= 0, moved, w, draws, WIDTH, BITS, NEAREST)
 
     if RULE == "ROWWISE_ADAGRAD":
         tl.debug_barrier()
         own = draws_at(origin >> 3, origin & 7, key, step)
         write_rounded(first + row, total, own * _FIRST & 0xFFFF, row >= 0)
+
+
+@kernel
+def _scatter(
+    table: tl.tensor,
+    rows: tl.tensor,
+    values: tl.tensor,
+    count: tl.int64,
+    num_rows: tl.int64,
+    key: tl.int64,
+    step: tl.int64,
+    start: tl.int64,
+    NEAREST: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    items, columns = row_tile(ROWS, COLUMNS)
+    row = tl.load(rows + items, items < count, -1)
+    present, at = (row >= 0) & (row < num_rows), row * WIDTH + columns + start
+    x = read(values + items * WIDTH + columns, present & (columns < WIDTH))
+    before = read_rows(table, row, columns, present, WIDTH, BITS)
+    draws = draws_at(at >> 3, at & 7, key, step)
+    write_rows(table, row, columns, present, x, before, draws, WIDTH, BITS, NEAREST)
 
 
 @triton.jit
@@ -221,20 +268,9 @@ def _direction(
 
 
 @triton.jit
-def _move(
-    pointers: tl.tensor,
-    w: tl.tensor,
-    direction: tl.tensor,
-    lr: tl.tensor,
-    shrink: tl.tensor,
-    draws: tl.tensor,
-    mask: tl.tensor,
-    RULE: tl.constexpr,
-    NEAREST: tl.constexpr,
-) -> None:
+def _moved(
+    w: tl.tensor, direction: tl.tensor, lr: tl.tensor, shrink: tl.tensor, RULE: tl.constexpr
+) -> tl.tensor:
     if RULE == "ADAM" or RULE == "AMSGRAD":
         w *= shrink
-    if NEAREST:
-        write(pointers, w - lr * direction, mask)
-    else:
-        write_rounded(pointers, w - lr * direction, draws, mask)
+    return w - lr * direction

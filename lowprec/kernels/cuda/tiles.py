@@ -38,10 +38,11 @@ def flat_tile(size: tl.tensor, skip: tl.tensor) -> tuple[tl.tensor, ...]:
     return blocks, lanes, at, (at >= 0) & (at < size)
 
 
-def row_tiles(count: int, width: int) -> tuple[tuple[int, int], dict[str, int]]:
+def row_tiles(count: int, width: int, whole_rows: bool = False) -> tuple[tuple[int, int], dict[str, int]]:
     """Return the grid and the constants that cover ``count`` rows with ``row_tile``."""
-    columns = min(1 << (max(width, 8) - 1).bit_length(), _WIDEST)
-    rows = _TILE // columns
+    columns = 1 << (max(width, 8) - 1).bit_length()
+    columns = columns if whole_rows else min(columns, _WIDEST)
+    rows = max(1, _TILE // columns)
     return (-(-count // rows), -(-width // columns)), {"WIDTH": width, "ROWS": rows, "COLUMNS": columns}
 
 

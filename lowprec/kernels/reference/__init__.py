@@ -3,6 +3,7 @@
 from lowprec.kernels.reference.init import init_rows_
 from lowprec.kernels.reference.lookup import bag_entries, gather, pool, sum_rows
 from lowprec.kernels.reference.rounding import round_, round_integer
+from lowprec.kernels.reference.rows import scatter_
 from lowprec.kernels.reference.update import dense_step_, pointwise_, sparse_step_
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "pool",
     "round_",
     "round_integer",
+    "scatter_",
     "sparse_step_",
     "sum_rows",
 ]

@@ -7,24 +7,29 @@ row ``rows[i]``. Without ``sources`` each entry has its own value; without ``sca
 import torch
 from torch import Tensor
 
+from lowprec.kernels.reference.rows import read_rows, width_of
 from lowprec.kernels.rules import working_dtype
 
 
-def gather(table: Tensor, rows: Tensor) -> Tensor:
+def gather(table: Tensor, rows: Tensor, width: int = 0) -> Tensor:
     """Return ``rows`` of ``table`` in float32 or wider, with zeros for no row."""
-    present = rows >= 0
-    out = torch.zeros(len(rows), table.shape[1], dtype=working_dtype(table), device=table.device)
-    out[present] = table[rows[present]].to(out.dtype)
+    present, width = rows >= 0, width_of(table, width)
+    out = torch.zeros(len(rows), width, dtype=working_dtype(table), device=table.device)
+    out[present] = read_rows(table, rows[present], width)
     return out
 
 
-def pool(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool) -> Tensor:
+def pool(
+    table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool, width: int = 0
+) -> Tensor:
     """Return the sum or mean of each bag. ``offsets`` runs from 0 to ``len(rows)``."""
     bags, scales = bag_entries(rows, offsets, mean)
-    vectors = gather(table, rows) * scales.unsqueeze(1) if mean else gather(table, rows)
+    vectors = gather(table, rows, width)
+    if mean:
+        vectors = vectors * scales.unsqueeze(1)
     if weights is not None:
         vectors = vectors * torch.where(rows >= 0, weights, 0).unsqueeze(1)
-    return vectors.new_zeros(len(offsets) - 1, table.shape[1]).index_add_(0, bags, vectors)
+    return vectors.new_zeros(len(offsets) - 1, vectors.shape[1]).index_add_(0, bags, vectors)
 
 
 def bag_entries(rows: Tensor, offsets: Tensor, mean: bool) -> tuple[Tensor, Tensor]:

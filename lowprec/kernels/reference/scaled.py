@@ -34,6 +34,19 @@ def row_bytes(dtype: torch.dtype, width: int) -> int:
     return (width if dtype == torch.int8 else (width + 1) // 2) + HEADER_BYTES
 
 
+def is_scaled(table: Tensor) -> bool:
+    """Return whether a kernel's ``table`` holds packed rows."""
+    return table.dtype == torch.uint8
+
+
+def dtype_of(size: int, width: int) -> torch.dtype:
+    """Return the format whose rows of ``width`` values take ``size`` bytes. At width 1 they agree."""
+    for dtype in DTYPES:
+        if size == row_bytes(dtype, width):
+            return dtype
+    raise ValueError(f"a packed row of {size} bytes cannot hold {width} values")
+
+
 def decode(packed: Tensor, dtype: torch.dtype, width: int) -> Tensor:
     """Return the float32 values of uint8 rows, which lie along the last dimension."""
     codes = packed[..., :-HEADER_BYTES]

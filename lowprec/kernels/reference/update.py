@@ -9,7 +9,8 @@ from torch import Tensor
 from lowprec.kernels.memory import CHUNK_ELEMENTS, chunks
 from lowprec.kernels.reference.lookup import sum_rows
 from lowprec.kernels.reference.philox import noise_at
-from lowprec.kernels.reference.rounding import round_, round_with_noise
+from lowprec.kernels.reference.rounding import round_
+from lowprec.kernels.reference.rows import positions_of, read_rows, write_rows_
 from lowprec.kernels.rules import STATE_MULTIPLIERS, Pointwise, Rule, Scalars, working_dtype
 from lowprec.kernels.streams import key_and_step
 
@@ -42,7 +43,7 @@ def dense_step_(
 ) -> None:
     """Update every row of a 2-D ``weight``. ``nearest`` applies to the weight, never its state."""
     step = partial(_step_rows, weight, states, Rule(rule), Scalars(*scalars), stream, nearest)
-    size = max(1, CHUNK_ELEMENTS // max(1, weight.shape[1]))
+    size = max(1, CHUNK_ELEMENTS // max(1, grad.shape[1]))
     for first in range(0, len(weight), size):
         rows = torch.arange(first, min(first + size, len(weight)), device=weight.device)
         step(rows, grad[rows])
@@ -75,16 +76,15 @@ def _step_rows(
     rows: Tensor,
     grad: Tensor,
 ) -> None:
-    exact = working_dtype(weight)
-    w, moments = weight[rows].to(exact), [state[rows].to(exact) for state in states]
+    exact, width = working_dtype(weight), grad.shape[1]
+    w, moments = read_rows(weight, rows, width), [state[rows].to(exact) for state in states]
     w, *moments = _apply(rule, scalars, w, grad.to(exact), moments)
-    width = weight.shape[1]
-    positions = rows.unsqueeze(1) * width + torch.arange(width, device=rows.device)
-    is_rounded = any(table.element_size() == 2 for table in (weight, *states))
+    positions = positions_of(rows, width)
+    is_rounded = any(table.element_size() <= 2 for table in (weight, *states))
     draws = noise_at(positions, 16, *key_and_step(stream)) if is_rounded else positions
-    _store(weight, rows, w, None if nearest else draws)
+    write_rows_(weight, rows, w, None if nearest else draws)
     for state, moment, multiplier in zip(states, moments, STATE_MULTIPLIERS, strict=False):
-        _store(state, rows, moment, draws[:, : state.shape[1]] * multiplier % 2**16)
+        write_rows_(state, rows, moment, draws[:, : state.shape[1]] * multiplier % 2**16)
 
 
 def _apply(rule: Rule, s: Scalars, w: Tensor, g: Tensor, moments: list[Tensor]) -> list[Tensor]:
@@ -104,10 +104,3 @@ def _apply(rule: Rule, s: Scalars, w: Tensor, g: Tensor, moments: list[Tensor]) 
         direction = mean / (moments[-1].sqrt() * s.root_scale + s.eps)
         w = w * s.shrink
     return [w - s.lr * direction, *moments]
-
-
-def _store(table: Tensor, rows: Tensor, exact: Tensor, noise: Tensor | None) -> None:
-    if noise is None or table.element_size() > 2:
-        table[rows] = exact.to(table.dtype)
-    else:
-        table[rows] = round_with_noise(exact, table.dtype, noise, 16)
