@@ -13,6 +13,7 @@ from lowprec.compat.names import missing, private
 disable_dynamo: Any = getattr(torch, "_disable_dynamo", None) or torch.compiler.disable
 
 CACHE_KEY_METHOD = "_stable_hash_for_caching"
+AOT_AUTOGRAD = "torch._functorch"  # it copies back the inputs that a compiled graph wrote to
 
 
 def never_compile_alone(*functions: Any) -> None:

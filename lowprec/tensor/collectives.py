@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from lowprec.compat.distributed import replicated_parameters
 from lowprec.compat.hooks import once
 from lowprec.compat.tensors import tree_leaves, tree_map_only
+from lowprec.tensor import lineage
 from lowprec.tensor.reads import read, values_of
 from lowprec.tensor.subclass import Settings, SRTensor, implements, on_first_use
 
@@ -42,13 +43,15 @@ def _share_streams(ddp: nn.Module, name: str, _: Any) -> None:
     """Give every replica the streams of the first, as DDP is about to give it the weights."""
     if not isinstance(ddp, DistributedDataParallel) or name != "module":
         return
-    streams: list[Tensor] = [p._stream for p in replicated_parameters(ddp) if isinstance(p, SRTensor)]
+    weights = [p for p in replicated_parameters(ddp) if isinstance(p, SRTensor)]
+    streams = [weight._stream for weight in weights]
     if streams:
+        lineage.settle_all(streams, [weight.requires_grad for weight in weights])
         first = [[stream.tolist() for stream in streams]]
         dist.broadcast_object_list(first, group=ddp.process_group, group_src=0)
         # If the ranks hold different models, DDP goes on to say so.
         for stream, values in zip(streams, first[0], strict=False):
-            stream.copy_(torch.tensor(values, device="cpu"))
+            lineage.restore(stream, torch.tensor(values, device="cpu"), is_replica=True)
 
 
 @on_first_use

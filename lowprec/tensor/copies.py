@@ -1,4 +1,8 @@
-"""Ops that make a new tensor in the image of an ``SRTensor``, and so decide what stays 16-bit."""
+"""Ops that make a new tensor in the image of an ``SRTensor``, and so decide what stays 16-bit.
+
+torch builds some reads, such as dropout, in a tensor that it makes with these ops. So only a call that
+asks for a new tensor gets an ``SRTensor``. Inside any other call, and in a backward pass, it is plain.
+"""
 
 from typing import Any
 
@@ -6,26 +10,57 @@ import torch
 from torch import Tensor
 
 from lowprec.compat.aten import PIN_MEMORY, TO_COPY
+from lowprec.compat.tensors import backward_pass_id
 from lowprec.kernels.memory import use_huge_pages
+from lowprec.tensor import lineage
+from lowprec.tensor.calls import CALL, SHARDING, is_called_by
 from lowprec.tensor.optimizer_state import keeps_16_bit_state, new_state
-from lowprec.tensor.subclass import SRTensor, implements, wrap
+from lowprec.tensor.subclass import IS_STATE, SRTensor, implements, wrap
 
 aten = torch.ops.aten
 
+_ASKS_FOR_A_TENSOR = {
+    *(torch.clone, Tensor.clone, Tensor.contiguous, Tensor.pin_memory, Tensor.module_load),
+    *(Tensor.to, Tensor.type_as, Tensor.cpu, Tensor.cuda, Tensor.xpu),
+    *(torch.zeros_like, torch.ones_like, torch.full_like),
+    *(torch.empty_like, Tensor.new_empty, Tensor.new_zeros, Tensor.new_empty_strided),
+}
+
+
+def is_scratch(if_unknown: bool = False) -> bool:
+    """Return whether the tensor being made is for torch's own use within an op.
+
+    That is not known for an op that comes through a ``DTensor`` or the compiler.
+    """
+    function = CALL.function
+    if CALL.is_move or function in _ASKS_FOR_A_TENSOR:
+        return False
+    is_known = function is not None and not hasattr(function, "overloadpacket")
+    return is_known or backward_pass_id() != -1 or if_unknown
+
+
+def stream_for_copy(tensor: SRTensor) -> Tensor:
+    """Return the stream for a new tensor that is made from ``tensor``."""
+    if CALL.is_move:
+        return tensor._stream
+    if CALL.function in _ASKS_FOR_A_TENSOR and is_called_by(SHARDING):
+        return lineage.moved(tensor._stream)
+    return lineage.forked(tensor._stream)
+
 
 @implements(aten.clone.default, PIN_MEMORY)
-def _clone(func: Any, tensor: SRTensor, *args: Any, **kwargs: Any) -> SRTensor:
-    # The original's stream is left alone, so that a snapshot on one replica cannot split them.
-    return wrap(func(tensor.stored, *args, **kwargs), tensor._stream.clone(), tensor._settings)
+def _clone(func: Any, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
+    if is_scratch():
+        return NotImplemented
+    return wrap(func(tensor.stored, *args, **kwargs), stream_for_copy(tensor), tensor._settings)
 
 
 @implements(TO_COPY)
-def _to(func: Any, tensor: SRTensor, dtype: torch.dtype | None = None, **kwargs: Any) -> Tensor:
+def _to(func: Any, tensor: SRTensor, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
     """A move keeps the subclass. A cast gives a plain tensor."""
-    dtype = dtype or tensor.dtype
-    if dtype != tensor.dtype:
+    if dtype not in (None, tensor.dtype):
         return func(tensor.stored, dtype=dtype, **kwargs)
-    return wrap(func(tensor.stored, **kwargs), tensor._stream.clone(), tensor._settings)
+    return _clone(func, tensor, **kwargs)
 
 
 @implements(aten.zeros_like.default, aten.ones_like.default, aten.full_like.default)
@@ -33,8 +68,9 @@ def _filled_like(
     func: Any, tensor: SRTensor, *value: Any, dtype: torch.dtype | None = None, **kwargs: Any
 ) -> Tensor:
     """This is how optimizers make their state."""
-    if dtype is None and keeps_16_bit_state(tensor._settings):
+    if dtype is None and keeps_16_bit_state(tensor._settings) and not is_scratch():
         state = new_state(tensor, torch.empty_like(tensor.stored, dtype=torch.bfloat16, **kwargs))
+        vars(state)[IS_STATE] = True
         return state.fill_(value[0] if value else int(func is aten.ones_like.default))
     return func(tensor.stored, *value, dtype=dtype or tensor.dtype, **kwargs)
 
@@ -53,7 +89,7 @@ def _new_storage(
     func: Any, tensor: SRTensor, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any
 ) -> Tensor:
     """``to_empty`` and FSDP allocate a weight's next home with these, so it must stay 16-bit."""
-    if dtype not in (None, tensor.dtype):
-        return func(tensor.stored, *args, dtype=dtype, **kwargs)
+    if dtype not in (None, tensor.dtype) or is_scratch(if_unknown=True):
+        return func(tensor.stored, *args, dtype=dtype or tensor.dtype, **kwargs)
     stored = use_huge_pages(func(tensor.stored, *args, **kwargs))
-    return wrap(stored, tensor._stream.clone(), tensor._settings)
+    return wrap(stored, stream_for_copy(tensor), tensor._settings)

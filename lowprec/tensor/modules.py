@@ -18,6 +18,8 @@ from lowprec.compat.modules import (
     remove_state_dict_hooks,
 )
 from lowprec.compat.tensors import can_assign_data, restore_hooks
+from lowprec.tensor import lineage
+from lowprec.tensor.calls import moving
 from lowprec.tensor.ranges import check_range, to_nearest
 from lowprec.tensor.subclass import (
     REPORTED_DTYPES,
@@ -96,6 +98,8 @@ def _load_converted(module: nn.Module, state: dict[str, Any], prefix: str, *_: A
             values, dtype = storage_of(saved).detach(), own.stored.dtype
             check_range(f"the checkpoint's {key}", values, dtype)
             state[key] = with_local(state[key], wrap(to_nearest(values, dtype), own._stream, own._settings))
+            if lineage.is_untrained(own._stream):  # it may be about to average the model that was saved
+                lineage.make_twin(own._stream)
 
 
 def _keep_converted(module: nn.Module, fn: Callable[[Tensor], Tensor], apply: Callable[..., Any]) -> Any:
@@ -134,7 +138,8 @@ def _applied(fn: Callable[[Tensor], Tensor], parameter: Tensor, name: str) -> Te
     if dtype == torch.float16 != local.dtype and parameter.requires_grad:
         warn_of_fp16(name)
     cast = wrap(local.stored, local._stream, local._settings._replace(dtype=dtype))
-    result = fn(with_local(parameter, cast))
+    with moving():
+        result = fn(with_local(parameter, cast))
     if not isinstance(local_of(result), SRTensor):
         raise TypeError(f"this move would leave {name} no longer an SRTensor; call lowprec.dequantize_ first")
     return result

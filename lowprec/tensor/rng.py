@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lowprec.compat.distributed import local_of
+from lowprec.tensor import lineage
 from lowprec.tensor.subclass import SRTensor
 
 
@@ -14,7 +15,10 @@ def get_rng_state(model: nn.Module) -> dict[str, Tensor]:
 
     Under DDP, FSDP2 and DTensor, every rank that steps every table returns the same state.
     """
-    return {name: stream.clone() for name, stream in _streams(model).items()}
+    tensors = _tensors(model)
+    streams = {name: local_of(tensor)._stream for name, tensor in tensors.items()}
+    lineage.settle_all(list(streams.values()), [tensor.requires_grad for tensor in tensors.values()])
+    return {name: stream.clone() for name, stream in streams.items()}
 
 
 def set_rng_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
@@ -22,7 +26,7 @@ def set_rng_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
 
     Without it, a resumed run replays the noise from its first step.
     """
-    streams = _streams(model)
+    streams = {name: local_of(tensor)._stream for name, tensor in _tensors(model).items()}
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be the dict that get_rng_state returned, got {type(state).__name__}")
     if streams.keys() != state.keys():
@@ -37,11 +41,9 @@ def set_rng_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
                 f"state[{name!r}] must be an int64 tensor of shape {tuple(stream.shape)}, got {saved!r}"
             )
     for name, stream in streams.items():
-        stream.copy_(state[name])
+        lineage.restore(stream, state[name])
 
 
-def _streams(model: nn.Module) -> dict[str, Tensor]:
-    tensors = (
-        (name, local_of(tensor)) for name, tensor in (*model.named_parameters(), *model.named_buffers())
-    )
-    return {name: tensor._stream for name, tensor in tensors if isinstance(tensor, SRTensor)}
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    return {name: tensor for name, tensor in tensors if isinstance(local_of(tensor), SRTensor)}

@@ -10,13 +10,15 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from lowprec.compat.aten import is_composite, is_mutable
+from lowprec.compat.aten import is_composite, is_mutable, written_tensors
 from lowprec.compat.compiler import cache_metadata, key_compiled_graphs
 from lowprec.compat.distributed import local_of
 from lowprec.compat.tensors import make_wrapper_subclass, no_subclass_functions, tracing_state
 from lowprec.kernels import ops
 from lowprec.kernels.memory import empty_table
-from lowprec.kernels.streams import STEP, new_stream, resolve_seed
+from lowprec.kernels.streams import new_stream, resolve_seed
+from lowprec.tensor import lineage
+from lowprec.tensor.calls import CALL
 
 STORAGE_DTYPES = (torch.bfloat16, torch.float16)
 STATE_DTYPES = (torch.float32, torch.bfloat16)
@@ -94,24 +96,35 @@ class SRTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.compiler.is_compiling() and tracing_state():
+        if torch.compiler.is_compiling():
+            with no_subclass_functions():
+                return func(*args, **kwargs or {})
+        if tracing_state():
             refuse_torchscript()
-        with no_subclass_functions():
-            if not torch.compiler.is_compiling() and func in _FUNCTIONS:
-                result = _FUNCTIONS[func](*args, **kwargs or {})
-                if result is not NotImplemented:
-                    return result
-            return func(*args, **kwargs or {})
+        outer = CALL.function
+        try:
+            CALL.function = func
+            with no_subclass_functions():
+                if func in _FUNCTIONS:
+                    result = _FUNCTIONS[func](*args, **kwargs or {})
+                    if result is not NotImplemented:
+                        return result
+                return func(*args, **kwargs or {})
+        finally:
+            CALL.function = outer
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with no_subclass_functions():
+            prepare_writes(func, args, kwargs or {})
             result = _handler(func)(func, *args, **kwargs or {})
             if result is NotImplemented:
                 result = _ATEN_OPS[_kind(func)](func, *args, **kwargs or {})
             return result
 
     def __tensor_flatten__(self) -> tuple[list[str], Settings]:
+        # Compiled code is about to take the stream, and would not tell us of a first write.
+        lineage.settle(self._stream, _has_gradient(self))
         return ["stored", "_stream"], self._settings
 
     @staticmethod
@@ -130,12 +143,23 @@ class SRTensor(Tensor):
         )
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        attributes = {name: value for name, value in vars(self).items() if name not in OWN_ATTRIBUTES}
+        attributes = _attributes(self)
+        if description := lineage.describe(self._stream, self.requires_grad):
+            attributes[_UNWRITTEN_COPY] = description
         return _rebuild, (self.stored, self._stream, tuple(self._settings), self.requires_grad, attributes)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SRTensor":
-        rebuild, parts = self.__reduce_ex__(None)
-        return rebuild(*copy.deepcopy(parts, memo))
+        if id(self._stream) not in memo:
+            if vars(self).get(IS_STATE):
+                memo[id(self._stream)] = self._stream.clone()
+            else:
+                memo[id(self._stream)] = (lineage.twinned if self.requires_grad else lineage.forked)(
+                    self._stream
+                )
+        tensor = wrap(copy.deepcopy(self.stored, memo), memo[id(self._stream)], self._settings)
+        vars(tensor).update(copy.deepcopy(_attributes(self), memo))
+        tensor.requires_grad_(self.requires_grad)
+        return tensor
 
     @property
     def data(self) -> Tensor:
@@ -152,7 +176,7 @@ class SRTensor(Tensor):
         if value.dtype not in REPORTED_DTYPES:
             raise TypeError(f"an SRTensor's data must have 16 bits or more, got {value.dtype}")
         if isinstance(value, SRTensor):
-            catch_up(self._stream, value._stream)
+            lineage.before_copy(self._stream, value._stream)
         stored = storage_of(value).detach()
         is_exact = stored.dtype == self.stored.dtype
         if not is_exact:
@@ -216,6 +240,8 @@ class SRTensor(Tensor):
 
 
 OWN_ATTRIBUTES = ("stored", "_stream", "_settings")
+IS_STATE = "is_optimizer_state"  # a deep copy of a tensor with this attribute goes on with its noise
+_UNWRITTEN_COPY = "lowprec.unwritten_copy"
 
 
 def wrap(stored: Tensor, stream: Tensor, settings: Settings) -> SRTensor:
@@ -260,14 +286,20 @@ def store_(target: SRTensor, destination: Tensor, exact: Tensor, position: int =
         ops.round_(destination, exact, target._stream, target._settings.origin + position)
 
 
-def catch_up(stream: Tensor, other: Tensor) -> None:
-    """Move ``stream`` on to ``other``, if that is a later state of the same stream.
-
-    Compiled code, and some optimizers, update a clone of a weight and then bring the clone back.
-    """
-    if stream is not other:
-        is_same = (stream[:STEP] == other[:STEP]).all()
-        stream.copy_(torch.where(is_same, torch.maximum(stream, other), stream))
+def prepare_writes(func: Any, args: Any, kwargs: Any) -> None:
+    """See that each ``SRTensor`` that ``func`` will write to has noise of its own."""
+    if (
+        func is torch.ops.aten.copy_.default
+        and isinstance(args[0], SRTensor)
+        and isinstance(args[1], SRTensor)
+    ):
+        lineage.before_copy(args[0]._stream, args[1]._stream)
+        if args[0].stored.dtype == args[1].stored.dtype:
+            return
+    for tensor in written_tensors(func, args, kwargs) if is_mutable(func) else ():
+        if isinstance(tensor, SRTensor):
+            is_in_lookup = func is torch.ops.aten.embedding_renorm_.default
+            lineage.before_write(tensor._stream, is_in_lookup or _has_gradient(tensor))
 
 
 def refuse_torchscript() -> None:
@@ -319,6 +351,14 @@ def is_nearest(rounding: str) -> bool:
     return rounding == "nearest"
 
 
+def _has_gradient(tensor: Tensor) -> bool:
+    return tensor.is_leaf and tensor.grad is not None
+
+
+def _attributes(tensor: SRTensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if name not in OWN_ATTRIBUTES}
+
+
 def _register(table: dict[Any, Handler], keys: tuple[Any, ...], handler: Handler) -> Handler:
     table.update(dict.fromkeys(keys, handler))
     return handler
@@ -360,6 +400,7 @@ def _rebuild(
     # `torch.load(map_location=...)` moves the stream too.
     tensor = wrap(stored, stream.cpu(), Settings(*settings))
     vars(tensor).update(attributes)
+    lineage.unpickled(tensor._stream, vars(tensor).pop(_UNWRITTEN_COPY, None))
     tensor.requires_grad_(requires_grad)
     return tensor
 

@@ -18,7 +18,7 @@ from lowprec.kernels.rules import Pointwise, Rule, Scalars, working_dtype
 from lowprec.tensor.fallback import run_wide, widen
 from lowprec.tensor.gradient import RowGradient
 from lowprec.tensor.reads import read
-from lowprec.tensor.subclass import SRTensor, catch_up, implements, storage_of, store_
+from lowprec.tensor.subclass import SRTensor, implements, storage_of, store_
 
 aten = torch.ops.aten
 
@@ -41,8 +41,7 @@ def _write(func: Any, *args: Any, **kwargs: Any) -> Any:
 def _noise_start(func: Any, alpha: Any = 1) -> int:
     """Give the ops that average weights a part of the noise that optimizers' steps do not use.
 
-    An average is often a copy of the weight, with its stream. Rounded with the very bits that
-    moved the weight, it would jump whenever the weight had jumped, which is a bias.
+    A copy has a stream of its own, but an average that was converted apart, with the same seed, has not.
     """
     if func.overloadpacket is aten.add_:
         return 3 << 58 if isinstance(alpha, Real) and float(alpha) > 0 else 0
@@ -80,8 +79,6 @@ def _fill(func: Any, target: SRTensor, value: Any) -> Any:
 def _copy(func: Any, target: Tensor, source: Any, non_blocking: bool = False) -> Any:
     if not isinstance(source, Tensor):
         return NotImplemented
-    if isinstance(target, SRTensor) and isinstance(source, SRTensor):
-        catch_up(target._stream, source._stream)
     source = storage_of(source)
     if not isinstance(target, SRTensor) or source.dtype == target.stored.dtype:
         func(storage_of(target), source, non_blocking)
