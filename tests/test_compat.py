@@ -26,7 +26,16 @@ NOT_YET_MOVED = (
     "tensor/functional.py",
     "tensor/gradient.py",
     "tensor/lookup.py",
-    "torchrec/",
+    "torchrec/dense_shard.py",
+    "torchrec/exchange.py",
+    "torchrec/features.py",
+    "torchrec/managed_collision.py",
+    "torchrec/modules.py",
+    "torchrec/ownership.py",
+    "torchrec/saved_parameter.py",
+    "torchrec/sharded.py",
+    "torchrec/shards.py",
+    "torchrec/zch_shard.py",
     "zch/",
 )
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lowprec._checks import warn
 from lowprec.compat.compiler import CACHE_KEY_METHOD, disable_dynamo
-from lowprec.compat.hooks import attribute
+from lowprec.compat.hooks import attribute, once, wrap_method
 from lowprec.compat.names import missing, private
 
 DTENSOR_PACKAGE = "torch.distributed.tensor"  # never imported here: it is slow to load, and few need it
@@ -63,6 +63,35 @@ def watch_new_dtensors(dtensor: Any, on_new: Callable[[Any], None], local_key: C
 def replicated_parameters(ddp: nn.Module) -> list[Tensor]:
     """Return the parameters that a ``DistributedDataParallel`` has not been told to ignore."""
     return attribute(ddp, "_module_parameters", "DistributedDataParallel")
+
+
+def refuse_fsdp1(subclass: Any) -> None:
+    """Have FSDP1 raise rather than flatten a parameter of our own ``subclass`` into its fp32 buffer.
+
+    It first asks each parameter whether it is flattened already, so the wrapper can wait for that.
+    """
+
+    def wrapper(build: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(build)
+        def checked(self: Any, params: Any, *args: Any, **kwargs: Any) -> None:
+            if any(isinstance(local_of(parameter), subclass) for parameter in params):
+                raise RuntimeError(
+                    "FullyShardedDataParallel (FSDP1) flattens parameters into one buffer, which a lowprec "
+                    "table cannot share. Use torch.distributed.fsdp.fully_shard (FSDP2) for a converted "
+                    "table and lowprec.torchrec.shard for a ZCH one, or list it in FSDP's ignored_modules."
+                )
+            build(self, params, *args, **kwargs)
+
+        return checked
+
+    def is_flattened(_: Tensor) -> bool:
+        if "torch.distributed.fsdp" in sys.modules:
+            handle = private("torch.distributed.fsdp._flat_param.FlatParamHandle", _SHARDS)
+            bool(handle)  # it raises if the class has gone
+            once(wrap_method, handle, "__init__", wrapper, _SHARDS)
+        return False
+
+    subclass._fsdp_flattened = property(is_flattened)
 
 
 @functools.cache

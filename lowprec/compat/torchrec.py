@@ -1,13 +1,46 @@
-"""torchrec's private names, and the wrappers that lowprec puts around its classes."""
+"""The private parts of torchrec's models, and the wrappers that lowprec puts around their constructors."""
 
 import functools
+import inspect
+import warnings
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torchrec.distributed import DistributedModelParallel
+from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
+from lowprec.compat.hooks import attribute, wrap_method
+from lowprec.compat.names import missing, private
+
+_SHARDING = "sharding"
 _MODEL: ContextVar[nn.Module | None] = ContextVar("model_being_sharded", default=None)
+
+
+def watch_sharding(check: Callable[[nn.Module, Any, Any], None]) -> None:
+    """Call ``check(model, sharders, env)`` as each ``DistributedModelParallel`` is built.
+
+    It also lets sharders see the whole model. torchrec shows each only the module that it is to replace.
+    """
+
+    def wrapper(build: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(build)
+        def watched(*args: Any, **kwargs: Any) -> None:
+            given = inspect.signature(build).bind(*args, **kwargs)
+            given.apply_defaults()
+            model, sharders, env = (given.arguments[name] for name in ("module", "sharders", "env"))
+            check(model, sharders, env)
+            token = _MODEL.set(model)
+            try:
+                build(*args, **kwargs)
+            finally:
+                _MODEL.reset(token)
+
+        return watched
+
+    wrap_method(DistributedModelParallel, "__init__", wrapper, _SHARDING)
 
 
 def model_being_sharded() -> nn.Module | None:
@@ -15,17 +48,55 @@ def model_being_sharded() -> nn.Module | None:
     return _MODEL.get()
 
 
-@functools.cache
-def watch_sharding() -> None:
-    """Let sharders see the whole model. torchrec shows each only the module that it is to replace."""
-    build = DistributedModelParallel.__init__
+def watch_stock_shards(stock: type, check: Callable[[type, nn.Module], None]) -> None:
+    """Call ``check(stock, module)`` before one of torchrec's sharded modules is built from ``module``."""
 
-    @functools.wraps(build)
-    def watched(self: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        token = _MODEL.set(module)
-        try:
+    def wrapper(build: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(build)
+        def checked(self: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+            check(stock, module)
             build(self, module, *args, **kwargs)
-        finally:
-            _MODEL.reset(token)
 
-    DistributedModelParallel.__init__ = watched
+        return checked
+
+    wrap_method(stock, "__init__", wrapper, _SHARDING)
+
+
+def children(module: nn.Module) -> dict[str, nn.Module]:
+    """Return the children of ``module`` under all their names, whatever its class overrides."""
+    return {name: each for name, each in attribute(module, "_modules", _SHARDING).items() if each is not None}
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """Return the module that was given to ``torch.compile``, and any other as it is."""
+    feature = "saving and loading whole models"
+    while isinstance(model, private("torch._dynamo.OptimizedModule", feature)):
+        model = attribute(model, "_orig_mod", feature)
+    return model
+
+
+def process_group_of(model: DistributedModelParallel) -> Any:
+    """Return the group over which ``model`` is sharded."""
+    return attribute(model, "_env", "saving and loading sharded models").process_group
+
+
+def has_optimizer_in_backward(weight: Tensor) -> bool:
+    """Return whether ``weight`` was given to ``apply_optimizer_in_backward``."""
+    return any(hasattr(weight, mark) for mark in _in_backward_marks())
+
+
+def size_history(module: nn.Module, features: Any) -> None:
+    """Size the buffers in which torchrec's sorted ZCH remembers ids, for batches like ``features``."""
+    attribute(module, "_init_history_buffers", "the testbed's sorted ZCH")(features)
+
+
+@functools.cache
+def _in_backward_marks() -> tuple[str, ...]:
+    """Find the names of the attributes by trial, so that a rename cannot hide them."""
+    with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.enable_grad():
+        probe = nn.Parameter(torch.zeros(1, device="cpu"))
+        before = set(vars(probe))
+        apply_optimizer_in_backward(torch.optim.SGD, [probe], {"lr": 0.0})
+    if marks := vars(probe).keys() - before:
+        return tuple(marks)
+    raise missing("torch.nn.Parameter._optimizer_classes", "tables with an optimizer in the backward pass")

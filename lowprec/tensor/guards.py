@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from lowprec.compat.compiler import never_compile_alone
+from lowprec.compat.distributed import refuse_fsdp1
 from lowprec.compat.hooks import once
 from lowprec.compat.tensors import guard_data_assignment
 from lowprec.tensor.subclass import Settings, SRTensor, on_first_use, overrides
@@ -20,6 +21,7 @@ def _identify(tensor: SRTensor) -> int:
 @on_first_use
 def _install(_: Settings) -> None:
     once(guard_data_assignment, _would_have_no_memory)
+    once(refuse_fsdp1, SRTensor)
     own = vars(SRTensor)
     entries = own["__torch_function__"].__func__, own["__torch_dispatch__"].__func__
     once(never_compile_alone, *entries, own["data"].fget, own["data"].fset)

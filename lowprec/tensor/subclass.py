@@ -320,7 +320,8 @@ def overrides(*functions: Any) -> Callable[[Handler], Handler]:
 def on_first_use(install: Callable[[Settings], None]) -> Callable[[Settings], None]:
     """Have ``install(settings)`` add to torch, before the first tensor with each pair of dtypes exists."""
     _INSTALLERS.append(install)
-    _DTYPES_IN_USE.clear()
+    for dtypes in list(_DTYPES_IN_USE):
+        install(Settings(*dtypes))  # type: ignore[arg-type]
     return install
 
 

@@ -6,6 +6,8 @@ from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
 from torchrec.modules.mc_modules import DistanceLFU_EvictionPolicy, MCHManagedCollisionModule
 from torchrec.sparse.jagged_tensor import JaggedTensor
 
+from lowprec.compat.torchrec import size_history
+
 
 class SortedZCH(nn.Module):
     """Sorted ZCH, admitting ids at every step. Ids without a row share the last one, and train it."""
@@ -16,7 +18,7 @@ class SortedZCH(nn.Module):
             rows, torch.device("cpu"), DistanceLFU_EvictionPolicy(), eviction_interval=1
         )
         # It would size this buffer from the first batch, and overlook the end of any larger one.
-        self.module._init_history_buffers(_features(torch.zeros(ids_per_step, dtype=torch.int64)))
+        size_history(self.module, _features(torch.zeros(ids_per_step, dtype=torch.int64)))
 
     def insert(self, ids: Tensor) -> Tensor | None:
         """Show it a step's ids, and return the rows that changed hands."""

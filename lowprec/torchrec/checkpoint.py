@@ -5,7 +5,7 @@ The folder is ``torch.distributed.checkpoint``'s, with these keys::
     model.KEY                     the model's state dict
     parameter.PATH/NAME           a parameter's noise stream and optimizer state; PATH is percent-encoded
     parameter.PATH/NAME/I of N    what shard I of N has apart from its rows, for an exact resume
-    format_version, fused_optimizer, options, extra
+    format_version, fused_optimizer, options, wrappers, extra
 """
 
 import functools
@@ -17,19 +17,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo import OptimizedModule
-from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.model_parallel import get_unwrapped_module
 from torchrec.distributed.types import ShardedModule
-from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
 
+from lowprec.compat.torchrec import children, has_optimizer_in_backward, process_group_of, uncompiled
+from lowprec.compat.torchrec_shards import ShardedTensor
 from lowprec.tensor.subclass import storage_of
 from lowprec.torchrec import folder
 from lowprec.torchrec.managed_collision import ZCHManagedCollisionModule
 from lowprec.torchrec.ranks import Ranks
+from lowprec.torchrec.saved_optimizers import SavedOptimizers
 from lowprec.torchrec.saved_parameter import SavedParameter
 from lowprec.torchrec.shards import Shard
 from lowprec.zch import files
@@ -38,8 +39,7 @@ from lowprec.zch.stored_table import StoredTable
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
 _FORMAT_VERSION = 1
-# How an optimizer runs is the loading program's choice.
-_UNSAVED_OPTIONS = ("params", "param_names", "sparse_step", "state_dtype", "foreach", "fused", "capturable")
+_PICKLES = ("options", "wrappers", "extra")
 
 
 def save(
@@ -53,20 +53,21 @@ def save(
     Args:
         path: A folder that holds no checkpoint yet, so that a crash cannot damage the last one.
         model: What :func:`shard` returned, or a model that is not sharded.
-        optimizer: An optimizer or several. torchrec's wrappers are understood.
+        optimizer: An optimizer or several. Wrappers keep their state too, such as a warm-up's step.
         extra: Anything that can be pickled, such as a step count. The first rank's is saved.
     """
-    model = _uncompiled(model)
+    model = uncompiled(model)
     ranks = _ranks_of(model)
     with ranks.together():
-        optimizers = _leaves(optimizer)
+        optimizers = SavedOptimizers(optimizer, _root(model))
         state: dict[str, Any] = {"format_version": torch.tensor(_FORMAT_VERSION, device="cpu")}
-        for parameter in _parameters(model, optimizers):
+        for parameter in _parameters(model, optimizers.leaves):
             state |= parameter.describe()
         state |= _model_state(model)
+    wrappers = optimizers.wrappers(ranks)
+    with ranks.together():
         if ranks.own == 0:
-            options = [[_options(group) for group in each.param_groups] for each in optimizers]
-            state |= {"options": pickle.dumps(options), "extra": pickle.dumps(extra)}
+            state |= zip(_PICKLES, map(pickle.dumps, (optimizers.options(), wrappers, extra)), strict=True)
     folder.write(path, state, ranks)
 
 
@@ -77,7 +78,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     may be unsharded. If the ids do not fit, or a file is damaged, every rank raises and nothing
     changes. A checkpoint holds pickles, so load only one that you trust.
     """
-    model = _uncompiled(model)
+    model = uncompiled(model)
     ranks = _ranks_of(model)
     read = functools.partial(folder.read, Path(path), ranks=ranks)
     saved = folder.check(Path(path), ranks)
@@ -87,12 +88,12 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     read(version)
     with ranks.together():
         files.check_version(version, "format_version", _FORMAT_VERSION)
-        optimizers = _leaves(optimizer)
-        parameters = _parameters(model, optimizers)
+        optimizers = SavedOptimizers(optimizer, _root(model))
+        parameters = _parameters(model, optimizers.leaves)
         tables = {key for parameter in parameters for key in parameter.table_keys}
         rest = {key: value for key, value in _model_state(model).items() if key not in tables}
         _check_keys(rest, {key: form for key, form in saved.items() if key not in tables})
-        buffers: dict[str, Any] = {key: b"" for key in ("options", "extra") if key in saved}
+        buffers: dict[str, Any] = {key: b"" for key in _PICKLES if key in saved}
         maps = {
             f"model.{prefix}_output_segments_tensor": module
             for prefix, module in _walk(_root(model))
@@ -104,67 +105,44 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
             buffers |= parameter.buffers(index[parameter.key])
     read(buffers)
     with ranks.together():
-        options, extra = (pickle.loads(buffers.pop(key, pickle.dumps(None))) for key in ("options", "extra"))
+        options, wrappers, extra = (pickle.loads(buffers.pop(key, pickle.dumps(None))) for key in _PICKLES)
         for key, module in maps.items():
             module._check_segments(buffers[key])
-        groups = [len(each.param_groups) for each in optimizers]
-        if optimizers and [len(each) for each in options or ()] != groups:
-            raise ValueError(
-                f"the checkpoint's optimizers have {[len(each) for each in options or ()]} parameter groups, "
-                f"but those given have {groups}; pass the same optimizers, or none"
-            )
+        optimizers.check(options, wrappers or {})
     buffers.clear()  # each parameter keeps its own, and lets go of them once its ids have moved
     installs = [parameter.prepare(ranks) for parameter in parameters]
 
     # All is checked. What is not a ZCH table is read in place.
+    with ranks.together():
+        optimizers.restore_wrappers(wrappers or {})
     read(rest)
     own = {key.removeprefix("model."): value for key, value in rest.items() if key.startswith("model.")}
     _root(model).load_state_dict(own, strict=False)
     for install in installs:
         install()
-    for each, saved_groups in zip(optimizers, options or (), strict=False):
-        for group, saved_group in zip(each.param_groups, saved_groups, strict=True):
-            group.update(saved_group)
+    optimizers.restore_options(options)
     return extra
-
-
-def _uncompiled(model: nn.Module) -> nn.Module:
-    return _uncompiled(model._orig_mod) if isinstance(model, OptimizedModule) else model
 
 
 def _root(model: nn.Module) -> nn.Module:
     """Return the model without the wrappers that are around the whole of it."""
-    inner = _uncompiled(get_unwrapped_module(model))
+    inner = uncompiled(get_unwrapped_module(model))
     return model if inner is model else _root(inner)
 
 
 def _walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Yield every module with its prefix. torchrec's ``named_modules`` leaves some out."""
     yield prefix, module
-    for name, child in module._modules.items():
-        if child is not None:
-            yield from _walk(child, f"{prefix}{name}.")
+    for name, child in children(module).items():
+        yield from _walk(child, f"{prefix}{name}.")
 
 
 def _ranks_of(model: nn.Module) -> Ranks:
     if isinstance(model, DistributedModelParallel):
-        return Ranks(model._env.process_group, model.device)
+        return Ranks(process_group_of(model), model.device)
     if isinstance(model, DistributedDataParallel):
         return Ranks(model.process_group, model.device)
     return next((module._ranks for module in model.modules() if isinstance(module, Shard)), Ranks())
-
-
-def _leaves(optimizer: Any) -> list[Optimizer]:
-    """Return the optimizers that do the work. FBGEMM's fused ones are saved with the model."""
-    if isinstance(optimizer, CombinedOptimizer):
-        optimizer = [each for _, each in optimizer.optimizers]
-    if optimizer is None or isinstance(optimizer, (list, tuple)):
-        return [leaf for each in optimizer or () for leaf in _leaves(each)]
-    if isinstance(optimizer, KeyedOptimizer):
-        return _leaves(getattr(optimizer, "_optimizer", None))
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"optimizer must be an optimizer or a list of them, got {type(optimizer).__name__}")
-    return [optimizer]
 
 
 def _parameters(model: nn.Module, optimizers: list[Optimizer]) -> list[SavedParameter]:
@@ -173,7 +151,7 @@ def _parameters(model: nn.Module, optimizers: list[Optimizer]) -> list[SavedPara
         for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
             if trainers.setdefault(id(weight), optimizer) is not optimizer:
                 raise ValueError("two of the optimizers train the same parameter; pass only one of them")
-    root, foreign, parameters = _root(model), set(), []
+    root, parameters = _root(model), []
     sharded = tuple(prefix for prefix, module in _walk(root) if isinstance(module, ShardedModule))
     for prefix, module in _walk(root):
         if get_unwrapped_module(module) is not module and not prefix.startswith(sharded):
@@ -181,18 +159,22 @@ def _parameters(model: nn.Module, optimizers: list[Optimizer]) -> list[SavedPara
                 f"{prefix[:-1]} is a {type(module).__name__} inside another module, which save and load "
                 "cannot see through; pass it alone, or wrap the whole model"
             )
-    for module in root.modules():
+    weights = dict(root.named_parameters())
+    for path, module in root.named_modules():
         if isinstance(module, ShardedModule) and not any(isinstance(m, Shard) for m in module.modules()):
-            for name, weight in module.named_parameters():
-                foreign.add(id(weight))
-                if trainers.pop(id(weight), None) and not hasattr(weight, "_in_backward_optimizers"):
+            state = module.state_dict(prefix=f"{path}.".lstrip("."))
+            for name, weight in module.named_parameters(prefix=path):
+                if name in state and not isinstance(state[name], (ShardedTensor, DTensor)):
+                    weights[name] = weight  # a data-parallel table, or a feature processor
+                    continue
+                weights.pop(name, None)
+                if trainers.pop(id(weight), None) and not has_optimizer_in_backward(weight):
                     raise ValueError(f"cannot save optimizer state for {name}, which torchrec's sharder made")
-    for name, weight in root.named_parameters():
+    for name, weight in weights.items():
         if weight.is_meta:
             raise ValueError(f"{name} is on the meta device; shard the model, or call to_empty, first")
-        if id(weight) not in foreign:
-            module = root.get_submodule(name.rpartition(".")[0])
-            parameters.append(SavedParameter(name, weight, module, trainers.pop(id(weight), None)))
+        module = root.get_submodule(name.rpartition(".")[0])
+        parameters.append(SavedParameter(name, weight, module, trainers.pop(id(weight), None)))
     if trainers:
         raise ValueError(
             f"the optimizer trains {len(trainers)} parameters that are not in the model; "
@@ -242,7 +224,3 @@ def _check_keys(own: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
     nested = tuple(f"{key}." for key, value in own.items() if not isinstance(value, Tensor))
     if unused := [k for k in saved if k.startswith("model.") and k not in own and not k.startswith(nested)]:
         raise ValueError(f"the model has no place for the checkpoint's {unused[0].removeprefix('model.')}")
-
-
-def _options(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in group.items() if name not in _UNSAVED_OPTIONS}

@@ -15,6 +15,7 @@ from torchrec.modules.embedding_configs import NoEvictionPolicy
 from lowprec import init
 from lowprec._checks import warn
 from lowprec.kernels.streams import derive, resolve_seed
+from lowprec.torchrec.stock_sharders import guard_stock_sharders
 from lowprec.zch.idmap import MAX_CAPACITY
 
 _T = TypeVar("_T")
@@ -47,6 +48,7 @@ def new_tables(
 ) -> nn.ModuleDict:
     """Call ``build(config, **arguments)`` for each table. An option may be a dict by table name."""
     check_table_names(options, [config.name for config in configs])
+    guard_stock_sharders()
     seed, tables = resolve_seed(seed), nn.ModuleDict()
     for config in configs:
         own = options_of(options, [config.name], unwrap=True)

@@ -20,9 +20,10 @@ from torchrec.distributed.sharding_plan import (
     table_wise,
 )
 from torchrec.distributed.types import ModuleSharder, ShardedModule, ShardingEnv, ShardingEnv2D, ShardingPlan
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 
-from lowprec.compat.torchrec import model_being_sharded, watch_sharding
+from lowprec.compat.torchrec import has_optimizer_in_backward, model_being_sharded
 from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
 from lowprec.tensor.subclass import storage_of
 from lowprec.torchrec import guards
@@ -30,11 +31,15 @@ from lowprec.torchrec.configs import PerTable, check_table_names
 from lowprec.torchrec.modules import schema_of, tables_of
 from lowprec.torchrec.ranks import Ranks, default_device
 from lowprec.torchrec.sharded import ShardedCollection, ShardedTable
+from lowprec.torchrec.stock_sharders import guard_stock_sharders, is_ours
 from lowprec.torchrec.swap import replace_modules
+from lowprec.torchrec.whole_model import refuse_other_weights
 from lowprec.zch import eviction
 from lowprec.zch.table import Table
 
 _TYPES = (*guards.COLLECTIONS, ZCHEmbedding, ZCHEmbeddingBag)
+_STOCK_TYPES = (EmbeddingBagCollection, EmbeddingCollection, FeatureProcessedEmbeddingBagCollection)
+_SERVED_TYPES = (*_TYPES, FeatureProcessedEmbeddingBagCollection)
 _KINDS = ("row_wise", "table_wise")
 _OUR_KERNEL = "customized_kernel"
 _ROWS_AT_ONCE = 2**16
@@ -103,40 +108,48 @@ def shard(
 
 def get_sharders() -> list[ModuleSharder]:
     """Return a :class:`Sharder` for each type that has one, then torchrec's own for all other types."""
-    return [*map(Sharder, _TYPES), *(s for s in get_default_sharders() if s.module_type not in _TYPES)]
+    others = [sharder for sharder in get_default_sharders() if sharder.module_type not in _SERVED_TYPES]
+    return [*map(Sharder, _SERVED_TYPES), *others]
 
 
 class Sharder(BaseEmbeddingSharder):
     """torchrec's ``ModuleSharder`` for one type of module, row-wise or table-wise.
 
     It shards any ZCH or converted module itself, whatever kernel the plan names. A stock collection
-    with plain weights goes to torchrec's sharder, unless its kernel is ``"customized_kernel"``.
+    with plain weights goes to torchrec's sharder, with all of torchrec's placements and kernels, unless
+    its kernel is ``"customized_kernel"``.
 
     Args:
-        module_type: A ZCH collection, a stock collection, ``ZCHEmbedding`` or ``ZCHEmbeddingBag``.
-            In a plan, the table of the last two is called ``"weight"``.
+        module_type: A ZCH collection, a stock or feature-processed collection, ``ZCHEmbedding`` or
+            ``ZCHEmbeddingBag``. In a plan, the table of the last two is called ``"weight"``.
     """
 
     def __init__(self, module_type: type[nn.Module]) -> None:
-        if module_type not in _TYPES:
-            names = ", ".join(kind.__name__ for kind in _TYPES)
+        if module_type not in _SERVED_TYPES:
+            names = ", ".join(kind.__name__ for kind in _SERVED_TYPES)
             raise TypeError(f"module_type must be one of {names}; got {module_type!r}")
         super().__init__()
         self._module_type = module_type
         self._looks_for_ties = True  # `shard` has done so before it calls a sharder
-        watch_sharding()
+        self._plans_for_stock = module_type in _STOCK_TYPES
+        guard_stock_sharders()
 
     @property
     def module_type(self) -> type[nn.Module]:
         return self._module_type
 
     def shardable_parameters(self, module: nn.Module) -> dict[str, nn.Parameter]:
+        # The planner asks this of each module, and then asks what can be done without naming the module.
+        self._plans_for_stock = not is_ours(module)
         return {name: table.weight for name, table in _tables(module).items()}
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
-        return list(_KINDS)
+        stock = self._stock().sharding_types(compute_device_type) if self._plans_for_stock else []
+        return list(dict.fromkeys([*stock, *_KINDS]))
 
     def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
+        if self._plans_for_stock:
+            return self._stock().compute_kernels(sharding_type, compute_device_type)
         return ["fused"]  # the nearest to ours among those that torchrec's planner can cost
 
     def shard(
@@ -146,11 +159,16 @@ class Sharder(BaseEmbeddingSharder):
         env: ShardingEnv,
         device: torch.device | None = None,
         module_fqn: str | None = None,
-    ) -> ShardedModule:
-        if not guards.is_ours(module) and all(plan.compute_kernel != _OUR_KERNEL for plan in params.values()):
-            return get_module_to_default_sharders()[type(module)].shard(
-                module, params, env, device, module_fqn
-            )
+    ) -> Any:
+        if not is_ours(module) and all(plan.compute_kernel != _OUR_KERNEL for plan in params.values()):
+            return self._stock().shard(module, params, env, device, module_fqn)
+        if isinstance(module, FeatureProcessedEmbeddingBagCollection):
+            # The processors run on the rank that has the batch, and are replicated like any other layer.
+            _, whole = module.split()
+            guards.check_not_subclassed(module_fqn or "", whole)
+            inner = Sharder(type(whole)).shard(whole, params, env, device, module_fqn)
+            replace_modules(module, {whole: inner})
+            return module
         if env.process_group is None or isinstance(env, ShardingEnv2D):
             raise ValueError("lowprec tables need a ShardingEnv.from_process_group, with no replica groups")
         ranks, tables = Ranks(env.process_group, torch.device(device or "cpu")), _tables(module)
@@ -170,10 +188,16 @@ class Sharder(BaseEmbeddingSharder):
             sharded = ShardedCollection(module, holders, ranks)
         if model is None and self._looks_for_ties:
             guards.refuse_leftover_ties(module)
+        refuse_other_weights(sharded)
         return sharded
+
+    def _stock(self) -> Any:
+        return get_module_to_default_sharders()[self._module_type]
 
 
 def _tables(module: nn.Module) -> dict[str, Any]:
+    if isinstance(module, FeatureProcessedEmbeddingBagCollection):
+        _, module = module.split()
     return {"weight": module} if isinstance(module, Table) else dict(tables_of(module).items())
 
 
@@ -285,6 +309,6 @@ def _copy_values(whole: nn.Module, sharded: nn.Module, ranks: Ranks) -> None:
 
 def _needs_fbgemm(module: nn.Module) -> bool:
     """Return whether a module was set up for torchrec's own kernels."""
-    if type(module) in (EmbeddingBagCollection, EmbeddingCollection) and not guards.is_ours(module):
-        return any(hasattr(weight, "_optimizer_classes") for weight in module.parameters())
+    if type(module) in _STOCK_TYPES and not is_ours(module):
+        return any(map(has_optimizer_in_backward, module.parameters()))
     return isinstance(module, BaseManagedCollisionEmbeddingCollection)

@@ -11,6 +11,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 
 from lowprec._checks import positive_int, warn
+from lowprec.compat.torchrec import children
 from lowprec.kernels.streams import derive, resolve_seed
 from lowprec.tensor.subclass import SRTensor, storage_of
 from lowprec.torchrec import guards
@@ -94,8 +95,8 @@ def adapt(
 def replace_modules(model: nn.Module, new: Mapping[nn.Module, nn.Module]) -> None:
     """Put each new module wherever the old one is, under all of its names."""
     for parent in list(model.modules()):
-        for name, child in list(parent._modules.items()):
-            if child is not None and child in new:
+        for name, child in children(parent).items():
+            if child in new:
                 setattr(parent, name, new[child])
 
 

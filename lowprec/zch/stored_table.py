@@ -64,7 +64,8 @@ class StoredTable(Table):
             reset_state(optimizer, self.weight, torch.arange(self.capacity, device="cpu")[len(vectors) :])
         # What other optimizers remember belongs to the ids that had these rows before.
         for other in set(self._tracker.optimizers) - {optimizer}:
-            reset_state(other, self.weight, torch.arange(self.capacity, device="cpu"))
+            if other.state.get(self.weight) is not own:  # a wrapper shares its optimizer's state
+                reset_state(other, self.weight, torch.arange(self.capacity, device="cpu"))
 
     def grow(self, capacity: int, optimizer: Optimizer | None = None) -> None:
         """Add rows, in place. Each id keeps its row, its metadata and its state in ``optimizer``.

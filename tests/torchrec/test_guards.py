@@ -1,12 +1,15 @@
 import importlib
+import subprocess
 import sys
 
 import pytest
+import torch
 from torchao.quantization import quantize_
 from torchrec import DataType, EmbeddingBagCollection
 
 import lowprec
 import lowprec.torchrec
+from lowprec.compat import torchrec as compat
 from tests.torchrec.samples import bag_configs
 
 
@@ -34,3 +37,43 @@ def test_converting_a_torchrec_model_loads_the_guard_against_its_stock_sharder(m
         EmbeddingBagCollection(bag_configs(data_type=DataType.FP32)), lowprec.stochastic_rounding_config()
     )
     assert "lowprec.torchrec" in sys.modules
+
+
+STAGES = """
+import sys, torch, torchrec.optim.clipping
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+
+def methods():
+    kinds = DistributedModelParallel, ShardedEmbeddingBagCollection
+    others = torch.optim.Optimizer.state_dict, torch.amp.GradScaler._unscale_grads_
+    return [kind.__init__ for kind in kinds], others
+
+before = methods()
+import lowprec.torchrec
+assert methods() == before
+torch.load(sys.argv[1], weights_only=True)
+assert not set(methods()[0]) & set(before[0]) and methods()[1] == before[1]
+"""
+
+
+def test_torchrec_is_left_alone_until_a_table_exists_even_one_that_is_unpickled(tmp_path):
+    torch.save(lowprec.SRTensor(torch.ones(2, 2).bfloat16()), tmp_path / "weight.pt")
+    command = [sys.executable, "-c", STAGES, tmp_path / "weight.pt"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+
+
+def test_an_optimizer_in_backward_is_found_whatever_torch_calls_its_marks(monkeypatch):
+    def apply(kind, weights, options):
+        weights[0].renamed = kind
+
+    monkeypatch.setattr(compat, "apply_optimizer_in_backward", apply)
+    monkeypatch.setattr(compat, "_in_backward_marks", compat._in_backward_marks.__wrapped__)
+    tables = EmbeddingBagCollection(bag_configs(data_type=DataType.FP32))
+    apply(torch.optim.SGD, list(tables.parameters()), {})
+    with pytest.raises(ValueError, match="apply_optimizer_in_backward"):
+        lowprec.torchrec.adapt(tables)
+    monkeypatch.setattr(compat, "apply_optimizer_in_backward", lambda *_: None)
+    with pytest.raises(RuntimeError, match="no such name"):
+        lowprec.torchrec.adapt(tables)

@@ -18,9 +18,12 @@ from torchrec import (
 )
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.embeddingbag import EmbeddingBagSharder, ShardedEmbeddingBagCollection
+from torchrec.distributed.planner import Topology
+from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.sharding_plan import (
     column_wise,
     construct_module_sharding_plan,
+    get_default_sharders,
     row_wise,
     table_wise,
 )
@@ -54,6 +57,20 @@ META = torch.device("meta")
 def converted(tables):
     quantize_(tables, lowprec.stochastic_rounding_config())
     return tables
+
+
+def position_weighted(tables):
+    lengths = {name: 5 for config in tables.embedding_bag_configs() for name in config.feature_names}
+    return FeatureProcessedEmbeddingBagCollection(tables, PositionWeightedModuleCollection(lengths))
+
+
+class Summed(nn.Module):
+    def __init__(self, tables):
+        super().__init__()
+        self.tables = tables
+
+    def forward(self, features):
+        return loss_of(self.tables(features))
 
 
 @on_ranks(3)
@@ -218,9 +235,56 @@ def test_torchrecs_stock_sharder_refuses_our_tables():
     ):
         with pytest.raises(TypeError, match="lose their values and their rounding"):
             DistributedModelParallel(Model(converted(tables)))
-    model = DistributedModelParallel(Model(ZCHEmbeddingBagCollection(bag_configs())))
-    with pytest.raises(RuntimeError, match=r"lowprec\.torchrec\.shard"):
-        model(ones(user=[1], seen=[2], bought=[3]))
+
+
+@on_ranks(2)
+def test_a_forgotten_sharder_is_named_before_anything_changes():
+    stock = EmbeddingBagCollection(bag_configs(data_type=DataType.FP32))
+    for tables, sharders in (
+        (ZCHEmbeddingBagCollection(bag_configs(data_type=DataType.FP32)), None),
+        (ZCHEmbeddingBagCollection(bag_configs(), device=META), get_default_sharders()),
+        (lowprec.ZCHEmbedding(10, 4), None),
+    ):
+        model = nn.Sequential(stock, tables)
+        with pytest.raises(TypeError, match=r"no sharder for this ZCH.*lowprec\.torchrec\.get_sharders"):
+            DistributedModelParallel(model, sharders=sharders)
+        assert model[0] is stock
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_planner_keeps_every_placement_of_a_stock_table_and_offers_ours_only_what_works(device):
+    def options(model, sharders):
+        found = EmbeddingEnumerator(Topology(2, device), batch_size=8).enumerate(model, sharders)
+        return {(option.path, option.sharding_type, option.compute_kernel) for option in found}
+
+    def build():
+        pooled = [EmbeddingBagCollection(bag_configs(data_type=DataType.FP32), True) for _ in range(2)]
+        sequences = EmbeddingCollection(sequence_configs(data_type=DataType.FP32))
+        return nn.ModuleList([pooled[0], sequences, position_weighted(pooled[1])])
+
+    model = nn.ModuleDict({"stock": build(), "ours": converted(build()), "more": build()})
+    theirs, ours = options(model, get_default_sharders()), options(model, get_sharders())
+    assert {option for option in theirs if not option[0].startswith("ours")} <= ours
+    assert {option[1:] for option in ours if option[0].startswith("ours")} == {
+        ("row_wise", "fused"),
+        ("table_wise", "fused"),
+    }
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("kind", ["zch", "converted"])
+def test_the_planner_shards_a_feature_processed_collection(kind):
+    keys, parts = ["seen", "bought"], [examples(4, rank, range(50)) for rank in range(2)]
+    tables = position_weighted(EmbeddingBagCollection(bag_configs(data_type=DataType.FP32)[:1], True))
+    whole = Summed(adapt(tables, keep_values=False) if kind == "zch" else converted(tables))
+    model = DistributedModelParallel(copy.deepcopy(whole), sharders=get_sharders())
+    assert model.state_dict().keys() == whole.state_dict().keys()
+    loss = model(jagged(parts[dist.get_rank()], keys))
+    loss.backward()
+    (expected := whole(jagged(parts[0] + parts[1], keys)) / 2).backward()
+    assert_close(sum(everywhere(loss.detach())) / 2, expected)
+    actual, expected = ([p.grad for p in m.tables.split()[0].parameters()] for m in (model.module, whole))
+    assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 @on_ranks(2)

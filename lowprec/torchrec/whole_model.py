@@ -1,0 +1,186 @@
+"""Making tools that see only one rank's parameters act on the whole model, or refuse.
+
+A shard's weight is an ordinary parameter, which torch takes to be the same on every rank.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+from weakref import WeakSet
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from lowprec.compat import torchrec_optimizers as tools
+from lowprec.compat.distributed import local_of, replicated_parameters
+from lowprec.compat.hooks import once
+
+_SHARDS: "WeakSet[Any]" = WeakSet()
+
+
+def watch_shard(shard: nn.Module) -> None:
+    """Have clipping, loss scaling, DDP and optimizers' state dicts know that ``shard`` differs by rank."""
+    once(tools.mark_rank_local_state, _shards_by_weight)
+    once(tools.around_function, nn.utils.clip_grad_norm_, _clip_grad_norm)
+    once(tools.around_function, nn.utils.get_total_norm, _get_total_norm)
+    once(tools.around_torchrecs_norm, _has_shards, _gradient_norm)
+    once(tools.after_overflow_check, _share_overflow)
+    once(tools.before_step, torch.optim.LBFGS, _refuse_lbfgs)
+    once(register_module_module_registration_hook, _refuse_ddp)
+    _SHARDS.add(shard)
+
+
+def refuse_other_weights(sharded: nn.Module) -> None:
+    """Have a sharded module raise if it is called with weights that FSDP has mixed across ranks."""
+
+    def check(*_: Any) -> None:
+        if shard.weight is not weight:
+            raise RuntimeError(
+                "a sharded table's weight has been replaced, as FSDP does, which mixes the rows of different "
+                "ranks. Have FSDP ignore the sharded modules, or use lowprec.torchrec.shard alone."
+            )
+
+    shard: Any = next((module for module in sharded.modules() if module in _SHARDS), None)
+    if shard is not None:
+        weight = shard.weight
+        sharded.register_forward_pre_hook(check)
+
+
+def _shards_by_weight() -> dict[int, Any]:
+    return {id(shard.weight): shard for shard in _SHARDS}
+
+
+def _shards_among(weights: Iterable[Tensor]) -> list[Any]:
+    shards = _shards_by_weight()
+    return [shards[id(weight)] for weight in weights if id(weight) in shards]
+
+
+def _has_shards(weights: Iterable[Tensor]) -> bool:
+    return bool(_shards_among(weights))
+
+
+def _clip_grad_norm(
+    original: Callable[..., Tensor],
+    parameters: Any,
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    weights = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if not _has_shards(weights):  # an empty generator goes on as it is, for torch to warn of
+        return original(weights or parameters, max_norm, norm_type, error_if_nonfinite, foreach)
+    total = _checked(_gradient_norm(weights, float(norm_type), {}), error_if_nonfinite)
+    nn.utils.clip_grads_with_norm_(weights, max_norm, total, foreach)
+    return total
+
+
+def _get_total_norm(
+    original: Callable[..., Tensor],
+    tensors: Any,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    owners = {id(s.weight.grad): s for s in _SHARDS if s.weight.grad is not None} | _shards_by_weight()
+    shards = [owners.get(id(tensor)) for tensor in tensors]
+    found = [shard for shard in shards if shard is not None]
+    if not found:
+        return original(tensors, norm_type, error_if_nonfinite, foreach)
+    everywhere = {s._ranks.group for s in found if len(s._layout.holders) == s._ranks.size}
+    if any(shard._ranks.group not in everywhere for shard in found):
+        raise RuntimeError(
+            "get_total_norm was given part of a table that some ranks do not hold, and those cannot know to "
+            "join in; use torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm), which returns the "
+            "whole model's norm and takes max_norm=math.inf"
+        )
+    parts: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+    for tensor, shard in zip(tensors, shards, strict=True):
+        if shard is None:
+            parts[()].append(tensor)
+        else:
+            parts[(shard._ranks.group,)].extend([tensor] * shard._is_holder)
+    return _checked(_norm(parts, float(norm_type), found[0].weight), error_if_nonfinite)
+
+
+def _gradient_norm(weights: Sequence[Tensor], order: float, declared: Mapping[Any, list[Tensor]]) -> Tensor:
+    """Return the norm that the unsharded model's gradient would have, with the same bits on every rank."""
+    shards = _shards_among(weights)
+    groups = {id(weight): own for own, members in declared.items() for weight in members}
+    groups |= {id(shard.weight): (shard._ranks.group,) for shard in shards}
+    parts: dict[tuple[Any, ...], list[Tensor]] = {}
+    for weight in weights:  # a rank that has no gradient for a table still takes part
+        own = parts.setdefault(groups.get(id(weight), ()), [])
+        if weight.grad is not None:
+            own.append(local_of(weight.grad))
+    return _norm(parts, order, shards[0].weight)
+
+
+@torch.no_grad()
+def _norm(parts: Mapping[tuple[Any, ...], list[Tensor]], order: float, like: Tensor) -> Tensor:
+    """Return the norm of all the tensors, given by the process groups over which they are spread."""
+    if not order > 0:
+        raise ValueError(f"norm_type must be above 0 for a model with sharded tables, got {order}")
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    norm, zero = functools.partial(torch.linalg.vector_norm, ord=order), torch.zeros((), device=like.device)
+
+    def joined(norms: Iterable[Tensor]) -> Tensor:
+        return norm(torch.stack([each.to(like.device, dtype) for each in (zero, *norms)]))
+
+    norms = []
+    for groups, tensors in parts.items():
+        values = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
+        own = joined(norm(each) for each in values if each.numel())
+        for group in groups:  # a gather, since a reduction by MAX may lose a NaN, and powers may overflow
+            gathered = [torch.empty_like(own) for _ in range(group.size())]
+            dist.all_gather(gathered, own, group)
+            own = joined(gathered)
+        norms.append(own)
+    return joined(norms)
+
+
+def _checked(total: Tensor, error_if_nonfinite: bool) -> Tensor:
+    if error_if_nonfinite and not math.isfinite(total):
+        raise RuntimeError(
+            f"the gradients' total norm is non-finite ({total.item()}), so they cannot be clipped; "
+            "pass error_if_nonfinite=False to scale them by it anyway"
+        )
+    return total
+
+
+def _share_overflow(weights: list[Tensor], flags: dict[torch.device, Tensor]) -> None:
+    """An overflow in one rank's shard must skip the step, and lower the scale, on every rank."""
+    for group, device in {s._ranks.group: s.weight.device for s in _shards_among(weights)}.items():
+        total = sum((flag.to(device) for flag in flags.values()), torch.zeros((), device=device))
+        dist.all_reduce(total, group=group)
+        flags[device] = total.clamp_(max=1)
+
+
+def _refuse_lbfgs(optimizer: Optimizer) -> None:
+    if _has_shards(tools.weights_of(optimizer)):
+        raise RuntimeError(
+            "LBFGS takes its direction from all of its parameters, so each rank's shards would lead the "
+            "replicas apart; train a sharded model with an optimizer such as lowprec.optim.RowwiseAdagrad"
+        )
+
+
+def _refuse_ddp(ddp: nn.Module, name: str, _: Any) -> None:
+    """DDP is given its module before it copies the first rank's weights over the others'."""
+    if not isinstance(ddp, DistributedDataParallel) or name != "module":
+        return
+    for shard in _shards_among(replicated_parameters(ddp)):
+        first, second = map(dist.get_process_group_ranks, (ddp.process_group, shard._ranks.group))
+        if len(set(first) & set(second)) > 1:
+            raise RuntimeError(
+                "this model has sharded tables, and DistributedDataParallel would overwrite every rank's "
+                "rows with the first rank's. lowprec.torchrec.shard replicates the rest of a model itself: "
+                "give it the whole model, and use what it returns with no DDP around it. Under a framework "
+                "that always applies DDP, leave the model unsharded."
+            )
