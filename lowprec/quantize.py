@@ -1,5 +1,6 @@
 """The torchao plugin: ``quantize_(model, stochastic_rounding_config())``."""
 
+import copy
 import importlib
 import sys
 from collections.abc import Callable
@@ -8,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchao.core.config import AOBaseConfig
-from torchao.quantization import quant_api
+from torchao.core.config import ALLOWED_AO_MODULES, AOBaseConfig
+from torchao.quantization import FqnToConfig, quant_api
 from torchao.quantization.transform_module import register_quantize_module_handler
 
 from lowprec._checks import warn
@@ -17,6 +18,7 @@ from lowprec.compat.distributed import local_of
 from lowprec.compat.hooks import once
 from lowprec.compat.modules import own_parameters
 from lowprec.compat.torchao import take_over_walk
+from lowprec.compat.transformers import is_loading_with_torchao, take_over_configs
 from lowprec.kernels.streams import SEED, TABLE, new_stream, resolve_seed
 from lowprec.tensor.convert import check_convertible, convert_
 from lowprec.tensor.modules import attach_hooks_if_converted
@@ -88,6 +90,24 @@ def _convert_module(
 
 def _route_to_us() -> None:
     once(take_over_walk, quant_api, _convert_module, _convert_model)
+    take_over_configs(_is_ours, _convert_pretrained)
+
+
+def _is_ours(config: AOBaseConfig) -> bool:
+    configs = config.fqn_to_config.values() if isinstance(config, FqnToConfig) else [config]
+    return {type(each) for each in configs if each is not None} == {StochasticRoundingConfig}
+
+
+def _convert_pretrained(model: nn.Module, config: AOBaseConfig, skipped: list[str]) -> None:
+    """Convert a model that transformers has built on the meta device, and is about to load."""
+
+    def is_selected(module: nn.Module, fqn: str) -> bool:
+        return is_embedding(module) and not any(f".{name}." in f".{fqn}." for name in skipped)
+
+    # A copy, so that the tables have the same numbers however often the config is used to load.
+    quant_api.quantize_(
+        model, copy.deepcopy(config), None if isinstance(config, FqnToConfig) else is_selected
+    )
 
 
 def _convert_model(
@@ -120,6 +140,8 @@ def _convert(
 ) -> int:
     """Convert ``attribute`` in the selected modules of ``model``, and return how many were new."""
     check_dtypes(config.dtype, config.state_dtype)  # its fields may have been set since it was made
+    if is_loading_with_torchao():  # it has frozen the weight, for inference
+        model.requires_grad_()
     if sys.modules.get("torchrec") is not None:
         # Its stock sharder would drop the rounding without a word; this import makes it refuse.
         importlib.import_module("lowprec.torchrec")
@@ -149,3 +171,6 @@ def _parameter(module: nn.Module, attribute: str, name: str) -> Tensor:
             "select only the modules that own their weights"
         )
     return parameter
+
+
+ALLOWED_AO_MODULES.add("lowprec._configs")  # for config_from_dict

@@ -26,7 +26,7 @@ def has_state_dict_hook(owner: nn.Module | Optimizer, hook: Callable[..., Any]) 
 
 def remove_state_dict_hooks(module: nn.Module, unwanted: Container[Callable[..., Any]]) -> None:
     """Remove hooks from saving and loading. Their handles would not have survived a copy of the module."""
-    for name in ("_state_dict_hooks", "_load_state_dict_pre_hooks"):
+    for name in ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"):
         hooks = attribute(module, name, "dequantize_")
         for key, hook in list(hooks.items()):
             if getattr(hook, "hook", hook) in unwanted:

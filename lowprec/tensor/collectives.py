@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -51,7 +50,7 @@ def _share_streams(ddp: nn.Module, name: str, _: Any) -> None:
         dist.broadcast_object_list(first, group=ddp.process_group, group_src=0)
         # If the ranks hold different models, DDP goes on to say so.
         for stream, values in zip(streams, first[0], strict=False):
-            lineage.restore(stream, torch.tensor(values, device="cpu"), is_replica=True)
+            lineage.replicate(stream, values)
 
 
 @on_first_use

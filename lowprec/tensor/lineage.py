@@ -39,7 +39,7 @@ class _Family:
 
 
 @dataclass
-class _Notes:
+class Notes:
     """What this process knows of a stream. The stream itself is saved and sent, so it carries nothing."""
 
     family: _Family | None = None  # the latest copies of it
@@ -48,17 +48,19 @@ class _Notes:
     is_twin: bool = False
     is_pickled: bool = False
     is_replica: bool = False
+    is_restored: bool = False
+    saved_at: int | None = None  # its step when it was last put in a state dict
     untrained_until: int = 0  # the step that it has reached by writes outside training
 
 
-_NOTES: dict[int, _Notes] = {}
+_NOTES: dict[int, Notes] = {}
 _PICKLED: "weakref.WeakValueDictionary[tuple[int, ...], _Family]" = weakref.WeakValueDictionary()
 
 
 def forked(stream: Tensor) -> Tensor:
     """Return the stream for a copy."""
     if _is_traced(stream):
-        notes = _notes(stream)
+        notes = notes_of(stream)
         notes.family = notes.family or _Family([])
         notes.family.taken += 1
         return torch.cat(
@@ -80,7 +82,7 @@ def moved(stream: Tensor) -> Tensor:
     """Return the stream for a tensor that takes the place of another, or of a part of it."""
     new = stream.clone()
     if id(stream) in _NOTES and not _is_traced(stream):
-        vars(_notes(new)).update(vars(_notes(stream)), family=None)
+        vars(notes_of(new)).update(vars(notes_of(stream)), family=None)
     return new
 
 
@@ -90,7 +92,7 @@ def before_write(stream: Tensor, has_gradient: bool) -> None:
         # A shard never has the gradient itself.
         is_training = has_gradient or is_called_by(("torch.optim.optimizer",))
         settle(stream, is_training)
-        notes = _notes(stream)
+        notes = notes_of(stream)
         notes.parent, notes.untrained_until = None, -1 if is_training else stream.tolist()[STEP] + 1
 
 
@@ -112,7 +114,7 @@ def before_copy(stream: Tensor, source: Tensor) -> None:
     is_alike = family is None and is_untrained(stream) and _is_stranger_alike(stream, source)
     _set(stream, torch.cat([stream[:STEP], torch.where(is_ahead, stream.maximum(source), stream)[STEP:]]))
     if family is not None:
-        _join(stream, family, _notes(stream).is_twin)
+        _join(stream, family, notes_of(stream).is_twin)
     elif is_alike:
         make_twin(stream, _family(source))
 
@@ -121,7 +123,7 @@ def settle(stream: Tensor, may_train: bool) -> None:
     """Fork an unwritten copy, unless it is a twin that ``may_train``."""
     if (family := _parent(stream)) is None:
         return
-    notes, original = _notes(stream), family.original()
+    notes, original = notes_of(stream), family.original()
     # A pickle is a saved run, unless the tensor that it came from is here too, and training.
     is_saved_run = notes.is_pickled and (original is None or is_untrained(original))
     if not (notes.is_twin and (may_train or is_saved_run)):
@@ -140,26 +142,32 @@ def settle_all(streams: Sequence[Tensor], may_train: Sequence[bool]) -> None:
 
 def make_twin(stream: Tensor, family: _Family | None = None) -> None:
     """Treat the owner of ``stream`` as a twin, since another tensor may have the very same noise."""
-    if not _notes(stream).is_replica:
+    if not notes_of(stream).is_replica:
         _join(stream, family or _Family(stream.tolist()), is_twin=True)
 
 
 def is_untrained(stream: Tensor) -> bool:
     """Return whether the owner of ``stream`` has taken no training step since it was made or copied."""
-    return not _is_traced(stream) and stream.tolist()[STEP] <= _notes(stream).untrained_until
+    return not _is_traced(stream) and stream.tolist()[STEP] <= notes_of(stream).untrained_until
 
 
-def restore(stream: Tensor, words: Tensor, is_replica: bool = False) -> None:
+def restore(stream: Tensor, words: Tensor) -> None:
     """Have ``stream`` go on from ``words`` exactly, whatever it was copied from."""
     _set(stream, words)
-    notes = _notes(stream)
-    notes.parent, notes.is_replica = None, notes.is_replica or is_replica
+    notes = notes_of(stream)
+    notes.parent, notes.is_restored = None, True
+
+
+def replicate(stream: Tensor, words: list[int]) -> None:
+    """Have ``stream`` go on from ``words``, and forget all that other ranks may not know of theirs."""
+    stream.numpy()[:] = words
+    vars(notes_of(stream)).update(vars(Notes(is_replica=True, untrained_until=words[STEP])))
 
 
 def describe(stream: Tensor, requires_grad: bool) -> Description | None:
     """Return what a pickle must hold besides ``stream``: nothing, unless it is an unwritten copy's."""
     if (family := _parent(stream)) is not None:
-        return family.words, family.written.copy(), _notes(stream).is_twin
+        return family.words, family.written.copy(), notes_of(stream).is_twin
     if requires_grad and not _is_traced(stream) and not stream.is_shared():
         _PICKLED[tuple(stream.tolist())] = _family(stream)
     return None
@@ -175,7 +183,7 @@ def unpickled(stream: Tensor, description: Description | None) -> None:
     elif (family := _PICKLED.get(tuple(stream.tolist()))) is not None:
         original = family.original()
         if original is not None and original.tolist() == family.words:  # or it has left this behind
-            _notes(_join(stream, family, is_twin=True)).is_pickled = True
+            notes_of(_join(stream, family, is_twin=True)).is_pickled = True
 
 
 def _parent(stream: Tensor) -> _Family | None:
@@ -189,14 +197,14 @@ def _family(stream: Tensor) -> _Family:
     """Return the family that a copy of ``stream`` joins. Copies of an unwritten copy are its siblings."""
     if (family := _parent(stream)) is not None:
         return family
-    notes, words = _notes(stream), stream.tolist()
+    notes, words = notes_of(stream), stream.tolist()
     if notes.family is None or notes.family.words != words:
         notes.family = _Family(words, weakref.ref(stream))
     return notes.family
 
 
 def _join(stream: Tensor, family: _Family, is_twin: bool) -> Tensor:
-    notes = _notes(stream)
+    notes = notes_of(stream)
     notes.parent, notes.words, notes.is_twin = family, stream.tolist(), is_twin
     notes.untrained_until = notes.words[STEP]
     return stream
@@ -233,8 +241,9 @@ def _is_traced(stream: Tensor) -> bool:
     return type(stream) is not Tensor
 
 
-def _notes(stream: Tensor) -> _Notes:
+def notes_of(stream: Tensor) -> Notes:
+    """Return the notes on ``stream``, which last as long as it does."""
     if id(stream) not in _NOTES:
-        _NOTES[id(stream)] = _Notes()
+        _NOTES[id(stream)] = Notes()
         weakref.finalize(stream, _NOTES.pop, id(stream), None)
     return _NOTES[id(stream)]

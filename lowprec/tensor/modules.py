@@ -18,7 +18,7 @@ from lowprec.compat.modules import (
     remove_state_dict_hooks,
 )
 from lowprec.compat.tensors import can_assign_data, restore_hooks
-from lowprec.tensor import lineage
+from lowprec.tensor import resume
 from lowprec.tensor.calls import moving
 from lowprec.tensor.ranges import check_range, to_nearest
 from lowprec.tensor.subclass import (
@@ -41,7 +41,10 @@ def attach_hooks(module: nn.Module) -> None:
     """
     if not has_state_dict_hook(module, _save_plain):
         module.register_state_dict_post_hook(_save_plain)
+        module.register_state_dict_post_hook(resume.after_saving)
+        module.register_load_state_dict_pre_hook(resume.before_loading)
         module.register_load_state_dict_pre_hook(_load_converted)
+        module.register_load_state_dict_post_hook(resume.after_loading)
         vars(module)["__prepare_scriptable__"] = refuse_torchscript
 
 
@@ -55,7 +58,10 @@ def detach_hooks(module: nn.Module) -> None:
     """Undo :func:`attach_hooks`."""
     if vars(module).get("__prepare_scriptable__") is refuse_torchscript:
         del vars(module)["__prepare_scriptable__"]
-    remove_state_dict_hooks(module, (_save_plain, _load_converted))
+    remove_state_dict_hooks(
+        module,
+        (_save_plain, _load_converted, resume.after_saving, resume.before_loading, resume.after_loading),
+    )
 
 
 def warn_of_fp16(name: str) -> None:
@@ -94,12 +100,14 @@ def _load_converted(module: nn.Module, state: dict[str, Any], prefix: str, *_: A
         own, saved = local_of(parameter), local_of(state.get(key))
         is_dense = type(saved) in (Tensor, nn.Parameter, SRTensor) and saved.layout == torch.strided
         if isinstance(own, SRTensor) and is_dense and saved.is_floating_point():
-            # Loading rounds to nearest, as conversion does, and spends no noise.
-            values, dtype = storage_of(saved).detach(), own.stored.dtype
-            check_range(f"the checkpoint's {key}", values, dtype)
-            state[key] = with_local(state[key], wrap(to_nearest(values, dtype), own._stream, own._settings))
-            if lineage.is_untrained(own._stream):  # it may be about to average the model that was saved
-                lineage.make_twin(own._stream)
+            state[key] = with_local(state[key], loadable(f"the checkpoint's {key}", saved, own))
+
+
+def loadable(name: str, saved: Tensor, own: SRTensor) -> SRTensor:
+    """Return ``saved`` in the storage of ``own``. This rounds to nearest, and spends no noise."""
+    values, dtype = storage_of(saved).detach(), own.stored.dtype
+    check_range(name, values, dtype)
+    return wrap(to_nearest(values, dtype), own._stream, own._settings)
 
 
 def _keep_converted(module: nn.Module, fn: Callable[[Tensor], Tensor], apply: Callable[..., Any]) -> Any:

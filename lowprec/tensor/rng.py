@@ -24,7 +24,7 @@ def get_rng_state(model: nn.Module) -> dict[str, Tensor]:
 def set_rng_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     """Restore what :func:`get_rng_state` returned. Call it after loading the weights and optimizer.
 
-    Without it, a resumed run replays the noise from its first step.
+    Without it, a resumed run still gets fresh noise, but may not match an unbroken one to the bit.
     """
     streams = {name: local_of(tensor)._stream for name, tensor in _tensors(model).items()}
     if not isinstance(state, Mapping):

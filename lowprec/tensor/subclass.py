@@ -5,7 +5,7 @@ import functools
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ REPORTED_DTYPES = (torch.float64, torch.float32, *STORAGE_DTYPES)
 
 Rounding = Literal["stochastic", "nearest"]
 Handler = Callable[..., Any]
+_Constructor = TypeVar("_Constructor", bound=Handler)
 
 # Keys are overloads, overload packets, or the kinds that `_kind` gives to all other ops.
 _ATEN_OPS: dict[Any, Handler] = {}
@@ -45,6 +46,18 @@ class Settings(NamedTuple):
     state_dtype: torch.dtype = torch.float32
     nearest: bool = False
     origin: int = 0  # where a shard's noise starts in that of the whole table
+
+
+def _or_as_a_parameter(new: _Constructor) -> _Constructor:
+    """Let loaders call the class as they would call ``nn.Parameter``."""
+
+    @functools.wraps(new)
+    def construct(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        if "requires_grad" in kwargs and args:
+            return _FUNCTIONS[SRTensor](*args, **kwargs)
+        return new(cls, *args, **kwargs)
+
+    return cast(_Constructor, construct)
 
 
 class SRTensor(Tensor):
@@ -74,6 +87,7 @@ class SRTensor(Tensor):
     _stream: Tensor
     _settings: Settings
 
+    @_or_as_a_parameter
     def __new__(
         cls,
         stored: Tensor,

@@ -1,0 +1,76 @@
+"""Having transformers convert a model that is loaded with ``TorchAoConfig(stochastic_rounding_config())``.
+
+Its torchao quantizer is made for inference: it passes over embeddings, and freezes what it converts. So
+such a config is sent to a quantizer of our own. Nothing here imports transformers before the user has.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from lowprec.compat.hooks import once, wrap_method
+from lowprec.compat.names import missing
+
+_METHOD = "lowprec"
+_BEFORE_LOADING = "_process_model_before_weight_loading"
+_CONFIGS = "transformers.utils.quantization_config"
+_TORCHAO_QUANTIZER = "transformers.integrations.torchao"
+
+
+def take_over_configs(
+    is_ours: Callable[[Any], bool], convert: Callable[[nn.Module, Any, list[str]], None]
+) -> None:
+    """Have ``from_pretrained`` call ``convert(model, config, names to skip)`` where ``is_ours(config)``."""
+    # Before transformers 5, TorchAoConfig was another thing.
+    if _CONFIGS in sys.modules and int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5:
+        once(_take_over, is_ours, convert)
+
+
+def is_loading_with_torchao() -> bool:
+    """Return whether transformers' torchao quantizer is among the callers."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") != _TORCHAO_QUANTIZER:
+        frame = frame.f_back
+    return frame is not None
+
+
+def is_from_checkpoint(tensor: Any) -> bool:
+    """Return whether ``from_pretrained`` read ``tensor``. For a key that it lacks, it assigns bare memory."""
+    return getattr(tensor, "_is_hf_initialized", False)
+
+
+def _take_over(is_ours: Callable[[Any], bool], convert: Callable[..., None]) -> None:
+    def wrapper(post_init: Callable[[Any], None]) -> Callable[[Any], None]:
+        @functools.wraps(post_init)
+        def choose_quantizer(self: Any) -> None:
+            post_init(self)
+            if is_ours(self.quant_type):
+                if not hasattr(HfQuantizer, _BEFORE_LOADING):
+                    raise missing(f"transformers.HfQuantizer.{_BEFORE_LOADING}", "TorchAoConfig")
+                self.quant_method = _METHOD
+
+        return choose_quantizer
+
+    from transformers import TorchAoConfig
+    from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+
+    class Quantizer(HfQuantizer):
+        is_trainable = is_qat_trainable = is_compileable = True
+
+        def is_serializable(self, *_: Any, **__: Any) -> bool:
+            return True
+
+        def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+            config: Any = self.quantization_config
+            if config.untie_embedding_weights:
+                raise ValueError(
+                    "lowprec keeps ties; pass tie_word_embeddings=False, not untie_embedding_weights"
+                )
+            convert(model, config.quant_type, config.modules_to_not_convert or [])
+
+    register_quantizer(_METHOD)(Quantizer)
+    register_quantization_config(_METHOD)(TorchAoConfig)
+    wrap_method(TorchAoConfig, "post_init", wrapper, "TorchAoConfig")

@@ -1,0 +1,123 @@
+"""accelerate's offloading and loaders, transformers' ``from_pretrained``, and torchao's saved configs."""
+
+import json
+
+import accelerate
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from torchao.core.config import config_from_dict, config_to_dict
+from torchao.quantization import FqnToConfig, quantize_
+from transformers import GPT2Config, GPT2LMHeadModel, PretrainedConfig, PreTrainedModel, TorchAoConfig
+
+import lowprec
+from lowprec import SRTensor, stochastic_rounding_config
+from tests.tensor.drift import STORAGES, assert_stored, assert_trains, converted, same_bits
+
+IDS = torch.arange(8)[None]
+
+
+def tower(storage=torch.bfloat16):
+    return converted(nn.Sequential(nn.Embedding(256, 32), nn.Linear(32, 4)), storage)
+
+
+@pytest.mark.parametrize("storage", STORAGES, ids=str)
+@pytest.mark.parametrize("where", ["cpu", "disk"])
+def test_offloaded_model_gives_the_same_outputs_and_comes_back_converted(where, storage, tmp_path):
+    model = tower(storage)
+    expected = model(IDS).detach()
+    if where == "cpu":
+        accelerate.cpu_offload(model, torch.device("cpu"))
+    else:
+        accelerate.disk_offload(model, tmp_path, torch.device("cpu"))
+    for _ in range(2):
+        assert model[0].weight.is_meta
+        assert torch.equal(model(IDS), expected)
+    accelerate.hooks.remove_hook_from_module(model, recurse=True)
+    assert_trains(model[0], storage)
+
+
+@pytest.mark.parametrize("storage", STORAGES, ids=str)
+@pytest.mark.parametrize("device_map", [{"": "cpu"}, "auto"], ids=str)
+def test_model_that_is_built_empty_and_dispatched_stays_converted(device_map, storage, tmp_path):
+    model = tower(storage)
+    safetensors.torch.save_model(model, tmp_path / "model.safetensors")
+    with accelerate.init_empty_weights():
+        loaded = tower(storage)
+        loaded[0].weight = loaded[0].weight  # as a tie would
+    loaded = accelerate.load_checkpoint_and_dispatch(loaded, str(tmp_path / "model.safetensors"), device_map)
+    assert torch.equal(loaded(IDS), model(IDS))
+    assert_trains(loaded[0], storage)
+
+
+def test_requires_grad_is_refused_where_no_weight_is_being_replaced():
+    with pytest.raises(TypeError, match=r"use nn\.Parameter"):
+        SRTensor(torch.ones(2).bfloat16(), requires_grad=True)
+
+
+class Converted(PreTrainedModel):
+    config_class = PretrainedConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.table, self.head = nn.Embedding(256, 32), nn.Linear(32, 1)
+        quantize_(self, stochastic_rounding_config(state_dtype=torch.bfloat16))
+        self.post_init()
+
+    def forward(self, ids):
+        return self.head(self.table(ids))
+
+
+def test_model_that_converts_itself_comes_back_from_pretrained_with_fresh_noise(tmp_path):
+    model = Converted(PretrainedConfig())
+    assert_trains(model.table)
+    model.save_pretrained(tmp_path)
+    loaded = Converted.from_pretrained(tmp_path)
+    assert torch.equal(loaded(IDS), model(IDS))
+    assert_stored(torch.zeros_like(loaded.table.weight))
+    assert lowprec.get_rng_state(loaded)["table.weight"][2] > lowprec.get_rng_state(model)["table.weight"][2]
+    assert_trains(loaded.table)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        lambda: stochastic_rounding_config(torch.float16, state_dtype=torch.bfloat16, seed=3),
+        lambda: FqnToConfig({"table": stochastic_rounding_config(seed=-1)}),
+    ],
+)
+def test_config_survives_torchaos_serialisation(config):
+    assert config_from_dict(json.loads(json.dumps(config_to_dict(config())))) == config()
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    sizes = {"vocab_size": 256, "n_positions": 16, "n_embd": 32, "n_layer": 1, "n_head": 2}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    model.save_pretrained(folder := tmp_path_factory.mktemp("gpt2"))
+    return model, folder
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (lambda: TorchAoConfig(stochastic_rounding_config()), ["wte", "wpe"]),
+        (lambda: TorchAoConfig(stochastic_rounding_config(), None, True), ["wte", "wpe"]),
+        (lambda: TorchAoConfig(stochastic_rounding_config(), modules_to_not_convert=["wpe"]), ["wte"]),
+        (lambda: TorchAoConfig(FqnToConfig({"transformer.wte": stochastic_rounding_config()})), ["wte"]),
+    ],
+)
+def test_torchao_config_gives_a_tied_model_that_trains_and_is_saved_converted(
+    gpt2, config, expected, tmp_path
+):
+    plain, folder = gpt2
+    model = GPT2LMHeadModel.from_pretrained(folder, quantization_config=config())
+    model.save_pretrained(tmp_path)
+    for each in (model, GPT2LMHeadModel.from_pretrained(tmp_path)):
+        names = [name for name, weight in each.named_parameters() if isinstance(weight, SRTensor)]
+        assert names == [f"transformer.{name}.weight" for name in expected]
+        assert all(weight.requires_grad and weight.dtype == torch.float32 for weight in each.parameters())
+        assert each.lm_head.weight is each.transformer.wte.weight
+        assert same_bits(each.lm_head.weight, plain.lm_head.weight.bfloat16())
+        assert_trains(each.transformer.wte)
