@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from harness import Contender, compare
+from sparse import fbgemm
 
 import lowprec
 
@@ -15,70 +16,88 @@ NAMES = [f"t{number}" for number in range(TABLES)]
 def many_tables() -> None:
     for bags in (256, 4096):
         compare(
-            f"Collection step: {TABLES} tables of {ROWS:,} x {WIDTH}, {bags:,} bags of one known id",
-            _ours(),
-            [_table_by_table(), _stock()],
-            partial(_features, bags),
+            f"ZCH collection step: {TABLES} tables of {ROWS:,} x {WIDTH}, {bags:,} bags of one known id",
+            _ours("ZCHEmbeddingBagCollection, bf16, LRU", _filled(), bags),
+            [fbgemm("fp32", ROWS, WIDTH, TABLES, bags, 1), _stock(bags)],
+            _ids(bags),
         )
 
 
-def _features(bags: int) -> Any:
-    from torchrec import KeyedJaggedTensor
+def converted() -> None:
+    from torchao.quantization import quantize_
+    from torchrec import EmbeddingBagCollection
 
-    ids = torch.randint(ROWS, (TABLES * bags,))
-    return KeyedJaggedTensor(NAMES, ids, lengths=torch.ones(TABLES * bags, dtype=torch.int32))
+    model = EmbeddingBagCollection(configs("FP32"), device=torch.get_default_device())
+    quantize_(model, lowprec.stochastic_rounding_config())
+    compare(
+        f"Converted collection step: {TABLES} tables of {ROWS:,} x {WIDTH}, 256 bags of one id",
+        _ours("EmbeddingBagCollection, converted to bf16", model, 256),
+        [fbgemm("fp32", ROWS, WIDTH, TABLES, 256, 1)],
+        _ids(256),
+    )
 
 
-def _configs(data_type: str) -> list[Any]:
+def new_ids() -> None:
+    count = TABLES * 256
+    compare(
+        f"ZCH collection step: {TABLES} full tables of {ROWS:,} x {WIDTH}, 256 bags, a tenth of them new ids",
+        _ours("ZCHEmbeddingBagCollection, bf16, LRU", _filled(), 256, torch.arange(count) % 10 == 0),
+        [fbgemm("fp32", ROWS, WIDTH, TABLES, 256, 1)],
+        _ids(256),
+    )
+
+
+def configs(data_type: str, rows: list[int] | None = None) -> list[Any]:
     from torchrec import DataType, EmbeddingBagConfig
 
-    return [EmbeddingBagConfig(ROWS, WIDTH, name, DataType[data_type], [name]) for name in NAMES]
+    sizes = zip(NAMES, rows or [ROWS] * TABLES, strict=True)
+    return [EmbeddingBagConfig(size, WIDTH, name, DataType[data_type], [name]) for name, size in sizes]
+
+
+def fill(collection: Any) -> None:
+    """Give each table the ids from 0 to its capacity."""
+    with torch.no_grad():
+        for table in collection.embedding_bags.values():
+            table(torch.arange(table.capacity).view(1, -1))
+
+
+def _ids(bags: int) -> Any:
+    return partial(torch.randint, ROWS, (TABLES * bags,))
 
 
 def _filled() -> Any:
     from lowprec.torchrec import ZCHEmbeddingBagCollection
 
-    model = ZCHEmbeddingBagCollection(_configs("BF16"), eviction=lowprec.zch.LRU())
-    with torch.no_grad():
-        for table in model.embedding_bags.values():
-            table(torch.arange(ROWS).view(1, -1))
+    fill(model := ZCHEmbeddingBagCollection(configs("BF16"), eviction=lowprec.zch.LRU()))
     return model
 
 
-def _ours() -> Contender:
-    model = _filled()
+def _ours(name: str, model: Any, bags: int, is_new: torch.Tensor | None = None) -> Contender:
     optimizer = lowprec.optim.RowwiseAdagrad(model.parameters(), sparse_step=True)
-    return _contender("ZCHEmbeddingBagCollection, bf16, LRU", lambda x: model(x).values(), [optimizer])
+    known = _contender(name, model, optimizer, bags)
+    if is_new is None:
+        return known
+    return Contender(name, lambda ids: known.step(ids + is_new * int(torch.randint(2**60, ()))))
 
 
-def _table_by_table() -> Contender:
-    tables = _filled().embedding_bags
-    optimizers = [lowprec.optim.RowwiseAdagrad(t.parameters(), sparse_step=True) for t in tables.values()]
-
-    def forward(features: Any) -> torch.Tensor:
-        ids = features.values().view(TABLES, -1, 1)
-        return torch.cat([table(own) for table, own in zip(tables.values(), ids, strict=True)], dim=1)
-
-    return _contender("the same tables, one at a time", forward, optimizers)
-
-
-def _stock() -> Contender:
+def _stock(bags: int) -> Contender:
     from torchrec import EmbeddingBagCollection
 
-    model = EmbeddingBagCollection(_configs("FP32"), device=torch.get_default_device())
+    model = EmbeddingBagCollection(configs("FP32"), device=torch.get_default_device())
     for table in model.embedding_bags.values():
         table.sparse = True
     optimizer = torch.optim.Adagrad(model.parameters())
-    return _contender("torchrec's collection, sparse, Adagrad", lambda x: model(x).values(), [optimizer])
+    return _contender("torchrec's collection, sparse, Adagrad", model, optimizer, bags)
 
 
-def _contender(name: str, forward: Any, optimizers: list[Any]) -> Contender:
-    def step(features: Any) -> None:
-        for optimizer in optimizers:
-            optimizer.zero_grad()
-        output = forward(features)
-        output.backward(output.detach())
-        for optimizer in optimizers:
-            optimizer.step()
+def _contender(name: str, model: Any, optimizer: Any, bags: int) -> Contender:
+    from torchrec import KeyedJaggedTensor
+
+    lengths, grad = torch.ones(TABLES * bags, dtype=torch.int32), torch.randn(bags, TABLES * WIDTH) * 0.01
+
+    def step(ids: torch.Tensor) -> None:
+        optimizer.zero_grad()
+        model(KeyedJaggedTensor(NAMES, ids, lengths=lengths)).values().backward(grad)
+        optimizer.step()
 
     return Contender(name, step)

@@ -13,6 +13,7 @@ CASES = {
     "dense": ["cast", "adamw", "stock_adam"],
     "sparse": [
         "uniform",
+        "one_thread",
         "zipf",
         "fp16",
         "through_zch",
@@ -21,7 +22,9 @@ CASES = {
         "small_batches",
         "more_rows",
     ],
-    "collection": ["many_tables"],
+    "collection": ["many_tables", "converted", "new_ids"],
+    "dlrm": ["whole_step"],
+    "sharded": ["two_ranks"],
     "idmap": ["known_ids", "churn", "turnovers", "more_rows", "patterns", "row_bytes"],
     "startup": ["first_calls"],
 }

@@ -94,7 +94,11 @@ def measure(rank: int, size: int, store: str, options: Any) -> None:
     dist.destroy_process_group()
 
 
-def main() -> None:
+def two_ranks() -> None:
+    main(["--ranks", "2", "--bags", "20", "--intervals", "10", "--steps", "30"])
+
+
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--bags", type=int, nargs="+", default=[1, 20], help="ids in each bag")
@@ -104,7 +108,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1_000_000, help="in each table")
     parser.add_argument("--steps", type=int, default=10, help="a multiple of every interval")
     parser.add_argument("--threads", type=int, default=os.cpu_count(), help="shared among the ranks")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if any(options.steps % interval for interval in options.intervals):
         parser.error("--steps must be a multiple of every interval, or evictions are miscounted")
     print(f"{len(NAMES)} tables of {options.rows:,} x {WIDTH}; forward, backward and Adagrad", flush=True)

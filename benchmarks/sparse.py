@@ -18,8 +18,18 @@ _SPREAD = 0x1E3779B97F4A7C15  # odd, so that multiplying by it is one-to-one
 
 
 def uniform() -> None:
-    peers = [_fbgemm("fp32"), _stock("nn.EmbeddingBag, sparse, Adagrad", convert=False)]
+    peers = [fbgemm("fp32"), _stock("nn.EmbeddingBag, sparse, Adagrad", convert=False)]
     compare(f"{_title()}, uniform ids", _fused(), peers, _uniform_ids)
+
+
+def one_thread() -> None:
+    from memory_loop import memory_loop
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    if not on_gpu():
+        compare(f"{_title()}, one thread", _fused(), [memory_loop(ROWS, WIDTH)], _uniform_ids)
+    torch.set_num_threads(threads)
 
 
 def zipf() -> None:
@@ -29,11 +39,11 @@ def zipf() -> None:
     def ids() -> Tensor:
         return places[torch.searchsorted(weights, torch.rand(BAGS * BAG, dtype=torch.float64) * weights[-1])]
 
-    compare(f"{_title()}, Zipf(1.1) ids", _fused(traffic=False), [_fbgemm("fp32", traffic=False)], ids)
+    compare(f"{_title()}, Zipf(1.1) ids", _fused(traffic=False), [fbgemm("fp32", traffic=False)], ids)
 
 
 def fp16() -> None:
-    compare(f"{_title()}, uniform ids, fp16", _fused(dtype=torch.float16), [_fbgemm("fp16")], _uniform_ids)
+    compare(f"{_title()}, uniform ids, fp16", _fused(dtype=torch.float16), [fbgemm("fp16")], _uniform_ids)
 
 
 def through_zch() -> None:
@@ -42,7 +52,7 @@ def through_zch() -> None:
     with torch.no_grad():
         table(torch.arange(known) * _SPREAD, torch.tensor([0, known]))
     step = _training_step([table], lowprec.optim.RowwiseAdagrad(table.parameters(), LR, sparse_step=True))
-    peer = _fbgemm("fp32")
+    peer = fbgemm("fp32")
     compare(
         f"{_title()}, through a ZCH table that is 80% full",
         Contender("lowprec ZCHEmbeddingBag, bf16", lambda pair: step(pair[1]), _traffic(WIDTH, 2)),
@@ -59,7 +69,7 @@ def stock_adagrad() -> None:
 def widths() -> None:
     for width in (16, 128):
         compare(
-            f"{_title(width)}, uniform ids", _fused(width=width), [_fbgemm("fp32", width=width)], _uniform_ids
+            f"{_title(width)}, uniform ids", _fused(width=width), [fbgemm("fp32", width=width)], _uniform_ids
         )
 
 
@@ -68,7 +78,7 @@ def small_batches() -> None:
     compare(
         "Sparse step: 4M x 64, 256 bags of 20",
         _fused(**shape),
-        [_fbgemm("fp32", **shape)],
+        [fbgemm("fp32", **shape)],
         partial(_uniform_ids, count=256 * BAG),
     )
     for bags in (256, 4096):
@@ -76,7 +86,7 @@ def small_batches() -> None:
         compare(
             f"Sparse step: 26 tables of 200,000 x 64, {bags:,} bags of one id",
             _fused(**criteo),
-            [_fbgemm("fp32", **criteo), _stock("nn.EmbeddingBag, sparse, Adagrad", convert=False, **criteo)],
+            [fbgemm("fp32", **criteo), _stock("nn.EmbeddingBag, sparse, Adagrad", convert=False, **criteo)],
             partial(_uniform_ids, 200_000, 26 * bags),
         )
 
@@ -164,7 +174,7 @@ def _stock(
 
 
 @optional
-def _fbgemm(
+def fbgemm(
     precision: str,
     rows: int = ROWS,
     width: int = WIDTH,

@@ -22,7 +22,9 @@ class Parser(argparse.ArgumentParser):
         options, unknown = self.parse_known_intermixed_args(arguments)
         if unknown:
             word = next((each for each in unknown if each.startswith("-")), unknown[0]).partition("=")[0]
-            if likely := difflib.get_close_matches(word, self._option_string_actions, 1, 0.75):
+            if likely := difflib.get_close_matches(
+                word, re.findall(r"--[\w-]+", self.format_help()), 1, 0.75
+            ):
                 raise ValueError(f"there is no option {word}; did you mean {likely[0]}?")
             self.error(f"unrecognized arguments: {' '.join(unknown)}")
         return options

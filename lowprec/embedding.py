@@ -7,13 +7,14 @@ from typing import Literal, ParamSpec
 import torch
 from torch import Tensor
 
-from lowprec.kernels.tasks import finish
-from lowprec.tensor import lookup
-from lowprec.tensor.bags import as_bags, check_ids, check_mode
+from lowprec.compat.compiler import disable_dynamo
+from lowprec.rows.bags import as_bags, check_ids, check_mode, lone_batch
+from lowprec.rows.group import lone_layout
 from lowprec.tensor.subclass import Rounding
 from lowprec.zch.admission import Admission
 from lowprec.zch.eviction import Eviction
-from lowprec.zch.stored_table import StoredTable
+from lowprec.zch.lookup import look_up
+from lowprec.zch.module import TableModule, use_of
 from lowprec.zch.table import OnMiss
 
 __all__ = ["ZCHEmbedding", "ZCHEmbeddingBag"]
@@ -23,7 +24,7 @@ _P = ParamSpec("_P")
 
 def _eager(forward: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
     """Keep ``torch.compile`` out of a lookup, without importing the compiler for those who never use it."""
-    uncompiled = torch._disable_dynamo(forward)
+    uncompiled = disable_dynamo(forward)
 
     @functools.wraps(forward)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> Tensor:
@@ -32,7 +33,7 @@ def _eager(forward: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
     return call
 
 
-class ZCHEmbedding(StoredTable):
+class ZCHEmbedding(TableModule):
     """An ``nn.Embedding`` for any int64 ids, with no collisions, stored in 16 bits.
 
     Training gives each new id a row, whose starting values depend on the seed and the id alone.
@@ -74,17 +75,16 @@ class ZCHEmbedding(StoredTable):
     @_eager
     def forward(self, input: Tensor, *, feature: str | None = None) -> Tensor:
         """Return a float32 vector for each id. ``feature`` selects a TTL, where the table has several."""
-        stored = self._real_storage()
         if isinstance(input, Tensor) and input.layout == torch.jagged and input.is_contiguous():
             vectors = self.forward(input.values(), feature=feature)
             return torch.nested.nested_tensor_from_jagged(vectors, input.offsets())  # type: ignore[attr-defined]
-        check_ids(input, stored.device)
-        with self._locked(), torch._C.DisableTorchFunctionSubclass():
-            rows = finish(self._rows(input, feature))
-            return lookup.gather(self.weight, rows).view(*input.shape, stored.shape[1])
+        use = use_of(self, feature)
+        check_ids(input, use.table.check_real())
+        (vectors,), _ = look_up([use], lone_layout(None), lone_batch(input))
+        return vectors.view(*input.shape, vectors.shape[1])
 
 
-class ZCHEmbeddingBag(StoredTable):
+class ZCHEmbeddingBag(TableModule):
     """An ``nn.EmbeddingBag`` for any int64 ids. It takes the arguments of :class:`ZCHEmbedding`.
 
     A missed id is left out of its bag, as ``padding_idx`` would be: it is not in the sum, the
@@ -155,11 +155,10 @@ class ZCHEmbeddingBag(StoredTable):
 
         ``feature`` selects a TTL, where the table has several.
         """
-        device = self._real_storage().device
+        use = use_of(self, feature)
+        device = use.table.check_real()
         bags = as_bags(input, offsets, per_sample_weights, self.mode, self.include_last_offset, device)
-        with self._locked(), torch._C.DisableTorchFunctionSubclass():
-            rows = finish(self._rows(bags.ids, feature))
-            return lookup.pool(self.weight, rows, bags.offsets, bags.weights, self.mode)
+        return look_up([use], lone_layout(self.mode), bags, self.mode == "max")[0][0]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"

@@ -160,6 +160,8 @@ def _convert(
         config._next_table = table + 1
     for module in model.modules():
         attach_hooks_if_converted(module)
+    if sys.modules.get("torchrec") is not None:
+        importlib.import_module("lowprec.torchrec.converted").group_collections(model)
     return len(fresh)
 
 

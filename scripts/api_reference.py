@@ -20,7 +20,7 @@ UNLISTED = {
     # torch or torchrec calls these, or documents them.
     "SRTensor": "fsdp_pre_all_gather fsdp_post_all_gather is_shared tolist",
     "ZCHEmbeddingBag": "extra_repr",
-    "Table": "extra_repr",
+    "TableModule": "extra_repr",
     "FusedOptimizer": "add_param_group",
     "RowTable": "forward",
     "ZCHTable": "forward find nbytes",

@@ -14,33 +14,16 @@ import lowprec
 
 PACKAGE = Path(lowprec.__file__).parent
 
-# Files and folders that still use another library's private names themselves.
-NOT_YET_MOVED = (
-    "_options.py",
-    "embedding.py",
-    "kernels/",
-    "optim/",
-    "plan/",
-    "tensor/bags.py",
-    "tensor/entries.py",
-    "tensor/functional.py",
-    "tensor/gradient.py",
-    "tensor/lookup.py",
-    "torchrec/dense_shard.py",
-    "torchrec/exchange.py",
-    "torchrec/features.py",
-    "torchrec/managed_collision.py",
-    "torchrec/modules.py",
-    "torchrec/ownership.py",
-    "torchrec/saved_parameter.py",
-    "torchrec/sharded.py",
-    "torchrec/shards.py",
-    "torchrec/zch_shard.py",
-    "zch/",
-)
-
 # Documented, in spite of the underscore: NamedTuple's methods, and what a module is meant to override.
-PUBLIC = {"_asdict", "_fields", "_replace", "_getframe", "_load_from_state_dict", "_save_to_state_dict"}
+PUBLIC = {
+    "_asdict",
+    "_fields",
+    "_replace",
+    "_current_frames",
+    "_getframe",
+    "_load_from_state_dict",
+    "_save_to_state_dict",
+}
 
 STAGES = """
 import json, sys, torch
@@ -174,6 +157,6 @@ def test_private_names_of_other_libraries_are_used_only_in_compat():
     found = {
         name: sorted(names)
         for name, tree in trees.items()
-        if not name.startswith(("compat/", *NOT_YET_MOVED)) and (names := set(foreign_names(tree, ours)))
+        if not name.startswith("compat/") and (names := set(foreign_names(tree, ours)))
     }
     assert found == {}

@@ -10,11 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowprec.compat.tensors import no_subclass_functions
 from lowprec.embedding import ZCHEmbedding
-from lowprec.tensor import SRTensor, lookup
-from lowprec.tensor.subclass import Rounding, storage_of
+from lowprec.rows import state
+from lowprec.rows.bags import lone_batch
+from lowprec.rows.group import TableGroup
+from lowprec.rows.store import RowStore
+from lowprec.tensor import SRTensor
+from lowprec.tensor.subclass import Rounding
 from lowprec.zch import LFU, LRU, TTL
-from lowprec.zch.row_state import reset_state
+from lowprec.zch.index.interface import find
+from lowprec.zch.table import table_of
 
 PRECISIONS: dict[str, tuple[torch.dtype, Rounding]] = {
     "fp32": (torch.float32, "nearest"),
@@ -78,7 +84,7 @@ class Table(nn.Module):
     @property
     def nbytes(self) -> int:
         """The bytes of the vectors and of all bookkeeping."""
-        return sum(storage_of(tensor).nbytes for tensor in (*self.parameters(), *self.buffers()))
+        return sum(tensor.nbytes for tensor in (*self.parameters(), *self.buffers()))
 
 
 class RowTable(Table):
@@ -109,12 +115,12 @@ class RowTable(Table):
     def forward(self, ids: Tensor) -> Tensor:
         fresh = self.insert(ids) if self.training else None
         if fresh is not None and len(fresh):
-            storage_of(self._weight).data[fresh] = self._drawn(len(fresh)).to(self.spec.dtype)
+            RowStore.of(self._weight).write(fresh, self._drawn(len(fresh)))
             if self.optimizer is not None:
-                reset_state(self.optimizer, self._weight, fresh)
+                state.reset(state.trainer_of(self.optimizer, self._weight), self._weight, fresh)
         rows = checked_rows(self, ids)
-        with torch._C.DisableTorchFunctionSubclass():
-            return lookup.gather(self._weight, lookup.Rows(rows, rows, False))
+        with no_subclass_functions():
+            return TableGroup.alone(self._weight, None, False).read(lone_batch(rows))[0]
 
     def _drawn(self, count: int) -> Tensor:
         return torch.empty(count, self.spec.dim).uniform_(*self.spec.init_range, generator=self._generator)
@@ -132,7 +138,7 @@ class ZCHTable(Table):
         super().__init__()
         self.num_rows = spec.rows
         if policies.get("eviction") is not None:
-            self._later_bytes = 2 * spec.rows  # the heap of victims: 16 bytes for an eighth of the rows
+            self._later_bytes = 3 * spec.rows // 2  # the heap of victims: 12 bytes for an eighth of the rows
         self._embedding = ZCHEmbedding(
             spec.rows,
             spec.dim,
@@ -147,7 +153,7 @@ class ZCHTable(Table):
         return self._embedding(ids)
 
     def find(self, ids: Tensor) -> Tensor:
-        return self._embedding._directory.map.find(ids.contiguous())
+        return find(table_of(self._embedding).index, ids)
 
     @property
     def nbytes(self) -> int:

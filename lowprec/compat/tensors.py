@@ -12,12 +12,14 @@ from lowprec.compat.names import private
 
 make_wrapper_subclass = private("torch.Tensor._make_wrapper_subclass", "tensor subclasses")
 no_subclass_functions = private("torch._C.DisableTorchFunctionSubclass", "tensor subclasses")
+disabled_torch_function = private("torch._C._disabled_torch_function_impl", "tensor subclasses")
 tree_leaves = private("torch.utils._pytree.tree_leaves", "ops on tensor subclasses")
 tree_map_only = private("torch.utils._pytree.tree_map_only", "ops on tensor subclasses")
 tracing_state = private("torch._C._get_tracing_state", "refusing torch.jit.trace")
 shares_memory = private("torch._C._is_alias_of", "writes that may overlap their input")
 backward_pass_id = private("torch._C._current_graph_task_id", "gradients of ops on an SRTensor")
 can_assign_data = private("torch._has_compatible_shallow_copy_type", "casting a converted model")
+assert_on_device = private("torch._assert_async", "checking input on a GPU")
 
 # Unlike the public methods, these read a sparse tensor that is not coalesced.
 sparse_indices = private("torch.Tensor._indices", "sparse gradients")

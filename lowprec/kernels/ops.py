@@ -12,26 +12,26 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from lowprec.compat.engine import num_dispatch_modes
 from lowprec.kernels import reference, streams
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.rules import Rule, working_dtype
-from lowprec.kernels.tasks import Task
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
 def _backend(tensor: Tensor) -> ModuleType:
-    return _load(backend_of(tensor.device))
+    return load(backend_of(tensor.device))
 
 
 @functools.cache
-def _load(backend: str) -> ModuleType:
+def load(backend: str) -> ModuleType:
     """Import a back end at its first use, since Numba and Triton take a second each."""
     if backend == "cpu":
         from lowprec.kernels import cpu
 
-        return cpu if cpu.is_usable() else reference
+        return cpu
     if backend == "triton":
         from lowprec.kernels import cuda
 
@@ -57,18 +57,8 @@ def _op(
     return register
 
 
-def as_task(op: Callable[..., _R], *args: Any) -> Task[_R]:
-    """Do ``op(*args)``, as jobs if the back end has them for it."""
-    task = getattr(_backend(args[0]), "TASKS", {}).get(op.__name__)
-    if task is None or _needs_dispatch(args):
-        return op(*args)
-    if op is sparse_step_:
-        _require_sparse_step(*args)
-    return (yield from task(*args))
-
-
 def _needs_dispatch(args: Sequence[Any]) -> bool:
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+    if torch.compiler.is_compiling() or num_dispatch_modes():
         return True
     for arg in args:
         if type(arg) is Tensor:
@@ -190,15 +180,11 @@ def sparse_step_(
     nearest: bool,
 ) -> None:
     """Apply a ``Rule`` to the rows that a gradient's entries name."""
-    arguments = weight, states, rows, values, sources, scales, rule, scalars, stream, nearest
-    _require_sparse_step(*arguments)
-    _backend(weight).sparse_step_(*arguments)
-
-
-def _require_sparse_step(*arguments: Any) -> None:
-    weight, states, _, values, _, _, rule, *_ = arguments
     _require_states(weight, states, Rule(rule))
     _require_shape((values.shape[0], weight.shape[1]), values)
+    _backend(weight).sparse_step_(
+        weight, states, rows, values, sources, scales, rule, scalars, stream, nearest
+    )
 
 
 def _require_states(weight: Tensor, states: list[Tensor], rule: Rule) -> None:

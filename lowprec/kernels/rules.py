@@ -10,6 +10,8 @@ import torch
 # number chosen so that any two of the four draws cover their square evenly.
 STATE_MULTIPLIERS = (24055, 24055**2 % 2**16, 24055**3 % 2**16)
 
+SKETCH_HASHES, MOST_COUNTED = 4, 255  # of the count-min sketch that admits ids
+
 
 class Pointwise(IntEnum):
     """In-place ops on a tensor ``w``, with tensors ``x`` and ``y`` and a number ``alpha``."""

@@ -13,6 +13,8 @@ from lowprec.optim.base import FusedOptimizer, Group, Update, check_at_least_zer
 class Adagrad(FusedOptimizer):
     """``torch.optim.Adagrad``, fused. In a sparse step, weight decay applies to the touched rows."""
 
+    _ROW_STATE = ("sum",)
+
     def __init__(
         self,
         params: ParamsT,
@@ -40,7 +42,7 @@ class Adagrad(FusedOptimizer):
     ) -> Update:
         lr = float(group["lr"]) / (1 + (step - 1) * group["lr_decay"])
         scalars = common_scalars(group)._replace(lr=lr, eps=float(group["eps"]))
-        return Update(Rule.ADAGRAD, scalars, ("sum",), group["initial_accumulator_value"])
+        return Update(Rule.ADAGRAD, scalars, self._ROW_STATE, group["initial_accumulator_value"])
 
 
 class RowwiseAdagrad(Adagrad):

@@ -14,6 +14,8 @@ from lowprec.optim.base import FusedOptimizer, Group, Update, check_at_least_zer
 class Adam(FusedOptimizer):
     """``torch.optim.Adam``, fused. A sparse step follows ``SparseAdam``, and decays the touched rows."""
 
+    _ROW_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+
     def __init__(
         self,
         params: ParamsT,
@@ -59,8 +61,8 @@ class Adam(FusedOptimizer):
         s = s._replace(lr=lr * root) if is_sparse else s._replace(lr=lr, root_scale=1 / root)
         s = s._replace(eps=float(group["eps"]), keep=beta1, gain=1 - beta1, square_gain=1 - beta2)
         if group["amsgrad"]:
-            return Update(Rule.AMSGRAD, s, ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"))
-        return Update(Rule.ADAM, s, ("exp_avg", "exp_avg_sq"))
+            return Update(Rule.AMSGRAD, s, self._ROW_STATE)
+        return Update(Rule.ADAM, s, self._ROW_STATE[:2])
 
 
 class AdamW(Adam):

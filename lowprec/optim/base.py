@@ -1,6 +1,7 @@
 """What the optimizers share: state, checks, and the choice of a dense or a sparse step."""
 
 import math
+import weakref
 from collections.abc import Callable
 from numbers import Real
 from typing import Any, NamedTuple
@@ -11,15 +12,18 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from lowprec._checks import warn
-from lowprec.kernels import ops
-from lowprec.kernels.memory import empty_table, mark_changed
+from lowprec.compat.compiler import disable_dynamo
+from lowprec.compat.distributed import local_of, origin_of, with_local
+from lowprec.compat.tensors import no_subclass_functions, sparse_indices, sparse_values
+from lowprec.kernels import groups, ops
+from lowprec.kernels.descriptors import Entries, Step
+from lowprec.kernels.memory import empty_table
 from lowprec.kernels.rules import Rule, Scalars, working_dtype
-from lowprec.kernels.streams import SEED, STEP, TABLE, Purpose, derive, new_stream
-from lowprec.kernels.tasks import Task, finish, finish_all
-from lowprec.tensor.entries import Entries
-from lowprec.tensor.gradient import SPARSE_STEPPERS, RowGradient
-from lowprec.tensor.shards import local_of, origin_of, with_local
-from lowprec.tensor.subclass import STORAGE_DTYPES, SRTensor, check_state_dtype, storage_of
+from lowprec.kernels.streams import SEED, STEP, Purpose, derive, new_stream
+from lowprec.rows.gradient import RowGradient
+from lowprec.rows.state import plain
+from lowprec.rows.store import RowStore
+from lowprec.tensor.subclass import STORAGE_DTYPES, SRTensor, check_state_dtype
 
 Group = dict[str, Any]
 
@@ -35,8 +39,14 @@ class Update(NamedTuple):
     start: float = 0.0  # the value of state that is new
 
 
+# A parameter's place, group, self and own part, then its gradient, its update and the number of its step.
+_Plan = tuple[int, Group, Tensor, Tensor, Tensor | Entries, Update, int]
+
+
 class FusedOptimizer(Optimizer):
     """A subclass checks its own options, and says what a step is."""
+
+    _ROW_STATE: tuple[str, ...] = ()  # the names of all the state that it may keep for each row
 
     def __init__(
         self,
@@ -114,63 +124,74 @@ class FusedOptimizer(Optimizer):
         self._step_all()
         return loss
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def _step_all(self) -> None:
         weights = [(group, weight) for group in self.param_groups for weight in group["params"]]
-        with torch._C.DisableTorchFunctionSubclass():
+        updates: dict[Any, Update] = {}
+        with no_subclass_functions():
             # Every parameter is checked before any is changed.
-            stepped = [(number, *pair) for number, pair in enumerate(weights) if pair[1].grad is not None]
-            steps = [self._prepare(*parameter) for parameter in stepped]
-            if _can_step_together([weight for *_, weight in stepped]):
-                finish_all(steps)
-            else:
-                for step in steps:
-                    finish(step)
+            plans = [
+                self._plan(number, *pair, updates)
+                for number, pair in enumerate(weights)
+                if pair[1].grad is not None
+            ]
+            if steps := list(filter(None, map(self._begin, plans))):
+                groups.step_rows_(steps)
+            torch.autograd.graph.increment_version([plan[2] for plan in plans])
 
-    def _prepare(self, number: int, group: Group, weight: Tensor) -> Task[None]:
-        own = local_of(weight)
-        stored = storage_of(own)
+    def _plan(self, number: int, group: Group, weight: Tensor, updates: dict[Any, Update]) -> _Plan:
+        own = weight if isinstance(weight, SRTensor) else local_of(weight)
+        stored = getattr(own, "stored", own)
         if type(stored) not in (Tensor, torch.nn.Parameter):
             raise TypeError(
                 f"lowprec.optim cannot update a {type(stored).__name__}; use a torch.optim optimizer"
             )
-        grad = _gradient(weight)
-        if group["sparse_step"] and isinstance(own, SRTensor) and not isinstance(grad, Entries):
+        given = weight.grad
+        grad = (given.entries() if type(given) is RowGradient else None) or _gradient(weight)
+        if (
+            not (is_sparse := isinstance(grad, Entries))
+            and group["sparse_step"]
+            and isinstance(own, SRTensor)
+        ):
             self._explain_dense_step(weight)
         state = self.state.get(weight, {})
         step = int(state.get("step", 0)) + 1
-        update = self._update(group, weight, state, step, isinstance(grad, Entries))
-        self._check_state(update, weight, state)
+        kind = id(group), step, is_sparse, weight.dim() > 1, state.get("momentum_buffer") is None
+        if kind not in updates:  # these are all that `_update` asks, so most tables share one answer
+            updates[kind] = self._update(group, weight, state, step, is_sparse)
+        self._check_state(update := updates[kind], weight, state)
         if update.rule == Rule.ROWWISE_ADAGRAD and own is not weight and _splits_rows(weight):
             raise ValueError("RowwiseAdagrad needs whole rows on each rank; shard the weight with Shard(0)")
+        return number, group, weight, own, grad, update, step
 
-        def run() -> Task[None]:
-            state = self.state[weight]
-            for name in update.states:
-                if state.get(name) is None:
-                    state[name] = _new_state(group, update, weight).fill_(update.start)
-            state["step"] = step
-            # A plain parameter's noise follows from its place and step, so it needs no saving.
-            stream = own._stream if isinstance(own, SRTensor) else new_stream(_PLAIN_SEED, number, step)
-            nearest = isinstance(own, SRTensor) and own._settings.nearest
-            states = [local_of(state[name]) for name in update.states]
-            yield from _apply(
-                stored.data,
-                states,
-                grad,
-                update,
-                stream if own is weight else _of_shard(stream, weight),
-                nearest,
-            )
-            ops.advance_(stream)
-            mark_changed(weight)
-
-        return run()
+    def _begin(self, plan: _Plan) -> Step | None:
+        """Take a parameter's step, or return it if it is a sparse one that can share a kernel call."""
+        number, group, weight, own, grad, update, step = plan
+        state, states = self.state[weight], []
+        for name in update.states:
+            if state.get(name) is None:
+                state[name] = _new_state(group, update, weight).fill_(update.start)
+            states += [state[name] if own is weight else local_of(state[name])]
+        state["step"] = step
+        # A plain parameter's noise follows from its place and step, so it needs no saving.
+        stored, stream, nearest = getattr(own, "stored", own).data, [_PLAIN_SEED, number, step, 0], False
+        if isinstance(own, SRTensor):
+            words = own._stream.numpy()
+            stream, nearest = words.tolist(), own._settings.nearest
+            words[STEP] += 1  # first, so that a checkpoint taken at any moment replays no noise
+        if own is not weight:  # a shard's replicas share its noise, and no other shard does
+            stream[SEED] = derive(stream[SEED], origin_of(weight))
+        is_table = stored.dim() == 2 and stored.numel() and all(map(Tensor.is_contiguous, (stored, *states)))
+        if is_table and isinstance(grad, Entries):
+            return Step(stored, states, grad, update.rule, update.scalars, stream, nearest)
+        _apply(stored, states, grad, update, new_stream(*stream[:3]), nearest)
+        return None
 
     def _explain_dense_step(self, weight: Tensor) -> None:
         """A table whose lookups we saw is dense for a reason that is known: a tie, or DDP."""
-        if id(weight) not in self._explained:
-            self._explained.add(id(weight))
+        if not (store := RowStore.of(weight)).was_looked_up:
+            store.was_looked_up = True
+            self._stores.append(store)
             warn(
                 f"sparse_step=True, but the converted weight of shape {tuple(weight.shape)} has a dense "
                 "gradient and takes dense steps. A lookup steps by rows unless it is compiled, float64 or "
@@ -187,7 +208,7 @@ class FusedOptimizer(Optimizer):
         return state
 
     def _check_state(self, update: Update, weight: Tensor, state: dict[str, Any]) -> None:
-        shape = _state_shape(update, weight)
+        shape = weight.shape[:1] if update.rule == Rule.ROWWISE_ADAGRAD else weight.shape
         for name in update.states:
             value = state.get(name)
             if value is None and state.get("step") and update.rule not in (Rule.MOMENTUM, Rule.NESTEROV):
@@ -212,14 +233,17 @@ class FusedOptimizer(Optimizer):
         self._check_options(group)
 
     def _claim_tables(self) -> None:
-        """Tell lookups which kind of gradient to make. The newest optimizer of a weight decides."""
-        self._explained: set[int] = vars(self).get("_explained", set())
+        """Tell each table's store what state it has here, and whether to keep its gradient as rows.
+
+        The newest optimizer of a weight decides the latter.
+        """
+        stores = []
         for group in self.param_groups:
-            for weight in group["params"]:
-                if group["sparse_step"]:
-                    SPARSE_STEPPERS[id(weight)] = self
-                else:
-                    SPARSE_STEPPERS.pop(id(weight), None)
+            for store in (RowStore.of(weight) for weight in group["params"] if weight.dim() == 2):
+                store.stepper = weakref.ref(self) if group["sparse_step"] else type(None)
+                store.add_trainer(self, group, self._ROW_STATE)
+                stores.append(store)
+        self._stores = stores
 
 
 def check_at_least_zero(group: Group, *names: str) -> None:
@@ -240,55 +264,32 @@ def _gradient(weight: Tensor) -> Tensor | Entries:
     grad = weight.grad
     assert grad is not None
     if isinstance(grad, RowGradient):
-        return grad.to_dense() if grad.is_built else grad.entries()
+        return grad.to_dense()
     if local_of(grad) is not grad:
         sharded: Any = weight
         grad = local_of(sharded.grad.redistribute(placements=sharded.placements))
     if grad.layout == torch.strided:
-        return storage_of(grad).detach()
+        return plain(grad).detach()
     if not grad.is_sparse or grad.sparse_dim() != 1:
         raise TypeError(
             "a sparse gradient must be COO and list whole rows, as grad.to_dense().to_sparse(1) does"
         )
-    return Entries(grad._indices()[0], grad._values().reshape(grad._nnz(), math.prod(grad.shape[1:])))
-
-
-def _can_step_together(weights: list[Tensor]) -> bool:
-    """Return whether several take sparse steps, and no two share their storage or their noise stream."""
-    grads: list[Any] = [weight.grad for weight in weights]
-    if sum(isinstance(grad, RowGradient) or grad.is_sparse for grad in grads) < 2:
-        return False
-    owns = [local_of(weight) for weight in weights]
-    addresses = [storage_of(own).untyped_storage().data_ptr() for own in owns]
-    addresses += [own._stream.data_ptr() for own in owns if isinstance(own, SRTensor)]
-    return len(set(addresses)) == len(addresses)
-
-
-def _state_shape(update: Update, weight: Tensor) -> torch.Size:
-    return weight.shape[:1] if update.rule == Rule.ROWWISE_ADAGRAD else weight.shape
+    rows = sparse_indices(grad)[0]
+    return Entries(rows, sparse_values(grad).reshape(len(rows), math.prod(grad.shape[1:])))
 
 
 def _new_state(group: Group, update: Update, weight: Tensor) -> Tensor:
-    return with_local(weight, empty_table(*_state_form(group, update, local_of(weight)), weight.device))
+    own = local_of(weight)
+    dtype = group["state_dtype"] or (
+        own._settings.state_dtype if isinstance(own, SRTensor) else torch.float32
+    )
+    dtype = working_dtype(plain(own)) if dtype == torch.float32 else dtype
+    shape = own.shape[:1] if update.rule == Rule.ROWWISE_ADAGRAD else own.shape
+    return with_local(weight, empty_table(shape, dtype, weight.device))
 
 
 def _splits_rows(dtensor: Any) -> bool:
     return any(getattr(placement, "dim", 0) for placement in dtensor.placements)
-
-
-def _of_shard(stream: Tensor, dtensor: Tensor) -> Tensor:
-    """Return a stream that this shard's replicas share, and no other shard does."""
-    words = stream.tolist()
-    return new_stream(derive(words[SEED], origin_of(dtensor)), words[TABLE], words[STEP])
-
-
-def _state_form(group: Group, update: Update, weight: Tensor) -> tuple[torch.Size, torch.dtype]:
-    dtype = group["state_dtype"] or (
-        weight._settings.state_dtype if isinstance(weight, SRTensor) else torch.float32
-    )
-    return _state_shape(update, weight), working_dtype(
-        storage_of(weight)
-    ) if dtype == torch.float32 else dtype
 
 
 def _apply(
@@ -298,7 +299,7 @@ def _apply(
     update: Update,
     stream: Tensor,
     nearest: bool,
-) -> Task[None]:
+) -> None:
     if not stored.numel():
         return
     # Kernels take contiguous tables of rows. Anything else goes through a copy that is one.
@@ -307,7 +308,7 @@ def _apply(
     tables = [t.contiguous() if t.dim() == 2 else t.contiguous().view(rows, -1) for t in targets]
     step = (update.rule, list(update.scalars), stream, nearest)
     if isinstance(grad, Entries):
-        yield from ops.as_task(ops.sparse_step_, tables[0], tables[1:], *grad, *step)
+        ops.sparse_step_(tables[0], tables[1:], *grad, *step)
     else:
         ops.dense_step_(tables[0], tables[1:], grad.reshape(tables[0].shape), *step)
     for target, table in zip(targets, tables, strict=True):

@@ -13,6 +13,8 @@ from lowprec.optim.base import FusedOptimizer, Group, Update, check_at_least_zer
 class SGD(FusedOptimizer):
     """``torch.optim.SGD``, fused. In a sparse step, an untouched row gets no momentum and no decay."""
 
+    _ROW_STATE = ("momentum_buffer",)
+
     def __init__(
         self,
         params: ParamsT,
@@ -44,4 +46,4 @@ class SGD(FusedOptimizer):
             return Update(Rule.SGD, common_scalars(group))
         gain = 1.0 if state.get("momentum_buffer") is None else 1.0 - group["dampening"]
         scalars = common_scalars(group)._replace(keep=float(group["momentum"]), gain=gain)
-        return Update(Rule.NESTEROV if group["nesterov"] else Rule.MOMENTUM, scalars, ("momentum_buffer",))
+        return Update(Rule.NESTEROV if group["nesterov"] else Rule.MOMENTUM, scalars, self._ROW_STATE)

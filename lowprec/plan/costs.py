@@ -7,15 +7,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 
-from lowprec.embedding import ZCHEmbedding
 from lowprec.plan.job import OPTIMIZERS, Job, Table
 from lowprec.plan.shards import Shard
 from lowprec.zch.admission import Admission
 from lowprec.zch.eviction import Eviction
-from lowprec.zch.idmap import MAX_CAPACITY
-from lowprec.zch.victims import _SHARE
+from lowprec.zch.index import index_bytes
+from lowprec.zch.index.interface import MAX_CAPACITY
 
 _ID = 8  # bytes of an id, a length, a row number, an index slot or an eviction score
 _FLOAT = 4  # pooled vectors and gradients are fp32 whatever the table stores
@@ -126,11 +124,4 @@ def _index_bytes(rows: int, eviction: Eviction | None, admission: Admission | No
         )
     if not rows:
         return 0
-    table = ZCHEmbedding(
-        rows, 1, dtype=torch.float32, eviction=eviction, admission=admission, seed=0, device="meta"
-    )
-    weight_bytes = table.weight.nbytes
-    with FakeTensorMode():  # the index is made at its first use, and always on the CPU
-        index = int(table.stats()["bytes"]) - weight_bytes
-    # Eviction later adds a heap of scores and rows: the lowest share of them, and room for as many more.
-    return index + (0 if eviction is None else 2 * (rows // _SHARE + 1) * 2 * _ID)
+    return index_bytes(rows, eviction, admission)

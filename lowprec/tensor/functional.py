@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowprec.kernels.devices import backend_of
-from lowprec.tensor import lookup
-from lowprec.tensor.bags import as_bags, check_ids
+from lowprec.compat.engine import are_transforms_active
+from lowprec.compat.tensors import tracing_state
+from lowprec.rows.bags import as_bags, check_ids, checked_rows, lone_batch
+from lowprec.rows.group import TableGroup
 from lowprec.tensor.subclass import SRTensor, overrides
 
 
@@ -28,8 +29,10 @@ def _embedding(
     if scale_grad_by_freq or not _is_plain_lookup(input, weight):
         return NotImplemented
     check_ids(input, weight.device)
-    rows, unpadded = _rows(input.reshape(-1), weight, padding_idx, max_norm, norm_type)
-    return lookup.gather(weight, lookup.Rows(rows, unpadded, sparse)).view(*input.shape, weight.shape[1])
+    batch = lone_batch(input)
+    rows, unpadded = _rows(batch.ids, weight, padding_idx, max_norm, norm_type)
+    (vectors,) = TableGroup.alone(weight, None, sparse).read(batch._replace(ids=rows), unpadded)
+    return vectors.view(*input.shape, weight.shape[1])
 
 
 @overrides(F.embedding_bag)
@@ -50,11 +53,11 @@ def _embedding_bag(
         return NotImplemented
     bags = as_bags(input, offsets, per_sample_weights, mode, include_last_offset, weight.device)
     _, rows = _rows(bags.ids, weight, padding_idx, max_norm, norm_type)
-    return lookup.pool(weight, lookup.Rows(rows, rows, sparse), bags.offsets, bags.weights, mode)
+    return TableGroup.alone(weight, mode, sparse).read(bags._replace(ids=rows))[0]
 
 
 def _is_plain_lookup(ids: Tensor, weight: Tensor) -> bool:
-    is_transformed = torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state()
+    is_transformed = are_transforms_active() or tracing_state()
     if is_transformed or type(ids) is not Tensor or not isinstance(weight, SRTensor):
         return False
     return (
@@ -70,16 +73,7 @@ def _rows(
 ) -> tuple[Tensor, Tensor]:
     """Return a checked copy of ``ids``, and the same without padding. Apply ``max_norm`` to them."""
     num_rows = weight.shape[0]
-    rows = ids.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
-    if backend_of(rows.device) == "triton":  # asserted on the device, so that the host need not wait
-        is_in_range = (rows >= 0) & (rows < num_rows)
-        torch._assert_async(is_in_range.all(), f"an index is out of range for a table of {num_rows} rows")
-    elif rows.numel():
-        least, most = map(int, rows.aminmax())
-        if least < 0 or most >= num_rows:
-            raise IndexError(
-                f"index {least if least < 0 else most} is out of range for a table of {num_rows:,} rows"
-            )
+    rows = checked_rows(ids, num_rows)
     if padding_idx is not None and not -num_rows <= padding_idx < num_rows:
         raise ValueError(f"padding_idx={padding_idx} is out of range for a table of {num_rows:,} rows")
     if max_norm is not None:

@@ -62,6 +62,8 @@ def detach_hooks(module: nn.Module) -> None:
         module,
         (_save_plain, _load_converted, resume.after_saving, resume.before_loading, resume.after_loading),
     )
+    if hasattr(vars(module).get("forward"), "only_while_converted"):
+        del vars(module)["forward"]
 
 
 def warn_of_fp16(name: str) -> None:

@@ -15,8 +15,8 @@ from lowprec.compat.aten import FUSED_STEPS, foreach_method, written_tensors
 from lowprec.compat.tensors import shares_memory, sparse_indices, sparse_values, tree_leaves
 from lowprec.kernels import ops
 from lowprec.kernels.rules import Pointwise, Rule, Scalars, working_dtype
+from lowprec.rows.gradient import RowGradient
 from lowprec.tensor.fallback import run_wide, widen
-from lowprec.tensor.gradient import RowGradient
 from lowprec.tensor.reads import read
 from lowprec.tensor.subclass import SRTensor, implements, storage_of, store_
 

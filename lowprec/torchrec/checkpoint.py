@@ -26,7 +26,7 @@ from torchrec.distributed.types import ShardedModule
 
 from lowprec.compat.torchrec import children, has_optimizer_in_backward, process_group_of, uncompiled
 from lowprec.compat.torchrec_shards import ShardedTensor
-from lowprec.tensor.subclass import storage_of
+from lowprec.rows.state import plain
 from lowprec.torchrec import folder
 from lowprec.torchrec.managed_collision import ZCHManagedCollisionModule
 from lowprec.torchrec.ranks import Ranks
@@ -34,7 +34,7 @@ from lowprec.torchrec.saved_optimizers import SavedOptimizers
 from lowprec.torchrec.saved_parameter import SavedParameter
 from lowprec.torchrec.shards import Shard
 from lowprec.zch import files
-from lowprec.zch.stored_table import StoredTable
+from lowprec.zch.module import TableModule
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -189,12 +189,12 @@ def _model_state(model: nn.Module) -> dict[str, Any]:
     named = dict(root.named_modules(remove_duplicate=False))
     firsts = dict(root.named_modules())
     aliases = tuple(
-        f"{p}." for p, m in named.items() if p not in firsts and isinstance(m, (StoredTable, Shard))
+        f"{p}." for p, m in named.items() if p not in firsts and isinstance(m, (TableModule, Shard))
     )
     for key, value in root.state_dict(keep_vars=True).items():
         is_plain = isinstance(value, Tensor) and not isinstance(value, ShardedTensor)
         if not key.startswith(aliases):
-            state[f"model.{key}"] = storage_of(value).detach() if is_plain else value
+            state[f"model.{key}"] = plain(value).detach() if is_plain else value
     if isinstance(model, DistributedModelParallel) and model.fused_optimizer.params:
         state["fused_optimizer"] = model.fused_optimizer.state_dict()
     return state

@@ -16,7 +16,7 @@ from lowprec import init
 from lowprec._checks import warn
 from lowprec.kernels.streams import derive, resolve_seed
 from lowprec.torchrec.stock_sharders import guard_stock_sharders
-from lowprec.zch.idmap import MAX_CAPACITY
+from lowprec.zch.index.interface import MAX_CAPACITY
 
 _T = TypeVar("_T")
 

@@ -1,20 +1,19 @@
 """One rank's share of a table whose ids are its rows."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch import nn
 
 from lowprec import init
+from lowprec.compat.torchrec_shards import ShardedTensor
 from lowprec.kernels.memory import empty_table, mark_changed
 from lowprec.kernels.streams import derive, resolve_seed
-from lowprec.kernels.tasks import Task
-from lowprec.tensor import lookup
+from lowprec.rows.state import plain
+from lowprec.rows.store import RowStore
 from lowprec.tensor.convert import check_range, new_parameter
-from lowprec.tensor.subclass import SRTensor, storage_of
+from lowprec.tensor.subclass import SRTensor
 from lowprec.torchrec import guards
 from lowprec.torchrec.configs import has_default_init
 from lowprec.torchrec.ownership import Stripes
@@ -33,7 +32,7 @@ class DenseShard(Shard):
         weight = whole.weight
         self._layout, self._ranks, self.sparse = Stripes(len(weight), holders), ranks, whole.sparse
         shape = self._layout.rows_of(ranks.own), weight.shape[1]
-        stored = empty_table(shape, storage_of(weight).dtype, ranks.device)
+        stored = empty_table(shape, plain(weight).dtype, ranks.device)
         if isinstance(weight, SRTensor):
             self.weight = new_parameter(
                 stored, weight._stream.clone(), weight._settings, weight.requires_grad
@@ -45,7 +44,7 @@ class DenseShard(Shard):
 
     def _take_over(self, whole: Any, config: Any) -> None:
         """Take this rank's rows from the first rank's table or, if that is meta, from the config's init."""
-        ranks, values, stored = self._ranks, storage_of(whole.weight).detach(), self._real_storage()
+        ranks, values, stored = self._ranks, plain(whole.weight).detach(), RowStore.of(self.weight).values
         is_meta, stream = ranks.gather((values.is_meta, getattr(whole.weight, "_stream", None)))[0]
         if isinstance(self.weight, SRTensor):
             self.weight._stream.copy_(self._own_stream(stream))
@@ -75,22 +74,11 @@ class DenseShard(Shard):
                 stored.copy_(arrived)
 
     def extra_repr(self) -> str:
-        stored = self._real_storage()
+        stored = RowStore.of(self.weight).values
         return f"{len(stored)} of {self._layout.rows}, {stored.shape[1]}, dtype={stored.dtype}"
 
-    def _locked(self) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()  # its rows never change hands
-
-    def _real_storage(self) -> Tensor:
-        return storage_of(self.weight).data
-
-    def _rows(self, ids: Tensor, feature: str | None) -> Task[lookup.Rows]:
-        yield from ()  # no kernel is needed
-        rows = self._layout.local_rows(ids)
-        return lookup.Rows(rows, rows, self.sparse)
-
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "weight"] = self._layout.whole(self._real_storage(), self._ranks)
+        destination[prefix + "weight"] = self._layout.whole(RowStore.of(self.weight).values, self._ranks)
 
     def _load_from_state_dict(
         self,
@@ -102,7 +90,11 @@ class DenseShard(Shard):
         unexpected: list[str],
         ___: Any,
     ) -> None:
-        key, stored, spans = prefix + "weight", self._real_storage(), self._layout.spans_of(self._ranks.own)
+        key, stored, spans = (
+            prefix + "weight",
+            RowStore.of(self.weight).values,
+            self._layout.spans_of(self._ranks.own),
+        )
         unexpected += [other for other in state_dict if other.startswith(prefix) and other != key]
         if key not in state_dict:
             missing.append(key)
@@ -121,7 +113,7 @@ class DenseShard(Shard):
                     )
                 parts = [shards[span.start, span.size] for span in spans]
             else:
-                parts = [storage_of(saved).detach()[span.start : span.start + span.size] for span in spans]
+                parts = [plain(saved).detach()[span.start : span.start + span.size] for span in spans]
             for part in parts:
                 check_range(f"the saved {key}", part, stored.dtype)
         for target, part in zip(stored.split([span.size for span in spans]), parts, strict=True):

@@ -7,6 +7,7 @@ no rank needs another's batch size, and a mean can leave out the misses of every
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +21,12 @@ from torchrec.distributed.dist_data import KJTAllToAll
 from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
 from torchrec.distributed.types import LazyAwaitable, NoWait
 
-from lowprec.tensor import lookup
-from lowprec.tensor.bags import Bags
-from lowprec.torchrec.features import Group, look_up
+from lowprec.kernels.descriptors import Batch
+from lowprec.kernels.groups import share
+from lowprec.rows.bags import lone_batch
+from lowprec.rows.group import TableGroup
+from lowprec.torchrec.features import Member
+from lowprec.torchrec.lookup import look_up
 from lowprec.torchrec.ownership import owners_of_all
 from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.zch_shard import ZCHShard
@@ -34,7 +38,7 @@ _Finish = Callable[[list[Tensor]], Any]
 class _Route(NamedTuple):
     """What a rank must remember of a request, to make sense of the replies."""
 
-    bags: Bags
+    bags: Batch
     order: Tensor  # the places of the ids, as sent
     replies: _Sizes  # how many vectors will come back
     targets: Tensor | None  # the bag of each of those; None if each id has a vector of its own
@@ -44,15 +48,16 @@ class _Route(NamedTuple):
 class Context(Multistreamable):
     """The state of one lookup, from its request to its result."""
 
-    groups: Sequence[Group] = ()
-    bags: list[Bags] = field(default_factory=list)
+    members: Sequence[Member] = ()
+    batch: Batch | None = None
+    may_join: bool = False  # whether the features' vectors may come as one tensor
     routes: list[_Route] = field(default_factory=list)
     finish: _Finish = list
     error: Exception | None = None
 
     def record_stream(self, stream: Any) -> None:
         routed = [tensor for route in self.routes for tensor in (route.order, route.targets)]
-        for tensor in [*routed, *(tensor for bags in self.bags for tensor in bags)]:
+        for tensor in [*routed, *(self.batch or ())[:3]]:
             if tensor is not None and not tensor.is_cpu:
                 tensor.record_stream(stream)
 
@@ -64,26 +69,29 @@ class Exchange:
         self.tables, self.ranks, self.is_weighted = tables, ranks, is_weighted
 
     def request(
-        self, ctx: Context, groups: Sequence[Group], read: Callable[[], tuple[list[Bags], _Finish]]
+        self, ctx: Context, members: Sequence[Member], read: Callable[[], tuple[Batch, bool, _Finish]]
     ) -> Any:
-        """Start to send ids. ``read`` checks the input, and gives each group's bags and the last step."""
-        ctx.groups, ranks = groups, self.ranks
+        """Start to send ids. ``read`` checks the input, and gives it, ``may_join`` and the last step."""
+        ctx.members, ranks = members, self.ranks
         if ranks.size == 1:
-            ctx.bags, ctx.finish = read()
-            for group, bags in zip(groups, ctx.bags, strict=True):
-                self.tables[group.table]._layout.owners(bags.ids)  # it checks their range
+            ctx.batch, ctx.may_join, ctx.finish = read()
+            for member, bags in zip(members, _shares(ctx.batch, members), strict=True):
+                self.tables[member.table]._layout.owners(bags.ids)  # it checks their range
             return KJTListSplitsAwaitable([NoWait(NoWait(KeyedJaggedTensor.empty(device=ranks.device)))], ctx)
 
         nothing = torch.empty(0, dtype=torch.int64), [0] * ranks.size
         try:
-            ctx.bags, ctx.finish = read()
-            layouts = [self.tables[group.table]._layout for group in groups]
-            owners = owners_of_all(layouts, [bags.ids for bags in ctx.bags])
-            fields = [f for own in zip(groups, ctx.bags, owners, strict=True) for f in self._route(ctx, *own)]
-            fields.append(nothing)
+            ctx.batch, ctx.may_join, ctx.finish = read()
+            shares, layouts = (
+                _shares(ctx.batch, members),
+                [self.tables[member.table]._layout for member in members],
+            )
+            owners = owners_of_all(layouts, [bags.ids for bags in shares])
+            routed = [self._route(ctx, *own) for own in zip(members, shares, owners, strict=True)]
+            fields = [*(field for kind in zip(*routed, strict=True) for field in kind), nothing]
         except Exception as error:
             ctx.error, alarm = error, (torch.ones(ranks.size, dtype=torch.int64), [1] * ranks.size)
-            fields = [nothing] * (3 * len(groups)) + [alarm]
+            fields = [nothing] * (3 * len(members)) + [alarm]
         # Each field is a key with one bag, so that ranks always agree on the batch size.
         message = KeyedJaggedTensor(
             keys=[str(number) for number in range(len(fields))] * ranks.size,
@@ -95,24 +103,26 @@ class Exchange:
         return KJTListSplitsAwaitable([KJTAllToAll(ranks.group, [len(fields)] * ranks.size)(message)], ctx)
 
     def answer(self, ctx: Context, messages: Any) -> list[Any]:
-        """Look up what all the ranks asked of this one, with one lookup for each group."""
+        """Look up what all the ranks asked of this one, with one lookup for each member."""
         if self.ranks.size == 1:
-            return [vectors for vectors, _ in look_up(self.tables, ctx.groups, ctx.bags)]
-        sizes = messages[0].lengths().view(-1, self.ranks.size).tolist()
-        fields = messages[0].values().split([sum(own) for own in sizes])
+            assert ctx.batch is not None
+            return look_up(self.tables, ctx.members, ctx.batch, ctx.may_join)[0]
+        sizes, count = messages[0].lengths().view(-1, self.ranks.size).tolist(), len(ctx.members)
         if any(sizes[-1]):
             self.ranks.raise_any(ctx.error)
+        kinds = [sizes[at : at + count] for at in range(0, 3 * count, count)]
         answers = {}
         if ctx.error is None:
             try:
-                answers = self._look_up(ctx.groups, fields)
+                fields = messages[0].values().split([sum(map(sum, kind)) for kind in kinds])
+                answers = self._look_up(ctx.members, fields, kinds)
             except Exception as error:
                 ctx.error = error
-        replies: list[tuple[Tensor, _Sizes]] = []
-        for number, group in enumerate(ctx.groups):
-            shapes = self._reply_sizes(group, sizes[3 * number + (group.mode is not None)])
-            parts = answers.get(number) or [fields[0].new_zeros(sum(s), dtype=torch.float32) for s in shapes]
-            replies += zip(parts, shapes, strict=True)
+        replies: list[Sequence[Tensor]] = []
+        nothing = messages[0].values().new_empty(0, dtype=torch.float32)
+        for number, member in enumerate(ctx.members):
+            shapes = self._reply_sizes(member, kinds[member.mode is not None][number])
+            replies += answers.get(number) or [[nothing.new_zeros(size) for size in own] for own in shapes]
         return replies
 
     def reply(self, ctx: Context, replies: list[Any]) -> LazyAwaitable:
@@ -120,18 +130,18 @@ class Exchange:
         ranks = self.ranks
         if ranks.size == 1:
             return _Deferred(lambda: ctx.finish(replies))
-        pairs = list(zip(ctx.groups, ctx.routes, strict=True))
-        expected = [sizes for group, route in pairs for sizes in self._reply_sizes(group, route.replies)]
+        pairs = list(zip(ctx.members, ctx.routes, strict=True))
+        expected = [sizes for member, route in pairs for sizes in self._reply_sizes(member, route.replies)]
         # A rank that holds no table must take part in the backward pass too.
-        anchor = torch.zeros(0, device=ranks.device, requires_grad=True), [0] * ranks.size
+        anchor = torch.zeros(0, device=ranks.device, requires_grad=True)
         unused = torch.empty(0, dtype=torch.int32)  # with no lengths, torchrec sends the values as they are
         vectors = alltoall_sequence(
-            _by_rank([*replies, anchor]).unsqueeze(1),
+            torch.cat([anchor, *(piece for own in zip(*replies, strict=True) for piece in own)]).unsqueeze(1),
             forward_recat_tensor=unused,
             backward_recat_tensor=unused,
             lengths_after_sparse_data_all2all=unused,
             input_splits=np.sum(expected, axis=0).tolist(),
-            output_splits=np.sum([sizes for _, sizes in replies], axis=0).tolist(),
+            output_splits=[sum(map(len, own)) for own in zip(*replies, strict=True)],
             group=ranks.group,
         )
         wait_for_vectors = _without_cycle(vectors)
@@ -152,12 +162,21 @@ class Exchange:
                 ranks.raise_any(ctx.error)
             pieces = arrived.split([sizes[rank] for rank in range(ranks.size) for sizes in expected])
             parts = [pieces[number :: len(expected)] for number in range(len(expected))]
-            return ctx.finish([self._join(*pair, *parts[2 * n : 2 * n + 2]) for n, pair in enumerate(pairs)])
+            vectors: list[Tensor] = []
+            for number, (member, route) in enumerate(pairs):
+                joined, starts = (
+                    self._join(member, route, *parts[2 * number : 2 * number + 2]),
+                    route.bags.bag_starts,
+                )
+                vectors += (
+                    joined.split([end - start for start, end in pairwise(starts)]) if starts[2:] else [joined]
+                )
+            return ctx.finish(vectors)
 
         return _Deferred(finish)
 
     def _route(
-        self, ctx: Context, group: Group, bags: Bags, owners: np.ndarray
+        self, ctx: Context, member: Member, bags: Batch, owners: np.ndarray
     ) -> list[tuple[Tensor, _Sizes]]:
         """Return a request's three fields in order of owner: ids, the lengths of parts, and weights."""
         order, size = np.argsort(owners, kind="stable"), self.ranks.size
@@ -167,7 +186,7 @@ class Exchange:
         # Weights that are learned stay here, where their gradient is needed.
         keeps_weights = bags.weights is not None and (bags.weights.requires_grad or not self.is_weighted)
         targets = None
-        if group.mode in ("sum", "mean") and not keeps_weights:
+        if member.mode in ("sum", "mean") and bags.offsets is not None and not keeps_weights:
             sizes = np.diff(bags.offsets.cpu().numpy())
             bag_of = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes).take(order)
             is_first = np.ones(len(order) + 1, bool)
@@ -177,7 +196,7 @@ class Exchange:
             replies = np.diff(np.searchsorted(firsts, bounds)).tolist()
             lengths = torch.from_numpy(np.diff(firsts)), replies
             targets = torch.from_numpy(bag_of[firsts[:-1]]).to(bags.ids.device, torch.int64)
-        elif group.mode is not None:
+        elif member.mode is not None:
             lengths = torch.ones(len(order), dtype=torch.int64, device="cpu"), counts
         if self.is_weighted and bags.weights is not None:
             scales = np.ones(len(order)) if keeps_weights else bags.weights.cpu().numpy().take(order)
@@ -185,46 +204,61 @@ class Exchange:
         ctx.routes.append(_Route(bags, torch.from_numpy(order).to(bags.ids.device), replies, targets))
         return [(torch.from_numpy(bags.ids.cpu().numpy().take(order)), counts), lengths, weights]
 
-    def _reply_sizes(self, group: Group, counts: _Sizes) -> list[_Sizes]:
+    def _reply_sizes(self, member: Member, counts: _Sizes) -> list[_Sizes]:
         """Return the sizes of a reply's two fields: vectors, and how many ids of each part had a row."""
-        width = self.tables[group.table].weight.shape[1]
-        return [[count * width for count in counts], [0 if group.mode is None else n for n in counts]]
+        width = self.tables[member.table].weight.shape[1]
+        return [[count * width for count in counts], [0 if member.mode is None else n for n in counts]]
 
-    def _look_up(self, groups: Sequence[Group], fields: Sequence[Tensor]) -> dict[int, list[Tensor]]:
-        """Return the two fields of a reply, by the number of each group whose table this rank holds."""
+    def _look_up(
+        self, members: Sequence[Member], fields: Sequence[Tensor], sizes: Sequence[Sequence[_Sizes]]
+    ) -> dict[int, list[Sequence[Tensor]]]:
+        """Return the two fields of each rank's reply, by the number of each member that this rank holds."""
         # A table with no ids is looked up too, so that clocks keep in step.
-        held = [number for number, group in enumerate(groups) if self.tables[group.table]._is_holder]
-        sums, bags, answers = [], [], {}
-        for number in held:
-            ids, lengths, weights = fields[3 * number : 3 * number + 3]
-            scales = weights.view(torch.float64).float() if self.is_weighted else None
-            bags.append(Bags(ids, F.pad(lengths.cumsum(0), (1, 0)), scales))
-            sums.append(groups[number]._replace(mode=groups[number].mode and "sum"))
-        for number, own, (vectors, rows) in zip(held, bags, look_up(self.tables, sums, bags), strict=True):
-            hits = fields[3 * number + 1]
-            if groups[number].mode is not None and len(rows) and rows.min() < 0:
-                hits = F.pad((rows >= 0).cumsum(0), (1, 0))[own.offsets].diff()
-            answers[number] = [vectors.view(-1), hits.float()]
-        return answers
+        held = [number for number, member in enumerate(members) if self.tables[member.table]._is_holder]
+        if not held:
+            return {}
+        (ids, lengths, weights), size, is_pooled = fields, self.ranks.size, members[0].mode is not None
+        # What each rank asks of a member is a feature, so that its vectors are a tensor of their own.
+        id_counts, bag_counts = (
+            [count for number in held for count in kind[number]] for kind in (sizes[0], sizes[is_pooled])
+        )
+        offsets = F.pad(lengths.cumsum(0), (1, 0)) if is_pooled else None
+        scales = weights.view(torch.float64).float() if self.is_weighted else None
+        batch = Batch(ids, offsets, scales, [0, *accumulate(id_counts)], [0, *accumulate(bag_counts)])
+        sums = [
+            members[number]._replace(mode="sum" if is_pooled else None, num_features=size) for number in held
+        ]
+        vectors, rows = look_up(self.tables, sums, batch, False)
+        hits = lengths
+        if offsets is not None and len(rows) and rows.min() < 0:
+            hits = F.pad((rows >= 0).cumsum(0), (1, 0))[offsets].diff()
+        own_hits = hits.float().split([count * is_pooled for count in bag_counts])
+        return {
+            number: [[each.view(-1) for each in vectors[at : at + size]], own_hits[at : at + size]]
+            for number, at in zip(held, range(0, len(vectors), size), strict=True)
+        }
 
-    def _join(self, group: Group, route: _Route, parts: Sequence[Tensor], counts: Sequence[Tensor]) -> Tensor:
-        """Return a group's result, given the two fields of each rank's reply."""
+    def _join(
+        self, member: Member, route: _Route, parts: Sequence[Tensor], counts: Sequence[Tensor]
+    ) -> Tensor:
+        """Return a member's result, given the two fields of each rank's reply."""
         bags, order, replies, targets = route
-        parts = [part.view(-1, self.tables[group.table].weight.shape[1]) for part in parts]
+        parts = [part.view(-1, self.tables[member.table].weight.shape[1]) for part in parts]
         hits = torch.cat([own.detach() for own in counts])
-        if targets is None:
+        if targets is None or bags.offsets is None:
             vectors = torch.cat(parts)
-            if group.mode is None:
+            if member.mode is None:
                 return torch.empty_like(vectors).index_copy_(0, order, vectors)
             places = torch.arange(len(order), device=order.device).masked_fill_(hits == 0, -1)
             places = torch.empty_like(order).index_copy_(0, order, places)
-            rows = lookup.Rows(places, places, False)
-            return lookup.pool(vectors, rows, bags.offsets, bags.weights, group.mode)
+            return TableGroup.alone(vectors, member.mode, False).read(
+                lone_batch(places, bags.offsets, bags.weights)
+            )[0]
         count = len(bags.offsets) - 1
         sums = parts[0].new_zeros(count, parts[0].shape[1])
         for own, part in zip(targets.split(replies), parts, strict=True):
             sums.index_add_(0, own, part)
-        if group.mode == "sum":
+        if member.mode == "sum":
             return sums
         return sums / hits.new_zeros(count).index_add_(0, targets, hits).clamp_(min=1).unsqueeze(1)
 
@@ -242,6 +276,15 @@ class _Deferred(LazyAwaitable):
             with torch.set_grad_enabled(self._grad_is_enabled):  # the first use may be under no_grad
                 self._value = self._finish()
         return self._value
+
+
+def _shares(batch: Batch, members: Sequence[Member]) -> list[Batch]:
+    """Return the features of each member, as a batch of their own."""
+    shares = []
+    for first, end in pairwise([0, *accumulate(member.num_features for member in members)]):
+        ids, bags = ([at - starts[first] for at in starts[first : end + 1]] for starts in batch[3:])
+        shares.append(Batch(*share(batch, first, end), ids, bags))
+    return shares
 
 
 def _without_cycle(request: Any) -> Callable[[], Tensor]:

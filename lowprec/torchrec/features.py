@@ -1,7 +1,7 @@
-"""From a ``KeyedJaggedTensor`` to one lookup for each table, and from their results to torchrec's outputs."""
+"""From a ``KeyedJaggedTensor`` to one batch for a collection's tables, and on to torchrec's outputs."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,21 +13,22 @@ from torchrec.modules.embedding_configs import pooling_type_to_str
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
+from lowprec.compat.tensors import assert_on_device
+from lowprec.kernels.descriptors import Batch
 from lowprec.kernels.devices import backend_of
-from lowprec.kernels.tasks import Task, finish_all
-from lowprec.tensor import lookup
-from lowprec.tensor.bags import Bags, check_ids
+from lowprec.rows.bags import check_ids, selected
 from lowprec.zch import TTL
+from lowprec.zch.module import TableModule
+from lowprec.zch.table import table_of
 
 
-class Group(NamedTuple):
-    """Features that are looked up together: all of a table's, unless each has its own TTL."""
+class Member(NamedTuple):
+    """Features that count as one lookup: all of a table's, unless each has its own TTL."""
 
     table: str
     mode: str | None  # None gives a vector for each id
     ttl_feature: str | None = None
-    features: tuple[str, ...] = ()
-    outputs: tuple[str, ...] = ()
+    num_features: int = 1
 
 
 class Schema:
@@ -44,124 +45,114 @@ class Schema:
     ) -> None:
         self.configs, self.is_pooled = list(configs), is_pooled
         self.is_weighted, self.need_indices = is_weighted, need_indices
-        self.groups: list[Group] = []
-        for config, outputs in zip(configs, get_embedding_names_by_table(self.configs), strict=True):
-            name, features = config.name, tuple(config.feature_names)
+        self.features = [feature for config in configs for feature in config.feature_names]
+        self.outputs = [name for names in get_embedding_names_by_table(self.configs) for name in names]
+        self.widths = [config.embedding_dim for config in configs for _ in config.feature_names]
+        members = []
+        for config in configs:
+            name, features, table = config.name, config.feature_names, tables[config.name]
             mode = pooling_type_to_str(config.pooling) if is_pooled else None
             if is_weighted and mode != "sum":
                 raise ValueError(f"is_weighted=True needs PoolingType.SUM, but table {name!r} has {mode}")
-            eviction = getattr(tables[name], "_eviction", None)
+            eviction = table_of(table).policies.eviction if isinstance(table, TableModule) else None
             if not (isinstance(eviction, TTL) and isinstance(eviction.ttl, Mapping)):
-                self.groups.append(Group(name, mode, None, features, tuple(outputs)))
+                members.append(Member(name, mode, None, len(features)))
             elif set(eviction.ttl) == set(features):
-                self.groups += [
-                    Group(name, mode, f, (f,), (o,)) for f, o in zip(features, outputs, strict=True)
-                ]
+                members += [Member(name, mode, feature) for feature in features]
             else:
                 raise ValueError(
                     f"table {name!r} has the features {sorted(features)}, but a TTL for each of "
                     f"{sorted(eviction.ttl)}; they must be the same"
                 )
-        self._features = {feature for group in self.groups for feature in group.features}
+        self.members = tuple(members)
 
-    def read(self, features: KeyedJaggedTensor, device: torch.device) -> "Batch":
+    def read(self, features: KeyedJaggedTensor, device: torch.device) -> "Input":
         """Check the input of a forward pass."""
-        return Batch(
-            maybe_td_to_kjt(features, None), self._features, self.is_weighted, self.is_pooled, device
-        )
+        return Input(maybe_td_to_kjt(features, None), self, device)
 
-    def output(self, batch: "Batch", results: Sequence[Tensor]) -> Any:
-        """Turn the result of each group's lookup into what torchrec's collection would return."""
-        parts: dict[str, tuple[str, Tensor]] = {}
-        for group, result in zip(self.groups, results, strict=True):
-            spans = [(batch.bag_spans if self.is_pooled else batch.id_spans)[f] for f in group.features]
-            split = result.split([span.stop - span.start for span in spans]) if spans[1:] else [result]
-            parts.update(zip(group.outputs, zip(group.features, split, strict=True), strict=True))
+    def output(self, given: "Input", vectors: Sequence[Tensor]) -> Any:
+        """Turn each feature's vectors, or one tensor of them all, into what torchrec would return."""
         if not self.is_pooled:
+            lengths = given.lengths.split_with_sizes(given.bag_counts)
+            ids = (
+                given.values.split_with_sizes(given.id_counts) if self.need_indices else [None] * len(lengths)
+            )
             return {
-                name: JaggedTensor(
-                    values=vectors,
-                    lengths=batch.lengths[batch.bag_spans[feature]],
-                    weights=batch.values[batch.id_spans[feature]] if self.need_indices else None,
-                )
-                for name, (feature, vectors) in parts.items()
+                name: JaggedTensor(own, ids[place], lengths[place])
+                for name, own, place in zip(self.outputs, vectors, given.places, strict=True)
             }
-        columns = [v if batch.inverse is None else v[batch.inverse[feature]] for feature, v in parts.values()]
-        return KeyedTensor(list(parts), [column.shape[1] for column in columns], torch.cat(columns, dim=1))
+        if given.inverse is not None:
+            vectors = [own[given.inverse[name]] for name, own in zip(self.features, vectors, strict=True)]
+        joined = torch.cat(list(vectors), dim=1) if vectors[1:] else vectors[0]
+        return KeyedTensor(list(self.outputs), list(self.widths), joined)
 
 
-class Batch:
-    """A checked ``KeyedJaggedTensor``. Kernels trust their offsets, so its cached sums are not trusted."""
+class Input:
+    """A checked ``KeyedJaggedTensor``. Kernels trust their offsets, so its cached sums are not trusted.
 
-    def __init__(
-        self, features: KeyedJaggedTensor, needed: set[str], is_weighted: bool, is_pooled: bool, device: Any
-    ) -> None:
+    Attributes:
+        batch: The features that the schema lists, in its order.
+        places: Where each of those is among the input's keys.
+        inverse: Which bag each example has, where features have batch sizes of their own.
+    """
+
+    def __init__(self, features: KeyedJaggedTensor, schema: Schema, device: Any) -> None:
         if not isinstance(features, KeyedJaggedTensor):
             raise TypeError(f"features must be a KeyedJaggedTensor, got {type(features).__name__}")
         keys, values, self.lengths = features.keys(), features.values(), features.lengths().reshape(-1)
-        if missing := needed.difference(keys):
+        places = dict(zip(keys, range(len(keys)), strict=True))
+        if missing := set(schema.features).difference(places):
             raise KeyError(f"the input lacks the features {sorted(missing)}; it has {keys}")
-        if len(set(keys)) < len(keys):
+        if len(places) < len(keys):
             raise ValueError(f"a feature appears twice in the input's keys, {keys}")
-        self.values = values
+        self.values, self.places = values, list(map(places.__getitem__, schema.features))
         if not values.numel():  # torchrec's own empty input has float values
             values = values.long()
         check_ids(values, device, "features.values()")
         if values.dim() != 1:
             raise ValueError(f"features.values() must be 1-D, got shape {tuple(values.shape)}")
-        self._ids = values.long().contiguous()
-        self._weights = _checked_weights(features) if is_weighted else None
+        weights = _checked_weights(features) if schema.is_weighted else None
 
-        firsts = np.cumsum([0, *features.stride_per_key()]).tolist()
+        self.bag_counts = features.stride_per_key()
+        firsts = [0, *accumulate(self.bag_counts)]
         if len(self.lengths) != firsts[-1]:
             raise ValueError(
                 f"the input has {len(self.lengths)} lengths, but its features have {firsts[-1]} bags"
             )
         counts = features.length_per_key_or_none() if backend_of(values.device) == "triton" else None
-        starts = self._starts(firsts) if counts is None else self._starts_on_device(firsts, counts)
+        offsets, starts = self._offsets(firsts) if counts is None else self._offsets_on_device(firsts, counts)
         if starts[-1] != len(values):
             raise ValueError(f"the input's lengths add up to {starts[-1]}, but it has {len(values)} values")
-        self.bag_spans = dict(zip(keys, map(slice, firsts, firsts[1:]), strict=False))
-        self.id_spans = dict(zip(keys, map(slice, starts, starts[1:]), strict=False))
-        self.inverse = self._checked_inverse(features, needed) if is_pooled else None
+        self.id_counts = [end - start for start, end in pairwise(starts)]
+        whole = Batch(values.long().contiguous(), None, weights, starts, starts)
+        if schema.is_pooled:
+            whole = whole._replace(offsets=offsets.to(values.device), bag_starts=firsts)
+        self.batch = selected(whole, self.places)
+        self.inverse = self._checked_inverse(features, schema) if schema.is_pooled else None
 
-    def bags(self, names: Sequence[str]) -> Bags:
-        """Return the bags of these features, one feature after another."""
-
-        def joined(values: Tensor) -> Tensor:
-            parts = [values[self.id_spans[name]] for name in names]
-            return torch.cat(parts) if parts[1:] else parts[0]
-
-        sizes = [self._sizes[self.bag_spans[name]] for name in names]
-        if isinstance(self._sizes, Tensor):
-            offsets = F.pad(torch.cat(sizes).cumsum(0), (1, 0))
-        else:
-            offsets = torch.from_numpy(offsets_of(np.concatenate(sizes))).to(self._ids.device)
-        return Bags(joined(self._ids), offsets, None if self._weights is None else joined(self._weights))
-
-    def _starts(self, firsts: list[int]) -> list[int]:
-        """Return where each feature's ids start, and where the last one's end, given the same of its bags."""
-        self._sizes: Any = self.lengths.cpu().numpy().astype(np.int64)
-        if (shortest := self._sizes.min(initial=0)) < 0:
+    def _offsets(self, firsts: list[int]) -> tuple[Tensor, list[int]]:
+        """Return where each bag starts, and where each feature's ids do, given where its bags do."""
+        sizes = self.lengths.cpu().numpy()
+        if (shortest := sizes.min(initial=0)) < 0:
             raise ValueError(f"lengths must not be negative, got {shortest}")
-        return offsets_of(self._sizes)[firsts].tolist()
+        offsets = offsets_of(sizes.astype(np.int64))
+        return torch.from_numpy(offsets), offsets[firsts].tolist()
 
-    def _starts_on_device(self, firsts: list[int], counts: list[int]) -> list[int]:
-        """Take the input's word for them, so that the host need not wait, and have the device check it."""
+    def _offsets_on_device(self, firsts: list[int], counts: list[int]) -> tuple[Tensor, list[int]]:
+        """Take the input's word for the latter, so as not to wait, and have the device check it."""
         if len(counts) != len(firsts) - 1 or min(counts, default=0) < 0:
             raise ValueError(f"length_per_key must hold each feature's number of ids, got {counts}")
-        self._sizes = self.lengths.to(self._ids.device, torch.int64)
-        offsets, starts = F.pad(self._sizes.cumsum(0), (1, 0)), np.cumsum([0, *counts]).tolist()
+        sizes = self.lengths.to(self.values.device, torch.int64)
+        offsets, starts = F.pad(sizes.cumsum(0), (1, 0)), [0, *accumulate(counts)]
         agree = torch.stack([offsets[first] == start for first, start in zip(firsts, starts, strict=True)])
-        torch._assert_async(
-            agree.all() & (self._sizes >= 0).all(),
+        assert_on_device(
+            agree.all() & (sizes >= 0).all(),
             "lengths must not be negative, and must add up to length_per_key",
         )
-        return starts
+        return offsets, starts
 
-    def _checked_inverse(self, features: KeyedJaggedTensor, needed: set[str]) -> dict[str, Tensor] | None:
-        """Return which bag each example has, where features have batch sizes of their own."""
-        counts = {name: self.bag_spans[name].stop - self.bag_spans[name].start for name in sorted(needed)}
+    def _checked_inverse(self, features: KeyedJaggedTensor, schema: Schema) -> dict[str, Tensor] | None:
+        counts = dict(zip(schema.features, map(self.bag_counts.__getitem__, self.places), strict=True))
         if features.inverse_indices_or_none() is None:
             if len(set(counts.values())) > 1:
                 raise ValueError(f"the features have different batch sizes, {counts}; give inverse_indices")
@@ -171,31 +162,6 @@ class Batch:
             if name not in inverse or ((inverse[name] < 0) | (inverse[name] >= count)).any():
                 raise ValueError(f"inverse_indices must pick among the {count} bags of feature {name!r}")
         return inverse
-
-
-def look_up(tables: Any, groups: Sequence[Group], bags: Sequence[Bags]) -> list[tuple[Tensor, Tensor]]:
-    """Return each group's vectors for its checked bags, and the row that each id read, or -1.
-
-    The tables go through their kernels together.
-    """
-    results: list[Any] = [None] * len(groups)
-    turns: dict[Any, list[int]] = {}
-    for number, group in enumerate(groups):
-        turns.setdefault(tables[group.table], []).append(number)
-
-    def task(table: Any) -> Task[None]:
-        for number in turns[table]:
-            group, (ids, offsets, weights) = groups[number], bags[number]
-            rows = yield from table._rows(ids, group.ttl_feature)
-            output = yield from lookup.reading(table.weight, rows, offsets, weights, group.mode)
-            results[number] = output, rows.read
-
-    with torch._C.DisableTorchFunctionSubclass(), ExitStack() as locks:
-        for table in sorted(turns, key=id):  # another collection may list the same tables in another order
-            table._real_storage()
-            locks.enter_context(table._locked())
-        finish_all([task(table) for table in turns])
-        return [(output().float(), rows) for output, rows in results]
 
 
 def offsets_of(sizes: np.ndarray) -> np.ndarray:
@@ -216,4 +182,4 @@ def _checked_weights(features: KeyedJaggedTensor) -> Tensor:
             f"features.weights() must hold a float for each of the {len(values)} values, on {values.device}; "
             f"got {weights.dtype} of shape {tuple(weights.shape)} on {weights.device}"
         )
-    return weights.float().contiguous()
+    return weights.float().resolve_neg().contiguous()

@@ -11,7 +11,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from lowprec.compat.torchrec import children, has_optimizer_in_backward
 from lowprec.torchrec.modules import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, tables_of
 from lowprec.torchrec.whole_model import watch_shard as watch_shard
-from lowprec.zch.table import Table
+from lowprec.zch.module import TableModule
 
 COLLECTIONS = (ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, EmbeddingBagCollection, EmbeddingCollection)
 
@@ -49,7 +49,7 @@ def check_untied(model: nn.Module, holders: Iterable[nn.Module]) -> None:
         for parameter in child.parameters(recurse=False):
             users[id(parameter)].append(child)
     for holder in holders:
-        is_alone = isinstance(holder, Table)  # and so is replaced under all of its names
+        is_alone = isinstance(holder, TableModule)  # and so is replaced under all of its names
         for name, table in ({"weight": holder} if is_alone else tables_of(holder)).items():
             found = users[id(table.weight)]
             others = [child for child in found if child is not table]

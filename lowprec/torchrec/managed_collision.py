@@ -6,22 +6,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 from torchrec import JaggedTensor
 from torchrec.modules.mc_modules import ManagedCollisionModule
 
 from lowprec._checks import positive_int, warn
+from lowprec.compat.collections import collision_state
+from lowprec.compat.engine import active_ddp
 from lowprec.kernels.streams import resolve_seed, signed
-from lowprec.kernels.tasks import finish
-from lowprec.tensor.bags import check_ids
+from lowprec.rows.bags import check_ids
+from lowprec.rows.pins import Pins
 from lowprec.zch import TTL, checkpoint
 from lowprec.zch.admission import Admission
 from lowprec.zch.checks import check_policies
-from lowprec.zch.directory import Directory
-from lowprec.zch.eviction import Eviction
-from lowprec.zch.idmap import MAX_CAPACITY
-from lowprec.zch.pending import Pending
-from lowprec.zch.table import flat_ids
+from lowprec.zch.eviction import Eviction, tick
+from lowprec.zch.index import new_index
+from lowprec.zch.index.interface import MAX_CAPACITY, IdIndex, Policies, Request, find, flat_ids
+
+_CPU = torch.device("cpu")
 
 _Features = dict[str, JaggedTensor]
 
@@ -64,7 +65,7 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
         super().__init__(torch.device(device or "cpu"), [0, zch_size])
         self._size, self._first, self._segments, self._is_shard = zch_size, 0, [0, zch_size], False
         self._eviction, self._admission, self._seed = eviction, admission, resolve_seed(seed)
-        self._directory: Directory | None = None  # made at first use, so that a meta module costs nothing
+        self._index: IdIndex | None = None  # made at first use, so that a meta module costs nothing
         self._reused: list[Tensor] = []
         self._rows_used, self._has_warned, self._was_left_out = 0, False, False
         # torchrec shards and saves buffers that have an entry for each row. These mirror the map.
@@ -88,13 +89,19 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
         if not self.training or not features:
             return features
         self._check_not_replicated()
-        directory = self._map()
-        ids = torch.cat([flat_ids(feature.values()) for feature in features.values()])
-        outcome = finish(directory.assign(ids, None, self._pending, False))
-        if len(rows := outcome.new_rows):  # the lowest free row goes first, so all below a mark were used
+        index, ids = self._map(), torch.cat([flat_ids(feature.values()) for feature in features.values()])
+        batch, now = index.batch([index], ids, (0, len(ids))), None
+        if self._eviction is not None:
+            now = tick(self._eviction, index.times, None)
+        changes = batch.assign([Request(0, now, Pins(index.capacity), ids, False)])
+        batch.evict()
+        if changes and len(
+            rows := changes[0].new_rows
+        ):  # the lowest free row goes first, so all below a mark were used
             self._reused.append(rows[rows < self._rows_used])
             self._rows_used = max(self._rows_used, int(rows.max()) + 1)
-        if outcome.turned_away and not self._has_warned:
+        batch.insert()
+        if changes and changes[0].is_full and not self._has_warned:
             self._has_warned = True
             warn(
                 f"this ZCHManagedCollisionModule is full, so new ids share the last of its {self._size:,} "
@@ -108,7 +115,7 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
         """Replace ids by rows. Lengths never change, so weights and positions stay aligned."""
         remapped = {}
         for name, feature in features.items():
-            rows = self._map().map.find(flat_ids(feature.values()))
+            rows = find(self._map(), feature.values())
             rows = rows.masked_fill_(rows < 0, self._size - 1).add_(self._first)
             remapped[name] = _with_values(feature, rows.to(feature.values().device))
         return remapped
@@ -132,29 +139,30 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
 
     def open_slots(self) -> Tensor:
         """Return the number of free rows."""
-        return torch.tensor([self._size - 1 - self._map().map.size])
+        return torch.tensor([self._size - 1 - self._map().size])
 
     def validate_state(self) -> None:
         """Rebuild the map from the buffers. torchrec calls this after a load."""
         if self._was_left_out:  # the buffers are as old as the last save
             self._was_left_out = False
             return
-        self._check_segments(self._output_segments_tensor)
-        state = checkpoint.describe(self._new_directory())
+        own = collision_state(self)
+        self._check_segments(own.segments)
+        state = checkpoint.describe(empty := self._new_index())
         state |= {"ids": self.ids[:-1], "occupied": self.occupied[:-1]}
-        state["counters"][0] = lookups = int(self._current_iter_tensor)
+        state["counters"][0] = lookups = int(own.lookups)
         if self._eviction is not None:
             has_clock = isinstance(self._eviction, TTL) and self._eviction.clock is not None
             state["eviction_times"][0] = -math.inf if has_clock else lookups
             state["eviction_scores"] = self.scores[:-1]
-        self._directory = checkpoint.restore(state, self._size - 1, self._eviction, self._admission).directory
+        self._index, _ = checkpoint.restore(state, empty.capacity, empty.policies, _CPU)
         self._reused, self._rows_used = [], int(self.ids[-1])
 
     def rebuild_with_output_id_range(
         self, output_id_range: tuple[int, int], output_segments: list[int], device: torch.device | None = None
     ) -> "ZCHManagedCollisionModule":
         """Return an empty module for one shard's rows."""
-        if self._directory is not None and self._directory.map.size:
+        if self._index is not None and self._index.size:
             raise ValueError(
                 "this ZCHManagedCollisionModule has ids, which sharding would lose; shard it first"
             )
@@ -167,18 +175,16 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
             seed=self._seed,
         )
         shard._first, shard._segments, shard._is_shard = first, list(output_segments), True
-        shard._output_segments_tensor[: len(output_segments)] = torch.tensor(output_segments)
+        collision_state(shard).segments[: len(output_segments)] = torch.tensor(output_segments)
         return shard
 
-    @torch.inference_mode(False)
-    def _map(self) -> Directory:
-        if self._directory is None:
-            self._directory = self._new_directory()
-        return self._directory
+    def _map(self) -> IdIndex:
+        if self._index is None:
+            self._index = self._new_index()
+        return self._index
 
-    def _new_directory(self) -> Directory:
-        self._pending = Pending(self._size - 1)
-        return Directory(self._size - 1, self._seed, self._eviction, self._admission)
+    def _new_index(self) -> IdIndex:
+        return new_index(self._size - 1, Policies(self._seed, self._eviction, self._admission), _CPU)
 
     def _check_segments(self, saved: Tensor) -> None:
         segments = [edge for edge in saved.tolist() if edge >= 0]
@@ -189,7 +195,7 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
             )
 
     def _check_not_replicated(self) -> None:
-        ddp = DistributedDataParallel._active_ddp_module
+        ddp = active_ddp()
         if not self._is_shard and ddp is not None and ddp.process_group.size() > 1:
             raise RuntimeError(
                 "a ZCHManagedCollisionModule cannot train while it is replicated: each rank would give the "
@@ -197,18 +203,20 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
             )
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if (directory := self._directory) is not None:
-            self.ids[:-1], self.occupied[:-1] = directory.map.ids, directory.map.occupied.mask()
+        own = collision_state(self)
+        if self._index is not None:
+            contents = self._index.contents()
+            self.ids[:-1], self.occupied[:-1] = contents.ids, contents.occupied
             self.ids[-1] = self._rows_used  # the last row has no id
-            self._current_iter_tensor.fill_(directory.counters["lookups"])
-            if directory.ranking is not None:
-                self.scores[:-1] = directory.ranking.scores.nan_to_num(posinf=0)
-        if not self._output_segments_tensor.is_meta:  # leaving the meta device blanks it
-            self._output_segments_tensor.fill_(-1)[: len(self._segments)] = torch.tensor(self._segments)
+            own.lookups.fill_(contents.counters[0])
+            if contents.scores is not None:
+                self.scores[:-1] = contents.scores.nan_to_num(posinf=0)
+        if not own.segments.is_meta:  # leaving the meta device blanks it
+            own.segments.fill_(-1)[: len(self._segments)] = torch.tensor(self._segments)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        names = [name for name in self._buffers if name not in self._non_persistent_buffers_set]
+        names = collision_state(self).saved_buffers
         absent = [name for name in names if prefix + name not in state_dict]
         if absent and absent != names:  # a part of a map means nothing, even with strict=False
             raise ValueError(f"cannot load {prefix[:-1] or 'the id map'}: the state dict lacks its {absent}")

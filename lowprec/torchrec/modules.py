@@ -15,15 +15,16 @@ from torchrec import (
     KeyedTensor,
 )
 from torchrec.modules.embedding_configs import pooling_type_to_str
-from torchrec.modules.embedding_modules import get_embedding_names_by_table
 
+from lowprec.compat.collections import present_as_pooled, present_as_sequence
 from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
 from lowprec.tensor.subclass import Rounding
 from lowprec.torchrec.configs import PerTable, checked_configs, new_tables
-from lowprec.torchrec.features import Schema, look_up
+from lowprec.torchrec.features import Schema
+from lowprec.torchrec.lookup import look_up
 from lowprec.zch.admission import Admission
 from lowprec.zch.eviction import Eviction
-from lowprec.zch.table import OnMiss
+from lowprec.zch.table import OnMiss, table_of
 
 
 class _Collection(nn.Module):
@@ -41,11 +42,10 @@ class _Collection(nn.Module):
 
     @torch.compiler.disable
     def _look_up(self, features: KeyedJaggedTensor) -> Any:
-        schema, tables = self._schema, tables_of(self)
-        tables[schema.groups[0].table]._real_storage()
-        batch = schema.read(features, self.device)
-        results = look_up(tables, schema.groups, [batch.bags(group.features) for group in schema.groups])
-        return schema.output(batch, [vectors for vectors, _ in results])
+        schema, tables = self._schema, dict(tables_of(self).items())
+        given = schema.read(features, table_of(tables[schema.members[0].table]).check_real())
+        vectors, _ = look_up(tables, schema.members, given.batch, schema.is_pooled and given.inverse is None)
+        return schema.output(given, vectors)
 
 
 class ZCHEmbeddingBagCollection(_Collection, EmbeddingBagCollection):
@@ -99,8 +99,7 @@ class ZCHEmbeddingBagCollection(_Collection, EmbeddingBagCollection):
         options = _options(eviction, admission, on_miss, sparse, state_dtype, rounding)
         self.embedding_bags = new_tables(configs, build, seed, options)
         self._schema = Schema(configs, self.embedding_bags, is_pooled=True, is_weighted=is_weighted)
-        # torchrec's accessors read these.
-        self._embedding_bag_configs, self._is_weighted = configs, is_weighted
+        present_as_pooled(self, configs, is_weighted)
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         """Return each feature's pooled vectors, in float32. A missed id is left out of its bag."""
@@ -145,11 +144,7 @@ class ZCHEmbeddingCollection(_Collection, EmbeddingCollection):
         options = _options(eviction, admission, on_miss, sparse, state_dtype, rounding)
         self.embeddings = new_tables(configs, build, seed, options)
         self._schema = Schema(configs, self.embeddings, is_pooled=False, need_indices=need_indices)
-        # torchrec's accessors read these.
-        self._embedding_configs, self._need_indices = configs, need_indices
-        self._embedding_dim = configs[0].embedding_dim
-        self._embedding_names_by_table = get_embedding_names_by_table(configs)
-        self._use_gather_select, self._use_gather_select_per_sharding = False, None
+        present_as_sequence(self, configs, need_indices)
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         """Return a float32 vector for each id of each feature. A missed id keeps its place, with zeros."""
@@ -158,7 +153,7 @@ class ZCHEmbeddingCollection(_Collection, EmbeddingCollection):
 
 def tables_of(collection: Any) -> Any:
     """Return the tables, by name, of a collection of either kind: ours, torchrec's, or a sharded one."""
-    return collection.embedding_bags if "embedding_bags" in collection._modules else collection.embeddings
+    return collection.embedding_bags if hasattr(collection, "embedding_bags") else collection.embeddings
 
 
 def schema_of(collection: Any) -> Schema:

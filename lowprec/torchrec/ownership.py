@@ -8,18 +8,18 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed._shard.metadata import ShardMetadata
-from torch.distributed._shard.sharded_tensor import (
-    Shard,
-    ShardedTensor,
-    ShardedTensorMetadata,
-    TensorProperties,
-)
 
+from lowprec.compat.torchrec_shards import (
+    LocalShard,
+    ShardedTensorMetadata,
+    ShardMetadata,
+    TensorProperties,
+    from_local_shards,
+)
+from lowprec.kernels.idmaps import hashed
 from lowprec.kernels.streams import derive
 from lowprec.torchrec.ranks import Ranks
-from lowprec.zch.idmap import hashed
-from lowprec.zch.table import flat_ids
+from lowprec.zch.index.interface import flat_ids
 
 # A key of its own: with the index's hash, a rank's ids would crowd into one part of its index.
 _OWNER_KEY = derive(int.from_bytes(b"owner"))
@@ -67,19 +67,19 @@ class Layout:
         """Return a copy of the rows of ``whole`` that ``rank`` has."""
         return torch.cat([whole[:0], *(whole[s.start : s.start + s.size] for s in self.spans_of(rank))])
 
-    def whole(self, local: Tensor, ranks: Ranks) -> ShardedTensor:
+    def whole(self, local: Tensor, ranks: Ranks) -> Tensor:
         """Return the tensor of which ``local`` is this rank's part, sharing its memory. Nothing is sent."""
         rest, places, shards, used = list(local.shape[1:]), [], [], 0
         for start, size, rank in self.spans:
             place = f"rank:{dist.get_global_rank(ranks.group, rank)}/{local.device}"
             places.append(ShardMetadata([start] + [0] * len(rest), [size, *rest], place))
             if rank == ranks.own:
-                shards.append(Shard(local[used : used + size], places[-1]))
+                shards.append(LocalShard(local[used : used + size], places[-1]))
                 used += size
         metadata = ShardedTensorMetadata(
             places, torch.Size([self.rows, *rest]), TensorProperties(local.dtype)
         )
-        return ShardedTensor._init_from_local_shards_and_global_metadata(shards, metadata, ranks.group)
+        return from_local_shards(shards, metadata, ranks.group)
 
 
 class Stripes(Layout):

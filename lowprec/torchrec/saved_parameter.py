@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lowprec.rows.state import is_per_row
 from lowprec.tensor.subclass import SRTensor
 from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.shards import Shard
 from lowprec.torchrec.zch_shard import BY_ROW, SKETCH, ZCHShard
-from lowprec.zch import checkpoint, files
-from lowprec.zch.row_state import is_per_row
-from lowprec.zch.stored_table import StoredTable
+from lowprec.zch import checkpoint, files, transfer
+from lowprec.zch.module import TableModule
+from lowprec.zch.table import table_of
 
-_TABLE_STATE = (*checkpoint.REQUIRED, *checkpoint.OPTIONAL, "rng_state")
 _SHARD_STATE = ("counters", "eviction_times", "admission_in_use")
 
 
@@ -26,10 +26,10 @@ class SavedParameter:
     def __init__(self, name: str, weight: Tensor, module: Any, optimizer: Optimizer | None) -> None:
         self.name, self.weight, self.module, self.optimizer = name, weight, module, optimizer
         self.shard = module if isinstance(module, Shard) else None
-        self.is_zch = isinstance(module, StoredTable) and weight is module.weight
+        self.is_zch = isinstance(module, TableModule) and weight is module.weight
         self.key = f"parameter.{quote(name, safe='')}"
         prefix = f"model.{name.removesuffix('weight')}"
-        self.table_keys = {prefix + own: own for own in _TABLE_STATE if self.is_zch}
+        self.table_keys = {prefix + own: own for own in checkpoint.KEYS if self.is_zch}
         self._state: dict[str, Tensor] = {}
         self._exact: dict[str, Tensor] = {}
         self._by_row: list[str] = []
@@ -41,7 +41,7 @@ class SavedParameter:
             state["rng_state"] = self.weight._stream
         if self.optimizer is not None:
             if self.is_zch:
-                self.module._meet(self.optimizer)
+                transfer.meet(table_of(self.module), self.optimizer)
             state |= checkpoint.describe_optimizer(self.optimizer, self.weight)
             for key in [key for key in state if key.endswith(".sparse")]:  # shards must agree on its shape
                 stem, values = key.removesuffix(".sparse"), state.pop(key)
@@ -60,7 +60,7 @@ class SavedParameter:
         if shard is None:
             written = state
         if self.is_zch:
-            own = checkpoint.describe(self.module._directory)
+            own = checkpoint.describe(table_of(self.module).index)
             written |= {f"{key}/{self._place}": own[key] for key in _SHARD_STATE if key in own}
         return {f"{self.key}/{key}": value for key, value in written.items()}
 
@@ -110,7 +110,7 @@ class SavedParameter:
             moves = (torch.empty(0, dtype=torch.int64),) * 2
             try:
                 if self.is_zch:
-                    moves = self.module._checked_checkpoint(state)[1].moves
+                    moves = transfer.check(table_of(self.module), state).moves
                 else:
                     state["weight"] = torch.empty(self.weight.shape or 1, device="meta")
                 if "rng_state" in state:

@@ -1,6 +1,7 @@
 """The modules that take the place of collections and ZCH tables under ``DistributedModelParallel``."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,15 +10,17 @@ from torchrec import KeyedJaggedTensor
 from torchrec.distributed.types import ShardedModule
 
 from lowprec.embedding import ZCHEmbeddingBag
-from lowprec.tensor.bags import Bags, as_bags, check_ids
+from lowprec.kernels.descriptors import Batch
+from lowprec.rows.bags import as_bags, check_ids, lone_batch
 from lowprec.torchrec.dense_shard import DenseShard
 from lowprec.torchrec.exchange import Context, Exchange
-from lowprec.torchrec.features import Group
+from lowprec.torchrec.features import Member
 from lowprec.torchrec.modules import schema_of, tables_of
 from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.zch_shard import ZCHShard
 from lowprec.zch import TTL
-from lowprec.zch.table import Table
+from lowprec.zch.module import TableModule
+from lowprec.zch.table import table_of
 
 
 class _Sharded(ShardedModule):
@@ -51,7 +54,7 @@ class ShardedCollection(_Sharded):
         self._unsharded_type, tables, shards = type(collection), tables_of(collection), {}
         with ranks.together():
             for name, table in tables.items():
-                shards[name] = (ZCHShard if isinstance(table, Table) else DenseShard)(
+                shards[name] = (ZCHShard if isinstance(table, TableModule) else DenseShard)(
                     table, holders[name], ranks
                 )
         for config in schema.configs:
@@ -63,11 +66,11 @@ class ShardedCollection(_Sharded):
     def input_dist(self, ctx: Context, features: KeyedJaggedTensor) -> Any:
         schema = self._schema
 
-        def read() -> tuple[list[Bags], Any]:
-            batch = schema.read(features, next(self.parameters()).device)
-            return [batch.bags(group.features) for group in schema.groups], lambda r: schema.output(batch, r)
+        def read() -> tuple[Batch, bool, Any]:
+            given = schema.read(features, next(self.parameters()).device)
+            return given.batch, schema.is_pooled and given.inverse is None, partial(schema.output, given)
 
-        return self._exchange.request(ctx, schema.groups, read)
+        return self._exchange.request(ctx, schema.members, read)
 
     def embedding_bag_configs(self) -> list[Any]:
         """Return the configs of the whole tables."""
@@ -79,7 +82,7 @@ class ShardedCollection(_Sharded):
 class ShardedTable(ZCHShard, _Sharded):
     """A ``ZCHEmbedding`` or ``ZCHEmbeddingBag`` outside any collection. It returns a plain tensor."""
 
-    def __init__(self, whole: Table, holders: Sequence[int], ranks: Ranks) -> None:
+    def __init__(self, whole: TableModule, holders: Sequence[int], ranks: Ranks) -> None:
         with ranks.together():
             super().__init__(whole, holders, ranks)
         self._take_over(whole)
@@ -96,7 +99,8 @@ class ShardedTable(ZCHShard, _Sharded):
         *,
         feature: str | None = None,
     ) -> Any:
-        if isinstance(self._eviction, TTL) and isinstance(self._eviction.ttl, Mapping):
+        eviction = table_of(self).policies.eviction
+        if isinstance(eviction, TTL) and isinstance(eviction.ttl, Mapping):
             # An owner makes one lookup for all the ranks' ids, so they all get its feature's TTL.
             calls = self._ranks.gather((self.training, feature))
             if any(training for training, _ in calls) and any(other != feature for _, other in calls):
@@ -105,22 +109,21 @@ class ShardedTable(ZCHShard, _Sharded):
                     "make one call for each feature, with no ids on a rank that has none"
                 )
 
-        def read() -> tuple[list[Bags], Any]:
+        def read() -> tuple[Batch, bool, Any]:
             device, width = self.weight.device, self.embedding_dim
             if self.mode is not None:
                 bags = as_bags(
                     input, offsets, per_sample_weights, self.mode, self.include_last_offset, device
                 )
-                return [bags], lambda results: results[0]
+                return bags, False, lambda results: results[0]
             if offsets is not None or per_sample_weights is not None:
                 raise TypeError(
                     "a ZCHEmbedding takes ids alone; offsets and weights are for a ZCHEmbeddingBag"
                 )
             check_ids(input, device)
-            ids = input.reshape(-1).long()
-            return [Bags(ids, ids[:0], None)], lambda results: results[0].view(*input.shape, width)
+            return lone_batch(input), False, lambda results: results[0].view(*input.shape, width)
 
-        return self._exchange.request(ctx, [Group("", self.mode, feature)], read)
+        return self._exchange.request(ctx, [Member("", self.mode, feature)], read)
 
     def output_dist(self, ctx: Context, output: Any) -> Tensor:
         return super().output_dist(ctx, output).wait()

@@ -25,7 +25,7 @@ from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingC
 
 from lowprec.compat.torchrec import has_optimizer_in_backward, model_being_sharded
 from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
-from lowprec.tensor.subclass import storage_of
+from lowprec.rows.store import RowStore
 from lowprec.torchrec import guards
 from lowprec.torchrec.configs import PerTable, check_table_names
 from lowprec.torchrec.modules import schema_of, tables_of
@@ -35,7 +35,8 @@ from lowprec.torchrec.stock_sharders import guard_stock_sharders, is_ours
 from lowprec.torchrec.swap import replace_modules
 from lowprec.torchrec.whole_model import refuse_other_weights
 from lowprec.zch import eviction
-from lowprec.zch.table import Table
+from lowprec.zch.module import TableModule
+from lowprec.zch.table import table_of
 
 _TYPES = (*guards.COLLECTIONS, ZCHEmbedding, ZCHEmbeddingBag)
 _STOCK_TYPES = (EmbeddingBagCollection, EmbeddingCollection, FeatureProcessedEmbeddingBagCollection)
@@ -178,11 +179,11 @@ class Sharder(BaseEmbeddingSharder):
                 guards.check_untied(model, [module])
             holders = {name: _holders(name, params.get(name), ranks.size) for name in tables}
             outline: dict[str, Any] = {name: (holders[name], *_outline(tables[name])) for name in tables}
-            if not isinstance(module, Table):
+            if not isinstance(module, TableModule):
                 schema = schema_of(module)
-                outline[""] = [tuple(group) for group in schema.groups], schema.is_weighted
+                outline[""] = schema.members, schema.features, schema.is_weighted
         _check_same(f"tables in {module_fqn or type(module).__name__}", outline, ranks)
-        if isinstance(module, Table):
+        if isinstance(module, TableModule):
             sharded: ShardedModule = ShardedTable(module, holders["weight"], ranks)
         else:
             sharded = ShardedCollection(module, holders, ranks)
@@ -198,7 +199,7 @@ class Sharder(BaseEmbeddingSharder):
 def _tables(module: nn.Module) -> dict[str, Any]:
     if isinstance(module, FeatureProcessedEmbeddingBagCollection):
         _, module = module.split()
-    return {"weight": module} if isinstance(module, Table) else dict(tables_of(module).items())
+    return {"weight": module} if isinstance(module, TableModule) else dict(tables_of(module).items())
 
 
 def _holders(name: str, plan: Any, size: int) -> list[int]:
@@ -214,10 +215,11 @@ def _holders(name: str, plan: Any, size: int) -> list[int]:
 def _outline(table: Any) -> tuple[Any, ...]:
     """Return what all ranks' copies of a table must have in common."""
     weight = table.weight
-    form = tuple(weight.shape), storage_of(weight).dtype, getattr(table, "mode", None)
-    if not isinstance(table, Table):
+    form = tuple(weight.shape), RowStore.of(weight).values.dtype, getattr(table, "mode", None)
+    if not isinstance(table, TableModule):
         return *form, type(weight).__name__
-    return *form, table.init_range, table.on_miss, eviction.describe(table._eviction), table._admission
+    _, evicts, admits = table_of(table).policies
+    return *form, table.init_range, table.on_miss, eviction.describe(evicts), admits
 
 
 def _check_same(what: str, value: Any, ranks: Ranks) -> None:
@@ -238,7 +240,7 @@ def _shardable(module: nn.Module, path: str, seen: set[nn.Module]) -> Iterator[t
     guards.check_not_subclassed(path, module)
     if type(module) in _TYPES or isinstance(module, BaseManagedCollisionEmbeddingCollection):
         yield path, module
-    elif isinstance(module, Table):
+    elif isinstance(module, TableModule):
         raise TypeError(
             f"{path or 'the model'} is a {type(module).__name__}, a subclass of a ZCH module, and replacing "
             "it would lose its code; make it a module that holds a table"
@@ -254,7 +256,7 @@ def _plan(
     if not modules:
         raise ValueError("the model has no torchrec collection or ZCH module; use DistributedDataParallel")
     weights = {
-        (path, table, path if isinstance(module, Table) else table): weight
+        (path, table, path if isinstance(module, TableModule) else table): weight
         for path, module in modules.items()
         for table, weight in sharders[type(module)].shardable_parameters(module).items()
     }

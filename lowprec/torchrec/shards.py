@@ -5,8 +5,8 @@ that is kept by row. So ``torch.distributed.checkpoint`` can read it on any numb
 """
 
 from torch import Tensor, nn
-from torch.distributed._shard.sharded_tensor import ShardedTensor
 
+from lowprec.compat.torchrec_shards import ShardedTensor
 from lowprec.kernels.streams import TABLE
 from lowprec.torchrec.ownership import Layout
 from lowprec.torchrec.ranks import Ranks

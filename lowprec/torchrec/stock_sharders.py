@@ -12,7 +12,7 @@ from torchrec.distributed.types import ShardedModule
 from lowprec.compat.hooks import once
 from lowprec.compat.torchrec import watch_sharding, watch_stock_shards
 from lowprec.tensor.subclass import SRTensor, on_first_use
-from lowprec.zch.table import Table
+from lowprec.zch.module import TableModule
 
 _HOW_TO_SHARD = "Use lowprec.torchrec.shard(model), or pass sharders=lowprec.torchrec.get_sharders()."
 
@@ -30,20 +30,20 @@ def is_ours(module: nn.Module) -> bool:
 
 
 def _has_zch(module: nn.Module) -> bool:
-    return any(isinstance(child, Table) for child in module.modules())
+    return any(isinstance(child, TableModule) for child in module.modules())
 
 
 def _refuse_forgotten_sharders(model: nn.Module, sharders: Any, env: Any) -> None:
     """torchrec has no sharder for a ZCH table, and would put the whole of it on every rank."""
     if isinstance(model, ShardedModule) or (env.world_size if env else dist.get_world_size()) == 1:
         return
-    if not isinstance(model, (Table, EmbeddingBagCollection, EmbeddingCollection)):
+    if not isinstance(model, (TableModule, EmbeddingBagCollection, EmbeddingCollection)):
         for child in model.children():
             _refuse_forgotten_sharders(child, sharders, env)
         return
     # A list that leaves out a table which stands alone asks for it to be replicated.
     is_meant = sharders is not None and (
-        isinstance(model, Table) or any(sharder.module_type is type(model) for sharder in sharders)
+        isinstance(model, TableModule) or any(sharder.module_type is type(model) for sharder in sharders)
     )
     if _has_zch(model) and not is_meant:
         raise TypeError(

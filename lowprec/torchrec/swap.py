@@ -13,11 +13,12 @@ from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingC
 from lowprec._checks import positive_int, warn
 from lowprec.compat.torchrec import children
 from lowprec.kernels.streams import derive, resolve_seed
-from lowprec.tensor.subclass import SRTensor, storage_of
+from lowprec.rows.store import RowStore
+from lowprec.tensor.subclass import SRTensor
 from lowprec.torchrec import guards
 from lowprec.torchrec.configs import DTYPES, PerTable, check_table_names, init_range, options_of
 from lowprec.torchrec.modules import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, schema_of, tables_of
-from lowprec.zch.idmap import MAX_CAPACITY
+from lowprec.zch.index.interface import MAX_CAPACITY
 
 _DATA_TYPES = {dtype: data_type for data_type, dtype in DTYPES.items()}
 
@@ -144,7 +145,9 @@ def _config(config: Any, weight: torch.Tensor, capacity: Any, dtype: Any, keep_v
             f"keep_values=True, but table {name!r} has {len(weight):,} rows and capacity {rows:,}"
         )
 
-    stored = storage_of(weight).dtype if isinstance(weight, SRTensor) else DTYPES.get(config.data_type)
+    stored = (
+        RowStore.of(weight).values.dtype if isinstance(weight, SRTensor) else DTYPES.get(config.data_type)
+    )
     stored = own.get("dtype") or stored
     if stored not in _DATA_TYPES:
         raise ValueError(

@@ -7,53 +7,55 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.optim import Optimizer
 
-from lowprec.tensor.bags import check_ids
-from lowprec.tensor.subclass import Settings, SRTensor, storage_of
+from lowprec.compat.torchrec_shards import ShardedTensor
+from lowprec.rows.bags import check_ids
+from lowprec.rows.state import plain
+from lowprec.tensor.subclass import Settings, SRTensor
 from lowprec.torchrec import guards
 from lowprec.torchrec.ownership import Layout
 from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.shards import Shard, shape_of
-from lowprec.zch import MinCount, checkpoint, files
-from lowprec.zch.admission import Sketch
-from lowprec.zch.directory import COUNTERS
-from lowprec.zch.stored_table import StoredTable
-from lowprec.zch.table import Table
+from lowprec.zch import MinCount, checkpoint, files, transfer
+from lowprec.zch.admission import sketch_size
+from lowprec.zch.index.interface import COUNTERS
+from lowprec.zch.module import TableModule
+from lowprec.zch.table import table_of
 
 BY_ROW = ("weight", "ids", "occupied", "eviction_scores")
 SKETCH = "admission_counts"
 
 
-class ZCHShard(StoredTable, Shard):
+class ZCHShard(TableModule, Shard):
     """The ids of a ZCH table that this rank owns. ``num_ids``, ``stats`` and the like cover only those."""
 
-    _noun = "rank's shard of a ZCH table"
-
-    def __init__(self, whole: Table, holders: Sequence[int], ranks: Ranks) -> None:
+    def __init__(self, whole: TableModule, holders: Sequence[int], ranks: Ranks) -> None:
         """Build an empty shard. ``_take_over`` then fills it."""
-        layout, admission, sketch = Layout(whole.capacity, holders), whole._admission, None
+        layout, sketch = Layout(whole.capacity, holders), None
+        seed, eviction, admission = table_of(whole).policies
         if isinstance(admission, MinCount):
-            counters = Sketch.size(admission, whole.capacity)
+            counters = sketch_size(admission, whole.capacity)
             sketch = Layout(max(counters, len(layout.holders)), layout.holders)
             admission = dataclasses.replace(admission, counters=max(1, sketch.rows_of(ranks.own)))
         settings = getattr(whole.weight, "_settings", Settings())
         super().__init__(
             max(1, layout.rows_of(ranks.own)),
             whole.embedding_dim,
-            dtype=storage_of(whole.weight).dtype,
+            dtype=table_of(whole).store.values.dtype,
             virtual_size=whole.virtual_size,
             on_miss=whole.on_miss,
-            eviction=whole._eviction,
+            eviction=eviction,
             admission=admission,
             init_range=whole.init_range,
             sparse=whole.sparse,
             state_dtype=settings.state_dtype,
             rounding="nearest" if settings.nearest else "stochastic",
-            seed=whole._seed,
+            seed=seed,
             device=ranks.device,
         )
+        table = table_of(self)
+        table.options = table.options._replace(noun="rank's shard of a ZCH table", has_every_id=False)
         self._layout, self._ranks, self._sketch_layout = layout, ranks, sketch
         self._tallies_elsewhere = np.zeros_like(self._tallies())
         self.weight.requires_grad_(whole.weight.requires_grad)
@@ -61,16 +63,13 @@ class ZCHShard(StoredTable, Shard):
         if ranks.size > 1:
             guards.watch_shard(self)
 
-    def _take_over(self, whole: Table) -> None:
+    def _take_over(self, whole: TableModule) -> None:
         """Take this rank's ids, and the seed, from the first rank's table."""
         is_source, state = self._ranks.own == 0, {}
         with self._ranks.together():
             source = self if whole.weight.is_meta else whole
             if is_source:
-                state = {
-                    "weight": storage_of(source.weight).detach(),
-                    **checkpoint.describe(source._directory),
-                }
+                state = transfer.state_of(table_of(source), copy=False)
                 if isinstance(whole.weight, SRTensor):
                     state["rng_state"] = whole.weight._stream
         outline = {n: v[:0].to("cpu", copy=True) if n in (*BY_ROW, SKETCH) else v for n, v in state.items()}
@@ -119,7 +118,7 @@ class ZCHShard(StoredTable, Shard):
     def _take(self, state: Mapping[str, Tensor], optimizer: Optimizer | None = None) -> None:
         """Take what ``_receive`` returned. Every rank calls this."""
         with self._ranks.together():
-            super().load(state, optimizer)
+            transfer.load(table_of(self), state, optimizer)
         self._share_tallies()
 
     def _share_tallies(self) -> None:
@@ -130,11 +129,10 @@ class ZCHShard(StoredTable, Shard):
 
         A checkpoint keeps any one rank's copy of those, so all ranks must know them.
         """
-        directory, is_first = self._directory, self._is_holder and not self._number
-        lookups, *others = directory.counters.values()
-        in_use = 0 if directory.sketch is None else directory.sketch.in_use
-        clocks = np.array(directory.times, np.float64).view(np.int64)
-        return np.concatenate([[lookups * is_first, *others, in_use], clocks * is_first])
+        index, is_first = table_of(self).index, self._is_holder and not self._number
+        lookups, *others = index.counters
+        clocks = np.array(index.times, np.float64).view(np.int64)
+        return np.concatenate([[lookups * is_first, *others, index.sketch_in_use], clocks * is_first])
 
     def import_rows(self, ids: Tensor, vectors: Tensor) -> None:
         """Import those of ``ids`` that this rank owns. Give every rank the same arguments."""
@@ -152,9 +150,6 @@ class ZCHShard(StoredTable, Shard):
 
     load = grow = apply_delta = _refuse
 
-    def _warn_if_ids_were_lost(self) -> None:
-        """A shard often has no ids, so that is no sign of a mistake."""
-
     def _check_room(self, needed: list[int], name: str) -> None:
         for rank, count in enumerate(needed):
             if count > self._layout.rows_of(rank):
@@ -166,8 +161,7 @@ class ZCHShard(StoredTable, Shard):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         # A loader writes into these before ids move or are known to fit, so the weight is a copy.
-        stored = storage_of(self.weight).detach()
-        state = {"weight": stored if keep_vars else stored.clone(), **checkpoint.describe(self._directory)}
+        state = transfer.state_of(table_of(self), copy=not keep_vars)
         totals = torch.from_numpy(self._tallies() + self._tallies_elsewhere)
         counters, in_use, clocks = totals.tensor_split([len(COUNTERS), len(COUNTERS) + 1])
         shared = {
@@ -203,8 +197,7 @@ class ZCHShard(StoredTable, Shard):
                 state[key] = _local(value, self._layout.holders, self._ranks) if is_split else value
             if "rng_state" in state:
                 state["rng_state"] = self._own_stream(state["rng_state"])
-        known = (*checkpoint.REQUIRED, *checkpoint.OPTIONAL, "rng_state")
-        unexpected += [prefix + key for key in own if key not in known]
+        unexpected += [prefix + key for key in own if key not in checkpoint.KEYS]
         total = shape_of(own["ids"])[0]
         if (found := sum(self._ranks.gather(len(state["ids"])))) != total:
             raise ValueError(
@@ -213,22 +206,19 @@ class ZCHShard(StoredTable, Shard):
             )
         received = self._receive(state, BY_ROW, name)
         with self._ranks.together():
-            vectors, restored = self._checked_checkpoint(received)
-            stream = files.field(received, "rng_state", torch.int64, 4) if "rng_state" in received else None
+            checked = transfer.check(table_of(self), received)
         with self._ranks.together():
-            if received["ids"] is not state["ids"] or len(restored.moves[0]):
-                super().load(received)  # ids have changed rows, so this resets the optimizers' state
+            if received["ids"] is not state["ids"] or len(checked.moves[0]):
+                transfer.load(table_of(self), received, None)  # ids have changed rows, so state is reset
             else:
-                self._install(vectors, restored)
-                if stream is not None and isinstance(self.weight, SRTensor):
-                    self.weight._stream.copy_(stream)
+                transfer.install(table_of(self), checked)
         self._share_tallies()
 
 
 def _local(value: Tensor, holders: Sequence[int], ranks: Ranks) -> Tensor:
     """Return the rows that this rank brings to a load: its shards, or its share of a plain tensor."""
     if not isinstance(value, ShardedTensor):
-        return Layout(len(value), holders).part(storage_of(value).detach(), ranks.own)
+        return Layout(len(value), holders).part(plain(value).detach(), ranks.own)
     parts = [shard.tensor for shard in value.local_shards()]
     if len(parts) == 1:
         return parts[0]

@@ -2,119 +2,91 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lowprec._checks import warn
-from lowprec.kernels.tasks import finish
+from lowprec.compat.tensors import sparse_indices, sparse_values
+from lowprec.rows.state import is_per_row, plain, resized
 from lowprec.tensor.subclass import Settings, SRTensor, wrap
-from lowprec.zch import eviction as policies
-from lowprec.zch.admission import Admission, MinCount, Sketch
-from lowprec.zch.device_directory import AnyDirectory, DeviceDirectory
-from lowprec.zch.directory import COUNTERS, Directory
-from lowprec.zch.eviction import Eviction
+from lowprec.zch import eviction
+from lowprec.zch.admission import MinCount, sketch_size
 from lowprec.zch.files import check_version, field
-from lowprec.zch.row_state import is_per_row, resized
+from lowprec.zch.index import new_index
+from lowprec.zch.index.interface import COUNTERS, Contents, IdIndex, Policies
 
 FORMAT_VERSION = 1
 
 REQUIRED = ("weight", "format_version", "seed", "ids", "occupied", "counters", "last_delta")
 OPTIONAL = ("eviction_policy", "eviction_scores", "eviction_times", "admission_counts", "admission_in_use")
+KEYS = (*REQUIRED, *OPTIONAL, "rng_state")
 
 
-class Restored(NamedTuple):
-    """A directory rebuilt from a checkpoint, and the rows that had to move to fit in it."""
-
-    directory: Directory
-    moves: tuple[Tensor, Tensor]
-
-
-def describe(directory: AnyDirectory) -> dict[str, Tensor]:
+def describe(index: IdIndex) -> dict[str, Tensor]:
     """Return all of a checkpoint but the weight, on the CPU."""
-
-    def integers(values: Any) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device="cpu")
-
-    state = {
-        "format_version": integers(FORMAT_VERSION),
-        "seed": integers(directory.seed),
-        "ids": directory.map.ids.to("cpu", copy=True),
-        "occupied": directory.map.occupied.mask().cpu(),
-        "counters": integers(list(directory.counters.values())),
-        "last_delta": integers(directory.last_delta),
-    }
-    if directory.ranking is not None:
-        state["eviction_policy"] = integers(policies.describe(directory.eviction))
-        state["eviction_scores"] = directory.ranking.scores.to("cpu", copy=True)
-        state["eviction_times"] = torch.tensor(directory.times, dtype=torch.float64, device="cpu")
-    if directory.sketch is not None:
-        state["admission_counts"] = directory.sketch.counts.to("cpu", copy=True)
-        state["admission_in_use"] = integers(directory.sketch.in_use)
-    return state
+    return _described(index.contents(), index.policies)
 
 
-def describe_meta(
-    capacity: int, seed: int, eviction: Eviction | None, admission: Admission | None
-) -> dict[str, Tensor]:
+def describe_meta(capacity: int, policies: Policies) -> dict[str, Tensor]:
     """Return what ``describe`` would for an empty table, without allocating its index."""
-    state = describe(Directory(1, seed, eviction, admission))
-    sizes = dict.fromkeys(("ids", "occupied", "eviction_scores"), capacity)
-    if isinstance(admission, MinCount):
-        sizes["admission_counts"] = Sketch.size(admission, capacity)
-    return state | {
-        name: state[name].new_empty(size, device="meta") for name, size in sizes.items() if name in state
-    }
+    _, evicts, admits = policies
+
+    def meta(size: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(size, dtype=dtype, device="meta")
+
+    scores, times = (
+        (None, []) if evicts is None else (meta(capacity, torch.float64), eviction.start_times(evicts))
+    )
+    sketch = meta(sketch_size(admits, capacity), torch.uint8) if isinstance(admits, MinCount) else None
+    rest = scores, times, sketch, 0, [0] * len(COUNTERS), (0, 0)
+    return _described(Contents(meta(capacity, torch.int64), meta(capacity, torch.bool), *rest), policies)
 
 
-@torch.inference_mode(False)  # what it makes may be trained on later
 def restore(
-    state: Mapping[str, Tensor], capacity: int, eviction: Eviction | None, admission: Admission | None
-) -> Restored:
-    """Check ``state`` and index it. Each id keeps its row, unless that is past ``capacity``."""
+    state: Mapping[str, Tensor], capacity: int, policies: Policies, device: torch.device
+) -> tuple[IdIndex, tuple[Tensor, Tensor]]:
+    """Check ``state`` and index it, under its own seed. Each id keeps its row, if it can.
+
+    Also return the rows past ``capacity``, and the lowest free ones, which take their ids.
+    """
     check_version(state, "format_version", FORMAT_VERSION)
-    ids = field(state, "ids", torch.int64, None).cpu()
-    saved_rows = field(state, "occupied", torch.bool, len(ids)).cpu().nonzero().view(-1)
+    saved_ids = field(state, "ids", torch.int64, None).cpu()
+    saved_rows = field(state, "occupied", torch.bool, len(saved_ids)).cpu().nonzero().view(-1)
     if len(saved_rows) > capacity:
         raise ValueError(
             f"the checkpoint holds {len(saved_rows):,} ids but capacity is {capacity:,}; "
             f"build the table with capacity >= {len(saved_rows):,}"
         )
-    directory = Directory(capacity, int(field(state, "seed", torch.int64)), eviction, admission)
-    directory.counters = dict(
-        zip(COUNTERS, field(state, "counters", torch.int64, len(COUNTERS)).tolist(), strict=True)
-    )
-    directory.last_delta = tuple(field(state, "last_delta", torch.int64, 2).tolist())
+    policies = policies._replace(seed=int(field(state, "seed", torch.int64)))
+    counters = field(state, "counters", torch.int64, len(COUNTERS)).tolist()
+    last_delta = tuple(field(state, "last_delta", torch.int64, 2).tolist())
 
     staying, moving = saved_rows[saved_rows < capacity], saved_rows[saved_rows >= capacity]
+    occupied = staying.new_zeros(capacity, dtype=torch.bool).index_fill_(0, staying, True)
+    targets = (~occupied).nonzero().view(-1)[: len(moving)].clone() if len(moving) else moving
+    rows = torch.cat([staying, targets])
+    ids = saved_ids.new_zeros(capacity).index_copy_(0, rows, saved_ids[saved_rows])
+    scores = None
+    times: list[float] = []
+    if policies.eviction is not None:
+        own, times = _saved_scores(state, policies.eviction, saved_rows)
+        scores = own.new_full((capacity,), math.inf).index_copy_(0, rows, own)
+    sketch, in_use = None, 0
+    if isinstance(policies.admission, MinCount) and "admission_counts" in state:
+        counts = field(state, "admission_counts", torch.uint8, None)
+        saved_in_use = int(field(state, "admission_in_use", torch.int64))
+        if len(counts) == sketch_size(policies.admission, capacity):  # one of another size starts empty
+            sketch, in_use = counts, saved_in_use
+    contents = Contents(
+        ids, occupied.index_fill_(0, targets, True), scores, times, sketch, in_use, counters, last_delta
+    )
     try:
-        finish(directory.map.exchange(ids[staying], staying[:0], staying))
-        targets = finish(directory.map.exchange(ids[moving], moving[:0]))
+        return new_index(capacity, policies, device, contents), (moving, targets)
     except ValueError as error:
         raise ValueError(f"the checkpoint is damaged: {error}") from None
-    _restore_scores(directory, state, saved_rows, torch.cat([staying, targets]))
-    if directory.sketch is not None and "admission_counts" in state:
-        counts, in_use = (
-            field(state, "admission_counts", torch.uint8, None),
-            field(state, "admission_in_use", torch.int64),
-        )
-        # A sketch cannot be resized, so one of another size starts empty.
-        if len(counts) == len(directory.sketch.counts):
-            directory.sketch = Sketch(counts.to("cpu", copy=True), int(in_use))
-    return Restored(directory, (moving, targets))
-
-
-@torch.inference_mode(False)
-def moved(directory: AnyDirectory, home: torch.device | None) -> AnyDirectory:
-    """Return the directory at ``home``: itself if it is there, and otherwise a copy."""
-    if isinstance(directory, DeviceDirectory) and directory.device == home:
-        return directory
-    if isinstance(directory, DeviceDirectory) or not directory.map.ids.is_cpu:  # as after a map_location
-        policy = directory.eviction, directory.admission
-        directory = restore(describe(directory), directory.map.capacity, *policy).directory
-    return directory if home is None else DeviceDirectory.copy_of(directory, home)
 
 
 def describe_optimizer(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor]:
@@ -123,9 +95,9 @@ def describe_optimizer(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor
     for name, value in optimizer.state.get(weight, {}).items():
         key = f"optimizer.{type(optimizer).__name__}.{name}"
         if isinstance(value, SRTensor):
-            saved |= {f"{key}.rounded": value.stored, f"{key}.rng_state": value._stream}
+            saved |= {f"{key}.rounded": plain(value), f"{key}.rng_state": value._stream}
         elif isinstance(value, Tensor) and value.is_sparse:
-            saved |= {f"{key}.sparse": value._values(), f"{key}.rows": value._indices()[0]}
+            saved |= {f"{key}.sparse": sparse_values(value), f"{key}.rows": sparse_indices(value)[0]}
         elif isinstance(value, Tensor):
             saved[f"{key}.tensor"] = value
         elif isinstance(value, (int, float)):
@@ -188,25 +160,47 @@ def _is_ours(optimizer: Optimizer) -> bool:
     return "sparse_step" in optimizer.defaults
 
 
-def _restore_scores(
-    directory: Directory, state: Mapping[str, Tensor], saved_rows: Tensor, rows: Tensor
-) -> None:
-    if directory.eviction is None or directory.ranking is None:
-        return
+def _described(contents: Contents, policies: Policies) -> dict[str, Tensor]:
+    def integers(values: Any) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64, device="cpu")
+
+    state = {
+        "format_version": integers(FORMAT_VERSION),
+        "seed": integers(policies.seed),
+        "ids": contents.ids,
+        "occupied": contents.occupied,
+        "counters": integers(contents.counters),
+        "last_delta": integers(contents.last_delta),
+    }
+    if contents.scores is not None:
+        state["eviction_policy"] = integers(eviction.describe(policies.eviction))
+        state["eviction_scores"] = contents.scores
+        state["eviction_times"] = torch.tensor(contents.times, dtype=torch.float64, device="cpu")
+    if contents.sketch is not None:
+        state["admission_counts"] = contents.sketch
+        state["admission_in_use"] = integers(contents.sketch_in_use)
+    return state
+
+
+def _saved_scores(
+    state: Mapping[str, Tensor], policy: eviction.Eviction, rows: Tensor
+) -> tuple[Tensor, list[float]]:
+    """Return the scores of the saved ``rows``, and the policy's clocks."""
+    times = eviction.start_times(policy)
     saved_policy = (
         field(state, "eviction_policy", torch.int64, 2).tolist() if "eviction_policy" in state else None
     )
-    if saved_policy == policies.describe(directory.eviction):
-        scores = field(state, "eviction_scores", torch.float64, len(state["ids"])).cpu()[saved_rows]
-        directory.times = field(state, "eviction_times", torch.float64, len(directory.times)).tolist()
-        if not (scores.isfinite().all() and all(time < math.inf for time in directory.times)):
+    if saved_policy == eviction.describe(policy):
+        scores = field(state, "eviction_scores", torch.float64, len(state["ids"])).cpu()[rows]
+        times = field(state, "eviction_times", torch.float64, len(times)).tolist()
+        if not (scores.isfinite().all() and all(time < math.inf for time in times)):
             raise ValueError("the checkpoint is damaged: an eviction score or time is not finite")
-        directory.ranking.scores[rows] = scores
-        return
+        return scores, times
     if saved_policy is not None:
         warn(
-            f"the checkpoint was saved under another eviction policy than {directory.eviction}, "
+            f"the checkpoint was saved under another eviction policy than {policy}, "
             "so every id counts as just seen, once"
         )
-    tick = policies.tick(directory.eviction, directory.times, None, steps=0)
-    finish(directory.ranking.update(tick, rows, rows, rows[:0]))
+    return rows.new_full(
+        rows.shape, eviction.tick(policy, times, None, steps=0).value, dtype=torch.float64
+    ), times

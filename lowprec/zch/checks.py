@@ -2,10 +2,19 @@
 
 from typing import Any
 
-from lowprec.tensor import lookup
-from lowprec.tensor.subclass import storage_of
 from lowprec.zch.admission import Admission
 from lowprec.zch.eviction import Eviction
+
+REPLICATED = (
+    "a ZCH table cannot train under DistributedDataParallel, FSDP or DataParallel: each rank would "
+    "give one row to different ids. Shard it with lowprec.torchrec.shard, so that each id has one "
+    "owner rank, or load the same checkpoint on every rank and put the table in eval mode."
+)
+SHARED = (
+    "a ZCH table that share_memory() has put in shared memory cannot train: each process would give the "
+    "same row to a different id. Train a copy.deepcopy of it, or put it in eval mode to fix its ids. "
+    "Workers that only read a table do not need share_memory()."
+)
 
 
 def check_policies(eviction: Any, admission: Any) -> None:
@@ -24,25 +33,3 @@ def check_on_miss(on_miss: str, admission: Admission | None) -> None:
         raise ValueError(f"on_miss must be 'zeros', 'fallback' or 'error', got {on_miss!r}")
     if admission is not None and on_miss == "error":
         raise ValueError("admission makes new ids miss, so it cannot go with on_miss='error'; choose 'zeros'")
-
-
-def check_unshared(table: Any) -> None:
-    """Raise if other copies of the table train these rows too, since each would give them to its own ids."""
-    weight, marks = table.weight, vars(table)
-    ddp = lookup.replicator_of(weight)
-    if (
-        marks.get("_is_replica")
-        or marks.get("_is_fsdp_managed_module")
-        or (ddp is not None and ddp.process_group.size() > 1)
-    ):
-        raise RuntimeError(
-            "a ZCH table cannot train under DistributedDataParallel, FSDP or DataParallel: each rank would "
-            "give one row to different ids. Shard it with lowprec.torchrec.shard, so that each id has one "
-            "owner rank, or load the same checkpoint on every rank and put the table in eval mode."
-        )
-    stored = storage_of(weight)
-    if stored.is_cpu and stored.is_shared():
-        raise RuntimeError(
-            "a ZCH table in shared memory cannot train: each process would give the same row to a different "
-            "id. Train a copy.deepcopy of it, or put it in eval mode to fix its ids."
-        )

@@ -3,30 +3,20 @@
 import os
 import secrets
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from lowprec.kernels.idmaps import hashed
 from lowprec.kernels.memory import CHUNK_ELEMENTS
 from lowprec.kernels.streams import derive
-from lowprec.tensor.subclass import storage_of
-from lowprec.zch import files
-from lowprec.zch.device_directory import AnyDirectory
-from lowprec.zch.idmap import hashed
-from lowprec.zch.lock import SharedLock
+from lowprec.rows.guard import exclusively, reading
+from lowprec.rows.signals import uninterrupted
+from lowprec.zch import files, transfer
+from lowprec.zch.index.interface import find
+from lowprec.zch.table import MappedTable, table_of
 
 DELTA_VERSION = 1
-
-
-class _Table(Protocol):
-    _lock: SharedLock
-
-    @property
-    def weight(self) -> Tensor: ...
-
-    @property
-    def _directory(self) -> AnyDirectory: ...
 
 
 class DeltaLog:
@@ -50,8 +40,8 @@ class DeltaLog:
     3
     """
 
-    def __init__(self, table: _Table) -> None:
-        if not hasattr(type(table), "_directory"):
+    def __init__(self, table: nn.Module) -> None:
+        if not isinstance(getattr(table, "_held", None), MappedTable):
             raise TypeError(f"table must be a ZCHEmbedding or ZCHEmbeddingBag, got {type(table).__name__}")
         self._table = table
         self._name = secrets.randbits(62) + 1  # not from a seed: two runs of one script are two logs
@@ -64,13 +54,22 @@ class DeltaLog:
 
         Call it between training steps. If the write fails, the log stays where it was.
         """
-        with self._table._lock:
-            return self._next(path)
+        table = table_of(self._table)
+        # With signals held, a handler that asks for a delta of its own cannot get the same number.
+        return exclusively([table.guard], lambda: uninterrupted(lambda: self._next(table, path)))
 
-    def _next(self, path: str | os.PathLike[str] | None) -> dict[str, Tensor]:
-        index, stored = self._table._directory.map, storage_of(self._table.weight).detach()
-        ids, occupied, digests = index.ids.to("cpu", copy=True), index.occupied.mask().cpu(), _digests(stored)
-        before = len(self._ids)
+    def _next(self, table: MappedTable, path: str | os.PathLike[str] | None) -> dict[str, Tensor]:
+        delta, *seen = reading([table.guard], lambda: self._changes(table), locked=True)
+        if path is not None:
+            files.write(path, delta)
+        self._ids, self._occupied, self._digests = seen
+        self._number += 1
+        return delta
+
+    def _changes(self, table: MappedTable) -> tuple[dict[str, Tensor], Tensor, Tensor, Tensor]:
+        """Return the next delta, and each row's id, whether it has one, and its digest."""
+        index, digests, before = table.index, _digests(table.store.values), len(self._ids)
+        ids, occupied = index.ids_of(slice(None)).to("cpu", copy=True), index.occupied().cpu()
         is_kept = self._occupied & occupied[:before] & (self._ids == ids[:before])
         is_changed = occupied.clone()
         is_changed[:before] &= ~(is_kept & (self._digests == digests[:before]))
@@ -79,45 +78,36 @@ class DeltaLog:
             "delta_version": ids.new_tensor(DELTA_VERSION),
             "position": ids.new_tensor([self._name, self._number]),
             "ids": ids[is_changed],
-            "vectors": stored[is_changed.to(stored.device)].cpu(),
-            "evicted": gone[index.find(gone) < 0],  # an id may have come back to another row
+            "vectors": table.store.read(is_changed).cpu(),
+            "evicted": gone[find(index, gone).cpu() < 0],  # an id may have come back to another row
         }
-        if path is not None:
-            files.write(path, delta)
-        self._ids, self._occupied, self._digests = ids, occupied, digests
-        self._number += 1
-        return delta
+        return delta, ids, occupied, digests
 
 
-class Delta(NamedTuple):
-    """A delta that has been checked, and is the next one for its table."""
-
-    position: tuple[int, int]
-    ids: Tensor
-    vectors: Tensor
-    evicted: Tensor
-
-
-def checked(delta: Mapping[str, Tensor], directory: AnyDirectory) -> Delta:
-    """Raise unless ``delta`` is a base, or follows the last delta that the table took."""
+def apply(table: MappedTable, delta: Mapping[str, Tensor]) -> None:
+    """Take a delta, or raise unless it is a base or follows the last one that the table took."""
     files.check_version(delta, "delta_version", DELTA_VERSION)
     log, number = files.field(delta, "position", torch.int64, 2).tolist()
     ids = files.field(delta, "ids", torch.int64, None).cpu()
     vectors = files.field(delta, "vectors", None, len(ids), None)
     evicted = files.field(delta, "evicted", torch.int64, None).cpu()
-    own_log, own_number = directory.last_delta
-    if log == own_log and number != own_number + 1:
-        problem = "has been applied already" if number <= own_number else "skips some"
-        raise ValueError(f"delta {number} {problem}: the table needs delta {own_number + 1} next")
-    if log != own_log and number != 0:
-        raise ValueError(
-            f"delta {number} needs the base (delta 0) of its log and the deltas since; "
-            "this table has not had them, or has been changed in another way"
-        )
-    if number == 0:  # a base replaces whatever is there
-        present = directory.map.ids[directory.map.occupied.mask()].cpu()
-        evicted = present[~torch.isin(present, ids)]
-    return Delta((log, number), ids, vectors, evicted)
+
+    def write() -> None:
+        index, gone, (own_log, own_number) = table.index, evicted, table.index.last_delta
+        if log == own_log and number != own_number + 1:
+            problem = "has been applied already" if number <= own_number else "skips some"
+            raise ValueError(f"delta {number} {problem}: the table needs delta {own_number + 1} next")
+        if log != own_log and number != 0:
+            raise ValueError(
+                f"delta {number} needs the base (delta 0) of its log and the deltas since; "
+                "this table has not had them, or has been changed in another way"
+            )
+        if number == 0:  # a base replaces whatever is there
+            present = index.ids_of(index.occupied()).cpu()
+            gone = present[~torch.isin(present, ids)]
+        transfer.write_rows(table, ids, vectors, gone, (log, number))
+
+    exclusively([table.guard], write)
 
 
 def _digests(stored: Tensor) -> Tensor:

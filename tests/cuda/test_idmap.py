@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from lowprec.kernels import devices
-from lowprec.kernels.host import idmap_for
+from lowprec.kernels.idmaps import hashed, idmap_for
 from lowprec.kernels.reference.idmap import LEAVING, TAKEN, Candidates, Index
 from lowprec.kernels.streams import signed
-from lowprec.zch.idmap import hashed
 
 pytestmark = pytest.mark.triton_only
 

@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lowprec
 from lowprec import ZCHEmbedding, ZCHEmbeddingBag, zch
 from lowprec.kernels import devices
-from lowprec.zch.device_directory import DeviceDirectory
+from lowprec.zch.index.device import Index as DeviceIndex
+from lowprec.zch.table import table_of
 from tests.zch.support import WIDTH, ints
 
 pytestmark = [pytest.mark.triton_only, pytest.mark.filterwarnings("ignore:this ZCH")]
@@ -65,7 +66,7 @@ def test_rows_victims_scores_and_counts_are_the_cpus(device, policy, route, monk
     monkeypatch.setattr(devices, "_HAS_TRITON", route == "triton")
     with devices._route_cpu_to(route):
         table = build(policy)
-        assert isinstance(table._directory, DeviceDirectory)
+        assert isinstance(table_of(table).index, DeviceIndex)
         assert_equal(history(table, lookups), expected)
 
 
@@ -93,11 +94,11 @@ def test_a_table_carries_on_after_a_move_to_the_device_and_back(device, move, tm
         run(unmoved, lookups[:3]), run(table, lookups[:3])
         expected = run(unmoved, lookups[3:5]), run(unmoved, lookups[5:])
     table = move(table, device, tmp_path)
-    assert isinstance(table._directory, DeviceDirectory) and table._directory.device == device
+    assert isinstance(table_of(table).index, DeviceIndex) and table_of(table).index.device == device
     assert_equal(run(table, lookups[3:5]), expected[0])
     with on_the_cpu():
         table = move(table, torch.device("cpu"), tmp_path)
-        assert not isinstance(table._directory, DeviceDirectory)
+        assert not isinstance(table_of(table).index, DeviceIndex)
         assert_equal(run(table, lookups[5:]), expected[1])
 
 

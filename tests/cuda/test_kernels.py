@@ -7,8 +7,9 @@ from torch._subclasses import FakeTensorMode
 from lowprec.kernels import ops, reference
 from lowprec.kernels.rules import Rule, Scalars
 from lowprec.kernels.streams import new_stream
-from lowprec.zch.device_directory import DeviceDirectory
-from lowprec.zch.pending import Pending
+from lowprec.rows.pins import Pins
+from lowprec.zch.index.device import DeviceBatch, Index
+from lowprec.zch.index.interface import Policies, Request
 from tests.kernels.support import BF16, FP16, FP32, Guards, any_floats, every_value, same_bits, spread
 
 pytestmark = [pytest.mark.triton_only, pytest.mark.usefixtures("device")]
@@ -98,7 +99,8 @@ def test_a_bad_index_is_asserted_and_cannot_take_a_kernel_out_of_bounds(is_asser
                 with pytest.raises(RuntimeError, match="out of range"):
                     call()
             else:
-                monkeypatch.setattr(torch, "_assert_async", lambda *_: None)
+                for module in ("checks", "grouping"):
+                    monkeypatch.setattr(f"lowprec.kernels.cuda.{module}.assert_on_device", lambda *_: None)
                 assert (result := call()) is None or not result.any()
     assert (table == 1).all()
 
@@ -107,11 +109,13 @@ def test_what_depends_on_the_step_refuses_to_be_captured_in_a_cuda_graph(monkeyp
     from lowprec.kernels import cuda
 
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    index = Index(3, Policies(0, None, None), torch.device("cpu"))
+    batch = DeviceBatch([index], torch.arange(3), (0, 3))
     with FakeTensorMode():  # its tensors can be on a GPU that is not here
-        x, ids = torch.empty(3, 5, device="cuda"), torch.empty(3, dtype=torch.int64, device="cuda")
+        x = index.map.count = torch.empty(3, 5, device="cuda")
         with pytest.raises(RuntimeError, match="reuse one step's noise"):
             cuda.round_(x.new_empty(3, 5, dtype=BF16), x, STEP[2], 0)
         with pytest.raises(RuntimeError, match="one step's bias correction"):
             cuda.dense_step_(x, [x, x], x, Rule.ADAM, *STEP[1:], False)
         with pytest.raises(RuntimeError, match="clocks standing still"):
-            DeviceDirectory(3, 0, None, None, x.device).assign(ids, None, Pending(3, x.device), False)
+            batch.assign([Request(0, None, Pins(3), x, False)])

@@ -1,7 +1,6 @@
 """Converted tables on the Triton route: torch's results, the CPU's bits, and no wait for the device."""
 
 import io
-import sys
 from contextlib import contextmanager
 
 import pytest
@@ -37,7 +36,7 @@ def inputs(mode):
 
 
 @contextmanager
-def no_copy_to_the_host(device):
+def no_copy_to_the_host(device, stream=None):
     """Fail if a value is read. Without a GPU to say so, look for the calls that would read one."""
     if device.type == "cuda":
         torch.cuda.set_sync_debug_mode("error")
@@ -46,12 +45,11 @@ def no_copy_to_the_host(device):
         finally:
             torch.cuda.set_sync_debug_mode("default")
         return
-    reads = []
+    reads, words = [], torch._C.TensorBase.tolist
 
     def watched(name):
         def method(tensor, *args, **kwargs):
-            # A noise stream lives on the host.
-            if sys._getframe(1).f_code.co_name not in ("key_and_step", "advance_"):
+            if stream is None or tensor.shape != (4,) or words(tensor)[:2] != words(stream)[:2]:
                 reads.append(name)
             return getattr(torch._C.TensorBase, name)(tensor, *args, **kwargs)
 
@@ -101,7 +99,7 @@ def test_outputs_and_gradients_are_torchs(mode):
 def test_a_lookup_and_a_step_copy_nothing_to_the_host(device, mode, make):
     table, arguments = converted(mode), inputs(mode)
     optimizer, before = make(table.parameters()), table.weight.stored.clone()
-    with no_copy_to_the_host(device):
+    with no_copy_to_the_host(device, table.weight._stream):  # a noise stream lives on the host
         table(*arguments).sum().backward()
         optimizer.step()
     assert not torch.equal(table.weight.stored, before)

@@ -5,8 +5,11 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +17,9 @@ from torch.utils.data import DataLoader
 
 import lowprec
 from lowprec import stochastic_round
+from lowprec.kernels.cpu import launch
+from lowprec.kernels.cpu import threads as pool
+from lowprec.zch import LFU, MinCount
 from tests.kernels.support import BF16, bits, same_bits, threads
 
 pytestmark = pytest.mark.usefixtures("cpu")
@@ -23,6 +29,18 @@ CAST = """
 import lowprec, torch
 print(lowprec.__file__)
 print(lowprec.stochastic_round(torch.arange(1000) / 7, torch.bfloat16, seed=1).view(torch.int16).tolist())
+"""
+WITHOUT_F16C = """
+import torch
+from lowprec.kernels import cpu, ops, rules, streams
+assert ops.load("cpu") is cpu
+every = torch.arange(-2**15, 2**15).short().view(torch.float16)
+wide = torch.cat([every.float() * factor for factor in (1, 1 + 2**-11, 1 - 2**-12, 1.0003)])
+weight = torch.cat([every, torch.zeros(len(wide), dtype=torch.float16)])[:, None]
+grad = torch.cat([torch.zeros(len(every)), -wide])[:, None]
+expected = (weight.float() - grad).half()
+cpu.dense_step_(weight, [], grad, rules.Rule.SGD, rules.Scalars(lr=1.0), streams.new_stream(0), True)
+torch.testing.assert_close(weight, expected, rtol=0, atol=0, equal_nan=True)
 """
 
 
@@ -83,22 +101,59 @@ def test_several_python_threads_can_run_threaded_kernels_at_once():
         assert all(map(same_bits, pool.map(rounded, range(16)), expected))
 
 
-def test_python_threads_stand_in_where_torch_has_no_gnu_openmp(monkeypatch):
-    from lowprec.kernels.cpu import launch
-
+def test_lasting_python_threads_stand_in_where_torch_has_no_gnu_openmp(monkeypatch):
     x = torch.randn(LARGE)
     expected = stochastic_round(x, BF16, seed=1)
-    with monkeypatch.context() as patch:
-        patch.setattr(ctypes, "CDLL", lambda _: object())
-        fallback = launch._thread_pool.__wrapped__()
-    counts = []
-
-    def counted(function, block, count, flags):
-        counts.append(count)
-        fallback(function, block, count, flags)
-
-    monkeypatch.setattr(launch, "_thread_pool", lambda: counted)
+    monkeypatch.setattr(pool, "_openmp", lambda: None)
     with threads(3):
-        assert same_bits(stochastic_round(x, BF16, seed=1), expected)
-        stochastic_round(x[:1000], BF16)  # too small to be worth a thread
-    assert counts == [3]
+        assert all(same_bits(stochastic_round(x, BF16, seed=1), expected) for _ in range(30))
+    assert 1 <= sum(thread.name.startswith("lowprec") for thread in threading.enumerate()) <= 2
+
+
+def test_a_preloaded_openmp_runtime_is_preferred_to_the_one_beside_torch(monkeypatch):
+    preloaded, linked = (SimpleNamespace(GOMP_parallel=mock.Mock()) for _ in range(2))
+    monkeypatch.setattr(ctypes, "CDLL", lambda path: linked if path else preloaded)
+    assert pool._openmp.__wrapped__() is preloaded.GOMP_parallel
+    del preloaded.GOMP_parallel
+    assert pool._openmp.__wrapped__() is linked.GOMP_parallel
+
+
+@pytest.mark.parametrize(
+    "policies", [{}, {"eviction": LFU(), "admission": MinCount(1)}], ids=["known", "new"]
+)
+def test_every_phase_of_a_large_step_asks_for_torchs_team_and_has_work_for_it(policies, monkeypatch):
+    table = lowprec.ZCHEmbeddingBag(100_000, 17, mode="sum", **policies)
+    optimizer = lowprec.optim.RowwiseAdagrad(table.parameters(), sparse_step=True)
+    table(torch.arange(100_000).view(1, -1))
+    teams, items, run, parts = [], {}, pool.run, launch.Kernel.parts
+
+    def counted(kernel, own):
+        items[kernel._body.__name__] = sum(part[0] for part in own)
+        return parts(kernel, own)
+
+    monkeypatch.setattr(pool, "run", lambda *given: (teams.append(given[2]), run(*given)))
+    monkeypatch.setattr(launch.Kernel, "parts", counted)
+    with threads(16):
+        table(torch.randperm(150_000 if policies else 100_000)[:81_920].view(-1, 20)).sum().backward()
+        optimizer.step()
+    assert set(teams) == {16}
+    in_order = {
+        "collect",
+        "lowest_free",
+        "arrange",
+        "take",
+        "offer",
+        "vacate",
+        "occupy",
+    }  # who gets which row
+    assert {"find", "record", "_pool", "_deal", "_sort", "_sparse"} <= items.keys()
+    assert {name for name, count in items.items() if count < 16} <= (
+        in_order | {"_fill"} if policies else set()
+    )
+
+
+def test_a_processor_without_fp16_instructions_gets_kernels_with_the_same_bits(tmp_path):
+    environment = {**os.environ, "NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    command, folder = [sys.executable, "-c", WITHOUT_F16C], Path(lowprec.__file__).parents[1]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr

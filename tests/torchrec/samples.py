@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch import nn
 from torchrec import DataType, EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor, PoolingType
 
+from lowprec.zch.table import table_of
+
 FEATURES = ["user", "seen", "bought"]
 WIDE_IDS = [-(2**63), -1, 0, 2**63 - 1, *range(-(2**50), 2**50, 2**46 + 1)]
 
@@ -86,9 +88,9 @@ def everywhere(value):
 def by_id(table, values):
     """Return a dict from id to its row of ``values``, over all the shards of a table of any kind."""
     if hasattr(table, "export_rows"):
-        index = table._directory.map
-        rows = index.occupied.rows()
-        ids = index.ids[rows].tolist()
+        index = table_of(table).index
+        rows = index.occupied().nonzero().view(-1)
+        ids = index.ids_of(rows).tolist()
     elif hasattr(table, "_layout"):
         ids = [i for s in table._layout.spans_of(dist.get_rank()) for i in range(s.start, s.start + s.size)]
         rows = torch.arange(len(ids))

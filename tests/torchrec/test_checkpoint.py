@@ -16,6 +16,7 @@ from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 import lowprec
 from lowprec.torchrec import ZCHEmbeddingBagCollection, load, save, shard
 from lowprec.zch import LFU, LRU, TTL, MinCount
+from lowprec.zch.table import table_of
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import WIDE_IDS, Model, bag_configs, by_id, examples, jagged, ones, vectors
 
@@ -65,10 +66,10 @@ def contents(model, optimizer=None):
             found[name, key] = by_id(table, states.get(table.weight, {}).get(key))
         if hasattr(table, "stats"):
             state = table.state_dict()
-            found[name, "scores"] = by_id(table, table._directory.ranking.scores)
+            found[name, "scores"] = by_id(table, table_of(table).index.scores)
             found[name, "metadata"] = state["seed"].item(), state["counters"].tolist()
             if getattr(table, "_is_holder", True):
-                assert table._directory.times == [state["counters"][0]]
+                assert table_of(table).index.times == [state["counters"][0]]
     return found
 
 

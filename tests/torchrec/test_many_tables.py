@@ -9,9 +9,10 @@ from torch.utils.checkpoint import checkpoint
 from torchrec import DataType, EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor, PoolingType
 
 import lowprec
-from lowprec.kernels.cpu import launch
+from lowprec.kernels.cpu import init, launch, lookup
 from lowprec.torchrec import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, shard
 from lowprec.zch import LFU, LRU, TTL, MinCount
+from lowprec.zch.table import table_of
 from tests.kernels.support import threads
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import loss_of, ones
@@ -27,12 +28,13 @@ def calls_in_each_step(count, pooled, features=1, prepare=lambda model: model):
     optimizer = lowprec.optim.RowwiseAdagrad(model.parameters(), sparse_step=True)
     calls, run = [], launch.run
 
-    def counted(jobs):
+    def counted(*parts):
         calls[-1] += 1
-        run(jobs)
+        run(*parts)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launch, "run", counted)
+        for module in (launch, lookup, init):
+            patch.setattr(module, "run", counted)
         for ids in [range(40), range(40), range(40, 100), range(100, 101), range(101, 102)]:
             calls.append(0)
             optimizer.zero_grad()
@@ -45,7 +47,7 @@ def calls_in_each_step(count, pooled, features=1, prepare=lambda model: model):
 @pytest.mark.parametrize("pooled", [True, False])
 def test_twenty_tables_of_three_features_cost_the_calls_of_one(pooled):
     calls = calls_in_each_step(1, pooled)
-    assert 0 < calls[1] <= 6
+    assert 0 < calls[1] <= len(["find", "score", "read", "spread", "deal", "sort", "update"])
     assert calls_in_each_step(20, pooled, features=3) == calls
 
 
@@ -125,16 +127,31 @@ def test_a_weight_learns_from_the_fallback_row_that_it_read_though_the_next_feat
     assert torch.equal(weights.grad[:3], pooled.sum(1))
 
 
+class Lock(contextlib.nullcontext):
+    def __init__(self, name, order):
+        self.name, self.order = name, order
+
+    def __enter__(self):
+        self.order.append(self.name)
+
+    def acquire(self):
+        pass
+
+    release = acquire
+
+
 def test_collections_that_share_tables_lock_them_in_one_order():
     configs = [EmbeddingBagConfig(4, 4, name, DataType.BF16) for name in "ab"]
     first, second = ZCHEmbeddingBagCollection(configs), ZCHEmbeddingBagCollection(configs[::-1])
-    order = []
+    order, orders = [], []
     for name, table in first.embedding_bags.items():
         second.embedding_bags[name] = table
-        table._locked = lambda name=name: contextlib.nullcontext(order.append(name))
+        table_of(table).guard.lock = Lock(name, order)
     for model in (first, second):
         model(ones(a=[1], b=[2]))
-    assert len(order) == 4 and order[:2] == order[2:]
+        orders.append(list(dict.fromkeys(order)))
+        order.clear()
+    assert len(orders[0]) == 2 and orders[0] == orders[1]
 
 
 @on_ranks(2)

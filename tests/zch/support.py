@@ -1,3 +1,9 @@
+import dis
+import itertools
+import linecache
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 
 from lowprec.kernels.devices import backend_of
@@ -37,3 +43,42 @@ def train(table, optimizer, ids):
     optimizer.zero_grad()
     (table(ids) - (ids % 7 + 1)[:, None]).square().sum().backward()
     optimizer.step()
+
+
+def elsewhere(call):
+    """Return ``call()``, made in another thread."""
+    pool = ThreadPoolExecutor(1)
+    try:
+        return pool.submit(call).result(60)
+    finally:
+        pool.shutdown(wait=False)
+
+
+def at_line(number, action, call):
+    """Make ``call``, with ``action()`` before that one of lowprec's lines. Return whether it got so far."""
+    lines, reached = itertools.count(), []
+
+    def trace(frame, event, _):
+        if not frame.f_globals.get("__name__", "").startswith("lowprec."):
+            return None
+        if event == "line" and not _is_leaving_a_with(frame) and next(lines) == number:
+            reached.append(True)
+            action()
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        assert reached
+    finally:
+        sys.settrace(before)
+    return bool(reached)
+
+
+def _is_leaving_a_with(frame):
+    """Python runs no signal handler between the end of a ``with`` block and its ``__exit__``."""
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    opname = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return line.lstrip().startswith("with ") and opname in ("LOAD_CONST", "SWAP", "PUSH_EXC_INFO", "NOP")

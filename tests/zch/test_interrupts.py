@@ -1,60 +1,137 @@
-"""Ctrl-C in a training lookup, followed by a save or by more training."""
+"""Ctrl-C, and a signal handler that saves, at every moment of a change."""
 
 import itertools
-import sys
+import signal
 
 import pytest
 import torch
 
 import lowprec
 from lowprec import ZCHEmbedding, zch
-from tests.zch.support import WIDTH, held, ints, train, vectors
+from tests.zch.support import WIDTH, at_line, elsewhere, held, ints, train, vectors
+
+NEW = ints(10, 11)
 
 
-def ends_before_line(number, call):
-    """Interrupt ``call`` at this line, counting those of the drivers and of the directory's parts."""
-    lines = itertools.count()
-    names = ("tasks.py", "directory.py", "idmap.py", "victims.py", "rowset.py", "row_state.py")
-
-    def trace(frame, event, _):
-        if event == "line" and next(lines) == number:
-            raise KeyboardInterrupt
-        return trace if frame.f_code.co_filename.endswith(names) else None
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        call()
-    except KeyboardInterrupt:
-        return False
-    finally:
-        sys.settrace(before)
-    return True
+def build(eviction):
+    table = ZCHEmbedding(6, WIDTH, eviction=eviction, seed=0)
+    optimizer = lowprec.optim.RowwiseAdagrad(table.parameters(), lr=0.1, sparse_step=True)
+    for ids in (ints(0, 1, 2), ints(3, 4)):
+        train(table, optimizer, ids)
+    return table, optimizer
 
 
-@pytest.mark.parametrize("eviction", [zch.LRU(), zch.TTL(1)])
-def test_an_interrupt_at_any_line_leaves_no_id_with_anothers_vector_or_state(eviction):
-    def build():
-        table = ZCHEmbedding(6, WIDTH, eviction=eviction, seed=0)
-        optimizer = lowprec.optim.RowwiseAdagrad(table.parameters(), lr=0.1, sparse_step=True)
-        for ids in (ints(0, 1, 2), ints(3, 4)):
-            train(table, optimizer, ids)
-        return table, optimizer
+def by_id(saved):
+    """Return each id's vector and state in a checkpoint, and those of the free rows."""
+    rows = zip(saved["weight"].tolist(), saved["optimizer.RowwiseAdagrad.sum.tensor"].tolist(), strict=True)
+    ids = [
+        i if is_held else None for i, is_held in zip(saved["ids"].tolist(), saved["occupied"], strict=True)
+    ]
+    rows = list(zip(ids, rows, strict=True))
+    assert torch.equal(saved["eviction_scores"].isfinite(), saved["occupied"])
+    return {i: row for i, row in rows if i is not None}, [row for i, row in rows if i is None]
 
-    new, (whole, _) = ints(10, 11, 12), build()
-    expected = vectors(whole)
-    whole(new)
-    expected |= vectors(whole)
+
+@pytest.fixture
+def checkpoint(monkeypatch):
+    written = []
+    monkeypatch.setattr(zch.files, "write", lambda _, state: written.append(by_id(state)))
+    return lambda table, optimizer: table.save("table", optimizer) or written.pop()
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("eviction", [zch.LRU(), zch.TTL(1)], ids=repr)
+@pytest.mark.parametrize("is_stopped", [True, False], ids=["Ctrl-C", "handler"])
+def test_at_any_line_of_a_lookup_each_id_has_its_own_vector_and_state(eviction, is_stopped, checkpoint):
+    whole, its_optimizer = build(eviction)
+    before, _ = checkpoint(whole, its_optimizer)
+    whole(NEW)
+    after, _ = checkpoint(whole, its_optimizer)
 
     for number in itertools.count():
-        table, optimizer = build()
-        if ends_before_line(number, lambda table=table: table(new)):
+        (table, optimizer), saved = build(eviction), []
+
+        def save(table=table, optimizer=optimizer, saved=saved):
+            saved.append(checkpoint(table, optimizer))
+
+        if not at_line(number, interrupt if is_stopped else save, lambda table=table: table(NEW)):
             break
-        assert vectors(table).items() <= expected.items()
-        assert table.num_ids == len(held(table)) >= 2
-        state = table.state_dict()
-        assert not optimizer.state[table.weight]["sum"][torch.isin(state["ids"], new)].any()
-        assert torch.equal(state["eviction_scores"].isfinite(), state["occupied"])
-        table(new)
-        assert torch.equal(table.eval()(new), whole.eval()(new))
-    assert number > 100
+        save()
+        for rows, free_rows in saved:
+            assert all(row == (before | after)[i] for i, row in rows.items())
+            assert rows.keys() >= before.keys() & after.keys()
+            assert all(
+                state == 0 and vector not in [v for v, _ in before.values()] for vector, state in free_rows
+            )
+        if is_stopped:
+            assert table.num_ids == len(held(table))
+            assert torch.equal(table(NEW), whole.eval()(NEW))
+        else:
+            assert saved[-1][0] == after
+    assert number > 200
+
+
+def with_delta(table, optimizer):
+    source = ZCHEmbedding(6, WIDTH, seed=1)
+    source(ints(4, 20, 21))
+    delta = zch.DeltaLog(source).next()
+    return lambda: table.apply_delta(delta)
+
+
+def with_load(table, optimizer):
+    source = ZCHEmbedding(6, WIDTH, eviction=zch.LRU(), seed=1)
+    source(ints(4, 20, 21))
+    return lambda: table.load(source.state_dict())
+
+
+CHANGES = {
+    "delta": with_delta,
+    "load": with_load,
+    "import": lambda table, _: lambda: table.import_rows(ints(0, 30), torch.ones(2, WIDTH)),
+    "grow": lambda table, optimizer: lambda: table.grow(9, optimizer),
+    "reset": lambda table, _: table.reset_parameters,
+    "step": lambda table, optimizer: lambda: train(table, optimizer, ints(3, 4)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_signal_sees_all_of_a_change_or_none_and_leaves_no_lock_held(change, checkpoint):
+    table, optimizer = build(zch.LRU())
+    outcomes = [checkpoint(table, optimizer)[0]]
+    CHANGES[change](table, optimizer)()
+    outcomes.append(checkpoint(table, optimizer)[0])
+
+    def handler(*_):
+        saved.append(checkpoint(table, optimizer)[0])
+        raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGUSR1, handler)
+    try:
+        for number in itertools.count(step=7):
+            (table, optimizer), saved = build(zch.LRU()), []
+            if not at_line(
+                number, lambda: signal.raise_signal(signal.SIGUSR1), CHANGES[change](table, optimizer)
+            ):
+                break
+            assert len(saved) == 1 and saved[0] in outcomes
+            assert signal.getsignal(signal.SIGUSR1) is not signal.SIG_DFL
+            signal.signal(signal.SIGUSR1, handler)
+            assert (
+                elsewhere(lambda table=table, optimizer=optimizer: checkpoint(table, optimizer))[0]
+                in outcomes
+            )
+            train(table, optimizer, NEW)
+            assert vectors(table).keys() >= {10, 11}
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert number > 50
+
+
+def test_a_handler_that_changes_the_table_in_mid_lookup_is_refused(monkeypatch):
+    table, _ = build(zch.LRU())
+    monkeypatch.setattr(zch.lookup, "start_rows", lambda _: table.import_rows(ints(7), torch.ones(1, WIDTH)))
+    with pytest.raises(RuntimeError, match="cannot change it in mid-lookup"):
+        table(NEW)

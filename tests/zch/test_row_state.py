@@ -89,3 +89,46 @@ def test_two_tables_cannot_train_one_weight():
     first(ints(1))
     with pytest.raises(RuntimeError, match="share one weight"):
         second(ints(2))
+
+
+@pytest.mark.parametrize("route", ["state dicts", "optimizer first", "deepcopy", "optimizer copied first"])
+def test_a_resumed_optimizer_hears_of_a_reused_row_before_its_first_step(route):
+    def build():
+        table = ZCHEmbedding(1, WIDTH, eviction=zch.LRU())
+        return table, torch.optim.Adagrad(table.parameters())
+
+    old = build()
+    train(*old, ints(1))
+    if route == "deepcopy":
+        table, optimizer = copy.deepcopy(old)
+    elif route == "optimizer copied first":
+        optimizer, table = copy.deepcopy(old[::-1])
+    else:
+        table, optimizer = new = build()
+        for place in (0, 1) if route == "state dicts" else (1, 0):
+            new[place].load_state_dict(copy.deepcopy(old[place].state_dict()))
+    assert optimizer.state[table.weight]["sum"].all()
+    train(table, torch.optim.SGD(table.parameters()), ints(2))
+    assert not optimizer.state_dict()["state"][0]["sum"].any()
+
+
+def expire(table):
+    for _ in range(3):
+        table(ints(1))
+
+
+def remove_by_delta(table):
+    source = ZCHEmbedding(2, WIDTH)
+    source(ints(1))
+    table.apply_delta(zch.DeltaLog(source).next())
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("remove", [expire, remove_by_delta, ZCHEmbedding.reset_parameters])
+def test_an_id_that_has_gone_leaves_neither_its_vector_nor_its_state(remove):
+    table = ZCHEmbedding(2, WIDTH, eviction=zch.TTL(1), seed=0)
+    optimizer, unused = torch.optim.Adagrad(table.parameters()), table.state_dict()["weight"]
+    train(table, optimizer, ints(1, 2))
+    remove(table)
+    assert_same(table.state_dict()["weight"][1], unused[1])
+    assert not optimizer.state[table.weight]["sum"][1].any()

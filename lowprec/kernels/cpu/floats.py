@@ -1,10 +1,14 @@
-"""Reading and writing fp32, bf16 and fp16 memory as float32 vectors."""
+"""Reading and writing arrays of fp32, bf16 and fp16 as float32 vectors."""
 
-from typing import Any
+import platform
+from typing import Any, NamedTuple
 
 from numba import float32, uint16, uint32
+from numba.core.registry import cpu_target
+from torch import Tensor
 
-from lowprec.kernels.cpu.launch import BF16, FP32, Floats, inlined
+from lowprec.kernels.cpu.compiler import Constant, inlined
+from lowprec.kernels.cpu.launch import address
 from lowprec.kernels.cpu.simd import (
     any_lane,
     convert,
@@ -17,41 +21,59 @@ from lowprec.kernels.cpu.simd import (
     view,
     where,
 )
+from lowprec.kernels.descriptors import BF16, FORMATS, FP32
 
 _INFINITY = 0x7F800000
 _FP16_NORMAL = (127 - 14) << 23  # the float32 pattern of the least normal fp16 value
+_FP16_REBIAS = (127 - 15) << 23
+
+# On x86 without F16C, LLVM would convert by calling routines that Numba lacks.
+_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_CONVERTS_FP16 = not _IS_X86 or "+f16c" in cpu_target.target_context.codegen().magic_tuple()[2]
+
+
+class Floats(NamedTuple):
+    """An array, and the format of its elements."""
+
+    address: int
+    kind: Constant
+
+
+def floats(tensor: Tensor | None) -> tuple[int, int]:
+    """Return the words of a ``Floats``."""
+    return (0, FP32) if tensor is None else (address(tensor), FORMATS[tensor.dtype])
 
 
 @inlined
 def read(array: Floats, at: int, count: int) -> Any:
     """Return up to 16 elements from position ``at``."""
-    address, kind = array
+    start, kind = array
     if kind == FP32:
-        return load(address + 4 * at, float32, count)
-    bits = load(address + 2 * at, uint16, count)
+        return load(start + 4 * at, float32, count)
+    bits = load(start + 2 * at, uint16, count)
     if kind == BF16:
         return view(convert(bits, uint32) << 16, float32)
-    return from_half(bits)
+    return from_half(bits) if _CONVERTS_FP16 else _widen_fp16(bits)
 
 
 @inlined
 def write(array: Floats, at: int, count: int, x: Any) -> None:
     """Store up to 16 elements, rounding to nearest."""
-    address, kind = array
+    start, kind = array
     if kind == FP32:
-        store(address + 4 * at, x, count)
+        store(start + 4 * at, x, count)
     else:
-        store(address + 2 * at, _nearest_bf16(x) if kind == BF16 else to_half(x), count)
+        store(start + 2 * at, _nearest_bf16(x) if kind == BF16 else _nearest_fp16(x), count)
 
 
 @inlined
 def write_rounded(array: Floats, at: int, count: int, x: Any, draws: Any) -> None:
     """Store up to 16 elements, rounding stochastically with 16-bit ``draws``."""
-    address, kind = array
+    start, kind = array
     if kind == FP32:
-        store(address + 4 * at, x, count)
+        store(start + 4 * at, x, count)
     else:
-        store(address + 2 * at, _round_bf16(x, draws) if kind == BF16 else _round_fp16(x, draws), count)
+        store(start + 2 * at, _round_bf16(x, draws) if kind == BF16 else _round_fp16(x, draws), count)
 
 
 @inlined
@@ -102,3 +124,25 @@ def _nearest_bf16(x: Any) -> Any:
     bits = view(x, uint32)
     code = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     return convert(where((bits & 0x7FFFFFFF) > _INFINITY, 0x7FFF, code), uint16)
+
+
+@inlined
+def _nearest_fp16(x: Any) -> Any:
+    if _CONVERTS_FP16:
+        return to_half(x)
+    bits = view(x, uint32)
+    magnitude = bits & 0x7FFFFFFF
+    code = (magnitude - _FP16_REBIAS + 0xFFF + ((magnitude >> 13) & 1)) >> 13
+    # From 0.5 up, float32 has the spacing of fp16's subnormals, so the addition rounds.
+    tiny = view(view(magnitude, float32) + 0.5, uint32) - 0x3F000000
+    code = where(magnitude < _FP16_NORMAL, tiny, where(code > 0x7C00, 0x7C00, code))
+    return convert(where(magnitude > _INFINITY, 0x7FFF, code) | (bits >> 16 & 0x8000), uint16)
+
+
+@inlined
+def _widen_fp16(bits: Any) -> Any:
+    code = convert(bits, uint32)
+    magnitude = code & 0x7FFF
+    tiny = view(convert(magnitude, float32) * 2.0**-24, uint32)
+    wide = where(magnitude < 0x400, tiny, (magnitude << 13) + _FP16_REBIAS)
+    return view(where(magnitude < 0x7C00, wide, wide | _INFINITY) | (code >> 15 << 31), float32)

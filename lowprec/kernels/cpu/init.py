@@ -1,53 +1,59 @@
-"""Uniform starting values, with the bits of ``reference.init``."""
+"""Starting rows afresh, with the bits of ``reference.init``."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from numba import float32, uint32, uint64
-from torch import Tensor
 
-from lowprec.kernels import reference
-from lowprec.kernels.cpu.floats import fetch, write
-from lowprec.kernels.cpu.launch import FORMATS, Floats, Ints, Kernel
+from lowprec.kernels.cpu import codec
+from lowprec.kernels.cpu.codec import Table
+from lowprec.kernels.cpu.compiler import Ints
+from lowprec.kernels.cpu.launch import Kernel, run
 from lowprec.kernels.cpu.noise import philox
 from lowprec.kernels.cpu.simd import LANES, address_of, convert, fill, lane_numbers, load, stack, where
-from lowprec.kernels.tasks import Task
+from lowprec.kernels.descriptors import Descriptor, NewRows
 
 _PER_CALL = 4 * LANES  # a value takes one word of a block
+_ROWS_AHEAD = 8
 
 
-def init_rows_(table: Tensor, rows: Tensor, ids: Tensor, key: int, bounds: list[float]) -> Task[None]:
-    """See ``reference.init_rows_``."""
-    if table.dtype not in FORMATS or not table.is_contiguous():
-        reference.init_rows_(table, rows, ids, key, bounds)
-    elif count := rows.numel():
-        num_rows, width = table.shape
-        least, most = map(int, rows.aminmax())
-        if least < 0 or most >= num_rows:
-            raise IndexError(f"rows {least} to {most} are out of range for a table of {num_rows:,} rows")
-        inputs = rows.contiguous(), ids.contiguous().view(count)
-        yield _init.job(count, table, width, *inputs, key, *bounds, cost=2 * width)
+class _Bounds(NamedTuple):
+    low: float
+    high: float
+    floor: float
+    ceiling: float
+
+
+def start_rows_(
+    tables: Sequence[Descriptor], states: Sequence[Descriptor], changes: Sequence[NewRows]
+) -> None:
+    """See ``groups.start_rows_``. ``states`` describes those of all the changes, in order."""
+    values, fills, described = [], [], iter(states)
+    for table, (_, rows, ids, key, bounds, own_states) in zip(tables, changes, strict=True):
+        count, rows_at = rows.shape[0], rows.data_ptr()
+        values += [(count, 2 * table.width + 32, *table, rows_at, ids.data_ptr(), key, *bounds)]
+        for (_, value), state in zip(own_states, described, strict=False):
+            fills += [(count, state.width + 32, *state, rows_at, value)]
+    run(_init.parts(values), _fill.parts(fills))
 
 
 @Kernel
-def _init(
-    first: int,
-    last: int,
-    table: Floats,
-    width: int,
-    rows: Ints,
-    ids: Ints,
-    key: int,
-    low: float,
-    high: float,
-    floor: float,
-    ceiling: float,
-) -> None:
-    words = address_of(stack(uint32, _PER_CALL))
+def _init(first: int, last: int, table: Table, rows: Ints, ids: Ints, key: int, bounds: _Bounds) -> None:
+    words, (low, high, floor, ceiling) = address_of(stack(uint32, _PER_CALL)), bounds
     for i in range(first, last):
-        fetch(table, rows[min(i + 8, last - 1)] * width, width)
-        for column in range(0, width, LANES):
+        codec.fetch(table, rows[min(i + _ROWS_AHEAD, last - 1)], 0, table.width)
+        for column in range(0, table.width, LANES):
             lane = column % _PER_CALL
             if lane == 0:
                 philox(words, lane_numbers() + column // 4, fill(ids[i], uint64), key)
             unit = (convert(load(words + 4 * lane, uint32, LANES) >> 9, float32) + 0.5) * 2.0**-23
-            x = low + unit * (float32(high) - float32(low))
-            x = where(x < floor, floor, where(x > ceiling, ceiling, x))
-            write(table, rows[i] * width + column, width - column, x)
+            x = low + unit * (high - low)
+            codec.encode(table, rows[i], column, where(x < floor, floor, where(x > ceiling, ceiling, x)))
+
+
+@Kernel
+def _fill(first: int, last: int, state: Table, rows: Ints, value: float) -> None:
+    for i in range(first, last):
+        codec.fetch(state, rows[min(i + _ROWS_AHEAD, last - 1)], 0, state.width)
+        for column in range(0, state.width, LANES):
+            codec.encode(state, rows[i], column, fill(value, float32))

@@ -1,108 +1,174 @@
-"""Reading rows. See ``reference.lookup`` for what each function returns."""
+"""Reading the rows of a batch, and sending its gradient back. ``kernels.groups`` says what each returns."""
 
-from typing import Any
+from collections.abc import Sequence
+from itertools import accumulate
+from operator import sub
+from typing import Any, NamedTuple
 
 import torch
 from numba import float32, uint64
 from torch import Tensor
 
-from lowprec.kernels import reference
-from lowprec.kernels.cpu.floats import fetch, read, write
-from lowprec.kernels.cpu.launch import FORMATS, Constant, Floats, Ints, Kernel, Reals, Width, inlined, packed
-from lowprec.kernels.cpu.simd import LANES, fill
-from lowprec.kernels.tasks import Task
+from lowprec.kernels.cpu import codec
+from lowprec.kernels.cpu.codec import Table
+from lowprec.kernels.cpu.compiler import Constant, Ints, Reals, Width, inlined
+from lowprec.kernels.cpu.launch import Kernel, address, addresses, packed, results, run
+from lowprec.kernels.cpu.simd import LANES, fill, load, prefetch, store
+from lowprec.kernels.descriptors import Batch, Descriptor, Entries, Layout
 
 _ROWS_AHEAD = 24
 _GROUP = 4 * LANES  # columns that are summed in registers at once
 
 
-def gather(table: Tensor, rows: Tensor) -> Task[Tensor]:
-    """See ``reference.gather``."""
-    if not _is_supported(table):
-        return reference.gather(table, rows)
-    (num_rows, width), count = table.shape, rows.numel()
-    out, fault = table.new_empty((count, width), dtype=torch.float32), rows.new_zeros(1)
-    yield _gather.job(count, out, table, num_rows, width, rows.contiguous(), fault, cost=width)
-    _check(fault, num_rows)
-    return out
+class Terms(NamedTuple):
+    """Rows to add up, each times its scale if there are scales."""
+
+    rows: Ints
+    size: int
+    scales: Reals
+    is_scaled: Constant
 
 
-def pool(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool) -> Task[Tensor]:
-    """See ``reference.pool``."""
-    if not _is_supported(table):
-        return reference.pool(table, rows, offsets, weights, mean)
-    (num_rows, width), count, bags = table.shape, rows.numel(), offsets.numel() - 1
-    if weights is not None:
-        weights = packed(weights.float()).view(count)
-    out, fault = table.new_empty((bags, width), dtype=torch.float32), rows.new_zeros(1)
-    inputs = (rows.contiguous(), count, offsets.contiguous(), weights, weights is not None, mean)
-    cost = width * (1 + count // max(1, bags))
-    yield _pool.job(bags, out, table, num_rows, width, *inputs, fault, cost=cost)
-    _check(fault, num_rows)
-    return out
+class _Vectors(NamedTuple):
+    """Float32 vectors, which may be some columns of a wider tensor."""
+
+    address: int
+    stride: int
 
 
-def bag_entries(rows: Tensor, offsets: Tensor, mean: bool) -> Task[tuple[Tensor, Tensor]]:
-    """See ``reference.bag_entries``."""
-    count, num_bags = rows.numel(), offsets.numel() - 1
-    bags, shares = rows.new_empty(count), rows.new_empty(count if mean else 0, dtype=torch.float32)
-    inputs = (rows.contiguous(), count, offsets.contiguous(), mean)
-    yield _bag_entries.job(num_bags, bags, shares, *inputs, cost=1 + count // max(1, num_bags))
-    return bags, shares
+def read(tables: Sequence[Descriptor], layout: Layout, batch: Batch) -> list[Tensor]:
+    """See ``groups.read``."""
+    rows, offsets, weights, id_starts, bag_starts = batch
+    widths = [tables[table].width for table in layout.tables]
+    sizes = list(map(sub, bag_starts[1:], bag_starts))
+    shapes = [(sizes[0], sum(widths))] if layout.is_joined else zip(sizes, widths, strict=True)
+    outputs = [rows.new_empty(shape, dtype=torch.float32) for shape in shapes]
+    places = _places(outputs, widths, layout.is_joined)
+    (faults, fault_at), rows_at = results(len(tables)), address(rows, torch.int64)
+    features = zip(layout.tables, sizes, widths, places, id_starts, id_starts[1:], bag_starts, strict=False)
+    if offsets is None:
+        _gather(
+            [
+                (size, width, *tables[table], *out, rows_at + 8 * first, fault_at + 8 * table)
+                for table, size, width, out, first, _, _ in features
+            ]
+        )
+    else:
+        offsets_at, scales = (
+            address(offsets, torch.int64),
+            (address(weights, torch.float32), weights is not None),
+        )
+        _pool(
+            [
+                (
+                    *(size, width * (1 + (end - first) // (size or 1)), *tables[table], *out),
+                    *(rows_at, end, *scales, offsets_at + 8 * bag, layout.means[table], fault_at + 8 * table),
+                )
+                for table, size, width, out, first, end, bag in features
+            ]
+        )
+    if any(faults):
+        fault, table = next(pair for pair in zip(faults, tables, strict=True) if pair[0])
+        raise IndexError(f"row {~fault} is out of range for a table of {table.num_rows:,} rows")
+    return outputs
 
 
-def _is_supported(table: Tensor) -> bool:
-    return table.dtype in FORMATS and table.is_contiguous()
+def spread(
+    widths: Sequence[int], layout: Layout, batch: Batch, trained: Tensor, grads: Sequence[Tensor]
+) -> list[Entries]:
+    """See ``groups.spread``."""
+    rows, offsets, weights, id_starts, bag_starts = batch
+    grads = [grad if grad.stride(1) == 1 and not grad.is_neg() else packed(grad) for grad in grads]
+    own_widths, sizes = [widths[table] for table in layout.tables], list(map(sub, bag_starts[1:], bag_starts))
+    starts = [0, *accumulate(map(int.__mul__, sizes, own_widths))]
+    values = rows.new_empty(starts[-1], dtype=torch.float32)
+    values_at, places = values.data_ptr(), _places(grads, own_widths, layout.is_joined)
+    copies = _copy.parts(
+        [
+            (size, width // 2 + 1, values_at + 4 * start, width, *place)
+            for size, width, start, place in zip(sizes, own_widths, starts, places, strict=False)
+        ]
+    )
+    ids, bags, elements = ([each[at] for at in layout.starts] for each in (id_starts, bag_starts, starts))
+    counts, num_bags = list(map(sub, ids[1:], ids)), list(map(sub, bags[1:], bags))
+    blocks = map(
+        Tensor.view, values.split_with_sizes(list(map(sub, elements[1:], elements))), num_bags, widths
+    )
+    if offsets is None:
+        run(copies)
+        return list(map(Entries, trained.split_with_sizes(counts), blocks))
+
+    sources = torch.empty_like(rows)
+    scales = (
+        values.new_empty(len(rows)) if any(layout.means) else None if weights is None else weights.clone()
+    )
+    shared, offsets_at = (sources.data_ptr(), address(scales), rows.data_ptr()), offsets.data_ptr()
+    numbering = [
+        (size, 1 + count // (size or 1), *shared, end, offsets_at + 8 * bag, mean)
+        for size, count, end, bag, mean in zip(num_bags, counts, ids[1:], bags, layout.means, strict=False)
+    ]
+    run(copies, number_bags.parts(numbering))
+    own_scales: Any = [None] * len(counts) if scales is None else scales.split_with_sizes(counts)
+    if weights is None:
+        own_scales = [own if mean else None for own, mean in zip(own_scales, layout.means, strict=True)]
+    return list(
+        map(Entries, trained.split_with_sizes(counts), blocks, sources.split_with_sizes(counts), own_scales)
+    )
 
 
-def _check(fault: Tensor, num_rows: int) -> None:
-    if complement := int(fault.item()):
-        raise IndexError(f"row {~complement} is out of range for a table of {num_rows:,} rows")
+def _places(tensors: Sequence[Tensor], widths: Sequence[int], is_joined: bool) -> list[tuple[int, int]]:
+    """Return each feature's ``_Vectors``."""
+    if not is_joined:
+        return list(zip(addresses(tensors), [tensor.stride(0) for tensor in tensors], strict=True))
+    start, stride = tensors[0].data_ptr(), tensors[0].stride(0)
+    return [(start + 4 * column, stride) for column in accumulate(widths[:-1], initial=0)]
 
 
 @Kernel
-def _gather(
-    first: int, last: int, out: Floats, table: Floats, num_rows: int, width: Width, rows: Ints, fault: Ints
-) -> None:
+def _gather(first: int, last: int, table: Table, out: _Vectors, rows: Ints, fault: Ints) -> None:
     for i in range(first, last):
-        fetch(table, rows[min(i + _ROWS_AHEAD, last - 1)] * width, width)
+        codec.fetch(table, rows[min(i + _ROWS_AHEAD, last - 1)], 0, table.width)
         row = rows[i]
-        present = _is_present(row, num_rows, fault)
-        for column in range(0, width, LANES):
-            x = read(table, row * width + column, width - column) if present else fill(0, float32)
-            write(out, i * width + column, width - column, x)
+        present = _is_present(row, table.num_rows, fault)
+        for column in range(0, table.width, LANES):
+            x = codec.decode(table, row, column) if present else fill(0, float32)
+            store(out.address + 4 * (i * out.stride + column), x, table.width - column)
 
 
 @Kernel
 def _pool(
     first: int,
     last: int,
-    out: Floats,
-    table: Floats,
-    num_rows: int,
-    width: Width,
-    rows: Ints,
-    count: int,
+    table: Table,
+    out: _Vectors,
+    terms: Terms,
     offsets: Ints,
-    weights: Reals,
-    weighted: Constant,
     mean: Constant,
     fault: Ints,
 ) -> None:
     for bag in range(first, last):
-        start, stop = _span(offsets, bag, count)
+        start, stop = _span(offsets, bag, terms.size)
         size = 0
         for i in range(start, stop):
-            size += _is_present(rows[i], num_rows, fault)
+            size += _is_present(terms.rows[i], table.num_rows, fault)
         divisor = max(size, 1) if mean else 1
-        terms = rows, weights, weighted, _ROWS_AHEAD
-        sum_span(out, bag * width, table, num_rows, width, terms, (start, stop, count), divisor)
+        sum_span(out.address + 4 * bag * out.stride, table, terms, (start, stop, _ROWS_AHEAD), divisor)
 
 
 @Kernel
-def _bag_entries(
+def _copy(first: int, last: int, target: int, width: Width, source: _Vectors) -> None:
+    for i in range(first, last):
+        for column in range(0, width, LANES):
+            at = source.address + 4 * (i * source.stride + column)
+            prefetch(at + 4 * 8 * source.stride)
+            store(target + 4 * (i * width + column), load(at, float32, width - column), width - column)
+
+
+@Kernel
+def number_bags(
     first: int, last: int, bags: Ints, shares: Reals, rows: Ints, count: int, offsets: Ints, mean: Constant
 ) -> None:
+    """Write each entry's bag and, for a mean, its share of that bag."""
     for bag in range(first, last):
         start, stop = _span(offsets, bag, count)
         size = 0
@@ -115,30 +181,27 @@ def _bag_entries(
 
 
 @inlined
-def sum_span(
-    out: Floats, at: int, table: Floats, num_rows: int, width: int, terms: Any, span: Any, divisor: int
-) -> None:
-    """Write the sum of some rows, over ``divisor``. Rows out of range are passed over.
+def sum_span(out: int, table: Table, terms: Terms, span: tuple[int, int, int], divisor: int) -> None:
+    """Write the sum of some rows, over ``divisor``, to ``out``. Rows out of range are passed over.
 
-    ``terms`` is (rows, their scales, whether there are scales, how far to prefetch ahead), and
-    ``span`` is (the first term, the end of these terms, the end of all).
+    ``span`` is the first term, the end of these terms, and how many terms to prefetch ahead.
     """
-    (rows, scales, scaled, ahead), (start, stop, end) = terms, span
-    for column in range(0, width, _GROUP):
-        left = width - column
+    (start, stop, ahead), rows = span, terms.rows
+    for column in range(0, table.width, _GROUP):
+        left = table.width - column
         a = b = c = d = fill(0, float32)
         for i in range(start, stop):
-            fetch(table, rows[min(i + ahead, end - 1)] * width + column, min(left, _GROUP))
-            if uint64(rows[i]) < uint64(num_rows):
-                row, scale = rows[i] * width + column, scales[i] if scaled else float32(1)
-                a = a + scale * read(table, row, left)
-                b = b + scale * read(table, row + LANES, left - LANES)
-                c = c + scale * read(table, row + 2 * LANES, left - 2 * LANES)
-                d = d + scale * read(table, row + 3 * LANES, left - 3 * LANES)
-        write(out, at + column, left, a / divisor)
-        write(out, at + column + LANES, left - LANES, b / divisor)
-        write(out, at + column + 2 * LANES, left - 2 * LANES, c / divisor)
-        write(out, at + column + 3 * LANES, left - 3 * LANES, d / divisor)
+            codec.fetch(table, rows[min(i + ahead, terms.size - 1)], column, min(left, _GROUP))
+            if uint64(rows[i]) < uint64(table.num_rows):
+                row, scale = rows[i], terms.scales[i] if terms.is_scaled else float32(1)
+                a = a + scale * codec.decode(table, row, column)
+                b = b + scale * codec.decode(table, row, column + LANES)
+                c = c + scale * codec.decode(table, row, column + 2 * LANES)
+                d = d + scale * codec.decode(table, row, column + 3 * LANES)
+        store(out + 4 * column, a / divisor, left)
+        store(out + 4 * (column + LANES), b / divisor, left - LANES)
+        store(out + 4 * (column + 2 * LANES), c / divisor, left - 2 * LANES)
+        store(out + 4 * (column + 3 * LANES), d / divisor, left - 3 * LANES)
 
 
 @inlined

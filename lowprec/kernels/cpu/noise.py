@@ -1,10 +1,10 @@
 """Philox4x32-7, sixteen blocks at a time. It gives the bits of ``reference.philox``."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import uint16, uint32, uint64
 
-from lowprec.kernels.cpu.launch import Ints, Key, inlined
+from lowprec.kernels.cpu.compiler import Ints, inlined
 from lowprec.kernels.cpu.simd import LANES, address_of, convert, fill, interleave, lane_numbers, load, store
 from lowprec.kernels.reference.philox import KEY_STEPS, MULTIPLIERS, ROUNDS
 
@@ -12,6 +12,13 @@ PER_BLOCK = 8  # 16-bit draws in a block
 PER_CALL = LANES * PER_BLOCK
 
 _WORD = 2**32 - 1
+
+
+class Key(NamedTuple):
+    """What selects a write's noise."""
+
+    philox: int
+    step: int
 
 
 @inlined

@@ -1,13 +1,15 @@
 """The stochastic cast, and the in-place ops of stock optimizers fused with it."""
 
-from numba import float32, uint16
+from numba import uint16
 from torch import Tensor
 
 from lowprec.kernels import reference
-from lowprec.kernels.cpu.floats import fetch, read, write_rounded
-from lowprec.kernels.cpu.launch import FORMATS, Constant, Floats, Kernel, Key, packed
-from lowprec.kernels.cpu.noise import PER_CALL, draw_run, noise_lanes
+from lowprec.kernels.cpu.compiler import Constant
+from lowprec.kernels.cpu.floats import Floats, fetch, floats, read, write_rounded
+from lowprec.kernels.cpu.launch import Kernel, packed
+from lowprec.kernels.cpu.noise import PER_CALL, Key, draw_run, noise_lanes
 from lowprec.kernels.cpu.simd import LANES, address_of, stack
+from lowprec.kernels.descriptors import FORMATS
 from lowprec.kernels.memory import chunks
 from lowprec.kernels.rules import Pointwise
 from lowprec.kernels.streams import key_and_step
@@ -21,7 +23,8 @@ def round_(out: Tensor, x: Tensor, stream: Tensor, start: int) -> None:
     if out.dtype not in FORMATS or x.dtype not in FORMATS:
         reference.round_(out, x, stream, start)
     elif out.is_contiguous() and x.is_contiguous() and not x.is_neg():
-        _cast(-(-x.numel() // TILE), out, x, x.numel(), key_and_step(stream), start, cost=TILE)
+        size = x.numel()
+        _cast([(-(-size // TILE), TILE, *floats(out), *floats(x), size, *key_and_step(stream), start)])
     else:
         for index, position in chunks(x.shape, start):
             rounded = out.new_empty(out[index].shape)
@@ -37,8 +40,8 @@ def pointwise_(
         reference.pointwise_(target, operands, op, alpha, stream, start)
         return
     x, y = (*operands, target, target)[:2]
-    size = target.numel()
-    _pointwise(-(-size // TILE), target, x, y, size, op, alpha, key_and_step(stream), start, cost=TILE)
+    size, arrays = target.numel(), (*floats(target), *floats(x), *floats(y))
+    _pointwise([(-(-size // TILE), TILE, *arrays, size, op, alpha, *key_and_step(stream), start)])
 
 
 @Kernel
@@ -63,12 +66,11 @@ def _pointwise(
     y: Floats,
     size: int,
     op: Constant,
-    number: float,
+    alpha: float,
     key: Key,
     start: int,
 ) -> None:
     buffer = address_of(stack(uint16, TILE + 2 * PER_CALL))
-    alpha = float32(number)
     for tile in range(first * TILE, last * TILE, TILE):
         count = min(TILE, size - tile)
         noise = draw_run(buffer, start + tile, count, key)

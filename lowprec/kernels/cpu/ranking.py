@@ -1,105 +1,175 @@
 """Rows' eviction scores, and a binary heap of the rows with the lowest (score, row).
 
-The heap is two arrays, ``keys`` and ``members``, with its size in ``size[0]``. It holds every
-row at or below a ceiling, under a score that may have risen since; ``zch.victims`` sizes it.
+The heap holds every row at or below a ceiling, under a score that may have risen since.
+``zch.index.victims`` sizes it.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-from lowprec.kernels.cpu.bitmap import has
-from lowprec.kernels.cpu.launch import Doubles, Ints, Kernel, inlined
-from lowprec.kernels.cpu.simd import address_of, prefetch
+from numba import int64
+
+from lowprec.kernels import index_layout as at
+from lowprec.kernels.cpu.compiler import Double, Doubles, Ints, Ints32, inlined
+from lowprec.kernels.cpu.idmap import has, opened, row_of
+from lowprec.kernels.cpu.launch import Kernel
+from lowprec.kernels.cpu.simd import address_of, atomic_add, prefetch, stack
+
+SCORE_COST, HEAP_COST = 16, 128  # for a row, in the time that rounding an element takes
+COUNT, TAKEN, RAN_OUT, STATE_WORDS = range(4)
+
+_AHEAD = 32
+_BLOCK = 512
+
+
+class Heap(NamedTuple):
+    """``state`` has the number of entries, above ``room`` if some did not fit, and the last outcome."""
+
+    state: Ints
+    keys: Doubles
+    members: Ints32
+    room: int
+    top: Double
+    top_row: int
+
+
+class Rows(NamedTuple):
+    """A list of rows, in which a negative one is none."""
+
+    rows: Ints
+    size: int
+
+
+class Use(NamedTuple):
+    """What a lookup did: the value that it gives its rows' scores, and the ids that came and went."""
+
+    value: Double
+    adds: int
+    inserts: int
+    evictions: int
 
 
 @Kernel
-def score(
-    first: int,
-    last: int,
-    scores: Doubles,
-    freed: Ints,
-    num_freed: int,
-    added: Ints,
-    num_added: int,
-    used: Ints,
-    num_used: int,
-    value: float,
-    adds: int,
-) -> None:
-    """Reset the scores of freed and added rows, then add ``value`` to each used row's or raise it to that."""
-    for i in range(num_freed):
-        scores[freed[i]] = math.inf
-    for i in range(num_added):
-        scores[added[i]] = 0.0 if adds else -math.inf
-    for i in range(num_used):
-        prefetch(address_of(scores) + 8 * used[min(i + 32, num_used - 1)])
-        if used[i] >= 0:
-            scores[used[i]] = scores[used[i]] + value if adds else max(scores[used[i]], value)
+def record(first: int, last: int, header: Ints, ids: Ints, used: Rows, use: Use) -> None:
+    """Give a lookup the rows of the ids that it inserted, score all its rows, and count it.
+
+    Each use adds the same value, so the order of a row's additions cannot change their rounding.
+    """
+    index, (rows, count), misses = opened(header), used, 0
+    scores, has_scores, end = index.scores, header[at.OCCUPIED] > header[at.SCORES], min(last, count)
+    for i in range(first, end):
+        if rows[i] < 0 and use.inserts:
+            rows[i] = row_of(index, ids[i])
+        row = rows[i]
+        misses += row < 0
+        if row < 0 or not has_scores:
+            continue
+        prefetch(address_of(scores) + 8 * rows[min(i + _AHEAD, end - 1)])
+        if not use.adds:
+            if scores[row] < use.value:
+                scores[row] = use.value
+        elif end - first == count:
+            scores[row] += use.value
+        else:
+            atomic_add(scores, row, use.value)
+    atomic_add(header, at.MISSES, misses)
+    atomic_add(header, at.HITS, end - first - misses - (0 if first else use.inserts))
+    if not first:
+        header[at.LOOKUPS] += 1
+        header[at.INSERTS] += use.inserts
+        header[at.EVICTIONS] += use.evictions
 
 
 @Kernel
-def offer(
-    first: int,
-    last: int,
-    keys: Doubles,
-    members: Ints,
-    size: Ints,
-    scores: Doubles,
-    rows: Ints,
-    top: float,
-    top_row: int,
-) -> None:
-    """Add those of ``rows`` that are at or below the ceiling. There must be room for all."""
-    for i in range(first, last):
-        if not _is_before(top, top_row, scores[rows[i]], rows[i]):
-            _push((keys, members), size[0], scores[rows[i]], rows[i])
-            size[0] += 1
+def scan(first: int, last: int, header: Ints, heap: Heap) -> None:
+    """Append the occupied rows at or below the ceiling, in any order, for ``arrange``."""
+    scores, found = opened(header).scores, stack(int64, _BLOCK)
+    for start in range(first, last, _BLOCK):
+        count = 0
+        for row in range(start, min(start + _BLOCK, last)):
+            found[count] = row
+            count += _is_under(heap, scores[row], row) & (scores[row] < math.inf)
+        place = atomic_add(heap.state, COUNT, count)
+        for i in range(count if place + count <= heap.room else 0):
+            heap.keys[place + i], heap.members[place + i] = scores[found[i]], found[i]
+
+
+@Kernel
+def arrange(_first: int, _last: int, heap: Heap) -> None:
+    """Put the entries in the order of a heap."""
+    count = heap.state[COUNT]
+    for place in range(count // 2 - 1, -1, -1):
+        _sink(heap, count, place, heap.keys[place], heap.members[place])
+
+
+@Kernel
+def offer(_first: int, _last: int, header: Ints, heap: Heap, added: Rows) -> None:
+    """Add those of the new rows that are at or below the ceiling."""
+    scores = opened(header).scores
+    for i in range(added.size):
+        row = added.rows[i]
+        if _is_under(heap, scores[row], row):
+            if heap.state[COUNT] < heap.room:
+                _push(heap, heap.state[COUNT], scores[row], row)
+            heap.state[COUNT] += 1
 
 
 @Kernel
 def take(
-    first: int,
-    last: int,
-    keys: Doubles,
-    members: Ints,
-    size: Ints,
-    scores: Doubles,
-    top: float,
-    top_row: int,
-    victims: Ints,
-    wanted: int,
-    limit: float,
-    held: Ints,
-    in_use: Ints,
+    _first: int, _last: int, header: Ints, heap: Heap, victims: Rows, limit: Double, used: Rows, pinned: Rows
 ) -> None:
-    """Remove up to ``wanted`` rows that score below ``limit`` and are in neither bitmap.
-
-    ``size[1]`` gets how many, and ``size[2]`` whether the heap ran out first.
-    """
-    heap, count, taken = (keys, members), size[0], 0
+    """Remove as many rows as ``victims`` has room for, of those below ``limit`` and in neither list."""
+    index, (state, keys, members, _, _, _) = opened(header), heap
+    scores, count, taken = index.scores, state[COUNT], 0
     aside = end = count  # rows that must stay wait at the end of the arrays
-    while taken < wanted and count > 0 and keys[0] < limit:
+    if not count or keys[0] >= limit:
+        state[TAKEN], state[RAN_OUT] = 0, count == 0
+        return
+    _pin(index.pinned, used)
+    _pin(index.pinned, pinned)
+    while taken < victims.size and count > 0 and keys[0] < limit:
         key, row = keys[0], members[0]
-        if scores[row] != key and not _is_before(top, top_row, scores[row], row):
-            _sink(heap, count, scores[row], row)
+        if scores[row] != key and _is_under(heap, scores[row], row):
+            _sink(heap, count, 0, scores[row], row)
             continue
         count -= 1
-        _sink(heap, count, keys[count], members[count])
+        _sink(heap, count, 0, keys[count], members[count])
         prefetch(address_of(scores) + 8 * members[min(1, count)])
         prefetch(address_of(scores) + 8 * members[min(2, count)])
         if scores[row] != key:
             continue
-        if has(held, row) or has(in_use, row):
+        if has(index.pinned, row):
             aside -= 1
             keys[aside], members[aside] = key, row
         else:
-            victims[taken] = row
+            victims.rows[taken] = row
             taken += 1
-    size[1], size[2] = taken, taken < wanted and count == 0
+    state[TAKEN], state[RAN_OUT] = taken, taken < victims.size and count == 0
     for i in range(aside, end):
         _push(heap, count, keys[i], members[i])
         count += 1
-    size[0] = count
+    state[COUNT] = count
+    _unpin(index.pinned, used)
+    _unpin(index.pinned, pinned)
+
+
+@inlined
+def _pin(bits: Ints, own: Rows) -> None:
+    for i in range(own.size):
+        row = own.rows[i]
+        if row >= 0:
+            bits[row >> 6] |= 1 << (row & 63)
+
+
+@inlined
+def _unpin(bits: Ints, own: Rows) -> None:
+    for i in range(own.size):
+        bits[max(own.rows[i], 0) >> 6] = 0
+
+
+@inlined
+def _is_under(heap: Heap, score: float, row: int) -> bool:
+    return not _is_before(heap.top, heap.top_row, score, row)
 
 
 @inlined
@@ -109,7 +179,7 @@ def _is_before(key: float, row: int, other_key: float, other_row: int) -> bool:
 
 @inlined
 def _push(heap: Any, place: int, key: float, row: int) -> None:
-    keys, members = heap
+    keys, members = heap.keys, heap.members
     while place > 0 and _is_before(key, row, keys[(place - 1) >> 1], members[(place - 1) >> 1]):
         parent = (place - 1) >> 1
         keys[place], members[place] = keys[parent], members[parent]
@@ -118,10 +188,9 @@ def _push(heap: Any, place: int, key: float, row: int) -> None:
 
 
 @inlined
-def _sink(heap: Any, count: int, key: float, row: int) -> None:
-    """Put (key, row) in place of the root."""
-    keys, members = heap
-    place, child = 0, 1
+def _sink(heap: Any, count: int, place: int, key: float, row: int) -> None:
+    """Put (key, row) at ``place``, and move it down to where it belongs."""
+    keys, members, child = heap.keys, heap.members, 2 * place + 1
     while child < count:
         if child + 1 < count:
             child += _is_before(keys[child + 1], members[child + 1], keys[child], members[child])

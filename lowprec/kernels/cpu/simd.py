@@ -49,6 +49,8 @@ def primitive(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]
             raise NotImplementedError(f"{emit.__name__} only exists inside kernels")
 
         def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            # Addresses are integers, so LLVM may take an offset of 0 for a null base, and drop the access.
+            set.add(builder.function.attributes, "null_pointer_is_valid")
             value = emit(context, builder, signature, *values)
             return context.get_dummy_value() if value is None else value
 
@@ -263,3 +265,50 @@ def stack(context: Any, builder: Any, signature: Any, _: Any, count: Any) -> Any
 def address_of(context: Any, builder: Any, signature: Any, pointer: Any) -> Any:
     """Return a pointer as an integer, which is 0 for a tensor given as None."""
     return builder.ptrtoint(pointer, ir.IntType(64))
+
+
+@primitive(lambda address, element: types.CPointer(element.instance_type))
+def pointer_at(context: Any, builder: Any, signature: Any, address: Any, _: Any) -> Any:
+    """Return an integer as a pointer."""
+    return builder.inttoptr(address, context.get_value_type(signature.return_type))
+
+
+@primitive(lambda mask: types.int64)
+def lane_bits(context: Any, builder: Any, signature: Any, mask: Any) -> Any:
+    """Return a mask as a number, with lane 0 in its lowest bit."""
+    return builder.zext(builder.bitcast(mask, ir.IntType(LANES)), ir.IntType(64))
+
+
+@primitive(lambda bits: types.int64)
+def lowest_bit(context: Any, builder: Any, signature: Any, bits: Any) -> Any:
+    """Return the place of the lowest bit that is set."""
+    return builder.cttz(bits, ir.IntType(1)(0))
+
+
+def _element(context: Any, builder: Any, signature: Any, pointer: Any, at: Any, *values: Any) -> list[Any]:
+    """Return the address of ``pointer[at]``, and ``values`` in its type."""
+    kind, (_, at_type, *given) = signature.args[0].dtype, signature.args
+    place = builder.gep(pointer, [context.cast(builder, at, at_type, types.int64)])
+    return [place, *(context.cast(builder, *pair, kind) for pair in zip(values, given, strict=True))]
+
+
+@primitive(lambda pointer, at: pointer.dtype)
+def atomic_read(context: Any, builder: Any, signature: Any, *arguments: Any) -> Any:
+    """Return ``pointer[at]``, which other threads may be writing."""
+    (place,) = _element(context, builder, signature, *arguments)
+    kind = signature.return_type
+    return builder.load_atomic(place, "acquire", kind.bitwidth // 8, typ=context.get_data_type(kind))
+
+
+@primitive(lambda pointer, at, value: pointer.dtype)
+def atomic_add(context: Any, builder: Any, signature: Any, *arguments: Any) -> Any:
+    """Add to ``pointer[at]``, and return what it was."""
+    operation = "fadd" if isinstance(signature.return_type, types.Float) else "add"
+    return builder.atomic_rmw(operation, *_element(context, builder, signature, *arguments), "acq_rel")
+
+
+@primitive(lambda pointer, at, expected, value: types.boolean)
+def atomic_replace(context: Any, builder: Any, signature: Any, *arguments: Any) -> Any:
+    """Set ``pointer[at]`` to ``value`` if it is ``expected``, and return whether it was."""
+    outcome = builder.cmpxchg(*_element(context, builder, signature, *arguments), "acq_rel", "acquire")
+    return builder.extract_value(outcome, 1)

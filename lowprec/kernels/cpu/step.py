@@ -1,32 +1,23 @@
 """Optimizer steps: one pass over a weight and its state. ``reference.update`` defines them."""
 
 import math
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-import torch
 from numba import float32, int64, uint16
 from torch import Tensor
 
-from lowprec.kernels import reference
-from lowprec.kernels.cpu.floats import fetch, read, write, write_rounded
-from lowprec.kernels.cpu.grouping import group, sum_group
-from lowprec.kernels.cpu.launch import (
-    FORMATS,
-    FP32,
-    Constant,
-    Floats,
-    Ints,
-    Kernel,
-    Key,
-    Reals,
-    StepScalars,
-    Width,
-    inlined,
-    packed,
-)
+from lowprec.kernels.cpu import codec
+from lowprec.kernels.cpu.codec import Table
+from lowprec.kernels.cpu.compiler import Constant, inlined
+from lowprec.kernels.cpu.floats import Floats, fetch, floats, read, write, write_rounded
+from lowprec.kernels.cpu.grouping import Sorted, groups_of, sort, sum_group
+from lowprec.kernels.cpu.launch import Kernel
 from lowprec.kernels.cpu.noise import (
     PER_BLOCK,
     PER_CALL,
+    Key,
     blocks_per_row,
     draw_rows,
     draw_run,
@@ -34,167 +25,167 @@ from lowprec.kernels.cpu.noise import (
     row_noise,
 )
 from lowprec.kernels.cpu.pointwise import AHEAD, TILE
-from lowprec.kernels.cpu.simd import LANES, address_of, fill, first_lane, sqrt, stack, total, where
+from lowprec.kernels.cpu.simd import LANES, address_of, fill, first_lane, load, sqrt, stack, total, where
+from lowprec.kernels.descriptors import FORMATS, FP32, Descriptor, Step
 from lowprec.kernels.rules import STATE_MULTIPLIERS, Rule, Scalars
-from lowprec.kernels.streams import key_and_step
-from lowprec.kernels.tasks import Task, finish
+from lowprec.kernels.streams import Purpose, derive, key_and_step
 
-_MAX_WIDTH = 8192  # a row's scratch space is on the stack
+MAX_WIDTH = 8192  # a row's scratch space is on the stack
+
 _ROWS_AHEAD = 12
+_SLICE = 256  # entries in an item of the sparse step
+_NO_STATES = (0, FP32) * 3
 _A, _B, _C = STATE_MULTIPLIERS
 
 
 class _Update(NamedTuple):
     """A step, inside a kernel. ``a``, ``b`` and ``c`` are the rule's state tensors, in order."""
 
-    rule: int
+    rule: Constant
     scalars: Scalars
-    alters_gradient: int
-    nearest: int
-    weight: Floats
+    alters_gradient: Constant
+    nearest: Constant
+    key: Key
     a: Floats
     b: Floats
     c: Floats
 
 
-def dense_step_(
+def step_all_(
     weight: Tensor,
     states: list[Tensor],
     grad: Tensor,
     rule: int,
-    scalars: list[float],
+    scalars: Scalars,
     stream: Tensor,
     nearest: bool,
 ) -> None:
-    """See ``reference.dense_step_``."""
-    if not _is_supported(weight, states, grad):
-        reference.dense_step_(weight, states, grad, rule, scalars, stream, nearest)
-    elif rule == Rule.ROWWISE_ADAGRAD:
-        rows = torch.arange(len(weight), device="cpu")
-        finish(sparse_step_(weight, states, rows, grad, None, None, rule, scalars, stream, nearest))
-    else:
-        update, size = _update(weight, states, rule, scalars, stream, nearest), weight.numel()
-        _dense(-(-size // TILE), *update, packed(grad), size, cost=TILE)
+    """Apply a rule that treats each element alone to all of them."""
+    own = [word for state in (*states, None, None, None)[:3] for word in floats(state)]
+    update, size = (*_options(rule, scalars, nearest), *key_and_step(stream), *own), weight.numel()
+    _dense([(-(-size // TILE), TILE, *update, *floats(weight), *floats(grad), size)])
 
 
-def sparse_step_(
-    weight: Tensor,
-    states: list[Tensor],
-    rows: Tensor,
-    values: Tensor,
-    sources: Tensor | None,
-    scales: Tensor | None,
-    rule: int,
-    scalars: list[float],
-    stream: Tensor,
-    nearest: bool,
-) -> Task[None]:
-    """See ``reference.sparse_step_``."""
-    num_rows, width = weight.shape
-    if not (_is_supported(weight, states, values) and 0 < width <= _MAX_WIDTH):
-        reference.sparse_step_(weight, states, rows, values, sources, scales, rule, scalars, stream, nearest)
-        return
-    size, *entries = yield from group(rows, sources, scales, num_rows, values.shape[0])
-    update = _update(weight, states, rule, scalars, stream, nearest)
-    yield _sparse.job(size, *update, packed(values), width, *entries, scales is not None, cost=2 * width)
+def step_rows_(tables: Sequence[Descriptor], states: Sequence[Descriptor], steps: Sequence[Step]) -> None:
+    """See ``groups.step_rows_``. ``states`` describes those of all the steps, in order."""
+    gradients, memory = sort([step.entries for step in steps], [table.num_rows for table in tables])
+    parts, described = [], iter(states)
+    for table, gradient, step in zip(tables, gradients, steps, strict=True):
+        seed, number, count, _ = step.stream
+        update = (
+            *_options(step.rule, step.scalars, step.nearest),
+            derive(seed, number, Purpose.ROUNDING),
+            count,
+        )
+        own: tuple[int, ...] = ()
+        for _, state in zip(step.states, described, strict=False):
+            own += state[:2]
+        (_, entries, partitions, _), values = gradient, step.entries.values
+        slices = entries // (partitions * _SLICE) + 1
+        items = partitions * slices
+        cost = 2 * table.width * entries // items
+        parts += [
+            (
+                items,
+                cost,
+                *update,
+                *(own + _NO_STATES)[:6],
+                *table,
+                values.data_ptr(),
+                FORMATS[values.dtype],
+                *gradient,
+                slices,
+            )
+        ]
+    _sparse(parts)
+    del memory
 
 
-def _is_supported(weight: Tensor, states: list[Tensor], grad: Tensor) -> bool:
-    return grad.dtype in FORMATS and all(t.dtype in FORMATS and t.is_contiguous() for t in (weight, *states))
-
-
-def _update(
-    weight: Tensor, states: list[Tensor], rule: int, scalars: list[float], stream: Tensor, nearest: bool
-) -> tuple[Any, ...]:
-    """Return the arguments that both kernels start with."""
-    s = Scalars(*scalars)
-    alters_gradient = s.sign != 1 or s.l2 != 0
-    return rule, s, alters_gradient, nearest, key_and_step(stream), *(weight, *states, None, None, None)[:4]
+@lru_cache(maxsize=256)
+def _options(rule: int, scalars: Scalars, nearest: bool) -> tuple[Any, ...]:
+    return rule, *scalars, scalars.sign != 1 or scalars.l2 != 0, nearest
 
 
 @Kernel
-def _dense(
-    first: int,
-    last: int,
-    rule: Constant,
-    s: StepScalars,
-    alters: Constant,
-    nearest: Constant,
-    key: Key,
-    weight: Floats,
-    a: Floats,
-    b: Floats,
-    c: Floats,
-    grad: Floats,
-    size: int,
-) -> None:
-    update = _Update(rule, s, alters, nearest, weight, a, b, c)
+def _dense(first: int, last: int, update: _Update, weight: Floats, grad: Floats, size: int) -> None:
     noise = buffer = address_of(stack(uint16, TILE + 2 * PER_CALL))
     for tile in range(first * TILE, last * TILE, TILE):
         count = min(TILE, size - tile)
-        if _needs_noise(update):
-            noise = draw_run(buffer, tile, count, key)
+        if _needs_noise(update, weight.kind):
+            noise = draw_run(buffer, tile, count, update.key)
         for lane in range(0, count, LANES):
-            at, left = tile + lane, count - lane
+            at, left, draws = tile + lane, count - lane, noise + 2 * lane
             fetch(grad, at + AHEAD, 1)
-            _fetch_all(update, at + AHEAD, 1)
-            _step_lanes(update, s.lr, at, left, read(grad, at, left), noise + 2 * lane)
+            fetch(weight, at + AHEAD, 1)
+            _fetch_states(update, at + AHEAD, 1)
+            w = _moved(
+                update, update.scalars.lr, read(weight, at, left), read(grad, at, left), (at, left, draws)
+            )
+            if update.nearest:
+                write(weight, at, left, w)
+            else:
+                write_rounded(weight, at, left, w, noise_lanes(draws, 1))
 
 
 @Kernel
 def _sparse(
-    first: int,
-    last: int,
-    rule: Constant,
-    s: StepScalars,
-    alters: Constant,
-    nearest: Constant,
-    key: Key,
-    weight: Floats,
-    a: Floats,
-    b: Floats,
-    c: Floats,
-    values: Floats,
-    width: Width,
-    rows: Ints,
-    starts: Ints,
-    sources: Ints,
-    scales: Reals,
-    scaled: Constant,
+    first: int, last: int, u: _Update, table: Table, given: Floats, gradient: Sorted, slices: int
 ) -> None:
-    update = _Update(rule, s, alters, nearest, weight, a, b, c)
+    """An item is one of the ``slices`` of a partition's rows."""
+    width = table.width
+    values = Table(given.address, given.kind, -1, width)  # the sort has checked the sources
     per_tile = max(1, min(LANES, 1024 // width))
     blocks = per_tile * blocks_per_row(width) + LANES
     counters, buffer = stack(int64, blocks), address_of(stack(uint16, PER_BLOCK * blocks))
-    grads, rates = (address_of(stack(float32, per_tile * width)), FP32), stack(float32, LANES)
-    for tile in range(first, last, per_tile):
-        count = min(per_tile, last - tile)
-        if _needs_noise(update):
-            draw_rows(buffer, counters, rows, tile, count, width, key)
+    grads, rates = address_of(stack(float32, per_tile * width)), stack(float32, LANES)
+    for partition in range(first // slices, (last - 1) // slices + 1):
+        groups = groups_of(gradient, partition)
+        rows, size = groups.rows, groups.size
+        start = size * max(first - partition * slices, 0) // slices
+        stop = size * min(last - partition * slices, slices) // slices
+        for tile in range(start, stop, per_tile):
+            count = min(per_tile, stop - tile)
+            if _needs_noise(u, table.codec):
+                draw_rows(buffer, counters, rows, tile, count, width, u.key)
 
-        # Rows are handled in two sweeps, so that one row's root and division overlap the next's sums.
-        for i in range(count):
-            row, ahead = rows[tile + i], rows[min(tile + i + _ROWS_AHEAD, last - 1)]
-            _fetch_all(update, ahead * width, width)
-            sum_group(grads, i * width, values, width, (starts, sources, scales, scaled), tile + i, last)
-            if rule == Rule.ROWWISE_ADAGRAD:
-                fetch(a, ahead, 1)
-                squares = read(a, row, 1) + _mean_square(update, row * width, grads, i * width, width)
-                write_rounded(a, row, 1, squares, noise_lanes(row_noise(buffer, i, row, width), _A))
-                rates[i] = s.lr / (math.sqrt(first_lane(squares)) + s.eps)
+            # Rows are handled in two sweeps, so that one row's root and division overlap the next's sums.
+            for i in range(count):
+                row, ahead, grad = (
+                    rows[tile + i],
+                    rows[min(tile + i + _ROWS_AHEAD, stop - 1)],
+                    grads + 4 * i * width,
+                )
+                codec.fetch(table, ahead, 0, width)
+                _fetch_states(u, ahead * width, width)
+                sum_group(grad, values, groups, tile + i)
+                if u.rule == Rule.ROWWISE_ADAGRAD:
+                    fetch(u.a, ahead, 1)
+                    squares = read(u.a, row, 1) + _mean_square(u, table, row, grad)
+                    write_rounded(u.a, row, 1, squares, noise_lanes(row_noise(buffer, i, row, width), _A))
+                    rates[i] = u.scalars.lr / (math.sqrt(first_lane(squares)) + u.scalars.eps)
 
-        for i in range(count):
-            row, lr = rows[tile + i], rates[i] if rule == Rule.ROWWISE_ADAGRAD else s.lr
-            for column in range(0, width, LANES):
-                g, noise = read(grads, i * width + column, width - column), row_noise(buffer, i, row, width)
-                _step_lanes(update, lr, row * width + column, width - column, g, noise + 2 * column)
+            for i in range(count):
+                row, lr = rows[tile + i], rates[i] if u.rule == Rule.ROWWISE_ADAGRAD else u.scalars.lr
+                for column in range(0, width, LANES):
+                    left, draws = width - column, row_noise(buffer, i, row, width) + 2 * column
+                    g = load(grads + 4 * (i * width + column), float32, left)
+                    w = _moved(
+                        u, lr, codec.decode(table, row, column), g, (row * width + column, left, draws)
+                    )
+                    if u.nearest:
+                        codec.encode(table, row, column, w)
+                    else:
+                        codec.encode_rounded(table, row, column, w, noise_lanes(draws, 1))
 
 
 @inlined
-def _step_lanes(u: _Update, lr: float, at: int, count: int, g: Any, noise: int) -> None:
-    """Update up to 16 elements. Row-wise Adagrad arrives here as SGD at the row's own rate."""
-    rule, s = u.rule, u.scalars
-    w = read(u.weight, at, count)
+def _moved(u: _Update, lr: float, w: Any, g: Any, place: tuple[int, int, int]) -> Any:
+    """Return up to 16 weights after a step, and update their state.
+
+    ``place`` is their position, their number, and the address of their draws. Row-wise Adagrad arrives
+    here as SGD at the row's own rate.
+    """
+    rule, s, (at, count, noise) = u.rule, u.scalars, place
     direction = g = _altered(u, g, w)
     if rule == Rule.ADAGRAD:
         squares = read(u.a, at, count) + g * g
@@ -214,15 +205,12 @@ def _step_lanes(u: _Update, lr: float, at: int, count: int, g: Any, noise: int) 
                 write_rounded(u.c, at, count, square, noise_lanes(noise, _C))
             direction = mean / (sqrt(square) * s.root_scale + s.eps)
             w = w * s.shrink
-    if u.nearest:
-        write(u.weight, at, count, w - lr * direction)
-    else:
-        write_rounded(u.weight, at, count, w - lr * direction, noise_lanes(noise, 1))
+    return w - lr * direction
 
 
 @inlined
-def _needs_noise(u: _Update) -> bool:
-    return (u.weight[1] != FP32 and not u.nearest) or u.a[1] != FP32 or u.b[1] != FP32 or u.c[1] != FP32
+def _needs_noise(u: _Update, kind: int) -> bool:
+    return (kind != FP32 and not u.nearest) or u.a.kind != FP32 or u.b.kind != FP32 or u.c.kind != FP32
 
 
 @inlined
@@ -233,19 +221,19 @@ def _altered(u: _Update, g: Any, w: Any) -> Any:
 
 
 @inlined
-def _mean_square(u: _Update, at: int, grads: Floats, grad_at: int, width: int) -> float:
+def _mean_square(u: _Update, table: Table, row: int, grad: int) -> float:
     squares = fill(-0.0, float32)
-    for column in range(0, width, LANES):
-        left = width - column
-        g = _altered(u, read(grads, grad_at + column, left), read(u.weight, at + column, left))
+    for column in range(0, table.width, LANES):
+        g = _altered(
+            u, load(grad + 4 * column, float32, table.width - column), codec.decode(table, row, column)
+        )
         squares = squares + g * g
-    return total(squares) / float32(width)
+    return total(squares) / float32(table.width)
 
 
 @inlined
-def _fetch_all(u: _Update, at: int, count: int) -> None:
-    """Prefetch the weight, and the state that has an entry for each of its elements."""
-    fetch(u.weight, at, count)
+def _fetch_states(u: _Update, at: int, count: int) -> None:
+    """Prefetch the state that has an entry for each element of the weight."""
     if u.rule != Rule.SGD and u.rule != Rule.ROWWISE_ADAGRAD:
         fetch(u.a, at, count)
     if u.rule == Rule.ADAM or u.rule == Rule.AMSGRAD:

@@ -7,6 +7,8 @@ Kernels mask their indices all the same, so that no value can take them outside 
 import torch
 from torch import Tensor
 
+from lowprec.compat.tensors import assert_on_device
+
 
 def check_indices(*tensors: Tensor | None) -> None:
     """Raise unless each tensor is a list of int64."""
@@ -25,4 +27,4 @@ def check_lengths(rows: Tensor, *tensors: Tensor | None) -> None:
 def assert_rows(rows: Tensor, num_rows: int) -> None:
     """Assert that no row is past the end. A negative one is no row."""
     if rows.numel():
-        torch._assert_async(rows.max() < num_rows, f"a row is out of range for a table of {num_rows:,} rows")
+        assert_on_device(rows.max() < num_rows, f"a row is out of range for a table of {num_rows:,} rows")

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lowprec.compat.tensors import assert_on_device
 from lowprec.kernels import reference
 from lowprec.kernels.cuda.checks import assert_rows, check_indices, check_lengths
 from lowprec.kernels.cuda.floats import FORMATS, read
@@ -45,7 +46,7 @@ def padded_sums(
         raise IndexError(f"a gradient has {count:,} entries but only {num_values:,} values")
     if sources is not None:
         has_value = (rows < 0) | ((sources >= 0) & (sources < num_values))
-        torch._assert_async(has_value.all(), "the source of a gradient's entry is out of range")
+        assert_on_device(has_value.all(), "the source of a gradient's entry is out of range")
 
     # A radix sort takes half as many passes over narrow keys.
     keys = rows.clamp(-1, num_rows).to(torch.int32 if num_rows < 2**31 else torch.int64)

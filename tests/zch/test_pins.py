@@ -157,3 +157,89 @@ def test_a_fallback_row_that_goes_to_a_new_id_cannot_spoil_a_gradient(checkpoint
     else:
         out.sum().backward()
         torch.testing.assert_close(weights.grad.sum(), out.sum())
+
+
+def gradient_of(table, *ids, scale=1):
+    return torch.autograd.grad(scale * table(ints(*ids)).sum(), table.weight)[0]
+
+
+def add_in_place(total, gradient):
+    return gradient.to_dense().clone() if total is None else total.add_(gradient)
+
+
+SUMS = {
+    "out of place": lambda total, gradient: gradient * 1 if total is None else total + gradient,
+    "in place": add_in_place,
+    "into zeros": lambda total, gradient: (torch.zeros(3, WIDTH) if total is None else total).add_(gradient),
+    "through a list": lambda total, gradient: (
+        torch.tensor(gradient.to_dense().tolist()) + (0 if total is None else total)
+    ),
+}
+
+
+@pytest.mark.parametrize("add", SUMS)
+def test_gradients_that_are_taken_and_summed_by_hand_reach_only_the_ids_that_earned_them(trained, add):
+    (table, optimizer), total = trained, None
+    for ids, scale in [((1, 2), 100), ((3, 4), 1), ((5, 1), 10)]:
+        total = SUMS[add](total, gradient_of(table, *ids, scale=scale))
+    table.weight.grad = total
+    optimizer.step()
+    assert values(table, 1, 2, 3, 4, 5) == [-109, -99, 0, 0, 0]
+    table.train()(ints(6, 7, 8))
+    assert held(table) == {6, 7, 8}
+
+
+def test_a_gradient_of_two_lookups_that_was_taken_by_hand_keeps_the_rows_of_both(trained):
+    table, _ = trained
+    (gradient,) = torch.autograd.grad(table(ints(1)).sum() + table(ints(2)).sum(), table.weight)
+    table(ints(3, 4, 5))
+    assert held(table) == {1, 2, 3}
+    del gradient
+    table(ints(4, 5, 6))
+    assert held(table) == {4, 5, 6}
+
+
+def test_a_gradient_that_was_only_measured_or_is_of_something_else_pins_nothing(trained):
+    (table, _), scale = trained, torch.ones((), requires_grad=True)
+    norms = [(gradient_of(table, 1, 2, 3) * 2).norm()]
+    norms += torch.autograd.grad((table(ints(4, 5, 6)) * scale).sum(), scale)
+    table(ints(7, 8, 9))
+    assert table.stats()["misses"] == 0 and all(norms)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("target", [lambda weight: weight, lambda weight: weight.data])
+def test_a_gradient_that_is_applied_by_hand_frees_its_rows(dtype, target):
+    table = ZCHEmbedding(2, WIDTH, dtype=dtype, init_range=(1, 1), eviction=zch.LRU())
+    for first in (0, 2, 4):
+        gradient = gradient_of(table, first, first + 1)
+        with torch.no_grad():
+            target(table.weight).sub_(3 * gradient)
+    assert values(table, 4, 5) == [-2, -2]
+
+
+def test_a_gradient_taken_by_hand_leaves_plain_tensors_in_an_optimizer():
+    table = ZCHEmbedding(2, WIDTH, eviction=zch.LRU())
+    optimizer = torch.optim.SGD(table.parameters(), momentum=0.9)
+    table.weight.grad = gradient_of(table, 1)
+    optimizer.step()
+    assert type(optimizer.state[table.weight]["momentum_buffer"]) is torch.Tensor
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_a_checkpoint_whose_graph_is_dropped_or_never_made_pins_nothing(kind, mode):
+    table, scale = ZCHEmbedding(2, WIDTH, eviction=zch.LRU()), torch.ones((), requires_grad=True)
+    with mode():
+        for ids in torch.arange(10).view(5, 2):
+            CHECKPOINTS[kind](lambda s, ids=ids: table(ids) * s, scale)
+    assert table.stats()["misses"] == 0
+
+
+def test_a_backward_pass_from_before_a_delta_that_removed_ids_raises():
+    table, source = ZCHEmbedding(1, WIDTH), ZCHEmbedding(1, WIDTH)
+    source(ints(2))
+    loss = table(ints(1)).sum()
+    table.apply_delta(zch.DeltaLog(source).next())
+    with pytest.raises(RuntimeError, match="between steps"):
+        loss.backward()

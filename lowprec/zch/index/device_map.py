@@ -3,28 +3,24 @@
 import torch
 from torch import Tensor
 
-from lowprec.kernels.host import idmap_for
-from lowprec.kernels.memory import CHUNK_ELEMENTS
+from lowprec.kernels.idmaps import idmap_for
 from lowprec.kernels.reference.idmap import LEAVING, Candidates, Index
-from lowprec.zch.idmap import IdMap
-from lowprec.zch.rowset import RowMask
 
 
-class DeviceIdMap:
+class IdMap:
     """Ids and rows are flat, contiguous int64 tensors, in which a row of -1 is none.
 
-    Counts are tensors on the device, and only ``size`` brings one to the host.
+    Counts are tensors on the device, and nothing here brings one to the host.
     """
 
     def __init__(self, capacity: int, device: torch.device) -> None:
         self.capacity = capacity
-        self.occupied = RowMask(capacity, device)
         self.count = torch.zeros((), dtype=torch.int64, device=device)
         self._index = Index(
             heads=self.count.new_full((capacity + capacity // 2 + 1,), -1, dtype=torch.int32),
             links=self.count.new_full((capacity,), -1, dtype=torch.int32),
             ids=self.count.new_zeros(capacity),
-            flags=self.occupied.flags,
+            flags=self.count.new_zeros(capacity + 1, dtype=torch.uint8),
         )
 
     @property
@@ -36,22 +32,17 @@ class DeviceIdMap:
         return sum(part.nbytes for part in self._index)
 
     @property
-    def size(self) -> int:
-        return int(self.count)
-
-    @property
     def ids(self) -> Tensor:
-        """A copy of each row's id, with zero for a free row."""
-        return self._index.ids * self.occupied.mask()
+        """Each row's id, in place. That of a free row means nothing."""
+        return self._index.ids
 
-    def copy_from(self, source: IdMap) -> None:
-        """Give an empty map the contents of one on the CPU."""
-        for rows in source.occupied.rows().split(CHUNK_ELEMENTS):
-            self.insert(source.ids[rows].to(self.device), rows.to(self.device))
+    def occupied(self) -> Tensor:
+        """Return whether each row has an id."""
+        return self._index.flags[:-1].bool()
 
     def find(self, ids: Tensor) -> Tensor:
-        """Return the row of each id, or -1, on the device of ``ids``."""
-        return idmap_for(self.device).find(self._index, ids.to(self.device)).to(ids.device)
+        """Return the row of each id, or -1."""
+        return idmap_for(self.device).find(self._index, ids)
 
     def rows_for(self, is_new: Tensor, candidates: Candidates | None = None) -> Tensor:
         """Return a row where ``is_new``, while they last: the lowest free ones, then the lowest scoring."""
@@ -70,16 +61,16 @@ class DeviceIdMap:
         """Free those of the distinct ``rows`` that are occupied, and return how many."""
         is_occupied = self._index.flags[rows]
         self._index.flags[rows] = is_occupied * LEAVING
-        return self._release(is_occupied.sum())
-
-    def remove_all(self, candidates: Candidates) -> Tensor:
-        """Free every candidate, and return how many."""
-        return self._release(idmap_for(self.device).expire_(self._index, candidates))
-
-    def _release(self, count: Tensor) -> Tensor:
+        count = is_occupied.sum()
         idmap_for(self.device).release_(self._index, count)
         self.count -= count
         return count
+
+    def all_of(self, candidates: Candidates) -> Tensor:
+        """Return a list with an entry for each row: the row if it is a candidate, and otherwise -1."""
+        marked = self._index._replace(flags=self._index.flags.clone())
+        idmap_for(self.device).expire_(marked, candidates)
+        return torch.arange(self.capacity, device=self.device).where(marked.flags[:-1] == LEAVING, -1)
 
 
 def repeats(ids: Tensor) -> tuple[Tensor, Tensor]:

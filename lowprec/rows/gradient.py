@@ -1,32 +1,49 @@
 """The stand-in that keeps a table's gradient unbuilt in ``.grad``."""
 
-import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lowprec._checks import warn
-from lowprec.tensor.entries import Entries, joined
-from lowprec.tensor.fallback import written_tensors
+from lowprec.compat.aten import aten_op, foreach_method, is_composite, is_mutable, written_tensors
+from lowprec.compat.tensors import (
+    disabled_torch_function,
+    make_wrapper_subclass,
+    sparse_indices,
+    sparse_values,
+    tree_leaves,
+    tree_map_only,
+)
+from lowprec.kernels.descriptors import Entries
+from lowprec.kernels.devices import backend_of
+from lowprec.kernels.groups import fill_rows_
+from lowprec.rows import loose
+from lowprec.rows.entries import as_dense, as_sparse, joined, summed
+from lowprec.rows.rowset import is_among
 
 aten = torch.ops.aten
 
-# The optimizer that steps each weight by rows. It holds the weight, so the id stays valid, and
-# the weight itself gains neither a weak reference, which would stop `.to()`, nor an attribute.
-SPARSE_STEPPERS: "weakref.WeakValueDictionary[int, torch.optim.Optimizer]" = weakref.WeakValueDictionary()
+_DETACH = aten.detach.default
 
 
-@dataclass
-class _Contents:
+class Contents:
     """Shared by a gradient and its aliases. Entries are replaced, never changed in place."""
 
-    parts: list[Entries]
     dense: Tensor | None = None
-    is_summed: bool = False
+    is_summed = False
+    tokens: frozenset[loose.Token] = frozenset()
+
+    def __init__(self, parts: list[Entries]) -> None:
+        self.parts = parts
+
+
+def row_gradient(like: Any, contents: Contents) -> "RowGradient":
+    """Return a gradient with the shape, dtype and device of ``like``."""
+    gradient = make_wrapper_subclass(RowGradient, like.shape, dtype=like.dtype, device=like.device)
+    gradient._contents = contents
+    return gradient
 
 
 class RowGradient(Tensor):
@@ -36,26 +53,13 @@ class RowGradient(Tensor):
     clipping and GradScaler. Those work on its rows. Any other op gets the dense values.
     """
 
-    _contents: _Contents
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def __new__(cls, like: Any, contents: _Contents) -> "RowGradient":
-        tensor = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
-        tensor._contents = contents
-        return tensor
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    @classmethod
-    def of(cls, like: Any, *parts: Entries) -> "RowGradient":
-        """Return the sum of ``parts``, with the shape, dtype and device of ``like``."""
-        return cls(like, _Contents(list(parts)))
+    _contents: Contents
+    __torch_function__ = disabled_torch_function
 
     @property
     def data(self) -> Tensor:
         """An alias. Assigning to it replaces the gradient."""
-        return RowGradient(self, self._contents)
+        return row_gradient(self, self._contents)
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -65,37 +69,41 @@ class RowGradient(Tensor):
             self._contents = value._contents
         else:
             _warn_of_dense_step("assigning to .data")
-            self._contents = _Contents([], value.to_dense())
+            self._contents = Contents([])
+            self._contents.dense = value.to_dense()
 
     @property
     def is_built(self) -> bool:
         """Whether an op that needed every row has made it an ordinary dense gradient."""
         return self._contents.dense is not None
 
-    @property
-    def is_empty(self) -> bool:
-        """Whether nothing has been added since it was zeroed."""
-        return not (self.is_built or self._contents.parts)
-
-    def entries(self) -> Entries:
-        """Return all that an unbuilt gradient holds."""
-        if parts := self._contents.parts:
-            return joined(parts)
+    def entries(self) -> Entries | None:
+        """Return all that the gradient holds, unless it has been built."""
+        contents = self._contents
+        if parts := contents.parts:
+            return joined(parts) if parts[1:] else parts[0]
         rows = torch.empty(0, dtype=torch.int64, device=self.device)
-        return Entries(rows, rows.new_empty((0, self.shape[1]), dtype=torch.float32))
+        return (
+            Entries(rows, rows.new_empty((0, self.shape[1]), dtype=torch.float32))
+            if contents.dense is None
+            else None
+        )
+
+    def follow(self, tokens: frozenset[loose.Token]) -> None:
+        """Hold ``tokens``, as a ``LooseGradient`` does."""
+        self._contents.tokens |= tokens
 
     def to_dense(self, *_: Any, **__: Any) -> Tensor:
         """Return the values as a plain tensor."""
-        dense = self._contents.dense
-        return self.entries().to_dense(self.shape, self.dtype) if dense is None else dense
+        loose.keep(self._contents.tokens)
+        entries, dense = self.entries(), self._contents.dense
+        return as_dense(entries, self.shape, self.dtype) if entries else dense  # type: ignore[return-value]
 
     def to_sparse(self, *_: Any, **__: Any) -> Tensor:
         """Return the rows as a sparse tensor."""
-        return (
-            self.to_dense().to_sparse(1)
-            if self.is_built
-            else self.entries().to_sparse(self.shape, self.dtype)
-        )
+        loose.keep(self._contents.tokens)
+        entries = self.entries()
+        return as_sparse(entries, self.shape, self.dtype) if entries else self.to_dense().to_sparse(1)
 
     def tolist(self) -> Any:
         """Return the values as nested lists."""
@@ -116,11 +124,13 @@ class RowGradient(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is _DETACH:  # autograd does this to each gradient that it stores
+            return row_gradient(args[0], args[0]._contents)
         kwargs = kwargs or {}
         result = _BY_ROWS[func](func, *args, **kwargs) if func in _BY_ROWS else NotImplemented
         if result is not NotImplemented:
             return result
-        if func._can_decompose():
+        if is_composite(func):
             return func.decompose(*args, **kwargs)
         # A view may be written through, and the schemas of collectives do not say what they write.
         may_write_any = func.is_view or "c10d" in func.namespace
@@ -129,7 +139,37 @@ class RowGradient(Tensor):
                 _build(tensor, func)
         plain_args, plain_kwargs = tree_map_only(RowGradient, RowGradient.to_dense, (args, kwargs))
         result = func(*plain_args, **plain_kwargs)
-        return args[0] if func._schema.is_mutable and result is plain_args[0] else result
+        return args[0] if is_mutable(func) and result is plain_args[0] else result
+
+
+def is_clear(gradient: Tensor | None) -> bool | Tensor:
+    """Return whether a gradient is absent or all zeros. For a dense one, the answer is on its device."""
+    if gradient is None:
+        return True
+    if _is_unbuilt(gradient):
+        return not gradient._contents.parts
+    return not len(sparse_values(gradient)) if gradient.is_sparse else ~gradient.any()
+
+
+def without_rows(tensor: Tensor, rows: Tensor) -> Tensor:
+    """Return a gradient or a sparse buffer with ``rows`` zeroed. A dense one is changed in place."""
+    if _is_unbuilt(tensor):
+        parts = tensor._contents.parts
+        return _derived(
+            tensor, [p._replace(rows=p.rows.masked_fill(is_among(p.rows, rows), -1)) for p in parts]
+        )
+    if not tensor.is_sparse:
+        fill_rows_(tensor.to_dense().detach(), rows, 0)
+        return tensor
+    indices, values = sparse_indices(tensor), sparse_values(tensor)
+    is_dropped = is_among(indices[0], rows)
+    if backend_of(tensor.device) == "cpu":
+        indices, values = indices[:, ~is_dropped], values[~is_dropped]
+    else:  # to leave them out, the host would have to count them
+        values = values.masked_fill(is_dropped.view(-1, *[1] * (values.dim() - 1)), 0)
+    return torch.sparse_coo_tensor(
+        indices, values, tensor.shape, device=tensor.device, check_invariants=False
+    )
 
 
 def _is_unbuilt(value: Any) -> TypeGuard[RowGradient]:
@@ -150,21 +190,27 @@ def _build(gradient: RowGradient, func: Any) -> None:
 
 def _summed(gradient: RowGradient) -> Entries:
     contents = gradient._contents
-    if not contents.is_summed:
-        contents.parts, contents.is_summed = [gradient.entries().summed(len(gradient))], True
+    if not contents.is_summed and (entries := gradient.entries()):
+        contents.parts, contents.is_summed = [summed(entries, len(gradient))], True
     return contents.parts[0]
 
 
+def _derived(gradient: RowGradient, parts: list[Entries]) -> RowGradient:
+    result = row_gradient(gradient, Contents(parts))
+    result.follow(gradient._contents.tokens)
+    return result
+
+
 def _share(func: Any, gradient: RowGradient) -> RowGradient:
-    return RowGradient(gradient, gradient._contents)
+    return row_gradient(gradient, gradient._contents)
 
 
 def _clone(func: Any, gradient: RowGradient, **_: Any) -> Any:
-    return RowGradient.of(gradient, *gradient._contents.parts) if _is_unbuilt(gradient) else NotImplemented
+    return _derived(gradient, gradient._contents.parts) if _is_unbuilt(gradient) else NotImplemented
 
 
 def _zero(func: Any, gradient: RowGradient) -> RowGradient:
-    vars(gradient._contents).update(vars(_Contents([])))
+    gradient._contents.__dict__ = {"parts": []}
     return gradient
 
 
@@ -186,8 +232,12 @@ def _add(func: Any, target: Tensor, other: Any, *, alpha: Any = 1) -> Any:
     contents = target._contents
     if _is_unbuilt(other):
         contents.parts = contents.parts + other._contents.parts
+        target.follow(other._contents.tokens)
     elif other.is_sparse and other.sparse_dim() == 1:
-        contents.parts = [*contents.parts, Entries(other._indices()[0].clone(), other._values().clone())]
+        contents.parts = [
+            *contents.parts,
+            Entries(sparse_indices(other)[0].clone(), sparse_values(other).clone()),
+        ]
     else:
         contents.dense, contents.parts = target.to_dense().add_(other), []
     contents.is_summed = False
@@ -201,7 +251,7 @@ def _map_values(func: Any, gradient: Tensor, *args: Any) -> Any:
     if func.overloadpacket in _CLAMPS and func(torch.zeros(1, device="cpu"), *args).item() != 0:
         return NotImplemented
     rows, values, *_ = _summed(gradient)
-    result = gradient if func._schema.is_mutable else RowGradient.of(gradient)
+    result = gradient if is_mutable(func) else _derived(gradient, [])
     result._contents.parts, result._contents.is_summed = [Entries(rows, func(values.clone(), *args))], True
     return result
 
@@ -222,7 +272,7 @@ def _norms(func: Any, gradients: list[Tensor], order: Any = 2, dtype: Any = None
 
 def _map_each(func: Any, gradients: list[Tensor], argument: Any) -> None:
     for gradient in gradients:
-        getattr(gradient, func.overloadpacket.__name__.removeprefix("_foreach_"))(argument)
+        getattr(gradient, str(foreach_method(func)))(argument)
 
 
 def _zero_each(func: Any, gradients: list[Tensor]) -> None:
@@ -244,7 +294,6 @@ def _unscale(func: Any, gradients: list[Tensor], found_inf: Tensor, inverse_scal
 
 _CLAMPS = (aten.clamp_, aten.clamp_min_, aten.clamp_max_)
 _BY_ROWS: dict[Any, Callable[..., Any]] = {
-    aten.detach.default: _share,
     aten.alias.default: _share,
     aten.clone.default: _clone,
     aten.zero_.default: _zero,
@@ -258,12 +307,12 @@ _BY_ROWS: dict[Any, Callable[..., Any]] = {
     aten.clamp_min_.default: _map_values,
     aten.clamp_max_.default: _map_values,
     aten.linalg_vector_norm.default: _norm,
-    aten._foreach_norm.Scalar: _norms,
-    aten._foreach_zero_.default: _zero_each,
-    aten._foreach_mul_.Tensor: _map_each,
-    aten._foreach_mul_.Scalar: _map_each,
-    aten._foreach_div_.Scalar: _map_each,
-    aten._foreach_clamp_min_.Scalar: _map_each,
-    aten._foreach_clamp_max_.Scalar: _map_each,
-    aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
+    aten_op("_foreach_norm.Scalar"): _norms,
+    aten_op("_foreach_zero_.default"): _zero_each,
+    aten_op("_foreach_mul_.Tensor"): _map_each,
+    aten_op("_foreach_mul_.Scalar"): _map_each,
+    aten_op("_foreach_div_.Scalar"): _map_each,
+    aten_op("_foreach_clamp_min_.Scalar"): _map_each,
+    aten_op("_foreach_clamp_max_.Scalar"): _map_each,
+    aten_op("_amp_foreach_non_finite_check_and_unscale_.default"): _unscale,
 }

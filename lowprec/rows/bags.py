@@ -1,23 +1,59 @@
 """Checking the input of a lookup, and bringing bags into one form."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from itertools import accumulate
+from operator import sub
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lowprec.compat.tensors import assert_on_device
+from lowprec.kernels.descriptors import Batch
 from lowprec.kernels.devices import backend_of
 
 MODES = ("sum", "mean", "max")
 
 
-class Bags(NamedTuple):
-    """Bag ``i`` holds ``ids[offsets[i] : offsets[i + 1]]``. All three are flat; the first two, int64."""
+def lone_batch(ids: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None) -> Batch:
+    """Return checked ids as the batch of one feature."""
+    ids = ids.long().contiguous().view(-1)
+    count = ids.shape[0]
+    return Batch(ids, offsets, weights, (0, count), (0, count if offsets is None else offsets.shape[0] - 1))
 
-    ids: Tensor
-    offsets: Tensor
-    weights: Tensor | None
+
+def selected(batch: Batch, features: Sequence[int]) -> Batch:
+    """Return some of a batch's features, in the order given."""
+    if list(features) == list(range(len(batch.id_starts) - 1)):
+        return batch
+
+    def pick(values: Tensor, starts: Sequence[int]) -> tuple[Tensor, list[int]]:
+        sizes = list(map(sub, starts[1:], starts))
+        parts = list(map(values.split_with_sizes(sizes).__getitem__, features))
+        return torch.cat(parts), [0, *accumulate(map(sizes.__getitem__, features))]
+
+    ids, id_starts = pick(batch.ids, batch.id_starts)
+    weights = None if batch.weights is None else pick(batch.weights, batch.id_starts)[0]
+    if batch.offsets is None:
+        return Batch(ids, None, weights, id_starts, id_starts)
+    sizes, bag_starts = pick(batch.offsets.diff(), batch.bag_starts)
+    return Batch(ids, F.pad(sizes.cumsum(0), (1, 0)), weights, id_starts, bag_starts)
+
+
+def checked_rows(ids: Tensor, num_rows: int) -> Tensor:
+    """Return a copy of int64 ``ids`` that are rows of a table, or raise if one is out of range."""
+    if backend_of(ids.device) == "triton":  # asserted on the device, so that the host need not wait
+        is_in_range = (ids >= 0) & (ids < num_rows)
+        assert_on_device(is_in_range.all(), f"an index is out of range for a table of {num_rows} rows")
+    elif ids.numel():
+        least, most = map(int, ids.aminmax())
+        if least < 0 or most >= num_rows:
+            raise IndexError(
+                f"index {least if least < 0 else most} is out of range for a table of {num_rows:,} rows"
+            )
+    return ids.clone()
 
 
 def check_ids(ids: Tensor, device: torch.device | None, name: str = "input") -> None:
@@ -47,7 +83,7 @@ def as_bags(
     mode: str,
     include_last_offset: bool,
     device: torch.device,
-) -> Bags:
+) -> Batch:
     """Check the arguments of ``nn.EmbeddingBag.forward``."""
     check_mode(mode)
     if isinstance(ids, Tensor) and ids.is_nested and offsets is None:
@@ -59,11 +95,11 @@ def as_bags(
     check_ids(ids, device)
     if weights is not None:
         _check_weights(weights, ids, mode)
-        weights = weights.reshape(-1)
+        weights = weights.reshape(-1).resolve_neg().contiguous()
     if ids.dim() == 2:
         if offsets is not None:
             raise ValueError("offsets must be None when input is 2-D, since each row is then a bag")
-        return Bags(ids.reshape(-1).long(), torch.arange(len(ids) + 1, device=device) * ids.shape[1], weights)
+        return lone_batch(ids, torch.arange(len(ids) + 1, device=device) * ids.shape[1], weights)
     if ids.dim() != 1:
         raise ValueError(f"input must be 1-D or 2-D, got shape {tuple(ids.shape)}")
     if offsets is None:
@@ -71,7 +107,7 @@ def as_bags(
     check_ids(offsets, device, "offsets")
     if offsets.dim() != 1:
         raise ValueError(f"offsets must be 1-D, got shape {tuple(offsets.shape)}")
-    return Bags(ids.long(), _closed(offsets, ids.numel(), include_last_offset), weights)
+    return lone_batch(ids, _closed(offsets, ids.numel(), include_last_offset), weights)
 
 
 def _closed(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor:
@@ -107,7 +143,7 @@ def _closed_on_device(offsets: Tensor, count: int, include_last_offset: bool) ->
         if include_last_offset
         else F.pad(offsets.long(), (0, 1), value=count)
     )
-    torch._assert_async(
+    assert_on_device(
         (bounds[1:] >= bounds[:-1]).all() & (bounds[0] == 0) & (bounds[-1] == count),
         "offsets must start with 0, never decrease and not pass len(input); "
         "with include_last_offset=True they must end with it",

@@ -1,0 +1,63 @@
+"""The private parts of ``nn.Module`` that a module needs if it holds more than tensors."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain, repeat
+from operator import attrgetter, contains
+from typing import Any, Self
+
+from torch import nn
+
+from lowprec.compat.hooks import attribute
+from lowprec.compat.names import missing
+
+
+class MovableModule(nn.Module):
+    """A module that hears of ``to``, ``to_empty``, ``share_memory`` and the like, which have no hook."""
+
+    def __init__(self) -> None:
+        if not hasattr(nn.Module, "_apply"):
+            raise missing("torch.nn.Module._apply", "moving a ZCH table's ids with its weight")
+        super().__init__()
+
+    def _move(self, move: Callable[[], Any]) -> None:
+        """Call ``move``, which does what torch would have done."""
+        move()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        self._move(partial(super()._apply, *args, **kwargs))
+        return self
+
+
+@contextmanager
+def without_load_hooks(module: nn.Module) -> Iterator[list[Callable[..., Any]]]:
+    """Yield the hooks that run before ``module`` is loaded, and keep torch from running them too."""
+    hooks = attribute(module, "_load_state_dict_pre_hooks", "loading a ZCH table")
+    module._load_state_dict_pre_hooks = {}
+    try:
+        yield list(hooks.values())
+    finally:
+        module._load_state_dict_pre_hooks = hooks
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Return whether ``DataParallel`` or FSDP has marked ``module``."""
+    marks = module.__dict__
+    return "_is_replica" in marks or "_is_fsdp_managed_module" in marks
+
+
+def are_plainly_called(modules: Sequence[nn.Module]) -> bool:
+    """Return whether calling each module is known to just run its class's ``forward``."""
+    try:
+        has_hooks = any(chain(_global_hooks(nn.modules.module), *map(_own_hooks, modules)))
+    except AttributeError:
+        return False
+    return not has_hooks and not any(map(contains, map(vars, modules), repeat("forward")))
+
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_own_hooks, _global_hooks = (
+    attrgetter(*_HOOKS, "_compiled_call_impl"),
+    attrgetter(*(f"_global{n}" for n in _HOOKS)),
+)

@@ -1,0 +1,55 @@
+"""The private attributes of torchrec's collections and collision modules, which ours stand in for."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torchrec.modules.embedding_modules import get_embedding_names_by_table
+
+from lowprec.compat.hooks import attribute
+from lowprec.compat.names import missing
+
+_COLLISIONS = "ZCHManagedCollisionModule"
+
+
+class CollisionState(NamedTuple):
+    """What every ``ManagedCollisionModule`` saves, and the names of all the buffers that this one does."""
+
+    segments: Tensor
+    lookups: Tensor
+    saved_buffers: list[str]
+
+
+def present_as_pooled(collection: Any, configs: Sequence[Any], is_weighted: bool) -> None:
+    """Set what the accessors of ``EmbeddingBagCollection`` read, without its constructor's tables."""
+    collection._embedding_bag_configs, collection._is_weighted = configs, is_weighted
+    _check_accessors(collection, "embedding_bag_configs", "is_weighted")
+
+
+def present_as_sequence(collection: Any, configs: Sequence[Any], need_indices: bool) -> None:
+    """Do the same for ``EmbeddingCollection``."""
+    collection._embedding_configs, collection._need_indices = configs, need_indices
+    collection._embedding_dim = configs[0].embedding_dim
+    collection._embedding_names_by_table = get_embedding_names_by_table(configs)
+    collection._use_gather_select, collection._use_gather_select_per_sharding = False, None
+    _check_accessors(
+        collection, "embedding_configs", "need_indices", "embedding_dim", "embedding_names_by_table"
+    )
+
+
+def collision_state(module: nn.Module) -> CollisionState:
+    """Return the buffers that torchrec's base class has given ``module``."""
+    segments, lookups, unsaved = (
+        attribute(module, name, _COLLISIONS)
+        for name in ("_output_segments_tensor", "_current_iter_tensor", "_non_persistent_buffers_set")
+    )
+    names = [name for name, _ in module.named_buffers(recurse=False, remove_duplicate=False)]
+    return CollisionState(segments, lookups, [name for name in names if name not in unsaved])
+
+
+def _check_accessors(collection: Any, *names: str) -> None:
+    for name in names:
+        try:
+            getattr(collection, name)()
+        except AttributeError:
+            raise missing(f"torchrec's attribute behind {name}()", "ZCH collections") from None

@@ -1,0 +1,63 @@
+"""What torch's autograd engine and dispatcher are doing now, which only private names tell."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.nn.parallel import DistributedDataParallel
+
+from lowprec.compat.hooks import attribute
+from lowprec.compat.names import private
+
+_PINS = "keeping a ZCH table's rows until their gradient is applied"
+
+num_dispatch_modes = private("torch._C._len_torch_dispatch_stack", "calling kernels")
+are_transforms_active = private("torch._C._are_functorch_transforms_active", "lookups in a converted table")
+backward_pass_id = private("torch._C._current_graph_task_id", "lookups in a ZCH table")  # -1 outside one
+keeps_graph = private("torch._C._autograd._get_current_graph_task_keep_graph", _PINS)
+is_forward_ad_enabled = private("torch._C._is_fwd_grad_enabled", _PINS)
+
+# Whether a leaf's gradient is needed. It raises RuntimeError if `torch.autograd.grad` will return it.
+will_accumulate = private("torch._C._will_engine_execute_node", _PINS)
+
+_ENGINE = private("torch.autograd.Variable._execution_engine", _PINS)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call ``callback`` when this backward pass ends. If the pass fails, it is dropped."""
+    _ENGINE.queue_callback(callback)
+
+
+def enclosing_node() -> Any:
+    """Return the node of the outermost ``autograd.Function`` whose ``forward`` is running, if it has one."""
+    apply, frame, node = vars(torch.autograd.Function)["apply"].__func__.__code__, sys._getframe(), None
+    while frame.f_back is not None:
+        if frame.f_back.f_code is apply:
+            values = list(frame.f_locals.values())
+            values += [each for value in values if type(value) is tuple for each in value[:1]]  # decorators
+            node = next((value for value in values if issubclass(type(value), BackwardCFunction)), node)
+        frame = frame.f_back
+    return node
+
+
+def is_in_dual_level() -> bool:
+    """Return whether tensors may have forward-mode gradients."""
+    return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+
+
+def version_of(tensor: Tensor) -> int:
+    """Return how many times ``tensor`` has been written in place."""
+    return 0 if tensor.is_inference() else attribute(tensor, "_version", _PINS)
+
+
+def active_ddp() -> Any:
+    """Return the ``DistributedDataParallel`` whose forward pass is running, if any."""
+    return attribute(DistributedDataParallel, "_active_ddp_module", "telling whether a table is replicated")
+
+
+def native_library() -> str:
+    """Return the file of torch's own extension module, through which its OpenMP runtime can be found."""
+    return private("torch._C", "torch's threads").__file__

@@ -1,0 +1,123 @@
+"""The ops on one table, each as a group of one. What has no kernel goes to its ``reference`` twin."""
+
+import torch
+from torch import Tensor
+
+from lowprec.kernels import reference
+from lowprec.kernels.cpu import grouping, init, lookup, step
+from lowprec.kernels.cpu.launch import address, packed
+from lowprec.kernels.descriptors import Batch, Entries, Layout, NewRows, Step, describe
+from lowprec.kernels.rules import Rule, Scalars
+
+
+def gather(table: Tensor, rows: Tensor) -> Tensor:
+    """See ``reference.gather``."""
+    if (tables := describe([table.detach()])) is None:
+        return reference.gather(table, rows)
+    span = 0, rows.numel()
+    return lookup.read(tables, _alone(False), Batch(rows.contiguous(), None, None, span, span))[0]
+
+
+def pool(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool) -> Tensor:
+    """See ``reference.pool``."""
+    if (tables := describe([table.detach()])) is None:
+        return reference.pool(table, rows, offsets, weights, mean)
+    weights = None if weights is None else packed(weights.float()).view(rows.numel())
+    batch = Batch(
+        rows.contiguous(), offsets.contiguous(), weights, (0, rows.numel()), (0, offsets.numel() - 1)
+    )
+    return lookup.read(tables, _alone(mean), batch)[0]
+
+
+def bag_entries(rows: Tensor, offsets: Tensor, mean: bool) -> tuple[Tensor, Tensor]:
+    """See ``reference.bag_entries``."""
+    rows, offsets, count, size = rows.contiguous(), offsets.contiguous(), rows.numel(), offsets.numel() - 1
+    bags, shares = rows.new_empty(count), rows.new_empty(count if mean else 0, dtype=torch.float32)
+    inputs = address(rows, torch.int64), count, address(offsets, torch.int64), mean
+    lookup.number_bags([(size, 1 + count // max(1, size), address(bags), address(shares), *inputs)])
+    return bags, shares
+
+
+def init_rows_(table: Tensor, rows: Tensor, ids: Tensor, key: int, bounds: list[float]) -> None:
+    """See ``reference.init_rows_``."""
+    if (tables := describe([table.detach()])) is None:
+        reference.init_rows_(table, rows, ids, key, bounds)
+    elif count := rows.numel():
+        least, most = map(int, rows.aminmax())
+        if least < 0 or most >= len(table):
+            raise IndexError(f"rows {least} to {most} are out of range for a table of {len(table):,} rows")
+        change = NewRows(table, _indices(rows), _indices(ids).view(count), key, bounds)
+        init.start_rows_(tables, (), [change])
+
+
+def sum_rows(
+    rows: Tensor, values: Tensor, sources: Tensor | None, scales: Tensor | None, num_rows: int
+) -> tuple[Tensor, Tensor]:
+    """See ``reference.sum_rows``."""
+    entries = _checked(Entries(rows, values, sources, scales))
+    if (described := describe([entries.values])) is None:
+        return reference.sum_rows(rows, values, sources, scales, num_rows)
+    return grouping.sum_rows(entries, described[0], num_rows)
+
+
+def dense_step_(
+    weight: Tensor,
+    states: list[Tensor],
+    grad: Tensor,
+    rule: int,
+    scalars: list[float],
+    stream: Tensor,
+    nearest: bool,
+) -> None:
+    """See ``reference.dense_step_``."""
+    grad = packed(grad)
+    if rule == Rule.ROWWISE_ADAGRAD:
+        rows = torch.arange(len(weight), device="cpu")
+        sparse_step_(weight, states, rows, grad, None, None, rule, scalars, stream, nearest)
+    elif describe([tensor.detach() for tensor in (weight, grad, *states)]) is None:
+        reference.dense_step_(weight, states, grad, rule, scalars, stream, nearest)
+    else:
+        step.step_all_(weight, states, grad, rule, Scalars(*scalars), stream, nearest)
+
+
+def sparse_step_(
+    weight: Tensor,
+    states: list[Tensor],
+    rows: Tensor,
+    values: Tensor,
+    sources: Tensor | None,
+    scales: Tensor | None,
+    rule: int,
+    scalars: list[float],
+    stream: Tensor,
+    nearest: bool,
+) -> None:
+    """See ``reference.sparse_step_``."""
+    entries = _checked(Entries(rows, values, sources, scales))
+    described = describe([tensor.detach() for tensor in (weight, entries.values, *states)])
+    if described is None or not 0 < described[0].width <= step.MAX_WIDTH:
+        reference.sparse_step_(weight, states, rows, values, sources, scales, rule, scalars, stream, nearest)
+        return
+    own = Step(weight, states, entries, Rule(rule), Scalars(*scalars), stream.tolist(), nearest)
+    step.step_rows_(described[:1], described[2:], [own])
+
+
+def _alone(mean: bool) -> Layout:
+    return Layout((0, 1), (0,), (mean,), False)
+
+
+def _indices(tensor: Tensor) -> Tensor:
+    address(tensor := packed(tensor), torch.int64)
+    return tensor
+
+
+def _checked(entries: Entries) -> Entries:
+    rows, values, sources, scales = entries
+    if any(each is not None and each.numel() != rows.numel() for each in (sources, scales)):
+        raise ValueError(f"a gradient with {rows.numel():,} entries needs as many sources and scales")
+    return Entries(
+        _indices(rows),
+        packed(values.detach()),
+        None if sources is None else _indices(sources),
+        None if scales is None else packed(scales.float()),
+    )

@@ -1,0 +1,57 @@
+"""The threads that kernels run on: those of torch's own OpenMP runtime.
+
+A second pool would fight torch's spinning workers for the cores, and Numba's ``parallel=True``
+aborts forked children and triples the time to compile.
+"""
+
+import ctypes
+from array import array
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import torch
+
+from lowprec.compat.engine import native_library
+from lowprec.kernels.forks import is_forked_child
+
+
+def team_size() -> int:
+    """Return torch's number of threads. libgomp would end those that a smaller team left over."""
+    return 1 if is_forked_child() else torch.get_num_threads()
+
+
+def joins() -> bool:
+    """Return whether :func:`run` waits for all its threads. If not, ``function`` must wait for their work."""
+    return _openmp() is not None
+
+
+def run(function: Callable[[int], None], block: "array[int]", count: int) -> None:
+    """Call a C ``function`` of the address of ``block`` on ``count`` threads, of which this is one."""
+    if parallel := _openmp():
+        parallel(function, block.buffer_info()[0], count, 0)
+        return
+    with suppress(RuntimeError):  # at exit no thread can help, and this one does it all
+        for _ in range(count - 1):
+            _helpers(count - 1).submit(lambda: function(block.buffer_info()[0]))
+    function(block.buffer_info()[0])
+
+
+@cache
+def _openmp() -> Any:
+    # A preloaded runtime, such as Intel's, takes the place of the one that torch was linked with.
+    for library in (lambda: None, native_library):
+        with suppress(AttributeError, OSError, RuntimeError, TypeError):
+            parallel = ctypes.CDLL(library()).GOMP_parallel
+            parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+            parallel.restype = None
+            return parallel
+    return None
+
+
+@cache
+def _helpers(count: int) -> ThreadPoolExecutor:
+    """Return threads that last, for a torch with no GNU-compatible OpenMP."""
+    return ThreadPoolExecutor(count, "lowprec")

@@ -1,0 +1,104 @@
+"""What kernels are told of many tables and their batch. Every back end reads these records."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lowprec.kernels.rules import Rule, Scalars
+
+FP32, BF16, FP16 = range(3)
+FORMATS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
+
+_form = attrgetter("dtype", "shape", "is_cpu", "__class__")
+
+
+class Descriptor(NamedTuple):
+    """A table's rows, as four 8-byte words. A kernel needs nothing else to read or write them."""
+
+    address: int
+    codec: int
+    num_rows: int
+    width: int
+
+
+class Entries(NamedTuple):
+    """Entry ``i`` adds ``scales[i] * values[sources[i]]`` to row ``rows[i]``, unless that is negative."""
+
+    rows: Tensor
+    values: Tensor
+    sources: Tensor | None = None
+    scales: Tensor | None = None
+
+
+class Batch(NamedTuple):
+    """The lookups of several features, one feature after another.
+
+    Feature ``f`` has the ids from ``id_starts[f]`` to ``id_starts[f + 1]``, and its bags likewise.
+    Bag ``b`` has the ids from ``offsets[b]`` to ``offsets[b + 1]``. With no offsets, each id is a bag.
+    """
+
+    ids: Tensor
+    offsets: Tensor | None
+    weights: Tensor | None
+    id_starts: Sequence[int]
+    bag_starts: Sequence[int]
+
+
+class Layout(NamedTuple):
+    """Which table each feature reads. Table ``t`` has those from ``starts[t]`` to ``starts[t + 1]``."""
+
+    starts: Sequence[int]
+    tables: Sequence[int]  # for each feature
+    means: Sequence[bool]  # for each table: whether its bags are averaged
+    is_joined: bool  # whether the features' outputs are the columns of one tensor
+
+
+class NewRows(NamedTuple):
+    """Rows that start afresh, with the values of their ids. See ``reference.init_rows_``."""
+
+    table: Tensor
+    rows: Tensor
+    ids: Tensor
+    key: int
+    bounds: list[float]
+    states: Sequence[tuple[Tensor, float]] = ()  # tensors with an entry for each row, and its value
+
+
+class Step(NamedTuple):
+    """One table's sparse step. See ``reference.sparse_step_``."""
+
+    table: Tensor
+    states: list[Tensor]
+    entries: Entries
+    rule: Rule
+    scalars: Scalars
+    stream: Sequence[int]  # the words of the noise stream
+    nearest: bool
+
+
+def describe(tables: Sequence[Tensor]) -> tuple[Descriptor, ...] | None:
+    """Return the descriptors of CPU tables, or None unless kernels can read them all in place.
+
+    They are cached under all that they hold, so a table that has moved or grown cannot meet a stale one.
+    """
+    forms = tuple(map(_form, tables))
+    if not _have_codecs(forms) or not all(map(Tensor.is_contiguous, tables)):
+        return None
+    return _descriptors(forms, tuple(map(Tensor.data_ptr, tables)))
+
+
+@lru_cache(maxsize=1024)
+def _have_codecs(forms: tuple[Any, ...]) -> bool:
+    return all(dtype in FORMATS and is_cpu and kind is Tensor for dtype, _, is_cpu, kind in forms)
+
+
+@lru_cache(maxsize=1024)
+def _descriptors(forms: tuple[Any, ...], starts: tuple[int, ...]) -> tuple[Descriptor, ...]:
+    return tuple(
+        Descriptor(start, FORMATS[dtype], shape[0], shape[1:].numel())
+        for (dtype, shape, *_), start in zip(forms, starts, strict=True)
+    )

@@ -1,0 +1,138 @@
+"""The phases of a step, each for many tables at once.
+
+On the CPU a phase is one kernel call over the tables' descriptors. Other devices, and tables that
+those kernels cannot read in place, go through ``ops`` one table after another.
+"""
+
+from collections.abc import Sequence
+from itertools import chain, pairwise
+from operator import attrgetter, sub
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowprec.compat.engine import num_dispatch_modes
+from lowprec.kernels import ops
+from lowprec.kernels.descriptors import FORMATS, Batch, Entries, Layout, NewRows, Step, describe
+from lowprec.kernels.devices import backend_of
+from lowprec.kernels.idmaps import idmap_for
+
+_dtype, _width = attrgetter("dtype"), attrgetter("width")
+
+
+def read(tables: Sequence[Tensor], layout: Layout, batch: Batch) -> list[Tensor]:
+    """Return the vectors of each feature's bags, or one tensor of them all if the layout is joined.
+
+    The batch holds rows in place of ids, in contiguous int64 tensors. See ``reference.pool``.
+    """
+    if _are_native([batch.ids], [batch.weights]) and (described := describe(tables)):
+        return ops.load("cpu").read(described, layout, batch)
+    outputs: list[Tensor] = []
+    for table, mean, (first, end) in zip(tables, layout.means, pairwise(layout.starts), strict=True):
+        rows, offsets, weights = share(batch, first, end)
+        vectors = (
+            ops.gather(table, rows) if offsets is None else ops.pool(table, rows, offsets, weights, mean)
+        )
+        sizes = list(map(sub, batch.bag_starts[first + 1 : end + 1], batch.bag_starts[first:end]))
+        outputs += [vectors] if len(sizes) == 1 else map(Tensor.clone, vectors.split(sizes))
+    return [torch.cat(outputs, dim=1)] if layout.is_joined and outputs[1:] else outputs
+
+
+def spread(
+    widths: Sequence[int], layout: Layout, batch: Batch, trained: Tensor, grads: Sequence[Tensor], copy: bool
+) -> list[Entries]:
+    """Return each table's gradient, given those of the outputs of :func:`read` and the rows that train.
+
+    With ``copy`` the entries have memory of their own. Without it they can be differentiated.
+    """
+    if copy and _are_native([trained], [batch.weights, *grads]):
+        return ops.load("cpu").spread(widths, layout, batch, trained, grads)
+    if layout.is_joined:
+        grads = grads[0].split([widths[table] for table in layout.tables], dim=1)
+    gradients = []
+    for mean, (first, end) in zip(layout.means, pairwise(layout.starts), strict=True):
+        (rows, offsets, scales), bags = share(batch, first, end), None
+        if offsets is not None:
+            bags, shares = ops.bag_entries(rows, offsets, mean)
+            scales = shares if mean else scales.clone() if copy and scales is not None else scales
+        values = torch.cat(list(grads[first:end])) if copy or end - first > 1 else grads[first]
+        own = trained[batch.id_starts[first] : batch.id_starts[end]]
+        gradients.append(Entries(own, values.contiguous(), bags, scales))
+    return gradients
+
+
+def start_rows_(changes: Sequence[NewRows]) -> None:
+    """Give rows their starting values and state. The rows must be in range, or on a device -1."""
+    states = [state for change in changes for state, _ in change.states]
+    if _are_native([changes[0].rows], ()):
+        tables, described = describe([change.table for change in changes]), describe(states)
+        if tables is not None and described is not None:
+            ops.load("cpu").start_rows_(tables, described, changes)
+            return
+    for table, rows, ids, key, bounds, own_states in changes:
+        if backend_of(rows.device) != "triton":  # only Triton's kernels pass over a -1
+            rows, ids = rows[rows >= 0], ids[rows >= 0]
+        ops.init_rows_(table, rows.to(table.device), ids.to(table.device), key, bounds)
+        for state, value in own_states:
+            fill_rows_(state, rows, value)
+
+
+def fill_rows_(tensor: Tensor, rows: Tensor, value: float) -> None:
+    """Set all of each row to ``value``. A row of -1 is none."""
+    if rows.device == tensor.device and backend_of(rows.device) == "triton":
+        idmap_for(rows.device).fill_rows_(tensor, rows, value)
+    else:
+        tensor.index_fill_(0, rows[rows >= 0].to(tensor.device), value)
+
+
+def step_rows_(steps: Sequence[Step]) -> None:
+    """Take sparse steps, whose shapes have been checked. Tables that share memory step one after another."""
+    tables, states, entries, *_ = zip(*steps, strict=True)
+    rows, values, sources, scales = zip(*entries, strict=True)
+    indices = [*rows, *[each for each in sources if each is not None]]
+    if _are_native(indices, scales) and _are_packed(
+        [*indices, *values, *[s for s in scales if s is not None]]
+    ):
+        described, own = describe(tables), describe(list(chain.from_iterable(states)))
+        cpu = ops.load("cpu")
+        if described and own is not None and FORMATS.keys() >= set(map(_dtype, values)):
+            memory = set(map(torch.UntypedStorage.data_ptr, map(Tensor.untyped_storage, tables)))
+            if (
+                len(memory) == len(tables)
+                and 0 < min(map(_width, described)) <= max(map(_width, described)) <= cpu.MAX_WIDTH
+            ):
+                cpu.step_rows_(described, own, steps)
+                return
+    for table, own_states, gradient, rule, scalars, stream, nearest in steps:
+        as_tables = [state.view(len(state), -1) for state in own_states]
+        words = torch.tensor(stream, dtype=torch.int64, device="cpu")
+        ops.sparse_step_(table, as_tables, *gradient, rule, list(scalars), words, nearest)
+
+
+def _are_native(indices: Sequence[Tensor], reals: Sequence[Tensor | None]) -> bool:
+    """Return whether the CPU's kernels can be given the addresses of these tensors."""
+    tensors: list[Any] = [*indices, *[each for each in reals if each is not None]]
+    return (
+        backend_of(indices[0].device) == "cpu"
+        and not num_dispatch_modes()
+        and set(map(type, tensors)) <= {Tensor, torch.nn.Parameter}
+        and set(map(_dtype, indices)) == {torch.int64}
+        and set(map(_dtype, tensors[len(indices) :])) <= {torch.float32}
+    )
+
+
+def _are_packed(tensors: Sequence[Tensor]) -> bool:
+    is_plain = set(map(type, tensors)) == {Tensor} and not any(map(Tensor.is_neg, tensors))
+    return is_plain and all(map(Tensor.is_contiguous, tensors))
+
+
+def share(batch: Batch, first: int, end: int) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Return the rows, offsets and weights of the features from ``first`` to ``end``."""
+    rows, offsets, weights, id_starts, bag_starts = batch
+    if end - first == len(id_starts) - 1:
+        return rows, offsets, weights
+    own = slice(id_starts[first], id_starts[end])
+    if offsets is not None:
+        offsets = offsets[bag_starts[first] : bag_starts[end] + 1] - own.start
+    return rows[own], offsets, None if weights is None else weights[own]

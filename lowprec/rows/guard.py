@@ -1,0 +1,179 @@
+"""Keeping threads and processes from seeing a table in the middle of a change.
+
+Whoever changes a table holds its lock, and counts the change in its version. The lock is reentrant,
+so a signal handler may save the table, and is only taken by ``with``, so Ctrl-C cannot leave it held.
+A lookup that changes nothing takes no lock: it reads, and reads again if the version has moved. That
+also serves guests, the other processes that share the table's memory.
+"""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from operator import attrgetter, getitem
+from types import CodeType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from lowprec.compat.optimizers import STEP_CODE
+from lowprec.rows.signals import uninterrupted
+
+_T = TypeVar("_T")
+
+_VERSION, _BUSY_UNTIL, _WANTED_UNTIL, _WRITER = range(4)
+_FOREVER = 2**63 - 1
+_PATIENCE = 5 * 10**9  # nanoseconds that one process waits for another that may have given up
+_PAUSE = 2e-4
+_LOCKS_PER_FRAME = 8
+
+_words, _stepper, _is_guest = attrgetter("words"), attrgetter("stepper"), attrgetter("is_guest")
+
+
+class Guard:
+    """One table's lock and version. ``shared`` holds the version, if other processes can see the table."""
+
+    def __init__(self, shared: Tensor | None = None) -> None:
+        self.lock = threading.RLock()
+        self.shared, self.is_guest = shared, shared is not None
+        self.words: Any = [0] * 4 if shared is None else shared.numpy()
+        self.stepper: int | None = None  # the thread that was last seen to begin an optimizer's step
+
+    @torch.inference_mode(False)
+    def share(self) -> Tensor:
+        """Put the version in shared memory, and return it. The caller holds the lock."""
+        if self.shared is None:
+            shared = torch.tensor(self.words, dtype=torch.int64, device="cpu").share_memory_()
+            self.words, self.shared = shared.numpy(), shared
+        return self.shared
+
+    def unshare(self) -> None:
+        """Leave the guests behind, with memory that will not change again."""
+        self.words, self.shared = [int(self.words[_VERSION]), 0, 0, 0], None
+
+    def count_change(self, busy_until: int = 0) -> None:
+        """Make the lookups that are under way read again. The caller holds the lock."""
+        words = self.words
+        while words[_WANTED_UNTIL] and words[_WANTED_UNTIL] > time.monotonic_ns():
+            time.sleep(_PAUSE)  # a guest has had to read twice already
+        words[_BUSY_UNTIL] = busy_until
+        words[_VERSION] += 1
+
+    def begin_step(self) -> None:
+        """Keep training lookups, and guests, out until ``end_step``. The caller holds the lock."""
+        self.stepper = threading.get_ident()
+        if self.shared is not None and not self.is_guest:
+            self.count_change(time.monotonic_ns() + _PATIENCE)  # if the step raises, nobody ends it
+
+    def end_step(self) -> None:
+        self.stepper = None
+        if self.shared is not None and not self.is_guest:
+            self.words[_BUSY_UNTIL] = 0
+
+    def changing(self, work: Callable[[], _T]) -> _T:
+        """Do ``work``, which rewrites rows that have ids, so that nobody sees a part of it."""
+
+        def marked() -> _T:
+            self.words[_WRITER] = os.getpid()
+            self.count_change(_FOREVER)
+            try:
+                return work()
+            finally:
+                self.words[_BUSY_UNTIL] = 0
+
+        return exclusively([self], lambda: uninterrupted(marked))
+
+
+def holding(guards: Sequence[Guard], work: Callable[[], _T]) -> _T:
+    """Return ``work()``, done with the lock of each guard. Groups may overlap, so locks have one order."""
+    return _with_locks(sorted(map(attrgetter("lock"), guards), key=id), work)
+
+
+def exclusively(guards: Sequence[Guard], work: Callable[[], _T]) -> _T:
+    """As ``holding``, once no other thread is in a step, which could undo a row's fresh start."""
+    outcome: list[_T] = []
+
+    def attempt() -> None:
+        if not (any(map(_stepper, guards)) and any(map(is_stepping_elsewhere, guards))):
+            outcome.append(work())
+
+    while holding(guards, attempt) or not outcome:
+        time.sleep(_PAUSE)
+    return outcome.pop()
+
+
+def reading(guards: Sequence[Guard], work: Callable[[], _T], locked: bool = False) -> _T:
+    """Return ``work()`` as of a moment when no table was changing. Unless ``locked``, it may run twice."""
+    if not locked and (outcome := _attempt(guards, work)):
+        return outcome[0]
+    guests = list(filter(_is_guest, guards))
+    return holding(guards, (lambda: _as_guest(guests, work)) if guests else work)
+
+
+def is_stepping_elsewhere(guard: Guard) -> bool:
+    """Return whether another thread is in an optimizer's step on the table."""
+    thread = guard.stepper
+    return thread is not None and thread != threading.get_ident() and is_running(thread, STEP_CODE)
+
+
+def is_running(thread: int, code: CodeType) -> bool:
+    """Return whether ``code`` is on a thread's stack. Unlike a flag, an exception cannot leave this stale."""
+    frame = sys._current_frames().get(thread)
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _with_locks(locks: list[Any], work: Callable[[], _T]) -> _T:
+    if not locks:
+        return work()
+    a, b, c, d, e, f, g, h = (locks + locks[-1:] * _LOCKS_PER_FRAME)[:_LOCKS_PER_FRAME]
+    with a, b, c, d, e, f, g, h:  # several to a frame, or a thousand tables would pass the recursion limit
+        return _with_locks(locks[_LOCKS_PER_FRAME:], work)
+
+
+def _attempt(guards: Sequence[Guard], work: Callable[[], _T]) -> list[_T]:
+    """Return a list of ``work()``, or an empty one if a table changed meanwhile."""
+    before = _column(guards, _VERSION)
+    if max(_column(guards, _BUSY_UNTIL)) > time.monotonic_ns():
+        return []
+    try:
+        outcome = [work()]
+    except Exception:
+        if _column(guards, _VERSION) == before:
+            raise
+        return []
+    return outcome if _column(guards, _VERSION) == before else []
+
+
+def _as_guest(guests: Sequence[Guard], work: Callable[[], _T]) -> _T:
+    try:
+        while not (outcome := _attempt(guests, work)):
+            for guest in guests:
+                guest.words[_WANTED_UNTIL] = time.monotonic_ns() + _PATIENCE
+                if guest.words[_BUSY_UNTIL] == _FOREVER and not _is_alive(int(guest.words[_WRITER])):
+                    raise RuntimeError(
+                        "the process that owns this ZCH table ended in the middle of a change to it"
+                    )
+            time.sleep(_PAUSE)
+        return outcome[0]
+    finally:
+        for guest in guests:
+            guest.words[_WANTED_UNTIL] = 0
+
+
+def _column(guards: Sequence[Guard], place: int) -> list[int]:
+    return list(map(getitem, map(_words, guards), [place] * len(guards)))
+
+
+def _is_alive(process: int) -> bool:
+    try:
+        if os.name == "posix":
+            os.kill(process, 0)  # this sends nothing
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return True

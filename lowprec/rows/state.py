@@ -1,0 +1,123 @@
+"""What optimizers keep for each row: finding it, resetting it, and resizing it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lowprec.compat.tensors import sparse_indices, sparse_values
+from lowprec.kernels.groups import fill_rows_
+from lowprec.kernels.memory import empty_table
+from lowprec.rows.gradient import RowGradient, without_rows
+
+# State that does not start at zero, and the option that it starts at: Adagrad's and Rprop's.
+_STARTS = {"sum": "initial_accumulator_value", "step_size": "lr"}
+_AVERAGE = "ax"  # ASGD's, which starts as the weight
+
+
+@dataclass
+class Trainer:
+    """An optimizer of a table. Ours declare the ``names`` of their state; others' is told by shape."""
+
+    optimizer: Callable[[], Optimizer | None]
+    group: dict[str, Any]
+    names: Sequence[str] | None = None
+    is_behind: bool = True  # whether its state may be older than the rows given out since the last step
+
+
+def trainer_of(optimizer: Optimizer, weight: Tensor) -> Trainer:
+    """Return ``optimizer`` as a trainer of ``weight``, or raise if it is none."""
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
+    for group in optimizer.param_groups:
+        if any(weight is parameter for parameter in group["params"]):
+            return Trainer(lambda: optimizer, group)
+    raise ValueError(
+        f"this {type(optimizer).__name__} does not train the table; pass the optimizer that does"
+    )
+
+
+def is_per_row(value: Any, shape: Sequence[int]) -> bool:
+    """Return whether a piece of optimizer state has an entry for each row of a table of ``shape``."""
+    return isinstance(value, Tensor) and value.shape in (shape, (shape[0],), (shape[0], 1))
+
+
+def split(trainer: Trainer, weight: Tensor, values: Tensor) -> tuple[list[tuple[Tensor, float]], list[str]]:
+    """Return the state that a kernel can fill, each with its start, and the names of the rest."""
+    optimizer, fills, others = trainer.optimizer(), [], []
+    if optimizer is None or not (state := optimizer.state.get(weight)):
+        return [], []
+    for name in list(state) if trainer.names is None else trainer.names:
+        if name not in state or not is_per_row(value := state[name], weight.shape):
+            continue
+        if value.is_sparse or name == _AVERAGE or value.device != values.device:
+            others += [name]
+        else:
+            fills += [(getattr(value, "stored", value), _start(trainer, name))]
+    return fills, others
+
+
+def reset(trainer: Trainer, weight: Tensor, rows: Tensor, names: Sequence[str] | None = None) -> None:
+    """Give ``rows`` their starting state: all of it, or that under ``names``. A row of -1 is none."""
+    optimizer = trainer.optimizer()
+    state = {} if optimizer is None else optimizer.state.get(weight, {})
+    for name in names or list(state):
+        if not is_per_row(value := state[name], weight.shape):
+            continue
+        if value.is_sparse:
+            state[name] = without_rows(value, rows.to(value.device))
+        elif name == _AVERAGE:
+            own = rows[rows >= 0].to(value.device)
+            value[own] = weight.detach()[own].to(value.dtype)
+        else:
+            fill_rows_(plain(value).detach(), rows, _start(trainer, name))
+
+
+def resized(tensor: Tensor, capacity: int, moves: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    """Return a per-row tensor with ``capacity`` rows, zero where they are new.
+
+    ``moves`` gives rows past the new end, ascending, and the rows that take their contents.
+    """
+    shape = (capacity, *tensor.shape[1:])
+    none = torch.empty(0, dtype=torch.int64, device="cpu")
+    sources, targets = (rows.to(tensor.device) for rows in moves or (none, none))
+    if isinstance(tensor, RowGradient):
+        tensor = tensor.to_dense() if tensor.is_built else tensor.to_sparse()
+    if tensor.is_sparse:
+        places = torch.arange(len(tensor), device=tensor.device).index_fill_(0, targets, capacity)
+        rows = places.index_copy_(0, sources, targets)[sparse_indices(tensor)[0]]
+        kept = rows < capacity
+        return torch.sparse_coo_tensor(
+            rows[kept][None], sparse_values(tensor)[kept], shape, check_invariants=False
+        )
+    old = plain(tensor).detach()
+    new = empty_table((capacity, *old.shape[1:]), old.dtype, old.device)
+    new[: len(old)], new[len(old) :] = old[:capacity], 0
+    new[targets] = old[sources]
+    return holding(tensor, new)
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """Return the plain tensor that holds the values of ``tensor``, which may be an ``SRTensor``."""
+    return getattr(tensor, "stored", tensor)
+
+
+def holding(like: Any, values: Tensor) -> Tensor:
+    """Return a tensor of the kind of ``like``, with its noise, that holds ``values``."""
+    if plain(like) is like:
+        return values
+    names, settings = like.__tensor_flatten__()
+    return like.__tensor_unflatten__(
+        {name: getattr(like, name) for name in names} | {"stored": values}, settings
+    )
+
+
+def _start(trainer: Trainer, name: str) -> float:
+    if (option := _STARTS.get(name)) is None:
+        return 0.0
+    if option in trainer.group:
+        return float(trainer.group[option])
+    return float(getattr(trainer.optimizer(), "defaults", {}).get(option, 0))

@@ -1,0 +1,193 @@
+"""The row store: the one owner of a table's rows, and of the state that optimizers keep for each."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lowprec.compat.hooks import once
+from lowprec.compat.optimizers import watch_optimizers
+from lowprec.compat.tensors import no_subclass_functions
+from lowprec.kernels import groups
+from lowprec.kernels.descriptors import NewRows
+from lowprec.kernels.memory import CHUNK_ELEMENTS, mark_changed
+from lowprec.rows import state
+from lowprec.rows.guard import Guard
+from lowprec.rows.pins import Pins
+from lowprec.rows.rowset import RowSet
+from lowprec.rows.state import Trainer, plain
+
+# By the id of the weight, which its store holds. A weak reference to the weight would stop `.to()`.
+_STORES: dict[int, "weakref.ref[RowStore]"] = {}
+_LOADED: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()  # optimizers that have state before they step
+
+
+class Reuse:
+    """What a store must keep track of when its rows pass from one id to another."""
+
+    def __init__(self, capacity: int, guard: Guard) -> None:
+        self.guard, self.pins = guard, Pins(capacity)
+        self.unstepped = RowSet(capacity)  # given out since the last step, for optimizers yet to be heard of
+        self.on_step: Callable[[], None] | None = None
+
+
+class RowStore:
+    """The rows of one weight. The table or the ``lowprec.optim`` optimizer that needs it keeps it alive.
+
+    Attributes:
+        stepper: Returns the optimizer that steps the rows lazily, if there is one.
+        reuse: Returns the ``Reuse`` of the ZCH table that hands out the rows, if there is one.
+        trainers: The optimizers that keep state for the rows, by their ids.
+    """
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+        self.stepper: Callable[[], Optimizer | None] = type(None)
+        self.reuse: Callable[[], Reuse | None] = type(None)
+        self.trainers: dict[int, Trainer] = {}
+        self.was_looked_up = False
+
+    @staticmethod
+    def of(weight: Tensor) -> "RowStore":
+        """Return the store of ``weight``."""
+        key = id(weight)
+        if key in _STORES and (store := _STORES[key]()) is not None:
+            return store
+        store = RowStore(weight)
+        _STORES[key] = weakref.ref(store, partial(_forget, key))
+        return store
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowStore.of, (self.weight,)
+
+    @property
+    def values(self) -> Tensor:
+        """The plain tensor that holds the rows. Autograd does not count writes to it."""
+        return getattr(self.weight, "stored", self.weight).data
+
+    def read(self, rows: Tensor) -> Tensor:
+        """Return a copy of ``rows``, as they are stored."""
+        values = self.values
+        return values[rows.to(values.device)]
+
+    def encoded(self, vectors: Tensor) -> Tensor:
+        """Return a copy of ``vectors`` as they would be stored, rounded to nearest."""
+        return plain(vectors).detach().to(self.values, copy=True)
+
+    def write(self, rows: Tensor | slice, vectors: Tensor) -> None:
+        """Put ``vectors`` in ``rows``, rounded to nearest."""
+        values = self.values
+        if isinstance(rows, slice):
+            values[rows] = vectors
+        else:
+            values[rows.to(values.device)] = vectors.to(values)
+        mark_changed(self.weight)
+
+    def fill_from(self, first: int, key: int, bounds: list[float]) -> None:
+        """Give each row from ``first`` on the starting values of its own number."""
+        values = self.values
+        for start in range(first, 0 if values.is_meta else len(values), CHUNK_ELEMENTS):
+            rows = torch.arange(start, min(start + CHUNK_ELEMENTS, len(values)), device=values.device)
+            groups.start_rows_([NewRows(values, rows, rows, key, bounds)])
+
+    def claim(self, reuse: Reuse) -> None:
+        """Have optimizers' steps and loads reported to ``reuse``."""
+        if self.reuse() not in (None, reuse):
+            raise RuntimeError(
+                "two ZCH tables share one weight, and each would give its rows to different ids; "
+                "use the same module in both places instead"
+            )
+        once(watch_optimizers, _before_step, _after_step, _after_load)
+        self.reuse = weakref.ref(reuse)
+        for optimizer in list(_LOADED):
+            for store, _, group in _stores_of(optimizer):
+                if store is self:
+                    self.add_trainer(optimizer, group)
+
+    def add_trainer(
+        self, optimizer: Optimizer, group: dict[str, Any], names: Sequence[str] | None = None
+    ) -> None:
+        """Note that ``optimizer`` keeps state for each row: under ``names``, if it can say."""
+        key, trainers = id(optimizer), self.trainers
+        names = trainers[key].names if names is None and key in trainers else names
+        trainers[key] = Trainer(weakref.ref(optimizer, partial(trainers.pop, key)), group, names)
+
+    def catch_up(self) -> None:
+        """Reset the rows given out since the last step, in the optimizers that did not hear of them."""
+        reuse = self.reuse()
+        for trainer in list(self.trainers.values()):
+            if trainer.is_behind and reuse is not None and reuse.unstepped.parts:
+                state.reset(trainer, self.weight, reuse.unstepped.rows(self.values.device))
+            trainer.is_behind = False
+
+    def reset_state(self, rows: Tensor, but: Optimizer | None = None) -> None:
+        """Return ``rows`` to the state that they would have in new optimizers."""
+        for key, trainer in list(self.trainers.items()):
+            if key != id(but):
+                state.reset(trainer, self.weight, rows)
+
+
+def start_rows(starts: Sequence[tuple[RowStore, Tensor, Tensor, int, list[float]]]) -> None:
+    """Give rows fresh values and state, in one kernel call for all the stores. Doing it again is harmless.
+
+    Each start is a store, its rows, their ids, and the key and bounds of the values.
+    """
+    changes, leftovers = [], []
+    for store, rows, ids, key, bounds in starts:
+        values, fills = store.values, []
+        for trainer in list(store.trainers.values()):
+            simple, others = state.split(trainer, store.weight, values)
+            fills += simple
+            if others:
+                leftovers += [(trainer, store.weight, rows, others)]
+        changes += [NewRows(values, rows, ids, key, bounds, fills)]
+    groups.start_rows_(changes)
+    for leftover in leftovers:  # some state starts as a copy of the new values
+        state.reset(*leftover)
+
+
+def _forget(key: int, reference: Any) -> None:
+    if _STORES.get(key) is reference:
+        del _STORES[key]
+
+
+def _stores_of(optimizer: Optimizer) -> list[tuple[RowStore, Reuse, dict[str, Any]]]:
+    """Return the store and the group of each ZCH table that ``optimizer`` trains."""
+    return [
+        (store, reuse, group)
+        for group in vars(optimizer).get("param_groups") or getattr(optimizer, "param_groups", ())
+        for reference in filter(None, map(_STORES.get, map(id, group["params"])))
+        if (store := reference()) is not None and (reuse := store.reuse()) is not None
+    ]
+
+
+def _before_step(optimizer: Optimizer) -> None:
+    key = id(optimizer)
+    with no_subclass_functions():
+        for store, reuse, group in _stores_of(optimizer):
+            with reuse.guard.lock:
+                reuse.guard.begin_step()
+                if key not in store.trainers or store.trainers[key].group is not group:
+                    store.add_trainer(optimizer, group)
+                store.catch_up()
+                reuse.pins.before_step(store.weight)
+
+
+def _after_step(optimizer: Optimizer) -> None:
+    for _, reuse, _ in _stores_of(optimizer):
+        with reuse.guard.lock:
+            reuse.unstepped.parts = []
+            reuse.pins.after_step()
+            reuse.guard.end_step()
+        if reuse.on_step is not None:
+            reuse.on_step()
+
+
+def _after_load(optimizer: Optimizer) -> None:
+    _LOADED.add(optimizer)
+    for store, _, group in _stores_of(optimizer):
+        store.add_trainer(optimizer, group)

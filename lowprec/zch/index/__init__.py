@@ -1,0 +1,44 @@
+"""Which id has which row. ``interface`` says what an index does, on the CPU and on a device alike."""
+
+from importlib import import_module
+
+import torch
+
+from lowprec.kernels import index_layout
+from lowprec.kernels.devices import backend_of
+from lowprec.zch.admission import Admission, MinCount, sketch_size
+from lowprec.zch.eviction import Eviction
+from lowprec.zch.index.interface import Contents, IdIndex, Policies
+
+
+@torch.inference_mode(False)  # it may be trained with later
+def new_index(
+    capacity: int, policies: Policies, device: torch.device, contents: Contents | None = None
+) -> IdIndex:
+    """Return the index of a table on ``device``: empty, or with ``contents``."""
+    name, place = _home(device)
+    index = import_module(f"{__name__}.{name}").Index(capacity, policies, place)  # Numba is slow to import
+    if contents is not None:
+        index.load(contents)
+    return index
+
+
+def moved(index: IdIndex, device: torch.device) -> IdIndex:
+    """Return ``index`` if it suits a table on ``device``, and otherwise a copy that does."""
+    if (type(index).__module__.rpartition(".")[2], index.device) == _home(device):
+        return index
+    return new_index(index.capacity, index.policies, device, index.contents())
+
+
+def index_bytes(capacity: int, eviction: Eviction | None, admission: Admission | None) -> int:
+    """Return the memory of an index on the CPU once it is in use, without making one."""
+    words = index_layout.header(capacity, eviction is not None)[index_layout.END]
+    heap = 0 if eviction is None else 2 * index_layout.heap_share(capacity) * (8 + 4)  # scores and rows
+    return 8 * words + heap + (sketch_size(admission, capacity) if isinstance(admission, MinCount) else 0)
+
+
+def _home(device: torch.device) -> tuple[str, torch.device]:
+    has_no_float64 = device.type == "mps"
+    if device.type == "meta" or has_no_float64 or backend_of(device) == "cpu":
+        return "host", torch.device("cpu")
+    return "device", device

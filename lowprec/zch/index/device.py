@@ -1,0 +1,225 @@
+"""The id index on a device. It takes the CPU's decisions, and takes them without the host.
+
+A lookup does the same work whatever its ids are: lists have an entry for each id, with -1 where
+there is no row, and counts stay in tensors. The policies' clocks follow from the number of
+lookups, so they alone are on the host.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from lowprec.kernels.devices import check_not_captured
+from lowprec.kernels.idmaps import hashed, idmap_for
+from lowprec.kernels.memory import CHUNK_ELEMENTS
+from lowprec.kernels.reference.idmap import Candidates
+from lowprec.kernels.rules import MOST_COUNTED, SKETCH_HASHES
+from lowprec.kernels.streams import Purpose, derive
+from lowprec.rows.signals import uninterrupted
+from lowprec.zch.admission import MinCount, sketch_size
+from lowprec.zch.eviction import Tick, start_times
+from lowprec.zch.index.device_map import IdMap, repeats
+from lowprec.zch.index.interface import Change, Contents, Policies, Request, check_found, no_room_for
+
+
+class _Plan(NamedTuple):
+    request: Request
+    change: Change
+    rows: Tensor  # the lookup's rows, in place
+    firsts: Tensor  # where each of its ids first appears
+    is_new: Tensor
+
+
+class DeviceBatch:
+    """See ``IdBatch``. Only a request that must fit waits for the device."""
+
+    def __init__(self, indexes: Sequence[Any], ids: Tensor, starts: Sequence[int]) -> None:
+        self._indexes, self._spans = indexes, [slice(*span) for span in pairwise(starts)]
+        found = [index.map.find(ids[span]) for index, span in zip(indexes, self._spans, strict=True)]
+        self._ids, self.rows = ids, torch.cat(found) if found[1:] else found[0]
+        self.misses = [1] * len(indexes)
+        self.refusal: KeyError | None = None
+        self._plans: list[_Plan] = []
+        self._evictions: list[Tensor] = []
+
+    def assign(self, requests: Sequence[Request]) -> list[Change]:
+        for request in requests:
+            index, span, tick = self._indexes[request.number], self._spans[request.number], request.tick
+            check_not_captured(
+                index.device, "a ZCH table's training lookup", "leave its clocks standing still"
+            )
+            ids, rows, candidates, freed = self._ids[span], self.rows[span], None, None
+            firsts, sightings = repeats(ids)
+            is_new = index.admit(
+                ids, sightings, (rows < 0) & (firsts == torch.arange(len(ids), device=ids.device))
+            )
+            if tick is not None:
+                candidates = index.candidates(tick, rows, request.pins.rows(request.weight, ids.device))
+                freed = None if tick.expiry is None else index.map.all_of(candidates)
+            new_rows = index.map.rows_for(is_new, candidates)
+            if request.must_fit and (is_left_out := is_new & (new_rows < 0)).any():
+                self.refusal = self.refusal or no_room_for(int(ids[is_left_out][0]), index.capacity)
+            else:
+                self._plans.append(
+                    _Plan(request, Change(request.number, new_rows, ids, freed, False), rows, firsts, is_new)
+                )
+        return [plan.change for plan in self._plans]
+
+    def evict(self) -> None:
+        uninterrupted(self._evict)
+
+    def insert(self) -> None:
+        uninterrupted(self._insert)
+
+    def _evict(self) -> None:
+        for request, (number, new_rows, _, freed, _), *_ in self._plans:
+            own = self._indexes[number].map
+            victims = new_rows if freed is None else freed
+            self._evictions.append(own.count.new_zeros(()) if request.tick is None else own.remove(victims))
+
+    def _insert(self) -> None:
+        for (request, change, rows, firsts, is_new), evictions in zip(
+            self._plans, self._evictions, strict=True
+        ):
+            index = self._indexes[change.number]
+            inserts = index.map.insert(change.new_ids, change.new_rows)
+            torch.maximum(rows, change.new_rows[firsts], out=rows)
+            if request.tick is not None:
+                index.score(request.tick, rows, change.new_rows)
+                index.times = request.tick.times
+            misses = (rows < 0).sum()
+            index.totals += torch.stack(
+                [len(rows) - inserts - misses, inserts, misses, evictions, is_new.sum() - inserts]
+            )
+            index.lookups, index.last_delta = index.lookups + 1, (0, 0)
+
+
+class Index:
+    """See ``IdIndex``."""
+
+    batch: Any = DeviceBatch
+
+    def __init__(self, capacity: int, policies: Policies, device: torch.device) -> None:
+        self.capacity, self.policies, self.last_delta = capacity, policies, (0, 0)
+        self.times = [] if policies.eviction is None else start_times(policies.eviction)
+        self.map, self.lookups, self._has_had_ids = IdMap(capacity, device), 0, False
+        new_zeros, counts = self.map.count.new_zeros, policies.admission
+        self.totals = new_zeros(5)  # the counters after `lookups`, and then the ids that found no room
+        # A spare score at the end is where a row of -1 lands. That of a free row means nothing.
+        self._scores = new_zeros(0 if policies.eviction is None else capacity + 1, dtype=torch.float64)
+        self._sketch = new_zeros(
+            sketch_size(counts, capacity) if isinstance(counts, MinCount) else 0, dtype=torch.uint8
+        )
+        self._sketch_in_use = new_zeros(())
+
+    @property
+    def device(self) -> torch.device:
+        return self.map.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.map.nbytes + self._scores.nbytes + self._sketch.nbytes
+
+    @property
+    def size(self) -> int:
+        return int(self.map.count)
+
+    @property
+    def counters(self) -> list[int]:
+        return [self.lookups, *self.totals[:-1].tolist()]
+
+    @property
+    def sketch_in_use(self) -> int:
+        return int(self._sketch_in_use)
+
+    @property
+    def has_turned_away(self) -> bool:
+        return bool(self.totals[-1])
+
+    @property
+    def is_untouched(self) -> bool:
+        return not (self._has_had_ids or self.lookups or any(self.last_delta))
+
+    def occupied(self) -> Tensor:
+        return self.map.occupied()
+
+    def ids_of(self, rows: Tensor | slice) -> Tensor:
+        return self.map.ids[rows]
+
+    def contents(self) -> Contents:
+        occupied = self.occupied()
+        scores = self._scores[:-1].masked_fill(~occupied, math.inf).cpu() if len(self._scores) else None
+        sketch = self._sketch.to("cpu", copy=True) if len(self._sketch) else None
+        rest = list(self.times), sketch, self.sketch_in_use, self.counters, self.last_delta
+        return Contents((self.map.ids * occupied).cpu(), occupied.cpu(), scores, *rest)
+
+    def load(self, contents: Contents) -> None:
+        pieces = contents.occupied.nonzero().view(-1).split(CHUNK_ELEMENTS)
+        for rows in pieces:
+            self.map.insert(contents.ids[rows].to(self.device), rows.to(self.device))
+        for rows in pieces:
+            check_found(self, contents.ids[rows], rows)
+        if contents.scores is not None:
+            self._scores[:-1] = contents.scores
+        if contents.sketch is not None:
+            self._sketch.copy_(contents.sketch)
+        self._sketch_in_use.fill_(contents.sketch_in_use)
+        self.lookups, *totals = contents.counters
+        self.totals, self._has_had_ids = self.totals.new_tensor([*totals, 0]), bool(contents.occupied.any())
+        self.times, self.last_delta = list(contents.times), contents.last_delta
+
+    def become(self, other: Self) -> None:
+        vars(self).update(vars(other))
+
+    def exchange(self, freed: Tensor, ids: Tensor, rows: Tensor, tick: Tick | None) -> Tensor:
+        self.map.remove(freed)
+        added = self.map.rows_for(rows < 0)
+        self.map.insert(ids, added)
+        rows, self._has_had_ids = rows.maximum(added), self.size > 0
+        if tick is not None:
+            self.score(tick, rows, added)
+        return rows
+
+    def share_memory_(self) -> None:
+        """Nothing to do: other processes reach a device's memory where it is."""
+
+    def admit(self, ids: Tensor, sightings: Tensor, is_unknown: Tensor) -> Tensor:
+        """Return which of the ids that ``is_unknown`` marks may have a row. It marks no id twice."""
+        seed, _, policy = self.policies
+        if policy is None:
+            return is_unknown
+        if not isinstance(policy, MinCount):
+            draws = (hashed(ids, derive(seed, Purpose.ADMISSION, self.lookups)) >> 10).double() * 2.0**-53
+            return is_unknown & (draws >= torch.pow(1.0 - policy.p, sightings.double()))
+        keys = [derive(seed, Purpose.ADMISSION, -1 - number) for number in range(SKETCH_HASHES)]
+        places = torch.stack([hashed(ids, key) for key in keys]) % len(self._sketch)
+        before = self._sketch[places]
+        totals = (before.amin(0) + sightings).clamp(max=MOST_COUNTED) * is_unknown
+        # Raising each counter only as far as the new total keeps shared counters low.
+        self._sketch.scatter_reduce_(0, places.view(-1), totals.byte().repeat(SKETCH_HASHES), "amax")
+        self._sketch_in_use += ((before == 0) & is_unknown).sum()
+        is_crowded = (4 * self._sketch_in_use > len(self._sketch)) & is_unknown.any()
+        idmap_for(self.device).fade_(self._sketch, self._sketch_in_use, is_crowded)
+        return totals >= policy.n
+
+    def candidates(self, tick: Tick, used: Tensor, pinned: Tensor | None) -> Candidates:
+        """Return the rows that a lookup may evict."""
+        is_kept = torch.zeros_like(self._scores, dtype=torch.uint8).index_fill_(0, used, 1)
+        if pinned is not None:
+            is_kept.index_fill_(0, pinned, 1)
+        limit = self._scores.new_full((), math.inf if tick.expiry is None else tick.expiry)
+        return Candidates(self._scores, limit, is_kept, is_kept)
+
+    def score(self, tick: Tick, used: Tensor, added: Tensor) -> None:
+        """Score the rows that a lookup used, some of which it added."""
+        if tick.rescale != 1:
+            self._scores *= tick.rescale
+        self._scores.index_fill_(0, added, 0.0 if tick.adds else -math.inf)
+        if tick.adds:
+            idmap_for(self.device).add_(self._scores, used, tick.value)
+        else:
+            self._scores[used] = self._scores[used].clamp_(min=tick.value)

@@ -1,0 +1,161 @@
+"""What every id index does. It decides which id has which row, and calls nobody back."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, Self
+
+import torch
+from torch import Tensor
+
+from lowprec.rows.pins import Pins
+from lowprec.zch.admission import Admission
+from lowprec.zch.eviction import Eviction, Tick
+
+MAX_CAPACITY = 2**31 - 1  # a row and a part of its id's hash share 32 bits
+COUNTERS = ("lookups", "hits", "inserts", "misses", "evictions")
+
+
+class Policies(NamedTuple):
+    """All that an index's decisions depend on, besides the ids that it is shown."""
+
+    seed: int
+    eviction: Eviction | None
+    admission: Admission | None
+
+
+class Contents(NamedTuple):
+    """All that an index holds, on the CPU. A free row has id 0, and scores infinity."""
+
+    ids: Tensor
+    occupied: Tensor
+    scores: Tensor | None
+    times: list[float]
+    sketch: Tensor | None
+    sketch_in_use: int
+    counters: list[int]
+    last_delta: tuple[int, int]
+
+
+class Request(NamedTuple):
+    """One table's training lookup. ``pins`` has the rows of ``weight`` that must keep their ids."""
+
+    number: int  # the table's place in the batch
+    tick: Tick | None
+    pins: Pins
+    weight: Tensor
+    must_fit: bool
+
+
+class Change(NamedTuple):
+    """What a request does to its table's rows. On a device, a list may have -1 among its rows."""
+
+    number: int
+    new_rows: Tensor
+    new_ids: Tensor
+    freed: Tensor | None  # rows that lose their ids, and may get no new one
+    is_full: bool  # whether an id was admitted but found no room; a device does not say
+
+
+class IdBatch(Protocol):
+    """The ids of a lookup in several indexes. ``rows`` has the row of each, or -1.
+
+    A training lookup calls ``assign``, ``evict`` and ``insert``, and starts the new rows between the last
+    two, while they are free. So wherever it stops, every id that has a row has its own vector.
+    """
+
+    rows: Tensor
+    misses: Sequence[int]  # for each table, zero only if it is known to have had none
+    refusal: KeyError | None  # of a request that had to fit and did not. Its table is left as it was.
+
+    def assign(self, requests: Sequence[Request]) -> list[Change]:
+        """Choose victims, and rows for the new ids. No id gains or loses a row yet."""
+
+    def evict(self) -> None:
+        """Free the victims' rows."""
+
+    def insert(self) -> None:
+        """Give the new ids their rows, in ``rows`` too, and score and count the lookups."""
+
+
+class IdIndex(Protocol):
+    """Ids and rows are flat, contiguous int64 tensors on ``device``. Every int64 is a valid id."""
+
+    capacity: int
+    policies: Policies
+    times: list[float]  # the eviction policy's clocks
+    last_delta: tuple[int, int]  # the log and number of the delta that the table is a copy at
+
+    # Finds the ids of several indexes of this kind: those of index i run from starts[i] to starts[i + 1].
+    batch: Callable[[Sequence[Any], Tensor, Sequence[int]], IdBatch]
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    @property
+    def size(self) -> int:
+        """How many ids have a row. Like the next three, this waits for a device."""
+
+    @property
+    def counters(self) -> list[int]:
+        """The totals that ``COUNTERS`` names."""
+
+    @property
+    def sketch_in_use(self) -> int: ...
+
+    @property
+    def has_turned_away(self) -> bool:
+        """Whether an id found no room without its ``Change`` saying so."""
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether it has had no id, no training lookup and no delta."""
+
+    def occupied(self) -> Tensor:
+        """Return whether each row has an id."""
+
+    def ids_of(self, rows: Tensor | slice) -> Tensor:
+        """Return the id of each occupied row."""
+
+    def contents(self) -> Contents:
+        """Return a copy of all that it holds."""
+
+    def load(self, contents: Contents) -> None:
+        """Fill an empty index. If an id is repeated, raise ``ValueError``."""
+
+    def become(self, other: Self) -> None:
+        """Take over all that an index of the same size holds, in the memory that guests see."""
+
+    def exchange(self, freed: Tensor, ids: Tensor, rows: Tensor, tick: Tick | None) -> Tensor:
+        """Free rows, then return ``rows`` with the lowest free row for each id that has -1. They must fit.
+
+        Every one of the distinct ``ids`` is then scored as used. The policies have no other say.
+        """
+
+    def share_memory_(self) -> None:
+        """Move to shared memory, if it is the CPU's."""
+
+
+def find(index: IdIndex, ids: Tensor) -> Tensor:
+    """Return the row of each id, or -1, on the index's device. The ids may have any shape and device."""
+    ids = flat_ids(ids, index.device)
+    return index.batch([index], ids, (0, len(ids))).rows
+
+
+def flat_ids(ids: Tensor, device: torch.device | str = "cpu") -> Tensor:
+    """Return ids in the form that an index on ``device`` takes."""
+    return ids.to(device, torch.int64).contiguous().view(-1)
+
+
+def check_found(index: IdIndex, ids: Tensor, rows: Tensor) -> None:
+    """Raise unless each id that was just loaded is found in its own row, as a repeated one is not."""
+    if (is_lost := find(index, ids).cpu() != rows).any():
+        raise ValueError(f"id {ids[is_lost][0]} appears more than once")
+
+
+def no_room_for(new_id: int, capacity: int) -> KeyError:
+    """Return the error of a lookup that must fit."""
+    return KeyError(
+        f"id {new_id} is new, and the table has no room for it among its {capacity:,} rows (on_miss='error')"
+    )

@@ -1,0 +1,207 @@
+"""A lookup in several ZCH tables at once: ids become rows, and the table group reads those."""
+
+import threading
+from collections.abc import Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lowprec.compat.engine import (
+    active_ddp,
+    backward_pass_id,
+    enclosing_node,
+    is_forward_ad_enabled,
+    version_of,
+)
+from lowprec.compat.tensors import no_subclass_functions
+from lowprec.kernels.descriptors import Batch, Layout
+from lowprec.kernels.idmaps import hashed
+from lowprec.rows.group import TableGroup, is_replicated
+from lowprec.rows.guard import exclusively, is_running, reading
+from lowprec.rows.pins import Lookup
+from lowprec.rows.store import start_rows
+from lowprec.zch import eviction
+from lowprec.zch.checks import REPLICATED
+from lowprec.zch.index.interface import Change, IdBatch, Request
+from lowprec.zch.table import MappedTable
+
+_guard, _store, _index = attrgetter("guard"), attrgetter("store"), attrgetter("index")
+
+
+class Use(NamedTuple):
+    """A table, and what its module says of this lookup. ``feature`` selects a TTL."""
+
+    table: MappedTable
+    training: bool
+    sparse: bool
+    feature: str | None
+
+
+def look_up(
+    uses: Sequence[Use], layout: Layout, batch: Batch, is_max: bool = False
+) -> tuple[list[Tensor], Tensor]:
+    """Return the outputs of ``TableGroup.read`` for a checked batch, and the row that each id read, or -1.
+
+    No table may come twice. In training, new ids get their rows first.
+    """
+    tables, training, sparse, _ = zip(*uses, strict=True)
+    group, guards = TableGroup(list(map(_store, tables)), layout, sparse, is_max), list(map(_guard, tables))
+    work = partial(_look_up, uses, group, batch)
+    with no_subclass_functions():
+        if any(training):
+            return exclusively(guards, partial(reading, guards, work, locked=True))
+        return reading(guards, work, locked=torch.is_grad_enabled())
+
+
+def _look_up(uses: Sequence[Use], group: TableGroup, batch: Batch) -> tuple[list[Tensor], Tensor]:
+    tables, device = [use.table for use in uses], batch.ids.device
+    indexes = list(map(_index, tables))
+    if (place := indexes[0].device) != device or len(set(map(type, indexes))) > 1:
+        for table in tables:  # a weight may have been moved by hand
+            table.follow_weight()
+        indexes = list(map(_index, tables))
+        place = indexes[0].device
+    ids, starts = batch.ids.to(place), [batch.id_starts[at] for at in group.layout.starts]
+    found = indexes[0].batch(indexes, ids, starts)
+    is_redoing = backward_pass_id() != -1  # for an activation checkpoint
+    if not is_redoing and (requests := _requests(uses)):
+        _assign(tables, found, requests)
+
+    sizes = list(map(int.__sub__, starts[1:], starts))
+    read, pins, keeper = found.rows, [], _keeper()
+    own_ids, own_rows = ids.split_with_sizes(sizes), found.rows.split_with_sizes(sizes)
+    for number, (table, training, _, _) in enumerate(uses):
+        (_, evicts, admits), own, record, borrowed = table.policies, own_rows[number], None, None
+        is_tracked = evicts is not None or admits is not None or table.on_miss == "fallback"
+        if is_redoing and is_tracked and (record := _replay(table, training, own_ids[number])):
+            own.copy_(record.rows)
+        may_miss = found.misses[number] or record
+        if table.on_miss == "fallback" and may_miss:
+            borrowed = (hashed(own_ids[number], 0) % table.capacity).masked_fill_(own >= 0, -1)
+            read = read.clone() if read is found.rows else read
+            read[starts[number] : starts[number + 1]] = own.maximum(borrowed)
+        elif table.on_miss == "error" and may_miss and (is_redoing or not training) and (own < 0).any():
+            raise KeyError(f"id {own_ids[number][own < 0][0]} is not in the table (on_miss='error')")
+        if may_miss and not training:
+            _warn_if_ids_were_lost(table)
+        if (
+            is_tracked
+            and record is None
+            and (keeper is True or (keeper and training and table.store.weight.requires_grad))
+        ):
+            record = table.reuse.pins.add(own_ids[number], own, borrowed)
+            if keeper is not True:
+                keeper(table, record)
+        pins += [(table.guard, table.reuse.pins, record)]
+    trained = found.rows.to(device)
+    read = trained if read is found.rows else read.to(device)
+    return group.read(batch._replace(ids=read), trained, pins), read
+
+
+def _requests(uses: Sequence[Use]) -> list[Request]:
+    """Check the tables that are training, and work out the time of their lookups. Nothing changes."""
+    requests, ddp = [], active_ddp()
+    for number, (table, training, _, feature) in enumerate(uses):
+        if not training:
+            continue
+        weight, policy = table.store.weight, table.policies.eviction
+        if (
+            table.guard.is_guest
+            or table.refuses_training
+            or table.unfinished
+            or table.store.reuse() is not table.reuse
+        ):
+            _prepare(table)
+        if ddp is not None and is_replicated(weight, ddp) and ddp.process_group.size() > 1:
+            raise RuntimeError(REPLICATED)
+        tick = None if policy is None else eviction.tick(policy, table.index.times, feature)
+        requests += [Request(number, tick, table.reuse.pins, weight, table.on_miss == "error")]
+    return requests
+
+
+def _prepare(table: MappedTable) -> None:
+    table.check_owned()
+    if table.refuses_training:
+        raise RuntimeError(table.refuses_training)
+    table.claim_store()
+    if table.unfinished:
+        check_not_reentered(table)
+        table.finish_change()
+        table.unfinished = None
+
+
+def check_not_reentered(table: MappedTable) -> None:
+    """Raise if a signal handler is about to change a table whose lookup it has interrupted."""
+    if table.unfinished and is_running(threading.get_ident(), _assign.__code__):
+        raise RuntimeError(
+            "a signal handler may read or save a ZCH table, but cannot change it in mid-lookup"
+        )
+
+
+def _assign(tables: Sequence[MappedTable], found: IdBatch, requests: Sequence[Request]) -> None:
+    changes = found.assign(requests)
+    try:
+        if changes:
+            _start_rows(tables, found, changes)
+        found.insert()
+    except BaseException:
+        for change in changes:
+            tables[change.number].finish_change()
+        raise
+    for change in changes:
+        tables[change.number].unfinished = None
+    for change in changes:
+        if change.is_full:
+            tables[change.number].warn_full()
+    if found.refusal is not None:
+        raise found.refusal
+
+
+def _start_rows(tables: Sequence[MappedTable], found: IdBatch, changes: Sequence[Change]) -> None:
+    """Evict, and leave no trace of the old ids in the rows that they had."""
+    for change in changes:
+        tables[change.number].unfinished = change
+    found.evict()
+    wiped, started = [], []
+    for number, rows, ids, freed, _ in changes:
+        tables[number].guard.count_change()
+        started += [tables[number].restart(rows, ids)]
+        wiped += [] if freed is None else [tables[number].restart(freed, None)]
+    if wiped:
+        start_rows(wiped)
+    start_rows(started)
+
+
+def _keeper() -> Any:
+    """Return True if a graph will keep a lookup's pins, None if it needs none, or else what keeps them."""
+    if torch.is_grad_enabled():
+        return True
+    # A reentrant checkpoint runs its first pass inside a Function, where both kinds of AD are off.
+    if is_forward_ad_enabled() or torch.is_inference_mode_enabled():
+        return None
+    node = enclosing_node()
+
+    def keep(table: MappedTable, record: Lookup) -> None:
+        (table.reuse.pins.kept if node is None else vars(node).setdefault("lowprec_pins", [])).append(record)
+
+    return keep
+
+
+def _replay(table: MappedTable, training: bool, ids: Tensor) -> Lookup | None:
+    if training and not table.store.weight.requires_grad:
+        raise RuntimeError(
+            "an activation checkpoint cannot redo the lookup of a frozen ZCH table that is still taking "
+            "in ids; put the table in eval mode"
+        )
+    return table.reuse.pins.replay(ids)
+
+
+def _warn_if_ids_were_lost(table: MappedTable) -> None:
+    if table.options.has_every_id and table.index.is_untouched and version_of(table.store.weight):
+        table.warn_once(
+            f"this {table.options.noun} has had its weight written but holds no ids, so every lookup "
+            "misses. Ids are not parameters or buffers: copy them with load_state_dict or import_rows."
+        )

@@ -1,0 +1,249 @@
+"""The face that a table shows to ``nn.Module``: its parameter, its public methods and its state dict."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lowprec import init
+from lowprec._checks import positive_int
+from lowprec.compat.casts import MovableModule, is_replica, without_load_hooks
+from lowprec.kernels.memory import empty_table
+from lowprec.kernels.streams import new_stream, resolve_seed
+from lowprec.rows.bags import check_ids
+from lowprec.rows.state import holding
+from lowprec.tensor.convert import new_parameter
+from lowprec.tensor.subclass import STORAGE_DTYPES, Rounding, Settings, check_state_dtype, is_nearest
+from lowprec.zch import checkpoint, deltas, files, sharing, transfer
+from lowprec.zch.admission import Admission
+from lowprec.zch.checks import REPLICATED, SHARED, check_on_miss, check_policies
+from lowprec.zch.eviction import Eviction
+from lowprec.zch.index.interface import MAX_CAPACITY, Policies
+from lowprec.zch.lookup import Use
+from lowprec.zch.table import MappedTable, OnMiss, Options, table_of
+
+
+class TableModule(MovableModule):
+    """A module that holds a ``MappedTable``, whose rows are its parameter ``weight``."""
+
+    weight: nn.Parameter
+    sparse: bool
+    _held: MappedTable
+
+    def __init__(
+        self,
+        capacity: int,
+        embedding_dim: int,
+        *,
+        dtype: torch.dtype = torch.bfloat16,
+        virtual_size: int = 2**50,
+        on_miss: OnMiss = "zeros",
+        eviction: Eviction | None = None,
+        admission: Admission | None = None,
+        init_range: tuple[float, float] | None = None,
+        sparse: bool = False,
+        state_dtype: torch.dtype = torch.float32,
+        rounding: Rounding = "stochastic",
+        seed: int | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        shape = positive_int("capacity", capacity, MAX_CAPACITY), positive_int("embedding_dim", embedding_dim)
+        if dtype not in (*STORAGE_DTYPES, torch.float32):
+            raise ValueError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, got {dtype!r}")
+        check_state_dtype(state_dtype)
+        if dtype == torch.float32 and state_dtype != dtype:
+            raise ValueError(
+                "state_dtype=torch.bfloat16 needs a 16-bit dtype; for an fp32 table, pass it to lowprec.optim"
+            )
+        check_policies(eviction, admission)
+        check_on_miss(on_miss, admission)
+        settings = Settings(torch.float32, state_dtype, is_nearest(rounding))
+        default_range = init.uniform_range(virtual_size := positive_int("virtual_size", virtual_size), dtype)
+        init_range = default_range if init_range is None else init._checked_range(init_range, dtype)
+        policies, stored = (
+            Policies(resolve_seed(seed), eviction, admission),
+            empty_table(shape, dtype, device),
+        )
+        is_plain = dtype == torch.float32
+        self.weight = (
+            nn.Parameter(stored) if is_plain else new_parameter(stored, new_stream(policies.seed), settings)
+        )
+        self.sparse = sparse
+        self._held = MappedTable(
+            self.weight, policies, Options(virtual_size, init_range, type(self).__name__), on_miss
+        )
+
+    @property
+    def capacity(self) -> int:
+        """How many ids the table can hold."""
+        return self.weight.shape[0]
+
+    @property
+    def embedding_dim(self) -> int:
+        """The width of a vector."""
+        return self.weight.shape[1]
+
+    @property
+    def virtual_size(self) -> int:
+        """The size of the id space that the table was built for. It is read-only."""
+        return self._held.options.virtual_size
+
+    @property
+    def init_range(self) -> tuple[float, float]:
+        """``(low, high)`` of the starting values, as given or from the init policy. It is read-only."""
+        return self._held.options.init_range
+
+    @property
+    def on_miss(self) -> OnMiss:
+        """What an id without a row gets. It may be set between steps, as when a table goes to serving."""
+        return self._held.on_miss
+
+    @on_miss.setter
+    def on_miss(self, value: OnMiss) -> None:
+        check_on_miss(value, self._held.policies.admission)
+        self._held.on_miss = value
+
+    @property
+    def num_ids(self) -> int:
+        """How many ids have a row."""
+        return table_of(self).num_ids
+
+    def contains(self, ids: Tensor) -> Tensor:
+        """Return whether each id has a row, in the shape of ``ids``. Nothing changes."""
+        check_ids(ids, None, "ids")
+        return table_of(self).contains(ids)
+
+    def stats(self) -> dict[str, int | float]:
+        """Return numbers that are ready to log.
+
+        - ``lookups``: the training lookups so far. Eval counts nothing.
+        - ``hits``, ``inserts``, ``misses``: these add up to the ids of those lookups.
+        - ``evictions``: the ids that have lost their rows in them.
+        - ``num_ids``, ``capacity``, and ``load``, which is their ratio.
+        - ``bytes``: the vectors and all bookkeeping, but no optimizer.
+        """
+        return table_of(self).stats()
+
+    def reset_parameters(self) -> None:
+        """Forget every id, zero the counters of :meth:`stats`, and refill every row with starting values."""
+        transfer.clear(table_of(self))
+
+    def save(self, path: str | os.PathLike[str], optimizer: Optimizer | None = None) -> None:
+        """Write the table, its noise stream and its state in ``optimizer`` to a safetensors file.
+
+        A file already at ``path`` is replaced atomically. The optimizer's options are not saved.
+        A signal handler may call this. Other threads may look up ids or apply deltas meanwhile.
+        """
+        transfer.save(table_of(self), path, optimizer)
+
+    def load(self, source: files.Source, optimizer: Optimizer | None = None) -> None:
+        """Replace the contents with those of a file from :meth:`save`, or of a ``state_dict``.
+
+        The capacity may differ, as long as the ids fit. Each id's state in ``optimizer`` follows it.
+        """
+        transfer.load(table_of(self), files.read(source), optimizer)
+
+    def grow(self, capacity: int, optimizer: Optimizer | None = None) -> None:
+        """Add rows, in place. Each id keeps its row, its metadata and its state in ``optimizer``.
+
+        Call it between steps: the backward pass of a lookup made before it raises.
+        """
+        transfer.grow(table_of(self), capacity, optimizer)
+
+    def export_rows(self) -> tuple[Tensor, Tensor]:
+        """Return ``(ids, vectors)``: plain copies, in the stored dtype, of all that the table holds."""
+        return transfer.export_rows(table_of(self))
+
+    def import_rows(self, ids: Tensor, vectors: Tensor) -> None:
+        """Give each id its vector, rounded to nearest, and fresh optimizer state.
+
+        Ids already there are overwritten, and others stay. Admission is skipped and nothing is
+        evicted: if the ids do not all fit, this raises.
+        """
+        transfer.import_rows(table_of(self), ids, vectors)
+
+    def apply_delta(self, delta: files.Source) -> None:
+        """Take the next delta of a :class:`~lowprec.zch.DeltaLog`, as a dict or a file.
+
+        A missing, repeated or out-of-order delta is refused. Other threads may be looking up ids.
+        """
+        deltas.apply(table_of(self), files.read(delta))
+
+    def extra_repr(self) -> str:
+        table = table_of(self)
+        policies = {
+            "eviction": table.policies.eviction,
+            "admission": table.policies.admission,
+            "sparse": self.sparse,
+        }
+        options = "".join(f", {name}={value}" for name, value in policies.items() if value)
+        dtype = table.store.values.dtype
+        return f"{self.capacity}, {self.embedding_dim}, dtype={dtype}, on_miss={self.on_miss!r}{options}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_held": table_of(self)} | super().__getstate__()  # the table must see its weight shared
+
+    def _move(self, move: Callable[[], Any]) -> None:
+        table = table_of(self)
+        with table.guard.lock:
+            was_meta, was_shared = self.weight.is_meta, _is_shared(table)
+            move()
+            table = table_of(self)
+            if was_meta and not self.weight.is_meta:
+                self.reset_parameters()
+            table.follow_weight()
+            if _is_shared(table) and not was_shared:
+                sharing.share(table)
+                table.refuses_training = SHARED
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # for what a subclass adds
+        # A copy, unlike torch's: rows change hands, so a view would come to disagree with the ids.
+        state = transfer.state_of(table_of(self), copy=not keep_vars) | (
+            {"weight": self.weight} if keep_vars else {}
+        )
+        destination.update({prefix + name: value for name, value in state.items()})
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        local_metadata, _, missing_keys, *_ = rest
+        with without_load_hooks(self) as hooks:
+            for hook in hooks:
+                hook(state_dict, prefix, *rest)
+            names = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
+            own = {
+                n: state_dict[prefix + n] for n in names if n in checkpoint.KEYS or n.startswith("optimizer.")
+            }
+            if own:
+                self._load_own(own, prefix, local_metadata.get("assign_to_params_buffers", False))
+            # torch loads what a subclass adds, and lists unexpected keys.
+            others = {prefix + name: state_dict[prefix + name] for name in names if name not in own}
+            super()._load_from_state_dict(others, prefix, *rest)
+        missing_keys[:] = [key for key in missing_keys if key != prefix + "weight"]
+        missing_keys += [prefix + name for name in checkpoint.REQUIRED if name not in own]
+
+    def _load_own(self, own: dict[str, Tensor], prefix: str, assign: bool) -> None:
+        try:  # vectors without their ids mean nothing, so a part is an error even with strict=False
+            checked = transfer.check(table_of(self), own)._replace(stream=None)
+        except ValueError as error:
+            raise ValueError(f"cannot load {prefix.rstrip('.') or type(self).__name__}: {error}") from None
+        if self.weight.is_meta and assign:
+            like = table_of(self).store.values
+            real = holding(self.weight, empty_table(like.shape, like.dtype, checked.vectors.device))
+            self.weight = nn.Parameter(real, self.weight.requires_grad)
+        transfer.install(table_of(self), checked)
+
+
+def use_of(module: Any, feature: str | None = None) -> Use:
+    """Return what a lookup needs to know of a module."""
+    table = table_of(module)
+    if module.training and is_replica(module):
+        raise RuntimeError(REPLICATED)
+    return Use(table, module.training, module.sparse, feature)
+
+
+def _is_shared(table: MappedTable) -> bool:
+    return table.store.values.is_cpu and table.store.values.is_shared()

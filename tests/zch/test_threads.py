@@ -1,0 +1,132 @@
+"""Lookups in any mode, from any thread, beside one training thread."""
+
+import contextlib
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import lowprec
+from lowprec import ZCHEmbedding, zch
+from tests.zch.support import WIDTH, elsewhere, held, ints, vectors
+
+pytestmark = pytest.mark.filterwarnings("ignore:this ZCH")
+
+OPTIMIZERS = {
+    "by rows": lambda p: lowprec.optim.SGD(p, lr=1, sparse_step=True),
+    "dense": lambda p: torch.optim.SGD(p, lr=1),
+}
+
+
+@contextlib.contextmanager
+def beside(call):
+    """Repeat ``call`` in another thread, with the two switching as often as they can."""
+    interval, is_over = sys.getswitchinterval(), threading.Event()
+
+    def repeat():
+        while not is_over.is_set():
+            call()
+
+    sys.setswitchinterval(1e-5)
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(repeat)
+        try:
+            yield
+        finally:
+            is_over.set()
+            sys.setswitchinterval(interval)
+        running.result(60)
+
+
+def counting_table(capacity):
+    """Each id starts at zero, so that its vector counts the gradients that it has had."""
+    return ZCHEmbedding(capacity, WIDTH, dtype=torch.float32, init_range=(0, 0), eviction=zch.LFU(10**9))
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize("clears_late", [False, True])
+def test_ids_that_another_thread_inserts_neither_take_nor_lose_a_gradient(kind, mode, clears_late):
+    table, hot = counting_table(24), torch.arange(8)
+    optimizer = OPTIMIZERS[kind](table.parameters())
+    table(hot.repeat(10_000))
+    with beside(mode()(lambda: table(torch.randint(8, 10**6, (8,))))):
+        for _ in range(60):
+            if not clears_late:
+                optimizer.zero_grad()
+            loss = table(hot).sum()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    assert table.stats()["evictions"]
+    assert all(vector == [-60 if i < 8 else 0] * WIDTH for i, vector in vectors(table).items())
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_a_row_is_still_pinned_between_its_backward_pass_and_the_arrival_of_its_gradient(kind):
+    table = counting_table(2)
+    optimizer = OPTIMIZERS[kind](table.parameters())
+    table.weight.register_hook(
+        lambda _: elsewhere(torch.no_grad()(lambda: table(ints(3, 4)))) is None or None
+    )
+    table(ints(1, 2)).sum().backward()
+    optimizer.step()
+    assert vectors(table) == {1: [-1] * WIDTH, 2: [-1] * WIDTH}
+
+
+def test_a_lookup_leaves_the_gradient_alone_and_the_next_step_mends_it():
+    table = counting_table(2)
+    optimizer = OPTIMIZERS["dense"](table.parameters())
+    table(ints(1, 1, 2)).sum().backward()
+    optimizer.step()
+    gradient, version = table.weight.grad, table.weight.grad._version
+    elsewhere(torch.no_grad()(lambda: table(ints(3))))
+    assert table.weight.grad is gradient and gradient._version == version
+    optimizer.step()
+    assert vectors(table) == {1: [-4] * WIDTH, 3: [0] * WIDTH}
+
+
+def test_no_row_changes_hands_in_the_middle_of_another_threads_step():
+    table, pool = counting_table(1), ThreadPoolExecutor(1)
+
+    class ReadsThenWrites(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            before = table.weight + 1
+            self.lookup = pool.submit(table, ints(2))
+            with contextlib.suppress(TimeoutError):
+                self.lookup.result(0.2)
+            table.weight.copy_(before)
+
+    table(ints(1))
+    (optimizer := ReadsThenWrites(table.parameters())).step()
+    optimizer.lookup.result(60)
+    assert vectors(table) == {2: [0] * WIDTH}
+
+
+def test_a_step_that_raised_keeps_no_thread_waiting():
+    table = counting_table(1)
+    with pytest.raises(ZeroDivisionError):
+        torch.optim.SGD(table.parameters()).step(lambda: 1 / 0)
+    elsewhere(lambda: table(ints(1)))
+    assert held(table) == {1}
+
+
+def test_an_eval_lookup_reads_an_ids_own_vector_or_misses_while_rows_change_hands():
+    table, ids = ZCHEmbedding(50, WIDTH, eviction=zch.LRU(), seed=0), torch.arange(100)
+    expected, reader = (
+        ZCHEmbedding(100, WIDTH, seed=0)(ids).detach(),
+        table.__class__.__new__(table.__class__),
+    )
+    vars(reader).update(vars(table), training=False)
+
+    @torch.no_grad()
+    def read():
+        out = reader(ids)
+        assert torch.equal(out[out.any(1)], expected[out.any(1)])
+
+    with beside(read), torch.no_grad():
+        for _ in range(300):
+            table(torch.randperm(100)[:50])
