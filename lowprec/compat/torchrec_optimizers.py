@@ -17,6 +17,8 @@ from torchrec.optim.keyed import KeyedOptimizer
 from lowprec.compat.hooks import attribute, wrap_method
 from lowprec.compat.names import missing
 
+_Fit = Callable[[Tensor, Any], Any]
+
 _MARK = "rank_local"
 _CLIPPING = "clipping the gradients of sharded tables"
 
@@ -98,10 +100,13 @@ def before_step(kind: type[Optimizer], check: Callable[[Optimizer], None]) -> No
     wrap_method(kind, "step", wrapper, "guarding sharded tables")
 
 
-def mark_rank_local_state(local_weights: Callable[[], Container[int]]) -> None:
-    """Keep ``torch.distributed.checkpoint`` from saving the state of the weights that have these ids."""
-    _mark_state_dict(Optimizer, _by_number, local_weights)
-    _mark_state_dict(KeyedOptimizer, lambda optimizer, _: optimizer.params.items(), local_weights)
+def mark_rank_local_state(local_weights: Callable[[], Container[int]], fitted: _Fit) -> None:
+    """Keep ``torch.distributed.checkpoint`` from saving the state of the weights that have these ids.
+
+    When a rank loads its own, each piece goes through ``fitted(weight, piece)``.
+    """
+    _mark_state_dict(Optimizer, _by_number, local_weights, fitted)
+    _mark_state_dict(KeyedOptimizer, lambda optimizer, _: optimizer.params.items(), local_weights, fitted)
 
 
 class _RankLocal:
@@ -127,7 +132,10 @@ def _by_number(optimizer: Optimizer, saved: Mapping[str, Any]) -> Iterator[tuple
 
 
 def _mark_state_dict(
-    kind: Any, keyed_weights: Callable[..., Iterable[tuple[Any, Any]]], local: Callable[[], Container[int]]
+    kind: Any,
+    keyed_weights: Callable[..., Iterable[tuple[Any, Any]]],
+    local: Callable[[], Container[int]],
+    fitted: _Fit,
 ) -> None:
     """Put a mark in each shard's entry, where it survives re-keying, and take it out again on load."""
     describe, restore = kind.state_dict, kind.load_state_dict
@@ -145,9 +153,9 @@ def _mark_state_dict(
     def load_state_dict(self: Any, state_dict: Any) -> Any:
         entries = state_dict.get("state", {})
         unmarked = {
-            key: {name: value for name, value in entry.items() if name != _MARK}
-            for key, entry in entries.items()
-            if isinstance(entry, Mapping) and _MARK in entry
+            key: {name: fitted(weight, value) for name, value in entries[key].items() if name != _MARK}
+            for key, weight in keyed_weights(self, state_dict)
+            if isinstance(entries.get(key), Mapping) and _MARK in entries[key]
         }
         return restore(self, {**state_dict, "state": {**entries, **unmarked}} if unmarked else state_dict)
 

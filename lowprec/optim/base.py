@@ -142,7 +142,7 @@ class FusedOptimizer(Optimizer):
     def _plan(self, number: int, group: Group, weight: Tensor, updates: dict[Any, Update]) -> _Plan:
         own = weight if isinstance(weight, SRTensor) else local_of(weight)
         stored = getattr(own, "stored", own)
-        if type(stored) not in (Tensor, torch.nn.Parameter):
+        if type(stored).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # it has no memory of its own
             raise TypeError(
                 f"lowprec.optim cannot update a {type(stored).__name__}; use a torch.optim optimizer"
             )

@@ -13,7 +13,7 @@ import os
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +32,7 @@ from lowprec.torchrec.managed_collision import ZCHManagedCollisionModule
 from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.saved_optimizers import SavedOptimizers
 from lowprec.torchrec.saved_parameter import SavedParameter
+from lowprec.torchrec.sharded import ReplicatedTable, ShardedCollection
 from lowprec.torchrec.shards import Shard
 from lowprec.zch import files
 from lowprec.zch.module import TableModule
@@ -142,7 +143,11 @@ def _ranks_of(model: nn.Module) -> Ranks:
         return Ranks(process_group_of(model), model.device)
     if isinstance(model, DistributedDataParallel):
         return Ranks(model.process_group, model.device)
-    return next((module._ranks for module in model.modules() if isinstance(module, Shard)), Ranks())
+    return next((module._ranks for module in model.modules() if _is_ours(module)), Ranks())
+
+
+def _is_ours(module: nn.Module) -> TypeGuard[Any]:
+    return isinstance(module, (Shard, ShardedCollection, ReplicatedTable))
 
 
 def _parameters(model: nn.Module, optimizers: list[Optimizer]) -> list[SavedParameter]:
@@ -161,7 +166,7 @@ def _parameters(model: nn.Module, optimizers: list[Optimizer]) -> list[SavedPara
             )
     weights = dict(root.named_parameters())
     for path, module in root.named_modules():
-        if isinstance(module, ShardedModule) and not any(isinstance(m, Shard) for m in module.modules()):
+        if isinstance(module, ShardedModule) and not any(map(_is_ours, module.modules())):
             state = module.state_dict(prefix=f"{path}.".lstrip("."))
             for name, weight in module.named_parameters(prefix=path):
                 if name in state and not isinstance(state[name], (ShardedTensor, DTensor)):

@@ -14,11 +14,11 @@ from lowprec.rows.state import plain
 from lowprec.rows.store import RowStore
 from lowprec.tensor.convert import check_range, new_parameter
 from lowprec.tensor.subclass import SRTensor
-from lowprec.torchrec import guards
 from lowprec.torchrec.configs import has_default_init
 from lowprec.torchrec.ownership import Stripes
 from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.shards import Shard, shape_of
+from lowprec.torchrec.whole_model import watch_shard
 
 
 class DenseShard(Shard):
@@ -40,7 +40,7 @@ class DenseShard(Shard):
         else:
             self.weight = nn.Parameter(stored, weight.requires_grad)
         if ranks.size > 1:
-            guards.watch_shard(self)
+            watch_shard(self)
 
     def _take_over(self, whole: Any, config: Any) -> None:
         """Take this rank's rows from the first rank's table or, if that is meta, from the config's init."""

@@ -5,6 +5,7 @@ counts its hits, and the rank that asked adds the parts up. Only parts that have
 no rank needs another's batch size, and a mean can leave out the misses of every rank.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
@@ -28,10 +29,12 @@ from lowprec.rows.group import TableGroup
 from lowprec.torchrec.features import Member
 from lowprec.torchrec.lookup import look_up
 from lowprec.torchrec.ownership import owners_of_all
+from lowprec.torchrec.quotas import Quotas, make_room
 from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.zch_shard import ZCHShard
 
 _Sizes = list[int]  # one for each rank
+_BAD_INPUT, _MAY_FILL = 1, 2  # the lengths of the last field of a request, which tell every rank
 _Finish = Callable[[list[Tensor]], Any]
 
 
@@ -54,6 +57,7 @@ class Context(Multistreamable):
     routes: list[_Route] = field(default_factory=list)
     finish: _Finish = list
     error: Exception | None = None
+    spent: Sequence[tuple[Quotas, int]] = ()
 
     def record_stream(self, stream: Any) -> None:
         routed = [tensor for route in self.routes for tensor in (route.order, route.targets)]
@@ -75,7 +79,7 @@ class Exchange:
         ctx.members, ranks = members, self.ranks
         if ranks.size == 1:
             ctx.batch, ctx.may_join, ctx.finish = read()
-            for member, bags in zip(members, _shares(ctx.batch, members), strict=True):
+            for member, bags in zip(members, shares_of(ctx.batch, members), strict=True):
                 self.tables[member.table]._layout.owners(bags.ids)  # it checks their range
             return KJTListSplitsAwaitable([NoWait(NoWait(KeyedJaggedTensor.empty(device=ranks.device)))], ctx)
 
@@ -83,15 +87,16 @@ class Exchange:
         try:
             ctx.batch, ctx.may_join, ctx.finish = read()
             shares, layouts = (
-                _shares(ctx.batch, members),
+                shares_of(ctx.batch, members),
                 [self.tables[member.table]._layout for member in members],
             )
             owners = owners_of_all(layouts, [bags.ids for bags in shares])
             routed = [self._route(ctx, *own) for own in zip(members, shares, owners, strict=True)]
-            fields = [*(field for kind in zip(*routed, strict=True) for field in kind), nothing]
+            fields = [field for kind in zip(*routed, strict=True) for field in kind]
+            alarm = _MAY_FILL * self._spend(ctx, [max(counts) for (_, counts), *_ in routed])
         except Exception as error:
-            ctx.error, alarm = error, (torch.ones(ranks.size, dtype=torch.int64), [1] * ranks.size)
-            fields = [nothing] * (3 * len(members)) + [alarm]
+            ctx.error, fields, alarm = error, [nothing] * (3 * len(members)), _BAD_INPUT
+        fields.append((torch.ones(alarm * ranks.size, dtype=torch.int64), [alarm] * ranks.size))
         # Each field is a key with one bag, so that ranks always agree on the batch size.
         message = KeyedJaggedTensor(
             keys=[str(number) for number in range(len(fields))] * ranks.size,
@@ -108,13 +113,17 @@ class Exchange:
             assert ctx.batch is not None
             return look_up(self.tables, ctx.members, ctx.batch, ctx.may_join)[0]
         sizes, count = messages[0].lengths().view(-1, self.ranks.size).tolist(), len(ctx.members)
-        if any(sizes[-1]):
+        for quotas, sent in ctx.spent:
+            quotas.in_flight -= sent
+        if _BAD_INPUT in sizes[-1]:
             self.ranks.raise_any(ctx.error)
         kinds = [sizes[at : at + count] for at in range(0, 3 * count, count)]
+        *fields, _ = messages[0].values().split([*(sum(map(sum, kind)) for kind in kinds), sum(sizes[-1])])
+        if _MAY_FILL in sizes[-1]:
+            self._make_room(ctx.members, fields[0].split(list(map(sum, kinds[0]))))
         answers = {}
         if ctx.error is None:
             try:
-                fields = messages[0].values().split([sum(map(sum, kind)) for kind in kinds])
                 answers = self._look_up(ctx.members, fields, kinds)
             except Exception as error:
                 ctx.error = error
@@ -129,7 +138,7 @@ class Exchange:
         """Start to send the vectors back."""
         ranks = self.ranks
         if ranks.size == 1:
-            return _Deferred(lambda: ctx.finish(replies))
+            return Deferred(lambda: ctx.finish(replies))
         pairs = list(zip(ctx.members, ctx.routes, strict=True))
         expected = [sizes for member, route in pairs for sizes in self._reply_sizes(member, route.replies)]
         # A rank that holds no table must take part in the backward pass too.
@@ -173,7 +182,21 @@ class Exchange:
                 )
             return ctx.finish(vectors)
 
-        return _Deferred(finish)
+        return Deferred(finish)
+
+    def _spend(self, ctx: Context, counts: Sequence[int]) -> bool:
+        """Take the most ids that go to one shard of each member, and return whether any shard may fill."""
+        shards = zip([self.tables[member.table] for member in ctx.members], counts, strict=True)
+        ctx.spent = [(s._quotas, count) for s, count in shards if isinstance(s, ZCHShard) and s.training]
+        return sum(quotas.spend(count) for quotas, count in ctx.spent) > 0
+
+    def _make_room(self, members: Sequence[Member], ids: Sequence[Tensor]) -> None:
+        shards = zip([self.tables[member.table] for member in members], ids, strict=True)
+        unsettled = {
+            s: own for s, own in shards if isinstance(s, ZCHShard) and s._quotas.allowance < math.inf
+        }
+        if unsettled:
+            make_room(list(unsettled), list(unsettled.values()), self.ranks)
 
     def _route(
         self, ctx: Context, member: Member, bags: Batch, owners: np.ndarray
@@ -263,7 +286,7 @@ class Exchange:
         return sums / hits.new_zeros(count).index_add_(0, targets, hits).clamp_(min=1).unsqueeze(1)
 
 
-class _Deferred(LazyAwaitable):
+class Deferred(LazyAwaitable):
     """A result that is worked out once, when it is first used."""
 
     def __init__(self, finish: Callable[[], Any]) -> None:
@@ -278,7 +301,7 @@ class _Deferred(LazyAwaitable):
         return self._value
 
 
-def _shares(batch: Batch, members: Sequence[Member]) -> list[Batch]:
+def shares_of(batch: Batch, members: Sequence[Member]) -> list[Batch]:
     """Return the features of each member, as a batch of their own."""
     shares = []
     for first, end in pairwise([0, *accumulate(member.num_features for member in members)]):

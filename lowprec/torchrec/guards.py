@@ -10,7 +10,6 @@ from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
 from lowprec.compat.torchrec import children, has_optimizer_in_backward
 from lowprec.torchrec.modules import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, tables_of
-from lowprec.torchrec.whole_model import watch_shard as watch_shard
 from lowprec.zch.module import TableModule
 
 COLLECTIONS = (ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, EmbeddingBagCollection, EmbeddingCollection)
@@ -60,7 +59,7 @@ def check_untied(model: nn.Module, holders: Iterable[nn.Module]) -> None:
                 )
 
 
-def refuse_leftover_ties(replaced: nn.Module) -> None:
+def refuse_leftover_ties(replaced: nn.Module, sharded: nn.Module) -> None:
     """Do the job of ``check_untied`` where the model is out of sight: at the first backward pass.
 
     A gradient for a replaced weight comes from a module that was tied to it, unless the replaced
@@ -76,7 +75,7 @@ def refuse_leftover_ties(replaced: nn.Module) -> None:
         while handles:
             handles.pop().remove()
 
-    kind = type(replaced).__name__
-    weights = [(name, weight) for name, weight in replaced.named_parameters() if weight.requires_grad]
+    kind, kept = type(replaced).__name__, set(sharded.parameters())
+    weights = [(name, w) for name, w in replaced.named_parameters() if w.requires_grad and w not in kept]
     handles = [weight.register_hook(functools.partial(refuse, name)) for name, weight in weights]
     handles.append(replaced.register_forward_pre_hook(stand_down))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -35,14 +36,17 @@ class Span(NamedTuple):
 
 
 class Layout:
-    """``rows`` rows in runs of equal size, give or take one. An id's hash picks its owner."""
+    """``rows`` rows in runs of ``sizes``, or as even as can be. An id's hash picks its owner."""
 
-    def __init__(self, rows: int, holders: Sequence[int]) -> None:
-        self.rows, self.holders = rows, tuple(holders)[:rows]
+    def __init__(self, rows: int, holders: Sequence[int], sizes: Sequence[int] | None = None) -> None:
+        self.rows, self.holders, self._sizes = rows, tuple(holders)[:rows], sizes
 
     @cached_property
     def spans(self) -> list[Span]:
-        return _even_spans(0, self.rows, self.holders)
+        if self._sizes is None:
+            return _even_spans(0, self.rows, self.holders)
+        spans = map(Span, accumulate(self._sizes, initial=0), self._sizes, self.holders)
+        return [span for span in spans if span.size]
 
     def spans_of(self, rank: int) -> list[Span]:
         return [span for span in self.spans if span.rank == rank]

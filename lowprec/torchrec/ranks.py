@@ -34,6 +34,12 @@ class Ranks(NamedTuple):
                 dist.all_gather_object(values, value, self.group)
         return values
 
+    def gather_tensors(self, own: Tensor) -> list[Tensor]:
+        """Return every rank's tensor. All have one shape."""
+        tensors = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(tensors, own, self.group)
+        return tensors
+
     def on_device(self) -> contextlib.AbstractContextManager[Any]:
         """Make this rank's device the current one, which is where NCCL puts the objects that it sends."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()

@@ -100,7 +100,7 @@ class SavedParameter:
         if "counters" not in exact:  # the sketch was split in another way, or its origin is unknown
             state.pop(SKETCH, None)
         if isinstance(shard, ZCHShard):
-            state = shard._receive(state, self._by_row, self.name.removesuffix(".weight"))
+            state, _ = shard._receive(state, self._by_row, self.name.removesuffix(".weight"), bool(exact))
         if shard is None or shard._is_holder:
             state |= exact
         else:

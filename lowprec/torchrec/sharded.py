@@ -17,6 +17,8 @@ from lowprec.torchrec.exchange import Context, Exchange
 from lowprec.torchrec.features import Member
 from lowprec.torchrec.modules import schema_of, tables_of
 from lowprec.torchrec.ranks import Ranks
+from lowprec.torchrec.replicas import MixedContext, MixedExchange, replicate
+from lowprec.torchrec.shards import Shard
 from lowprec.torchrec.zch_shard import ZCHShard
 from lowprec.zch import TTL
 from lowprec.zch.module import TableModule
@@ -27,12 +29,16 @@ class _Sharded(ShardedModule):
     _exchange: Exchange
     _unsharded_type: type[nn.Module]
 
+    def _connect(self, tables: dict[str, Any], ranks: Ranks, is_weighted: bool) -> None:
+        kind = Exchange if all(isinstance(table, Shard) for table in tables.values()) else MixedExchange
+        self._exchange, self._ranks = kind(tables, ranks, is_weighted), ranks
+
     @property
     def unsharded_module_type(self) -> type[nn.Module]:
         return self._unsharded_type
 
     def create_context(self) -> Context:
-        return Context()
+        return MixedContext()
 
     def compute(self, ctx: Context, dist_input: Any) -> Any:
         return self._exchange.answer(ctx, dist_input)
@@ -46,22 +52,28 @@ class _Sharded(ShardedModule):
 
 
 class ShardedCollection(_Sharded):
-    """A collection of either kind. Like torchrec's, it returns an awaitable that acts as the result."""
+    """A collection of either kind. Like torchrec's, it returns an awaitable that acts as the result.
 
-    def __init__(self, collection: Any, holders: Mapping[str, Sequence[int]], ranks: Ranks) -> None:
+    A table with no ``holders`` is kept whole on every rank.
+    """
+
+    def __init__(self, collection: Any, holders: Mapping[str, Sequence[int] | None], ranks: Ranks) -> None:
         super().__init__()
         self._schema = schema = schema_of(collection)
         self._unsharded_type, tables, shards = type(collection), tables_of(collection), {}
         with ranks.together():
             for name, table in tables.items():
-                shards[name] = (ZCHShard if isinstance(table, TableModule) else DenseShard)(
-                    table, holders[name], ranks
-                )
+                kind, own = ZCHShard if isinstance(table, TableModule) else DenseShard, holders[name]
+                shards[name] = table if own is None else kind(table, own, ranks)
         for config in schema.configs:
             shard: Any = shards[config.name]
-            shard._take_over(tables[config.name], *([config] if isinstance(shard, DenseShard) else []))
+            if holders[config.name] is not None:
+                shard._take_over(tables[config.name], *([config] if isinstance(shard, DenseShard) else []))
+            else:
+                replicate(shard, config, ranks)
         self.add_module("embedding_bags" if schema.is_pooled else "embeddings", nn.ModuleDict(shards))
-        self._exchange, self.training = Exchange(shards, ranks, schema.is_weighted), collection.training
+        self._connect(shards, ranks, schema.is_weighted)
+        self.training = collection.training
 
     def input_dist(self, ctx: Context, features: KeyedJaggedTensor) -> Any:
         schema = self._schema
@@ -79,16 +91,16 @@ class ShardedCollection(_Sharded):
     embedding_configs = embedding_bag_configs
 
 
-class ShardedTable(ZCHShard, _Sharded):
+class _Alone(_Sharded):
     """A ``ZCHEmbedding`` or ``ZCHEmbeddingBag`` outside any collection. It returns a plain tensor."""
 
-    def __init__(self, whole: TableModule, holders: Sequence[int], ranks: Ranks) -> None:
-        with ranks.together():
-            super().__init__(whole, holders, ranks)
-        self._take_over(whole)
+    weight: nn.Parameter
+
+    def _stand_for(self, whole: TableModule, ranks: Ranks) -> None:
         self.mode = whole.mode if isinstance(whole, ZCHEmbeddingBag) else None
         self.include_last_offset = getattr(whole, "include_last_offset", False)
-        self._exchange, self._unsharded_type = Exchange({"": self}, ranks, False), type(whole)
+        self._unsharded_type = type(whole)
+        self._connect({"": self}, ranks, False)
 
     def input_dist(
         self,
@@ -110,7 +122,7 @@ class ShardedTable(ZCHShard, _Sharded):
                 )
 
         def read() -> tuple[Batch, bool, Any]:
-            device, width = self.weight.device, self.embedding_dim
+            device, width = self.weight.device, self.weight.shape[1]
             if self.mode is not None:
                 bags = as_bags(
                     input, offsets, per_sample_weights, self.mode, self.include_last_offset, device
@@ -127,3 +139,24 @@ class ShardedTable(ZCHShard, _Sharded):
 
     def output_dist(self, ctx: Context, output: Any) -> Tensor:
         return super().output_dist(ctx, output).wait()
+
+
+class ShardedTable(ZCHShard, _Alone):
+    """This rank's shard of a table that stands alone."""
+
+    def __init__(self, whole: TableModule, holders: Sequence[int], ranks: Ranks) -> None:
+        with ranks.together():
+            super().__init__(whole, holders, ranks)
+        self._take_over(whole)
+        self._stand_for(whole, ranks)
+
+
+class ReplicatedTable(TableModule, _Alone):
+    """This rank's copy of a table that stands alone. It takes over the rows and ids of ``whole``."""
+
+    def __init__(self, whole: TableModule, ranks: Ranks) -> None:
+        _Alone.__init__(self)
+        replicate(whole, None, ranks)
+        self.weight, self.sparse, self._held = whole.weight, whole.sparse, table_of(whole)
+        self.train(whole.training)
+        self._stand_for(whole, ranks)

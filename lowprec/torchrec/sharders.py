@@ -1,5 +1,6 @@
 """``shard``, and the sharders and the plan that it gives to ``DistributedModelParallel``."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,7 @@ from torchrec.distributed.embedding_types import BaseEmbeddingSharder
 from torchrec.distributed.model_parallel import DataParallelWrapper, DefaultDataParallelWrapper
 from torchrec.distributed.sharding_plan import (
     construct_module_sharding_plan,
+    data_parallel,
     get_default_sharders,
     get_module_to_default_sharders,
     row_wise,
@@ -24,13 +26,14 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 
 from lowprec.compat.torchrec import has_optimizer_in_backward, model_being_sharded
+from lowprec.compat.torchrec_shards import ShardedTensor
 from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
 from lowprec.rows.store import RowStore
 from lowprec.torchrec import guards
 from lowprec.torchrec.configs import PerTable, check_table_names
 from lowprec.torchrec.modules import schema_of, tables_of
 from lowprec.torchrec.ranks import Ranks, default_device
-from lowprec.torchrec.sharded import ShardedCollection, ShardedTable
+from lowprec.torchrec.sharded import ReplicatedTable, ShardedCollection, ShardedTable
 from lowprec.torchrec.stock_sharders import guard_stock_sharders, is_ours
 from lowprec.torchrec.swap import replace_modules
 from lowprec.torchrec.whole_model import refuse_other_weights
@@ -41,14 +44,14 @@ from lowprec.zch.table import table_of
 _TYPES = (*guards.COLLECTIONS, ZCHEmbedding, ZCHEmbeddingBag)
 _STOCK_TYPES = (EmbeddingBagCollection, EmbeddingCollection, FeatureProcessedEmbeddingBagCollection)
 _SERVED_TYPES = (*_TYPES, FeatureProcessedEmbeddingBagCollection)
-_KINDS = ("row_wise", "table_wise")
+_KINDS = ("row_wise", "table_wise", "data_parallel")
 _OUR_KERNEL = "customized_kernel"
 _ROWS_AT_ONCE = 2**16
 
 
 def shard(
     model: nn.Module,
-    sharding: PerTable[Literal["row_wise", "table_wise"] | int] = "row_wise",
+    sharding: PerTable[Literal["row_wise", "table_wise", "data_parallel"] | int] = "row_wise",
     *,
     device: torch.device | str | None = None,
     process_group: dist.ProcessGroup | None = None,
@@ -67,8 +70,9 @@ def shard(
         model: A model with collections (ZCH, converted by ``quantize_``, or stock) or ZCH modules.
             Any part of it may be on the meta device.
         sharding: ``"row_wise"`` spreads a table's ids over all ranks. ``"table_wise"`` puts it whole
-            on the rank that has least so far, and a number puts it on that rank. A dict gives this
-            by table name, or by path for a ZCH module outside a collection.
+            on the rank that has least so far, and a number puts it on that rank. ``"data_parallel"``
+            keeps a copy on every rank, which suits a small table. A dict gives this by table
+            name, or by path for a ZCH module outside a collection.
         device: This rank's device. By default the CPU, or the current CUDA device under NCCL.
         process_group: The ranks. By default, all.
         data_parallel_wrapper: torchrec's way to set DDP's options, such as ``find_unused_parameters``.
@@ -114,7 +118,7 @@ def get_sharders() -> list[ModuleSharder]:
 
 
 class Sharder(BaseEmbeddingSharder):
-    """torchrec's ``ModuleSharder`` for one type of module, row-wise or table-wise.
+    """torchrec's ``ModuleSharder`` for one type of module, row-wise, table-wise or data-parallel.
 
     It shards any ZCH or converted module itself, whatever kernel the plan names. A stock collection
     with plain weights goes to torchrec's sharder, with all of torchrec's placements and kernels, unless
@@ -151,7 +155,8 @@ class Sharder(BaseEmbeddingSharder):
     def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
         if self._plans_for_stock:
             return self._stock().compute_kernels(sharding_type, compute_device_type)
-        return ["fused"]  # the nearest to ours among those that torchrec's planner can cost
+        # The nearest to ours among those that torchrec's planner can cost.
+        return ["dense" if sharding_type == "data_parallel" else "fused"]
 
     def shard(
         self,
@@ -183,12 +188,14 @@ class Sharder(BaseEmbeddingSharder):
                 schema = schema_of(module)
                 outline[""] = schema.members, schema.features, schema.is_weighted
         _check_same(f"tables in {module_fqn or type(module).__name__}", outline, ranks)
-        if isinstance(module, TableModule):
-            sharded: ShardedModule = ShardedTable(module, holders["weight"], ranks)
+        if not isinstance(module, TableModule):
+            sharded: ShardedModule = ShardedCollection(module, holders, ranks)
+        elif holders["weight"] is None:
+            sharded = ReplicatedTable(module, ranks)
         else:
-            sharded = ShardedCollection(module, holders, ranks)
+            sharded = ShardedTable(module, holders["weight"], ranks)
         if model is None and self._looks_for_ties:
-            guards.refuse_leftover_ties(module)
+            guards.refuse_leftover_ties(module, sharded)
         refuse_other_weights(sharded)
         return sharded
 
@@ -202,10 +209,16 @@ def _tables(module: nn.Module) -> dict[str, Any]:
     return {"weight": module} if isinstance(module, TableModule) else dict(tables_of(module).items())
 
 
-def _holders(name: str, plan: Any, size: int) -> list[int]:
+def _holders(name: str, plan: Any, size: int) -> list[int] | None:
+    """Return the ranks that share a table, or None if each has the whole."""
     if plan is None or plan.sharding_type not in _KINDS:
         given = "leaves it out" if plan is None else f"says {plan.sharding_type}"
-        raise ValueError(f"table {name!r} must be sharded row_wise or table_wise, but the plan {given}")
+        raise ValueError(
+            f"table {name!r} must be sharded row_wise or table_wise, or be data_parallel, "
+            f"but the plan {given}"
+        )
+    if plan.sharding_type == "data_parallel":
+        return None
     holders = sorted(set(plan.ranks or range(size)))
     if not 0 <= holders[0] <= holders[-1] < size:
         raise ValueError(f"the plan puts table {name!r} on the ranks {holders}, but there are {size}")
@@ -266,7 +279,8 @@ def _plan(
         choice = sharding.get(name, "row_wise") if isinstance(sharding, Mapping) else sharding
         if choice not in _KINDS and (type(choice) is not int or not 0 <= choice < ranks.size):
             raise ValueError(
-                f"sharding must be 'row_wise', 'table_wise' or a rank below {ranks.size}, got {choice!r}"
+                f"sharding must be 'row_wise', 'table_wise', 'data_parallel' or a rank below {ranks.size}, "
+                f"got {choice!r}"
             )
         kernel = "fused" if _needs_fbgemm(modules[path]) else _OUR_KERNEL
         if choice == "row_wise":
@@ -276,6 +290,8 @@ def _plan(
                 f"table {name!r} is in a managed-collision collection, which torchrec shards only row_wise, "
                 f"not {choice!r}; to place the other tables, give sharding as a dict by table name"
             )
+        elif choice == "data_parallel":
+            choices[path][table] = data_parallel() if kernel == "fused" else _our_data_parallel
         else:
             rank = loads.index(min(loads)) if choice == "table_wise" else choice
             loads[rank] += weight.nbytes
@@ -293,6 +309,10 @@ def _plan(
     }
 
 
+def _our_data_parallel(*arguments: Any) -> Any:
+    return dataclasses.replace(data_parallel()(*arguments), compute_kernel=_OUR_KERNEL)
+
+
 def _copy_values(whole: nn.Module, sharded: nn.Module, ranks: Ranks) -> None:
     """Give FBGEMM's shards the first rank's values, which torchrec's sharder would draw afresh."""
     state, weights = sharded.state_dict(), dict(whole.named_parameters())
@@ -302,11 +322,17 @@ def _copy_values(whole: nn.Module, sharded: nn.Module, ranks: Ranks) -> None:
             if ranks.own == 0:
                 part.copy_(rows)
             dist.broadcast(part, group=ranks.group, group_src=0)
-            for own in state[name].local_shards():
-                first = own.metadata.shard_offsets[0]
-                low, high = max(start, first), min(start + len(part), first + len(own.tensor))
+            for first, own in _local_rows(state[name]):
+                low, high = max(start, first), min(start + len(part), first + len(own))
                 if low < high:
-                    own.tensor.detach()[low - first : high - first] = part[low - start : high - start]
+                    own.detach()[low - first : high - first] = part[low - start : high - start]
+
+
+def _local_rows(saved: Any) -> list[tuple[int, torch.Tensor]]:
+    """Return each run of rows that this rank has, after the number of its first."""
+    if isinstance(saved, ShardedTensor):
+        return [(own.metadata.shard_offsets[0], own.tensor) for own in saved.local_shards()]
+    return [(0, saved)]
 
 
 def _needs_fbgemm(module: nn.Module) -> bool:

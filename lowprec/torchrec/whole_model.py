@@ -20,13 +20,17 @@ from torch.optim import Optimizer
 from lowprec.compat import torchrec_optimizers as tools
 from lowprec.compat.distributed import local_of, replicated_parameters
 from lowprec.compat.hooks import once
+from lowprec.rows.state import is_per_row, resized
+from lowprec.torchrec.ranks import Ranks
+from lowprec.zch.module import TableModule
+from lowprec.zch.table import table_of
 
 _SHARDS: "WeakSet[Any]" = WeakSet()
 
 
 def watch_shard(shard: nn.Module) -> None:
     """Have clipping, loss scaling, DDP and optimizers' state dicts know that ``shard`` differs by rank."""
-    once(tools.mark_rank_local_state, _shards_by_weight)
+    once(tools.mark_rank_local_state, _shards_by_weight, _with_spare_rows)
     once(tools.around_function, nn.utils.clip_grad_norm_, _clip_grad_norm)
     once(tools.around_function, nn.utils.get_total_norm, _get_total_norm)
     once(tools.around_torchrecs_norm, _has_shards, _gradient_norm)
@@ -63,6 +67,15 @@ def _shards_among(weights: Iterable[Tensor]) -> list[Any]:
 
 def _has_shards(weights: Iterable[Tensor]) -> bool:
     return bool(_shards_among(weights))
+
+
+def _with_spare_rows(weight: Tensor, state: Any) -> Any:
+    """Lengthen a piece of optimizer state from release 0.1, whose ZCH shards had no spare rows."""
+    for shard in _shards_among([weight]):
+        spare = table_of(shard).spare if isinstance(shard, TableModule) else 0
+        if spare and is_per_row(state, (len(weight) - spare, weight.shape[1])):
+            return resized(state, len(weight))
+    return state
 
 
 def _clip_grad_norm(
@@ -139,9 +152,7 @@ def _norm(parts: Mapping[tuple[Any, ...], list[Tensor]], order: float, like: Ten
         values = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
         own = joined(norm(each) for each in values if each.numel())
         for group in groups:  # a gather, since a reduction by MAX may lose a NaN, and powers may overflow
-            gathered = [torch.empty_like(own) for _ in range(group.size())]
-            dist.all_gather(gathered, own, group)
-            own = joined(gathered)
+            own = joined(Ranks(group).gather_tensors(own))
         norms.append(own)
     return joined(norms)
 

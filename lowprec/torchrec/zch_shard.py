@@ -13,11 +13,12 @@ from lowprec.compat.torchrec_shards import ShardedTensor
 from lowprec.rows.bags import check_ids
 from lowprec.rows.state import plain
 from lowprec.tensor.subclass import Settings, SRTensor
-from lowprec.torchrec import guards
 from lowprec.torchrec.ownership import Layout
+from lowprec.torchrec.quotas import Quotas, census
 from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.shards import Shard, shape_of
-from lowprec.zch import MinCount, checkpoint, files, transfer
+from lowprec.torchrec.whole_model import watch_shard
+from lowprec.zch import TTL, MinCount, checkpoint, files, transfer
 from lowprec.zch.admission import sketch_size
 from lowprec.zch.index.interface import COUNTERS
 from lowprec.zch.module import TableModule
@@ -39,8 +40,10 @@ class ZCHShard(TableModule, Shard):
             sketch = Layout(max(counters, len(layout.holders)), layout.holders)
             admission = dataclasses.replace(admission, counters=max(1, sketch.rows_of(ranks.own)))
         settings = getattr(whole.weight, "_settings", Settings())
+        # Under a TTL, rows fall free anywhere, so a shard has no end of its table to give up.
+        quotas = Quotas(layout, ranks, evicts=eviction is not None, is_fixed=isinstance(eviction, TTL))
         super().__init__(
-            max(1, layout.rows_of(ranks.own)),
+            dict(zip(layout.holders, quotas.most.tolist(), strict=True)).get(ranks.own, 1),
             whole.embedding_dim,
             dtype=table_of(whole).store.values.dtype,
             virtual_size=whole.virtual_size,
@@ -56,12 +59,27 @@ class ZCHShard(TableModule, Shard):
         )
         table = table_of(self)
         table.options = table.options._replace(noun="rank's shard of a ZCH table", has_every_id=False)
-        self._layout, self._ranks, self._sketch_layout = layout, ranks, sketch
+        table.spare = table.capacity - max(1, layout.rows_of(ranks.own))
+        self._quotas, self._ranks, self._sketch_layout = quotas, ranks, sketch
+        self._follow_quotas()
         self._tallies_elsewhere = np.zeros_like(self._tallies())
         self.weight.requires_grad_(whole.weight.requires_grad)
         self.train(whole.training)
         if ranks.size > 1:
-            guards.watch_shard(self)
+            watch_shard(self)
+
+    @property
+    def capacity(self) -> int:
+        """This shard's part of the table's capacity, for now."""
+        return max(1, self._layout.rows_of(self._ranks.own))
+
+    def stats(self) -> dict[str, int | float]:
+        """Return the numbers of this shard alone."""
+        return super().stats() | {"capacity": self.capacity, "load": self.num_ids / self.capacity}
+
+    def _follow_quotas(self) -> None:
+        self._layout, table = self._quotas.layout, table_of(self)
+        table.withheld = table.capacity - self._layout.rows_of(self._ranks.own)
 
     def _take_over(self, whole: TableModule) -> None:
         """Take this rank's ids, and the seed, from the first rank's table."""
@@ -77,12 +95,15 @@ class ZCHShard(TableModule, Shard):
         state = state if is_source else outline
         if "rng_state" in state:
             state["rng_state"] = self._own_stream(state["rng_state"])
-        self._take(self._receive(state, BY_ROW, "the table"))
+        self._take(self._receive(state, BY_ROW, "the table")[0])
 
-    def _receive(self, state: Mapping[str, Tensor], by_row: Collection[str], name: str) -> dict[str, Tensor]:
-        """Send ids to their owners, and return this shard's checkpoint. Nothing changes yet.
+    def _receive(
+        self, state: Mapping[str, Tensor], by_row: Collection[str], name: str, is_in_shards: bool = False
+    ) -> tuple[dict[str, Tensor], bool]:
+        """Send ids to their owners. Return this shard's checkpoint, and whether ids have new rows.
 
-        Every rank calls this with some of the table's rows. ``by_row`` names what goes with an id.
+        Every rank calls this with some of the table's rows, and nothing changes yet. ``by_row`` names what
+        goes with an id, and ``is_in_shards`` says that the rows may have been saved by these very shards.
         """
         ranks, state = self._ranks, dict(state)
         by_row = sorted(key for key in by_row if key in state)
@@ -94,14 +115,25 @@ class ZCHShard(TableModule, Shard):
                 raise ValueError(f"cannot load {name}: its {uneven[0]!r} does not have a row for each id")
             owners = self._layout.owners(ids[rows])
         forms = [(key, state[key].dtype, state[key].shape[1:]) for key in by_row]
-        sent, all_forms = zip(*ranks.gather((np.bincount(owners, minlength=ranks.size), forms)), strict=True)
+        own = (
+            np.bincount(owners, minlength=ranks.size),
+            _end_of(rows),
+            (owners[1:] >= owners[:-1]).all(),
+            forms,
+        )
+        sent, ends, are_sorted, all_forms = zip(*ranks.gather(own), strict=True)
         if any(other != forms for other in all_forms):
             raise ValueError(f"cannot load {name}: the ranks were given different kinds of state")
-        counts = np.stack(sent)
-        self._check_room(counts.sum(0).tolist(), name)
+        counts, holders = np.stack(sent), list(self._layout.holders)
+        self._check_room(counts.sum(0)[holders], name)
 
-        has_moved = counts.sum() > counts.trace()
-        if has_moved:
+        # Shards with uneven quotas are read back in even parts, and each id then returns to its old row.
+        was_split_alike = all([*are_sorted, *(np.diff(counts.nonzero()[1]) >= 0)])
+        was_split_alike &= is_in_shards and not self._quotas.is_fixed
+        is_in_reach = self._quotas.is_fixed or self._quotas.fit(np.array(ends)[holders])
+        must_travel = counts.sum() > counts.trace()
+        has_moved = not was_split_alike if must_travel else not is_in_reach
+        if must_travel or not is_in_reach:
             rows = rows[torch.from_numpy(np.argsort(owners, kind="stable"))]
             sizes = counts[ranks.own].tolist(), counts[:, ranks.own].tolist()
             state |= {key: ranks.send_rows(state[key][rows], *sizes) for key in by_row}
@@ -113,16 +145,22 @@ class ZCHShard(TableModule, Shard):
         # Every shard sees each lookup, and the first has the other totals.
         if self._number or not self._is_holder:
             counters[1:] = 0
-        return state | {"counters": counters, "last_delta": torch.zeros(2, dtype=torch.int64)}
+        return state | {"counters": counters, "last_delta": torch.zeros(2, dtype=torch.int64)}, has_moved
 
     def _take(self, state: Mapping[str, Tensor], optimizer: Optimizer | None = None) -> None:
         """Take what ``_receive`` returned. Every rank calls this."""
         with self._ranks.together():
             transfer.load(table_of(self), state, optimizer)
-        self._share_tallies()
+        self._share_contents()
 
-    def _share_tallies(self) -> None:
-        self._tallies_elsewhere = sum(self._ranks.gather(self._tallies())) - self._tallies()
+    def _share_contents(self) -> None:
+        """Tell every rank what a load has put in this shard."""
+        index = table_of(self).index
+        own = self._tallies(), (index.size, _end_of(index.occupied().nonzero()))
+        tallies, extents = zip(*self._ranks.gather(own), strict=True)
+        self._tallies_elsewhere = sum(tallies) - self._tallies()
+        self._quotas.restart(*np.array(extents)[list(self._layout.holders)].T)
+        self._follow_quotas()
 
     def _tallies(self) -> np.ndarray:
         """Return numbers that add up, over ranks, to the whole table's counters, sketch use and clocks.
@@ -135,12 +173,27 @@ class ZCHShard(TableModule, Shard):
         return np.concatenate([[lookups * is_first, *others, index.sketch_in_use], clocks * is_first])
 
     def import_rows(self, ids: Tensor, vectors: Tensor) -> None:
-        """Import those of ``ids`` that this rank owns. Give every rank the same arguments."""
-        check_ids(ids, None, "ids")
-        if ids.dim() == 1 and isinstance(vectors, Tensor) and vectors.shape[:1] == ids.shape:
-            is_own = torch.from_numpy(self._layout.owners(ids) == self._ranks.own)
-            ids, vectors = ids[is_own], vectors[is_own]
-        super().import_rows(ids, vectors)
+        """Import those of ``ids`` that this rank owns. Every rank calls this, with the same arguments."""
+        with self._ranks.together():
+            check_ids(ids, None, "ids")
+            if ids.dim() == 1 and isinstance(vectors, Tensor) and vectors.shape[:1] == ids.shape:
+                is_own = torch.from_numpy(self._layout.owners(ids) == self._ranks.own)
+                ids, vectors = ids[is_own], vectors[is_own]
+            else:
+                super().import_rows(ids, vectors)  # it says what is wrong
+            (own,) = census([self], [ids])
+        sizes, arrivals = np.array(self._ranks.gather(own))[list(self._layout.holders)].T
+        self._check_room(self._quotas.reach(sizes + arrivals), "the table, with these ids,")
+        self._quotas.divide(sizes, arrivals, must_fit=True)
+        self._follow_quotas()
+        with self._ranks.together():
+            super().import_rows(ids, vectors)
+
+    def reset_parameters(self) -> None:
+        """Forget this shard's ids. Call it on every rank."""
+        super().reset_parameters()
+        if not self._quotas.is_fixed:
+            self._quotas.forget()
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError(
@@ -150,14 +203,19 @@ class ZCHShard(TableModule, Shard):
 
     load = grow = apply_delta = _refuse
 
-    def _check_room(self, needed: list[int], name: str) -> None:
-        for rank, count in enumerate(needed):
-            if count > self._layout.rows_of(rank):
-                raise ValueError(
-                    f"{name} holds {sum(needed):,} ids, of which rank {rank} owns {count:,}, but that rank's "
-                    f"shard has {self._layout.rows_of(rank):,} rows; build the table with capacity >= "
-                    f"{max(needed) * len(self._layout.holders):,}"
-                )
+    def _check_room(self, needed: np.ndarray, name: str) -> None:
+        if self._quotas.fit(needed):
+            return
+        place, total = np.argmax(needed - self._quotas.most), int(needed.sum())
+        if total > self._layout.rows and not self._quotas.is_fixed:
+            reason, enough = f"but its capacity is {self._layout.rows:,}", total
+        else:
+            reason = (
+                f"of which rank {self._layout.holders[place]} owns {needed[place]:,}, but that rank's shard "
+                f"has {self._quotas.most[place]:,} rows"
+            )
+            enough = int(needed.max()) * len(needed)
+        raise ValueError(f"{name} holds {total:,} ids, {reason}; build the table with capacity >= {enough:,}")
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         # A loader writes into these before ids move or are known to fit, so the weight is a copy.
@@ -204,15 +262,20 @@ class ZCHShard(TableModule, Shard):
                 f"cannot load {name}: the ranks have {found:,} of its {total:,} rows between "
                 "them; to change the number of ranks, go through torch.distributed.checkpoint"
             )
-        received = self._receive(state, BY_ROW, name)
+        received, has_moved = self._receive(state, BY_ROW, name, isinstance(own["ids"], ShardedTensor))
         with self._ranks.together():
             checked = transfer.check(table_of(self), received)
         with self._ranks.together():
-            if received["ids"] is not state["ids"] or len(checked.moves[0]):
+            if has_moved or len(checked.moves[0]):
                 transfer.load(table_of(self), received, None)  # ids have changed rows, so state is reset
             else:
                 transfer.install(table_of(self), checked)
-        self._share_tallies()
+        self._share_contents()
+
+
+def _end_of(rows: Tensor) -> int:
+    """Return one more than the last of some rows, which are in order."""
+    return int(rows[-1]) + 1 if len(rows) else 0
 
 
 def _local(value: Tensor, holders: Sequence[int], ranks: Ranks) -> Tensor:

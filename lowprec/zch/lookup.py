@@ -80,7 +80,9 @@ def _look_up(uses: Sequence[Use], group: TableGroup, batch: Batch) -> tuple[list
             own.copy_(record.rows)
         may_miss = found.misses[number] or record
         if table.on_miss == "fallback" and may_miss:
-            borrowed = (hashed(own_ids[number], 0) % table.capacity).masked_fill_(own >= 0, -1)
+            borrowed = (hashed(own_ids[number], 0) % (table.capacity - table.spare)).masked_fill_(
+                own >= 0, -1
+            )
             read = read.clone() if read is found.rows else read
             read[starts[number] : starts[number + 1]] = own.maximum(borrowed)
         elif table.on_miss == "error" and may_miss and (is_redoing or not training) and (own < 0).any():
@@ -118,7 +120,9 @@ def _requests(uses: Sequence[Use]) -> list[Request]:
         if ddp is not None and is_replicated(weight, ddp) and ddp.process_group.size() > 1:
             raise RuntimeError(REPLICATED)
         tick = None if policy is None else eviction.tick(policy, table.index.times, feature)
-        requests += [Request(number, tick, table.reuse.pins, weight, table.on_miss == "error")]
+        requests += [
+            Request(number, tick, table.reuse.pins, weight, table.on_miss == "error", table.withheld)
+        ]
     return requests
 
 

@@ -38,6 +38,9 @@ class Options(NamedTuple):
 class MappedTable:
     """Gives each id a row of ``weight``, and gives a row fresh values whenever it goes to a new id."""
 
+    spare = 0  # how many of a shard's rows are beyond an even share of the whole table's
+    withheld = 0  # how many of its last rows it may not give out for now
+
     def __init__(self, weight: Tensor, policies: Policies, options: Options, on_miss: OnMiss) -> None:
         self.store, self.policies, self.options, self.on_miss = (
             RowStore.of(weight),
@@ -179,8 +182,8 @@ class MappedTable:
             else "fewer new ids between optimizer steps"
         )
         self.warn_once(
-            f"this {self.options.noun} is full: none of its {self.capacity:,} rows can go to a new "
-            f"id, so new ids are misses. It needs a larger capacity or {remedy}. "
+            f"this {self.options.noun} is full: none of its {self.capacity - self.withheld:,} rows can "
+            f"go to a new id, so new ids are misses. It needs a larger capacity or {remedy}. "
             "This is said once; stats() counts them."
         )
 

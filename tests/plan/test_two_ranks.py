@@ -70,6 +70,7 @@ def train_with_torchrec(sharding):
         return {"bytes_sent": sent}
     return {
         **measured(table.weight, optimizer),
+        "shard": [(table.capacity, WIDTH), held(table.weight).stride()],  # its spare rows count only as bytes
         "gradients": sum(part.nbytes for part in table.weight.grad.entries() if part is not None),
         "zch_index": table.stats()["bytes"] - held(table.weight).nbytes,
         "bytes_sent": sent,

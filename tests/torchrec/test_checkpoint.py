@@ -203,20 +203,24 @@ def test_eviction_goes_on_in_the_same_order_after_resharding(tmp_path):
 
 
 @on_ranks(3)
-def test_a_shard_that_cannot_hold_its_ids_is_reported_by_every_rank_and_nothing_changes(tmp_path):
+@pytest.mark.parametrize(
+    ("rows", "eviction", "reason"),
+    [(60, TTL(9), r"of which rank \d owns .*"), (59, LRU(), "but its capacity is 59;")],
+)
+def test_ids_that_do_not_fit_are_reported_by_every_rank_and_nothing_changes(tmp_path, rows, eviction, reason):
     def small():
-        return shard(Model(ZCHEmbeddingBagCollection(bag_configs(60), eviction=LRU())))
+        return shard(Model(ZCHEmbeddingBagCollection(bag_configs(rows), eviction=eviction)))
 
-    full = shard(Model(ZCHEmbeddingBagCollection(bag_configs(60), eviction=LRU())), 0)
-    full(ones(user=range(60), seen=[0] * 60, bought=[0] * 60))  # they fit in 60 rows, but not in 3 times 20
+    full = shard(Model(ZCHEmbeddingBagCollection(bag_configs(60), eviction=eviction)), 0)
+    full(ones(user=range(60), seen=[0] * 60, bought=[0] * 60))  # a TTL's shards have 20 rows each
     save(tmp_path, full)
     model = small()
     model(ones(user=[-1], seen=[-2], bought=[-3]))
     before = contents(model)
-    with pytest.raises(ValueError, match=r"users holds 60 ids, of which rank \d owns .* capacity >= \d+"):
+    with pytest.raises(ValueError, match=rf"users holds 60 ids, {reason} build .* capacity >= \d+"):
         load(tmp_path, model)
     assert contents(model) == before
-    state = {"model": model.state_dict()}
+    state = {"model": full.state_dict()}
     dcp.load(state, checkpoint_id=tmp_path)
     with pytest.raises(ValueError, match="holds 60 ids"):
         model.load_state_dict(state["model"])

@@ -35,7 +35,7 @@ from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 
 import lowprec
 from lowprec.torchrec import Sharder, ZCHEmbeddingBagCollection, adapt, get_sharders, shard
-from lowprec.zch import LRU
+from lowprec.zch import LRU, TTL
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import (
     WIDE_IDS,
@@ -268,6 +268,7 @@ def test_the_planner_keeps_every_placement_of_a_stock_table_and_offers_ours_only
     assert {option[1:] for option in ours if option[0].startswith("ours")} == {
         ("row_wise", "fused"),
         ("table_wise", "fused"),
+        ("data_parallel", "dense"),
     }
 
 
@@ -317,7 +318,7 @@ def test_what_cannot_be_sharded_is_refused_on_every_rank():
         shard(nn.Linear(1, 1))
     with pytest.raises(ValueError, match="sharded already"):
         shard(shard(ZCHEmbeddingBagCollection(bag_configs())))
-    full = nn.Sequential(table := lowprec.ZCHEmbedding(101, 8))
+    full = nn.Sequential(table := lowprec.ZCHEmbedding(101, 8, eviction=TTL(9)))
     table(torch.arange(101) * 3)
     with pytest.raises(ValueError, match="capacity >="):
         shard(full)

@@ -60,7 +60,7 @@ class DeviceBatch:
             if tick is not None:
                 candidates = index.candidates(tick, rows, request.pins.rows(request.weight, ids.device))
                 freed = None if tick.expiry is None else index.map.all_of(candidates)
-            new_rows = index.map.rows_for(is_new, candidates)
+            new_rows = index.map.rows_for(is_new, candidates, request.withheld)
             if request.must_fit and (is_left_out := is_new & (new_rows < 0)).any():
                 self.refusal = self.refusal or no_room_for(int(ids[is_left_out][0]), index.capacity)
             else:

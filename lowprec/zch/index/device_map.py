@@ -44,10 +44,15 @@ class IdMap:
         """Return the row of each id, or -1."""
         return idmap_for(self.device).find(self._index, ids)
 
-    def rows_for(self, is_new: Tensor, candidates: Candidates | None = None) -> Tensor:
+    def rows_for(self, is_new: Tensor, candidates: Candidates | None = None, withheld: int = 0) -> Tensor:
         """Return a row where ``is_new``, while they last: the lowest free ones, then the lowest scoring."""
-        kernels = idmap_for(self.device)
-        rows = kernels.lowest(self._index, self.count, is_new.sum(), len(is_new), candidates)
+        kernels, index, end = idmap_for(self.device), self._index, len(self._index.ids) - withheld
+        if not end:
+            return torch.full_like(is_new, -1, dtype=torch.int64)
+        if withheld:  # the kernels see a table without its last rows
+            index = index._replace(ids=index.ids[:end], flags=index.flags[: end + 1])
+            candidates = candidates and Candidates(*(v[: end + 1] if v.dim() else v for v in candidates))
+        rows = kernels.lowest(index, self.count, is_new.sum(), len(is_new), candidates)
         return rows[is_new.cumsum(0) - 1].masked_fill_(~is_new, -1)
 
     def insert(self, ids: Tensor, rows: Tensor) -> Tensor:

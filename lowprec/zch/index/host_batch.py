@@ -200,6 +200,7 @@ class HostBatch:
         for plan, wanted, free, is_crowded in zip(
             plans, report[::3], report[1::3], report[2::3], strict=True
         ):
+            free -= plan.request.withheld
             plan.wanted, plan.num_free = wanted, wanted if wanted < free else free
             if is_crowded:
                 uninterrupted(plan.index.fade)

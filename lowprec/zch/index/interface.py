@@ -43,6 +43,7 @@ class Request(NamedTuple):
     pins: Pins
     weight: Tensor
     must_fit: bool
+    withheld: int = 0  # how many rows at the end are free, and must stay so
 
 
 class Change(NamedTuple):

@@ -1,0 +1,109 @@
+"""Dividing a ZCH table's capacity among its shards, so that sharding holds as many ids as the whole would.
+
+A hash gives some ranks more than an even share of the ids. So each shard has spare rows, and a quota says how
+many of its rows it may use. Quotas add up to the capacity, and stay even until a shard needs more. They
+change only in a collective, which a lookup makes when the ids sent since the last one might fill a shard.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lowprec.torchrec.ownership import Layout
+from lowprec.torchrec.ranks import Ranks
+from lowprec.zch.index.interface import flat_ids
+from lowprec.zch.table import table_of
+
+_LOG_ODDS = math.log(1e9)  # against a shard's ids outnumbering its rows while the table has room
+
+
+class Quotas:
+    """One table's quotas, in the order of its holders. Every rank has the same.
+
+    Attributes:
+        most: How many rows each shard has, spare ones included.
+        layout: Where the rows within each quota lie in the whole table.
+        allowance: How many more ids this rank may send to any one shard before quotas are looked at again.
+        in_flight: How many it has sent, as a pipeline does, that have yet to be looked up.
+    """
+
+    def __init__(self, even: Layout, ranks: Ranks, *, evicts: bool, is_fixed: bool) -> None:
+        self.layout, self._ranks, count = even, ranks, len(even.holders)
+        shares, self.is_fixed = np.array([span.size for span in even.spans]), is_fixed or count == 1
+        # Bernstein's bound on a binomial count.
+        spare = math.sqrt(2 * _LOG_ODDS * shares[0] * (1 - 1 / count)) + 2 * _LOG_ODDS / 3
+        self.most = shares if self.is_fixed else np.minimum(shares + math.ceil(spare), even.rows)
+        # A shard that evicts must be left some rows, or its ids could never come in.
+        self._least = (shares + 1) // 2 * evicts
+        self._ends = np.zeros_like(shares)  # how far the rows of a checkpoint reached
+        self.allowance: float = math.inf
+        self.in_flight = 0
+
+    def fit(self, ends: np.ndarray) -> bool:
+        """Return whether there are quotas under which the shards may use this many rows."""
+        return bool((ends <= self.most).all() and ends.sum() <= self.layout.rows)
+
+    def restart(self, sizes: np.ndarray, ends: np.ndarray) -> None:
+        """Take new contents: how many ids each shard has, and how far their rows reach."""
+        self._ends = ends
+        self.divide(sizes, np.zeros_like(sizes))
+
+    def forget(self) -> None:
+        """Have the next training lookup divide the capacity again, since the shards have been emptied."""
+        self._ends, self.allowance = np.zeros_like(self._ends), 0
+
+    def divide(self, sizes: np.ndarray, arrivals: np.ndarray, must_fit: bool = False) -> None:
+        """Make the quotas as even as they can be, given how many ids each shard has and is about to get."""
+        capacity, floors = self.layout.rows, np.maximum(sizes, self._ends)
+        if not must_fit and self.fit(kept := np.maximum(floors, self._least)):
+            floors = kept
+        needs = np.clip(sizes + arrivals, floors, self.most)
+        quotas = _level(needs, self.most, capacity) if self.fit(needs) else _level(floors, needs, capacity)
+        self.layout = Layout(capacity, self.layout.holders, quotas.tolist())
+        slack = max(0, (quotas - sizes - arrivals).min()) // self._ranks.size
+        self.allowance = math.inf if self.is_fixed or sizes.sum() == capacity else slack - self.in_flight
+
+    def spend(self, count: int) -> bool:
+        """Count the most ids that a request sends to one shard, and return whether any shard may fill."""
+        self.allowance -= count
+        self.in_flight += count
+        return self.allowance < 0
+
+    def reach(self, sizes: np.ndarray) -> np.ndarray:
+        """Return how many rows the shards would span with this many ids, since each takes the lowest free."""
+        return np.maximum(sizes, self._ends)
+
+
+def make_room(shards: Sequence[Any], ids: Sequence[Tensor], ranks: Ranks) -> None:
+    """Set the quotas of several tables, given the ids that this rank is about to look up in each."""
+    counts = census(shards, [own if s.training else own[:0] for s, own in zip(shards, ids, strict=True)])
+    everyones = ranks.gather_tensors(torch.tensor(counts, device=ranks.device))
+    for shard, found in zip(shards, torch.stack(everyones, 1).cpu().numpy(), strict=True):
+        shard._quotas.divide(*found[list(shard._layout.holders)].T)
+        shard._follow_quotas()
+
+
+def census(shards: Sequence[Any], ids: Sequence[Tensor]) -> list[tuple[int, int]]:
+    """Return how many ids each shard has, and how many of its ``ids`` would be new to it."""
+    indexes, sizes = [table_of(shard).index for shard in shards], list(map(len, ids))
+    joined = flat_ids(torch.cat(list(ids)), indexes[0].device)
+    found = indexes[0].batch(indexes, joined, [0, *accumulate(sizes)])
+    parts = zip(indexes, found.misses, joined.split(sizes), found.rows.split(sizes), strict=True)
+    return [(index.size, missed and len(own[rows < 0].unique())) for index, missed, own, rows in parts]
+
+
+def _level(floors: np.ndarray, ceilings: np.ndarray, total: int) -> np.ndarray:
+    """Return numbers between the bounds that add up to ``total``, raising the lowest and then the first."""
+    low, high = 0, total
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if np.clip(middle, floors, ceilings).sum() <= total else (low, middle - 1)
+    levels = np.clip(low, floors, ceilings)
+    may_rise = np.flatnonzero(np.clip(low + 1, floors, ceilings) > levels)
+    levels[may_rise[: total - levels.sum()]] += 1
+    return levels

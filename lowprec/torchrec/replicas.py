@@ -1,0 +1,186 @@
+"""Data-parallel tables: every rank has the whole table, and the copies stay bit-identical.
+
+In training, each rank looks up the distinct ids of all the ranks, so that copies admit and evict alike, and
+pools its own bags from those vectors. Only their gradient is averaged, so traffic follows the batch.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
+from torchrec.distributed.types import LazyAwaitable
+
+from lowprec import init
+from lowprec.compat.tensors import no_subclass_functions
+from lowprec.kernels.descriptors import Batch
+from lowprec.rows.bags import checked_rows, lone_batch, selected
+from lowprec.rows.group import TableGroup
+from lowprec.tensor import get_rng_state, set_rng_state
+from lowprec.torchrec.configs import has_default_init
+from lowprec.torchrec.exchange import Context, Deferred, Exchange, shares_of
+from lowprec.torchrec.features import Member
+from lowprec.torchrec.lookup import look_up
+from lowprec.torchrec.ranks import Ranks
+from lowprec.torchrec.shards import Shard
+from lowprec.zch.module import TableModule
+
+
+def replicate(table: Any, config: Any, ranks: Ranks) -> None:
+    """Bring a whole table to this rank's device, with the first rank's contents and noise."""
+    with ranks.together():
+        if not table.weight.is_meta:
+            table.to(ranks.device)
+        elif not isinstance(table.to_empty(device=ranks.device), TableModule):
+            with torch.no_grad():
+                (init.uniform_ if has_default_init(config) else config.init_fn)(table.weight)
+        state = {name: value.cpu() for name, value in table.state_dict().items()} if ranks.own == 0 else None
+    state, noise = ranks.gather((state, get_rng_state(table)))[0]
+    with ranks.together():
+        if ranks.own:
+            table.load_state_dict(state)
+        set_rng_state(table, noise)
+
+
+@dataclass
+class MixedContext(Context):
+    """A lookup's state, with the share of it that needs no other rank's table."""
+
+    replicated: Sequence[Member] = ()
+    own: list[Batch] = field(default_factory=list)
+    vectors: list[Tensor] = field(default_factory=list)
+
+    def record_stream(self, stream: Any) -> None:
+        super().record_stream(stream)
+        for tensor in (tensor for bags in self.own for tensor in bags[:3]):
+            if tensor is not None and not tensor.is_cpu:
+                tensor.record_stream(stream)
+
+
+class MixedExchange(Exchange):
+    """An exchange in which the tables that are not shards are replicated."""
+
+    def request(self, ctx: Any, members: Sequence[Member], read: Callable[[], Any]) -> Any:
+        is_shard = [isinstance(self.tables[member.table], Shard) for member in members]
+        sharded = [member for member, flag in zip(members, is_shard, strict=True) if flag]
+        ctx.replicated = [member for member, flag in zip(members, is_shard, strict=True) if not flag]
+        travels = [
+            flag for member, flag in zip(members, is_shard, strict=True) for _ in range(member.num_features)
+        ]
+
+        def read_sharded() -> Any:
+            batch, _, finish = read()
+            ctx.own = [
+                bags for bags, flag in zip(shares_of(batch, members), is_shard, strict=True) if not flag
+            ]
+            for member, bags in zip(ctx.replicated, ctx.own, strict=True):
+                if not isinstance(table := self.tables[member.table], TableModule):
+                    checked_rows(bags.ids, len(table.weight))
+            local = ctx.vectors  # not the context, which must not refer to itself
+
+            def merge(arrived: list[Tensor]) -> Any:
+                sources = iter(local), iter(arrived)
+                return finish([next(sources[flag]) for flag in travels])
+
+            features = [number for number, flag in enumerate(travels) if flag]
+            return selected(batch, features) if sharded else None, False, merge
+
+        if sharded:
+            return super().request(ctx, sharded, read_sharded)
+        try:
+            _, _, ctx.finish = read_sharded()
+        except Exception as error:
+            ctx.error = error
+        return KJTListSplitsAwaitable([], ctx)
+
+    def answer(self, ctx: Any, messages: Any) -> list[Any]:
+        bad_input, replies = ctx.error, super().answer(ctx, messages) if ctx.members else []
+        tables = [self.tables[member.table] for member in ctx.replicated]
+        trains = torch.is_grad_enabled() and any(table.weight.requires_grad for table in tables)
+        admits = any(table.training and isinstance(table, TableModule) for table in tables)
+        ranks = self.ranks if trains or admits else Ranks()
+        ids = _everyones_ids(ctx.own, len(tables), bad_input, ranks)
+        try:
+            ctx.vectors += self._look_up_replicas(ctx, ids, ranks)
+        except Exception as error:
+            if not ctx.members or self.ranks.size == 1:
+                raise
+            ctx.error = ctx.error or error  # the reply tells the other ranks
+        return replies
+
+    def reply(self, ctx: Any, replies: list[Any]) -> LazyAwaitable:
+        return super().reply(ctx, replies) if ctx.members else Deferred(lambda: ctx.finish([]))
+
+    def _look_up_replicas(
+        self, ctx: MixedContext, ids: list[tuple[Tensor, int]], ranks: Ranks
+    ) -> list[Tensor]:
+        found, places = [], []
+        for member, bags, (everyones, start) in zip(ctx.replicated, ctx.own, ids, strict=True):
+            distinct, inverse, counts = everyones.unique(return_inverse=True, return_counts=True)
+            vectors, has_row = self._distinct_vectors(member, distinct, counts)
+            own = inverse[start : start + len(bags.ids)]
+            found.append(vectors)
+            places.append(own if has_row is None else own.masked_fill(~has_row[own], -1))
+        if ranks.size > 1 and any(vectors.requires_grad for vectors in found):
+            found = list(_AverageGradients.apply(ranks, *found))
+        outputs: list[Tensor] = []
+        for member, bags, vectors, own in zip(ctx.replicated, ctx.own, found, places, strict=True):
+            group = TableGroup.alone(
+                vectors if len(vectors) else F.pad(vectors, (0, 0, 0, 1)), member.mode, False
+            )
+            (pooled,) = group.read(lone_batch(own, bags.offsets, bags.weights))
+            outputs += pooled.split([end - start for start, end in pairwise(bags.bag_starts)])
+        return outputs
+
+    def _distinct_vectors(self, member: Member, ids: Tensor, counts: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return the vector of each id and, if any may miss, whether it has a row."""
+        table = self.tables[member.table]
+        if not isinstance(table, TableModule):
+            with no_subclass_functions():
+                (vectors,) = TableGroup.alone(table.weight, None, table.sparse).read(lone_batch(ids))
+            return vectors.float(), None
+        # Policies count every sighting, so an id is a bag of its repeats, of which only the first has weight.
+        offsets, repeated = F.pad(counts.cumsum(0), (1, 0)), ids.repeat_interleave(counts)
+        weights = torch.zeros_like(repeated, dtype=torch.float32).index_fill_(0, offsets[:-1], 1)
+        summed = member._replace(mode="sum", num_features=1)
+        (vectors,), rows = look_up(self.tables, [summed], lone_batch(repeated, offsets, weights), False)
+        return vectors, rows[offsets[:-1]] >= 0
+
+
+def _everyones_ids(
+    own: Sequence[Batch], count: int, error: Exception | None, ranks: Ranks
+) -> list[tuple[Tensor, int]]:
+    """Return each table's ids on all the ranks, and where this rank's start. Raise any rank's ``error``."""
+    if ranks.size == 1:
+        ranks.raise_any(error)
+        return [(bags.ids, 0) for bags in own]
+    lengths = [-1] * count if error else [len(bags.ids) for bags in own]
+    sizes = torch.stack(ranks.gather_tensors(torch.tensor(lengths, device=ranks.device))).tolist()
+    if min(map(min, sizes)) < 0:
+        ranks.raise_any(error)
+    padded = F.pad(torch.cat([bags.ids for bags in own]), (0, max(1, *map(sum, sizes)) - sum(lengths)))
+    parts = [
+        ids[: sum(each)].split(each) for ids, each in zip(ranks.gather_tensors(padded), sizes, strict=True)
+    ]
+    return [(torch.cat(ids), sum(map(len, ids[: ranks.own]))) for ids in zip(*parts, strict=True)]
+
+
+class _AverageGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ranks: Ranks, *vectors: Tensor) -> tuple[Tensor, ...]:
+        ctx.ranks = ranks
+        return tuple(each.view_as(each) for each in vectors)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        total = torch.cat([grad.reshape(-1) for grad in grads]).div_(ctx.ranks.size)
+        if len(total):
+            dist.all_reduce(total, group=ctx.ranks.group)
+        parts = total.split([grad.numel() for grad in grads])
+        return None, *(part.view(grad.shape) for part, grad in zip(parts, grads, strict=True))

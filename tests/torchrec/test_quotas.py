@@ -1,0 +1,169 @@
+"""A capacity that holds a vocabulary unsharded holds it sharded, and never holds more."""
+
+import io
+import warnings
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.testing import assert_close
+
+import lowprec
+from lowprec import ZCHEmbedding
+from lowprec.torchrec import exchange, load, save, shard
+from lowprec.torchrec.ownership import Layout
+from lowprec.torchrec.quotas import Quotas
+from lowprec.torchrec.ranks import Ranks
+from lowprec.zch import LFU, LRU, MinCount
+from tests.torchrec.processes import on_ranks
+from tests.torchrec.samples import by_id, everywhere
+
+
+def vocabulary(size):
+    return torch.randint(-(2**62), 2**62, (size,), generator=torch.Generator().manual_seed(size))
+
+
+def contents(model):
+    return by_id(model.module[0], model.module[0].weight)
+
+
+def build(capacity, **options):
+    model = shard(nn.Sequential(ZCHEmbedding(capacity, 4, seed=0, **options)))
+    return model, lowprec.optim.RowwiseAdagrad(model.parameters(), lr=0.1, sparse_step=True)
+
+
+def train(model, optimizer, ids):
+    optimizer.zero_grad()
+    (model(ids[dist.get_rank() :: dist.get_world_size()]) - 1).square().sum().backward()
+    optimizer.step()
+
+
+@on_ranks(2, 3)
+def test_every_id_of_a_vocabulary_gets_a_row_at_first_sight():
+    for size in (1, 3, 4, 10, 27, 1000):
+        for ids in (torch.arange(size), vocabulary(size)):
+            for batch in (size, size // 7 + 1):
+                whole, (model, _) = ZCHEmbedding(size, 4, seed=0), build(size, on_miss="error")
+                for part in ids.split(batch):
+                    own = part[dist.get_rank() :: dist.get_world_size()]
+                    assert_close(model(own), whole(own), rtol=0, atol=0)
+                assert contents(model).keys() == set(ids.tolist())
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("options", [{}, {"eviction": LRU()}, {"eviction": LFU(9), "admission": MinCount(2)}])
+def test_a_table_fills_before_it_evicts_or_turns_ids_away_and_never_overfills(options):
+    (model, optimizer), ids = build(300, **options), vocabulary(400)
+    table = model.module[0]
+    for part in ids[:300].split(50):
+        train(model, optimizer, part.repeat(2))
+    assert contents(model).keys() == set(ids[:300].tolist())
+    assert len(set(everywhere(table.capacity))) > 1
+    with warnings.catch_warnings(action="ignore"):
+        for part in ids[300:].split(50):
+            train(model, optimizer, part.repeat(2))
+            assert sum(everywhere(table.num_ids)) == sum(everywhere(table.stats()["capacity"])) == 300
+    assert contents(model).keys() >= set((ids[350:] if options else ids[:300]).tolist())
+
+
+@on_ranks(3)
+def test_a_full_table_can_be_sharded_imported_and_loaded():
+    ids, whole = vocabulary(101), ZCHEmbedding(101, 4, seed=1)
+    whole(ids)
+    expected, first, second = by_id(whole, whole.weight), build(101)[0], build(101)[0]
+    first.module[0].import_rows(*whole.export_rows())
+    second.module[0].load_state_dict(whole.state_dict())
+    assert contents(first) == contents(second) == contents(shard(nn.Sequential(whole))) == expected
+    with pytest.raises(ValueError, match="holds 102 ids, but its capacity is 101"):
+        first.module[0].import_rows(torch.tensor([0]), torch.ones(1, 4))
+    first.module[0].reset_parameters()
+    first(torch.arange(101))
+    assert contents(first).keys() == set(range(101))
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("route", ["save", "state dicts"])
+def test_a_resume_with_uneven_quotas_is_exact(tmp_path, route):
+    first, second = (build(300, eviction=LRU(), admission=MinCount(2)) for _ in range(2))
+    batches = [part.repeat(2) for part in vocabulary(413).split(59)]
+    for ids in batches[:5]:
+        train(*first, ids)
+    assert len(set(everywhere(first[0].module[0].capacity))) > 1
+    if route == "save":
+        save(tmp_path, *first)
+        load(tmp_path, *second)
+        load(tmp_path, whole := nn.Sequential(ZCHEmbedding(300, 4)))
+        assert by_id(whole[0], whole[0].weight) == contents(first[0])
+    else:
+        dcp.save(first[0].state_dict(), checkpoint_id=tmp_path)
+        torch.save(first[1].state_dict(), file := io.BytesIO())
+        second[1].load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+        dcp.load(state := second[0].state_dict(), checkpoint_id=tmp_path)
+        second[0].load_state_dict(state)
+        lowprec.set_rng_state(second[0].module, lowprec.get_rng_state(first[0].module))
+    for ids in (*batches[4:], batches[0]):
+        for run in (first, second):
+            train(*run, ids)
+    assert contents(first[0]) == contents(second[0])
+
+
+@on_ranks(2)
+def test_requests_that_a_pipeline_sends_ahead_are_counted():
+    table = build(600, on_miss="error")[0].module[0]
+    sent = []
+    for ids in (*vocabulary(600).split([290, 2, 290, 2, 2, 14]), None):
+        if ids is not None:
+            context = table.create_context()
+            sent.append((context, table.input_dist(context, ids[dist.get_rank() :: 2]).wait().wait()))
+        if len(sent) == 2 or ids is None:
+            table.compute_and_output_dist(*sent.pop(0))
+    assert sum(everywhere(table.num_ids)) == 600 and table._quotas.in_flight == 0
+
+
+@on_ranks(2)
+def test_a_ranks_optimizer_state_from_before_spare_rows_still_loads():
+    (model, optimizer), (_, fresh) = build(100), build(100)
+    train(model, optimizer, vocabulary(20))
+    saved = optimizer.state_dict()
+    sums = saved["state"][0]["sum"]
+    saved["state"][0]["sum"] = sums[:50]
+    fresh.load_state_dict(saved)
+    assert len(sums) > 50 and torch.equal(fresh.state_dict()["state"][0]["sum"], sums)
+
+
+@on_ranks(2)
+def test_a_table_with_ample_room_or_none_needs_no_further_collective():
+    ample, full = build(10_000), build(20, eviction=LRU())
+    for _ in range(2):
+        train(*full, vocabulary(20))
+    with mock.patch.object(exchange, "make_room") as make_room:
+        for size in range(1, 6):
+            train(*ample, vocabulary(100 + size))
+            train(*full, vocabulary(size))
+    make_room.assert_not_called()
+
+
+@pytest.mark.parametrize(("capacity", "count"), [(100, 2), (10**4, 8), (10**6, 512), (10**9, 64)])
+def test_spare_rows_are_few_and_enough_for_all_but_one_shard_in_a_billion(capacity, count):
+    from scipy.stats import binom
+
+    most = Quotas(Layout(capacity, range(count)), Ranks(), evicts=False, is_fixed=False).most
+    assert binom.sf(most.min(), capacity, 1 / count) < 1e-9
+    assert most.max() < capacity / count + 7 * np.sqrt(capacity / count) + 16
+
+
+@pytest.mark.parametrize("eviction", [None, LRU()])
+@pytest.mark.usefixtures("device")
+@pytest.mark.filterwarnings("ignore:this ZCH")
+def test_an_index_gives_out_no_row_that_is_withheld(eviction):
+    table = ZCHEmbedding(8, 4, eviction=eviction)
+    with torch.no_grad():
+        for withheld, ids in ((8, [0]), (5, [1, 2]), (5, [3, 4]), (3, [5, 6, 7])):
+            table._held.withheld = withheld
+            table(torch.tensor(ids))
+            assert not table.state_dict()["occupied"][8 - withheld :].any()
+    assert set(table.export_rows()[0].tolist()) == ({3, 4, 5, 6, 7} if eviction else {1, 2, 3, 5, 6})
