@@ -21,7 +21,7 @@ UNLISTED = {
     "SRTensor": "fsdp_pre_all_gather fsdp_post_all_gather is_shared tolist",
     "ZCHEmbeddingBag": "extra_repr",
     "TableModule": "extra_repr",
-    "FusedOptimizer": "add_param_group",
+    "FusedOptimizer": "add_param_group zero_grad",
     "RowTable": "forward",
     "ZCHTable": "forward find nbytes",
     "Sharder": "module_type shardable_parameters sharding_types compute_kernels shard",

@@ -12,6 +12,8 @@ from torch import nn
 from lowprec.compat.hooks import attribute
 from lowprec.compat.names import missing
 
+REPLICA_MARKS = frozenset(["_is_replica", "_is_fsdp_managed_module"])  # what DataParallel and FSDP set
+
 
 class MovableModule(nn.Module):
     """A module that hears of ``to``, ``to_empty``, ``share_memory`` and the like, which have no hook."""
@@ -39,12 +41,6 @@ def without_load_hooks(module: nn.Module) -> Iterator[list[Callable[..., Any]]]:
         yield list(hooks.values())
     finally:
         module._load_state_dict_pre_hooks = hooks
-
-
-def is_replica(module: nn.Module) -> bool:
-    """Return whether ``DataParallel`` or FSDP has marked ``module``."""
-    marks = module.__dict__
-    return "_is_replica" in marks or "_is_fsdp_managed_module" in marks
 
 
 def are_plainly_called(modules: Sequence[nn.Module]) -> bool:

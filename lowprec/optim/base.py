@@ -39,8 +39,8 @@ class Update(NamedTuple):
     start: float = 0.0  # the value of state that is new
 
 
-# A parameter's place, group, self and own part, then its gradient, its update and the number of its step.
-_Plan = tuple[int, Group, Tensor, Tensor, Tensor | Entries, Update, int]
+# A parameter's place, group, self and own part, then its gradient, its update and its state.
+_Plan = tuple[int, Group, Tensor, Tensor, Tensor | Entries, Update, dict[str, Any]]
 
 
 class FusedOptimizer(Optimizer):
@@ -114,6 +114,10 @@ class FusedOptimizer(Optimizer):
         ):
             super().load_state_dict(state_dict)
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        with no_subclass_functions():  # which would cost each converted weight six Python calls
+            super().zero_grad(set_to_none)
+
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return what ``closure`` returns."""
@@ -162,17 +166,17 @@ class FusedOptimizer(Optimizer):
         self._check_state(update := updates[kind], weight, state)
         if update.rule == Rule.ROWWISE_ADAGRAD and own is not weight and _splits_rows(weight):
             raise ValueError("RowwiseAdagrad needs whole rows on each rank; shard the weight with Shard(0)")
-        return number, group, weight, own, grad, update, step
+        return number, group, weight, own, grad, update, state
 
     def _begin(self, plan: _Plan) -> Step | None:
         """Take a parameter's step, or return it if it is a sparse one that can share a kernel call."""
-        number, group, weight, own, grad, update, step = plan
-        state, states = self.state[weight], []
+        number, group, weight, own, grad, update, state = plan
+        state, states = state or self.state[weight], []
         for name in update.states:
             if state.get(name) is None:
                 state[name] = _new_state(group, update, weight).fill_(update.start)
             states += [state[name] if own is weight else local_of(state[name])]
-        state["step"] = step
+        state["step"] = step = int(state.get("step", 0)) + 1
         # A plain parameter's noise follows from its place and step, so it needs no saving.
         stored, stream, nearest = getattr(own, "stored", own).data, [_PLAIN_SEED, number, step, 0], False
         if isinstance(own, SRTensor):

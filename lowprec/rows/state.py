@@ -50,8 +50,9 @@ def split(trainer: Trainer, weight: Tensor, values: Tensor) -> tuple[list[tuple[
     optimizer, fills, others = trainer.optimizer(), [], []
     if optimizer is None or not (state := optimizer.state.get(weight)):
         return [], []
+    shapes = weight.shape, weight.shape[:1], (weight.shape[0], 1)
     for name in list(state) if trainer.names is None else trainer.names:
-        if name not in state or not is_per_row(value := state[name], weight.shape):
+        if not isinstance(value := state.get(name), Tensor) or value.shape not in shapes:
             continue
         if value.is_sparse or name == _AVERAGE or value.device != values.device:
             others += [name]

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ from lowprec.rows.state import Trainer, plain
 # By the id of the weight, which its store holds. A weak reference to the weight would stop `.to()`.
 _STORES: dict[int, "weakref.ref[RowStore]"] = {}
 _LOADED: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()  # optimizers that have state before they step
+
+_is_behind = attrgetter("is_behind")
 
 
 class Reuse:
@@ -173,7 +176,8 @@ def _before_step(optimizer: Optimizer) -> None:
                 reuse.guard.begin_step()
                 if key not in store.trainers or store.trainers[key].group is not group:
                     store.add_trainer(optimizer, group)
-                store.catch_up()
+                if reuse.unstepped.parts and any(map(_is_behind, store.trainers.values())):
+                    store.catch_up()
                 reuse.pins.before_step(store.weight)
 
 

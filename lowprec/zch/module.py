@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from lowprec import init
 from lowprec._checks import positive_int
-from lowprec.compat.casts import MovableModule, is_replica, without_load_hooks
+from lowprec.compat.casts import REPLICA_MARKS, MovableModule, without_load_hooks
 from lowprec.kernels.memory import empty_table
 from lowprec.kernels.streams import new_stream, resolve_seed
 from lowprec.rows.bags import check_ids
@@ -240,7 +240,7 @@ class TableModule(MovableModule):
 def use_of(module: Any, feature: str | None = None) -> Use:
     """Return what a lookup needs to know of a module."""
     table = table_of(module)
-    if module.training and is_replica(module):
+    if module.training and not vars(module).keys().isdisjoint(REPLICA_MARKS):
         raise RuntimeError(REPLICATED)
     return Use(table, module.training, module.sparse, feature)
 
