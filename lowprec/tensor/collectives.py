@@ -47,7 +47,7 @@ def _share_streams(ddp: nn.Module, name: str, _: Any) -> None:
     if streams:
         lineage.settle_all(streams, [weight.requires_grad for weight in weights])
         first = [[stream.tolist() for stream in streams]]
-        dist.broadcast_object_list(first, group=ddp.process_group, group_src=0)
+        dist.broadcast_object_list(first, group=ddp.process_group, device=weights[0].device, group_src=0)
         # If the ranks hold different models, DDP goes on to say so.
         for stream, values in zip(streams, first[0], strict=False):
             lineage.replicate(stream, values)

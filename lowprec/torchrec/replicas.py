@@ -130,9 +130,8 @@ class MixedExchange(Exchange):
             found = list(_AverageGradients.apply(ranks, *found))
         outputs: list[Tensor] = []
         for member, bags, vectors, own in zip(ctx.replicated, ctx.own, found, places, strict=True):
-            group = TableGroup.alone(
-                vectors if len(vectors) else F.pad(vectors, (0, 0, 0, 1)), member.mode, False
-            )
+            rows = vectors if len(vectors) else F.pad(vectors, (0, 0, 0, 1))  # a table needs a row
+            group = TableGroup.alone(rows, member.mode, False)
             (pooled,) = group.read(lone_batch(own, bags.offsets, bags.weights))
             outputs += pooled.split([end - start for start, end in pairwise(bags.bag_starts)])
         return outputs

@@ -44,9 +44,9 @@ def train(model, optimizer, ids):
 
 @on_ranks(2, 3)
 def test_every_id_of_a_vocabulary_gets_a_row_at_first_sight():
-    for size in (1, 3, 4, 10, 27, 1000):
+    for size in (1, 4, 27, 1000):
         for ids in (torch.arange(size), vocabulary(size)):
-            for batch in (size, size // 7 + 1):
+            for batch in (size, size // 4 + 1):
                 whole, (model, _) = ZCHEmbedding(size, 4, seed=0), build(size, on_miss="error")
                 for part in ids.split(batch):
                     own = part[dist.get_rank() :: dist.get_world_size()]

@@ -186,10 +186,11 @@ class Pipelined(nn.Module):
 
 
 @on_ranks(2)
-def test_torchrecs_train_pipeline_gives_the_losses_of_a_plain_loop():
+@pytest.mark.parametrize("sharding", ["row_wise", "data_parallel", {"users": "data_parallel"}])
+def test_torchrecs_train_pipeline_gives_the_losses_of_a_plain_loop(sharding):
     batches = [Batch(jagged(examples(4, 10 * dist.get_rank() + step))) for step in range(4)]
     plain = Pipelined()
-    plain, pipelined = shard(copy.deepcopy(plain)), shard(plain)
+    plain, pipelined = shard(copy.deepcopy(plain), sharding), shard(plain, sharding)
     optimizer, expected = torch.optim.SGD(plain.parameters(), lr=0.01), []
     for batch in batches:
         optimizer.zero_grad()
