@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec.compat.tensors import shares_memory
+from lowprec.compat.tensors import are_transforms_active, shares_memory
 from lowprec.kernels import ops
 from lowprec.kernels.memory import empty_table, mark_changed
 from lowprec.kernels.reference.rounding import TARGETS
@@ -42,6 +42,8 @@ def stochastic_round(
     x = _checked(x).detach().resolve_neg()
     if dtype not in TARGETS:
         raise ValueError(f"dtype must be one of {', '.join(map(str, TARGETS))}, got {dtype!r}")
+    if out is None and not torch.compiler.is_compiling() and are_transforms_active():
+        return _RoundUnderTransforms.apply(x, _stream(seed), dtype)
     if out is None:
         result = empty_table(x.shape, dtype, x.device)
     else:
@@ -70,7 +72,8 @@ def stochastic_round_integer(x: Tensor, *, seed: int | None = None) -> Tensor:
     >>> rounded.unique().tolist(), round(rounded.mean().item(), 2)
     ([2.0, 3.0], 2.25)
     """
-    return _RoundToInteger.apply(_checked(x), _stream(seed))
+    function = _RoundToInteger if torch.compiler.is_compiling() else _RoundToIntegerEagerly
+    return function.apply(_checked(x), _stream(seed))
 
 
 class _RoundToInteger(torch.autograd.Function):
@@ -85,6 +88,35 @@ class _RoundToInteger(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
+
+
+class _RoundToIntegerEagerly(_RoundToInteger):
+    """Adds the rules that ``torch.compile`` would break its graph at."""
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return tangent
+
+    @staticmethod
+    def vmap(_: Any, dims: tuple[int, ...], x: Tensor, stream: Tensor) -> tuple[Tensor, int]:
+        return _RoundToIntegerEagerly.apply(x.movedim(dims[0], 0), stream), 0
+
+
+class _RoundUnderTransforms(torch.autograd.Function):
+    """Unwraps the tensors of ``torch.func`` for the kernel. A batch is rounded as one tensor."""
+
+    @staticmethod
+    def forward(x: Tensor, stream: Tensor, dtype: torch.dtype) -> Tensor:
+        ops.round_(result := empty_table(x.shape, dtype, x.device), x, stream, 0)
+        return result
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        """Save nothing: the input is detached."""
+
+    @staticmethod
+    def vmap(_: Any, dims: tuple[int, ...], x: Tensor, *rest: Any) -> tuple[Tensor, int]:
+        return _RoundUnderTransforms.apply(x.movedim(dims[0], 0), *rest), 0
 
 
 def _stream(seed: int | None) -> Tensor:

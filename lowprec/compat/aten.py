@@ -27,6 +27,7 @@ EMBEDDING_BAGS = aten_op("_embedding_bag.default"), aten_op("_embedding_bag_forw
 EMBEDDING_BAG_WEIGHTS_BACKWARD = aten_op("_embedding_bag_per_sample_weights_backward.default")
 FOREACH_SQRT = aten_op("_foreach_sqrt.default")
 FUSED_STEPS = tuple(aten_op(f"_fused_{name}_") for name in ("sgd", "adagrad", "adam", "adamw"))
+TANGENT_LAYOUTS = aten_op("_has_same_storage_numel"), aten_op("_new_zeros_with_same_feature_meta")
 UNSAFE_VIEW = aten_op("_unsafe_view")
 
 # Without these, a weight that moves would come out plain, so a module's move checks that it has not.

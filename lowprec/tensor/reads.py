@@ -5,7 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec.compat.aten import EMBEDDING_BAG_WEIGHTS_BACKWARD, EMBEDDING_BAGS, FOREACH_SQRT, UNSAFE_VIEW
+from lowprec.compat.aten import (
+    EMBEDDING_BAG_WEIGHTS_BACKWARD,
+    EMBEDDING_BAGS,
+    FOREACH_SQRT,
+    TANGENT_LAYOUTS,
+    UNSAFE_VIEW,
+)
 from lowprec.compat.tensors import sparse_indices, tree_map_only
 from lowprec.kernels.rules import working_dtype
 from lowprec.tensor.shards import watch_dtensors
@@ -29,6 +35,18 @@ def values_of(tensor: SRTensor) -> Tensor:
 @implements(aten.is_pinned.default, aten.record_stream.default)
 def _ask_storage(func: Any, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
     return func(tensor.stored, *args, **kwargs)
+
+
+@implements(*TANGENT_LAYOUTS)
+def _lay_out_tangent(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Forward-mode AD lays a tangent out as its primal is, so it must see a view's place in the whole."""
+
+    def shell(tensor: SRTensor) -> Tensor:
+        size = tensor.stored.untyped_storage().nbytes() // tensor.stored.itemsize
+        memory = tensor.stored.new_empty(size, dtype=tensor.dtype)  # never touched
+        return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    return func(*tree_map_only(SRTensor, shell, args), **kwargs)
 
 
 @implements(aten.sqrt.default, aten.rsqrt.default)

@@ -1,0 +1,79 @@
+"""Forward-mode AD, batched gradients and per-sample gradients give what they give in fp32."""
+
+import pytest
+import torch
+import torch.autograd.forward_ad as forward_ad
+from torch import func, nn
+
+import lowprec
+
+IDS = torch.tensor([[1, 2, 2], [3, 0, 9]])
+TANGENT = torch.linspace(-1, 1, 40).view(10, 4)
+
+READS = {
+    "index": lambda w, ids=IDS: w[ids],
+    "view": lambda w, ids=IDS: w.T[1:] * 2,
+    "square": lambda w, ids=IDS: w.clone() * w,
+}
+
+
+def dual(read, weight):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(read(forward_ad.make_dual(weight, TANGENT))).tangent
+
+
+def batched(read, weight):
+    output = read(weight)
+    return torch.autograd.grad(output, weight, torch.randn(3, *output.shape), is_grads_batched=True)
+
+
+def vmapped_backward(read, weight):
+    output = read(weight)
+    return func.vmap(lambda seed: torch.autograd.grad(output, weight, seed))(torch.randn(3, *output.shape))
+
+
+def per_sample(read, weight):
+    return func.vmap(func.grad(lambda w, ids: read(w, ids).square().sum()), (None, 0))(weight, IDS)
+
+
+TRANSFORMS = {
+    "dual": dual,
+    "jvp": lambda read, weight: func.jvp(read, (weight,), (TANGENT,)),
+    "jacfwd": lambda read, weight: func.jacfwd(read)(weight),
+    "jacrev": lambda read, weight: func.jacrev(read)(weight),
+    "batched": batched,
+    "vmapped backward": vmapped_backward,
+    "per sample": per_sample,
+}
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("read", READS)
+def test_transform_gives_the_result_of_fp32(read, transform):
+    stored = torch.randn(10, 4).half()
+
+    def outcome(weight):
+        torch.manual_seed(1)
+        return TRANSFORMS[transform](READS[read], nn.Parameter(weight))
+
+    torch.testing.assert_close(outcome(lowprec.SRTensor(stored)), outcome(stored.float()))
+
+
+@pytest.mark.parametrize(
+    "round_",
+    [
+        lambda x: lowprec.stochastic_round(x, torch.bfloat16, seed=0),
+        lambda x: lowprec.stochastic_round_integer(x, seed=0),
+    ],
+)
+def test_vmap_rounds_a_batch_as_one_tensor(round_):
+    assert torch.equal(func.vmap(round_, 1)(TANGENT), round_(TANGENT.T))
+
+
+def test_tangent_passes_through_rounding_to_integers_and_not_through_a_cast():
+    def both(x):
+        return lowprec.stochastic_round_integer(x) + lowprec.stochastic_round(x, torch.bfloat16)
+
+    assert torch.equal(func.jvp(both, (TANGENT,), (TANGENT,))[1], TANGENT)
+    assert torch.equal(func.grad(lambda x: both(x).sum())(TANGENT), torch.ones(10, 4))
