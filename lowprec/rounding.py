@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec.compat.tensors import are_transforms_active, shares_memory
+from lowprec.compat.engine import are_transforms_active
+from lowprec.compat.tensors import shares_memory
 from lowprec.kernels import ops
 from lowprec.kernels.memory import empty_table, mark_changed
 from lowprec.kernels.reference.rounding import TARGETS

@@ -15,8 +15,11 @@ from lowprec.compat.names import private
 _PINS = "keeping a ZCH table's rows until their gradient is applied"
 
 num_dispatch_modes = private("torch._C._len_torch_dispatch_stack", "calling kernels")
-are_transforms_active = private("torch._C._are_functorch_transforms_active", "lookups in a converted table")
-backward_pass_id = private("torch._C._current_graph_task_id", "lookups in a ZCH table")  # -1 outside one
+are_transforms_active = private("torch._C._are_functorch_transforms_active", "lookups and rounding")
+is_batched_gradient = private("torch._C._functorch.is_legacy_batchedtensor", "gradients of lookups")
+backward_pass_id = private(
+    "torch._C._current_graph_task_id", "ZCH lookups and ops on an SRTensor"
+)  # -1 outside one
 keeps_graph = private("torch._C._autograd._get_current_graph_task_keep_graph", _PINS)
 is_forward_ad_enabled = private("torch._C._is_fwd_grad_enabled", _PINS)
 

@@ -16,9 +16,7 @@ disabled_torch_function = private("torch._C._disabled_torch_function_impl", "ten
 tree_leaves = private("torch.utils._pytree.tree_leaves", "ops on tensor subclasses")
 tree_map_only = private("torch.utils._pytree.tree_map_only", "ops on tensor subclasses")
 tracing_state = private("torch._C._get_tracing_state", "refusing torch.jit.trace")
-are_transforms_active = private("torch._C._are_functorch_transforms_active", "torch.func")
 shares_memory = private("torch._C._is_alias_of", "writes that may overlap their input")
-backward_pass_id = private("torch._C._current_graph_task_id", "gradients of ops on an SRTensor")
 can_assign_data = private("torch._has_compatible_shallow_copy_type", "casting a converted model")
 assert_on_device = private("torch._assert_async", "checking input on a GPU")
 

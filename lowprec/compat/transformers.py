@@ -17,6 +17,7 @@ from lowprec.compat.names import missing
 _METHOD = "lowprec"
 _BEFORE_LOADING = "_process_model_before_weight_loading"
 _CONFIGS = "transformers.utils.quantization_config"
+_LOADERS = ("transformers.core_model_loading", "transformers.modeling_utils")
 _TORCHAO_QUANTIZER = "transformers.integrations.torchao"
 
 
@@ -35,6 +36,14 @@ def is_loading_with_torchao() -> bool:
     while frame is not None and frame.f_globals.get("__name__") != _TORCHAO_QUANTIZER:
         frame = frame.f_back
     return frame is not None
+
+
+def is_called_by_transformers(directly: bool = False) -> bool:
+    """Return whether transformers called our caller: ``directly``, or else through torch alone."""
+    frame: Any = sys._getframe(2)
+    while not directly and frame.f_globals.get("__name__", "").startswith("torch.") and frame.f_back:
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") in _LOADERS
 
 
 def is_from_checkpoint(tensor: Any) -> bool:

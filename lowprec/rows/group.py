@@ -1,8 +1,9 @@
 """The table group: a lookup in many tables as one autograd node, with one kernel call each way."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
-from operator import attrgetter
+from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,9 @@ from lowprec.compat.distributed import replicated_parameters
 from lowprec.compat.engine import (
     active_ddp,
     after_backward,
+    are_transforms_active,
     backward_pass_id,
+    is_batched_gradient,
     is_in_dual_level,
     keeps_graph,
     will_accumulate,
@@ -145,7 +148,19 @@ class _Read(torch.autograd.Function):
         return tuple(group._outputs(batch, weights))
 
     @staticmethod
+    def jvp(ctx: Any, *_: Any) -> Any:
+        raise NotImplementedError(
+            "forward-mode AD does not work through a lookup in a ZCH table or a lowprec collection; "
+            "make the looked-up vectors dual instead"
+        )
+
+    @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if are_transforms_active() or any(map(is_batched_gradient, filter(partial(is_not, None), grads))):
+            raise NotImplementedError(
+                "batched gradients (is_grads_batched, vectorize=True, vmap over autograd.grad) do not work "
+                "through a lowprec lookup; take them one at a time, or for a converted table use torch.func"
+            )
         scales, *saved = ctx.saved_tensors
         (group, batch, trained, pins), layout = ctx.call, ctx.call.group.layout
         widths, is_wanted = [shape[1] for shape in ctx.shapes], list(ctx.needs_input_grad[:1:-1])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lowprec.compat.aten import PIN_MEMORY, TO_COPY
-from lowprec.compat.tensors import backward_pass_id
+from lowprec.compat.engine import backward_pass_id
 from lowprec.kernels.memory import use_huge_pages
 from lowprec.tensor import lineage
 from lowprec.tensor.calls import CALL, SHARDING, is_called_by

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowprec.compat.engine import are_transforms_active
+from lowprec.compat.engine import are_transforms_active, is_in_dual_level
 from lowprec.compat.tensors import tracing_state
 from lowprec.rows.bags import as_bags, check_ids, checked_rows, lone_batch
 from lowprec.rows.group import TableGroup
@@ -57,7 +57,7 @@ def _embedding_bag(
 
 
 def _is_plain_lookup(ids: Tensor, weight: Tensor) -> bool:
-    is_transformed = are_transforms_active() or tracing_state()
+    is_transformed = are_transforms_active() or tracing_state() or is_in_dual_level()
     if is_transformed or type(ids) is not Tensor or not isinstance(weight, SRTensor):
         return False
     return (

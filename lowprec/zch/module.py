@@ -19,14 +19,16 @@ from lowprec.tensor.convert import new_parameter
 from lowprec.tensor.subclass import STORAGE_DTYPES, Rounding, Settings, check_state_dtype, is_nearest
 from lowprec.zch import checkpoint, deltas, files, sharing, transfer
 from lowprec.zch.admission import Admission
+from lowprec.zch.averaging import Averaged
 from lowprec.zch.checks import REPLICATED, SHARED, check_on_miss, check_policies
 from lowprec.zch.eviction import Eviction
 from lowprec.zch.index.interface import MAX_CAPACITY, Policies
 from lowprec.zch.lookup import Use
+from lowprec.zch.pretrained import LoadsPretrained
 from lowprec.zch.table import MappedTable, OnMiss, Options, table_of
 
 
-class TableModule(MovableModule):
+class TableModule(Averaged, LoadsPretrained, MovableModule):
     """A module that holds a ``MappedTable``, whose rows are its parameter ``weight``."""
 
     weight: nn.Parameter
