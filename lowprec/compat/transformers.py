@@ -1,10 +1,11 @@
-"""Having transformers convert a model that is loaded with ``TorchAoConfig(stochastic_rounding_config())``.
+"""The private parts of transformers' ``from_pretrained``. Nothing here imports it before the user has.
 
 Its torchao quantizer is made for inference: it passes over embeddings, and freezes what it converts. So
-such a config is sent to a quantizer of our own. Nothing here imports transformers before the user has.
+``TorchAoConfig(stochastic_rounding_config())`` is sent to a quantizer of our own.
 """
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ from lowprec.compat.names import missing
 _METHOD = "lowprec"
 _BEFORE_LOADING = "_process_model_before_weight_loading"
 _CONFIGS = "transformers.utils.quantization_config"
+_LOADED = "_is_hf_initialized"
 _LOADERS = ("transformers.core_model_loading", "transformers.modeling_utils")
 _TORCHAO_QUANTIZER = "transformers.integrations.torchao"
 
@@ -48,7 +50,10 @@ def is_called_by_transformers(directly: bool = False) -> bool:
 
 def is_from_checkpoint(tensor: Any) -> bool:
     """Return whether ``from_pretrained`` read ``tensor``. For a key that it lacks, it assigns bare memory."""
-    return getattr(tensor, "_is_hf_initialized", False)
+    loader = getattr(sys.modules.get(_LOADERS[0]), "set_param_for_module", None)
+    if loader is None or _LOADED not in inspect.unwrap(loader).__code__.co_names:
+        raise missing(f"{_LOADERS[0]}.{_LOADED}", "from_pretrained with a ZCH table")
+    return getattr(tensor, _LOADED, False)
 
 
 def _take_over(is_ours: Callable[[Any], bool], convert: Callable[..., None]) -> None:

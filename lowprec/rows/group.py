@@ -150,7 +150,7 @@ class _Read(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *_: Any) -> Any:
         raise NotImplementedError(
-            "forward-mode AD does not work through a lookup in a ZCH table or a lowprec collection; "
+            "forward-mode AD does not work through a lookup in a ZCH table; "
             "make the looked-up vectors dual instead"
         )
 

@@ -61,5 +61,5 @@ def _in_place_of(old: SRTensor, values: Tensor, dtype: Any, requires_grad: bool)
     local = loadable("the weight being loaded", values, old)
     new = nn.Parameter(wrap(local.stored, old._stream, local._settings._replace(dtype=dtype)), requires_grad)
     if not isinstance(values, SRTensor):
-        resume.go_on(new)
+        resume.go_on(old._stream, resume.step_for(old._stream, local))
     return new

@@ -22,8 +22,8 @@ from lowprec.tensor.subclass import SRTensor, storage_of
 _STEPS = "noise_steps"
 _FAR = 2**44  # no run counts this far, and twice as far still leaves room for the steps of optimizer state
 
-# For each weight that a module is loading, the step to go on from, or None if that has been lost.
-_LOADING: "WeakKeyDictionary[nn.Module, dict[str, int | None]]" = WeakKeyDictionary()
+# For each weight that a module is loading, the step to go on from.
+_LOADING: "WeakKeyDictionary[nn.Module, dict[str, int]]" = WeakKeyDictionary()
 
 
 def after_saving(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
@@ -39,8 +39,10 @@ def before_loading(
     """Decide where each weight goes on from. Nothing changes yet, since the load may still be refused."""
     steps = _LOADING[module] = {}
     for name, (weight, local) in _weights(module).items():
-        saved = state.get(prefix + name)
-        if not isinstance(saved, Tensor) or prefix + "rng_state" in state:
+        saved: Any = state.get(prefix + name)
+        # Other kinds of tensor, such as torchrec's shards, come with their streams.
+        is_ordinary = type(local_of(saved)) in (Tensor, nn.Parameter) or isinstance(local_of(saved), SRTensor)
+        if not is_ordinary or prefix + "rng_state" in state:
             continue
         own, notes = local._stream.tolist()[STEP], lineage.notes_of(local._stream)
         step = metadata.get(_STEPS, {}).get(name)
@@ -50,29 +52,35 @@ def before_loading(
         else:
             # Some loaders fill this very model's state dict from a file. Replicas must all decide alike.
             is_lost = step == own and (weight is not local or notes.saved_at == own) and not notes.is_replica
-        steps[name] = None if is_lost else max(own, step or 0)
+        steps[name] = step_for(local._stream, saved) if is_lost else max(own, step or 0)
 
 
 def after_loading(module: nn.Module, _: Any) -> None:
     """Move each weight that was loaded on to its step."""
     steps = _LOADING.pop(module, {})
-    for name, (weight, _local) in _weights(module).items():
+    for name, (_weight, local) in _weights(module).items():
         if name in steps:
-            go_on(weight, steps[name])
+            go_on(local._stream, steps[name])
 
 
-def go_on(weight: Tensor, step: int | None = None) -> None:
-    """Move the noise of a weight that has just been loaded on to ``step``, or to one that its values give."""
-    local = local_of(weight)
-    stream = local._stream
-    # A weight that has trained here is past its first steps, and other replicas may not be loading.
-    is_new = lineage.is_untrained(stream) and not lineage.notes_of(stream).is_restored
-    if step is None and is_new and not local.is_meta:
-        step = _FAR + _checksum(weight) * 2**12
-    if step is not None:
-        stream.numpy()[STEP] = step
+def step_for(stream: Tensor, saved: Tensor) -> int:
+    """Return the step to go on from, for a weight that takes the values ``saved`` with no word of theirs."""
+    if saved.is_meta or saved.layout != torch.strided or not _is_new(stream):
+        return stream.tolist()[STEP]
+    return _FAR + _checksum(saved) * 2**12
+
+
+def go_on(stream: Tensor, step: int) -> None:
+    """Move the stream of a weight that has just been loaded on to ``step``."""
+    is_new = _is_new(stream)
+    stream.numpy()[STEP] = step
     if is_new:  # it may be about to average the model that was saved
         lineage.make_twin(stream)
+
+
+def _is_new(stream: Tensor) -> bool:
+    """A weight that has trained here is past its first steps, and other replicas may not be loading."""
+    return lineage.is_untrained(stream) and not lineage.notes_of(stream).is_restored
 
 
 def _weights(module: nn.Module) -> dict[str, tuple[Tensor, SRTensor]]:
@@ -84,16 +92,18 @@ def _weights(module: nn.Module) -> dict[str, tuple[Tensor, SRTensor]]:
     }
 
 
-def _checksum(weight: Any) -> int:
+def _checksum(saved: Any) -> int:
     """Return 32 bits that depend on all the values, and are the same on every rank."""
-    local, checksum = local_of(weight), 0
-    stored = local.stored.detach()
+    local, checksum = local_of(saved), 0
+    stored = storage_of(local).detach()
     for index, _ in chunks(stored.shape) if stored.numel() else ():
-        checksum = zlib.crc32(stored[index].contiguous().view(-1).view(torch.uint8).cpu().numpy(), checksum)
-    if local is weight:
+        checksum = zlib.crc32(
+            stored[index].contiguous().view(-1).view(torch.uint8).cpu().numpy().data, checksum
+        )
+    if local is saved:
         return checksum
     total = torch.tensor(checksum, device=stored.device)
-    for dimension, placement in enumerate(weight.placements):
+    for dimension, placement in enumerate(saved.placements):
         if not placement.is_replicate():
-            dist.all_reduce(total, group=weight.device_mesh.get_group(dimension))
+            dist.all_reduce(total, group=saved.device_mesh.get_group(dimension))
     return int(total) % 2**32

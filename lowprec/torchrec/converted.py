@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTensor
 
 from lowprec.compat.casts import are_plainly_called
-from lowprec.compat.engine import are_transforms_active
+from lowprec.compat.engine import are_transforms_active, is_in_dual_level
 from lowprec.compat.tensors import assert_on_device, no_subclass_functions, tracing_state
 from lowprec.kernels.descriptors import Batch
 from lowprec.kernels.devices import backend_of
@@ -66,7 +66,7 @@ class GroupedForward:
     def __call__(self, features: KeyedJaggedTensor) -> Any:
         is_traced = torch.compiler.is_compiling() or tracing_state() or are_transforms_active()
         if (
-            not is_traced
+            not (is_traced or is_in_dual_level())
             and type(features) is KeyedJaggedTensor
             and (collection := self._collection()) is not None
         ):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lowprec.compat.engine import (
     active_ddp,
+    are_transforms_active,
     backward_pass_id,
     enclosing_node,
     is_forward_ad_enabled,
@@ -47,6 +48,11 @@ def look_up(
 
     No table may come twice. In training, new ids get their rows first.
     """
+    if are_transforms_active():
+        raise NotImplementedError(
+            "torch.func's transforms (vmap, grad, jvp, per-sample gradients) do not work through a lookup in "
+            "a ZCH table; look the ids up first, and transform the function of their vectors"
+        )
     tables, training, sparse, _ = zip(*uses, strict=True)
     group, guards = TableGroup(list(map(_store, tables)), layout, sparse, is_max), list(map(_guard, tables))
     work = partial(_look_up, uses, group, batch)

@@ -18,6 +18,8 @@ from lowprec.zch.table import table_of
 class LoadsPretrained(nn.Module):
     """The part of a table's module that transformers loads."""
 
+    _assigned: dict[str, Tensor]  # only while it is being loaded
+
     def __setattr__(self, name: str, value: Any) -> None:
         is_key = name in checkpoint.KEYS and isinstance(value, Tensor) and not value.is_meta
         if is_key and is_called_by_transformers(directly=True) and name in (expected := _placeholders(self)):

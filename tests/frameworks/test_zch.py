@@ -121,3 +121,13 @@ def test_average_made_by_hand_is_never_saved_without_ids_but_a_snapshot_is(dtype
     with pytest.raises(RuntimeError, match="none of the ids"):
         average.state_dict()
     assert not snapshot.state_dict()["occupied"].any()
+
+
+def test_accelerate_loads_a_table_without_a_device_map_and_refuses_with_one(tmp_path):
+    model, loaded = (nn.Sequential(lowprec.ZCHEmbedding(16, 8)) for _ in range(2))
+    train(model)
+    torch.save(model.state_dict(), path := str(tmp_path / "model.bin"))
+    with pytest.raises(ValueError, match="does not have a parameter or a buffer named"):
+        accelerate.load_checkpoint_and_dispatch(copy.deepcopy(loaded), path, {"": "cpu"})
+    accelerate.load_checkpoint_and_dispatch(loaded, path)
+    assert torch.equal(loaded.eval()(IDS), model(IDS))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
+import torch.nn.functional as F
 from torch import func, nn
 
 import lowprec
@@ -12,6 +13,7 @@ TANGENT = torch.linspace(-1, 1, 40).view(10, 4)
 
 READS = {
     "index": lambda w, ids=IDS: w[ids],
+    "embedding": lambda w, ids=IDS: F.embedding(ids, w),
     "view": lambda w, ids=IDS: w.T[1:] * 2,
     "square": lambda w, ids=IDS: w.clone() * w,
 }
@@ -50,14 +52,31 @@ TRANSFORMS = {
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("read", READS)
-def test_transform_gives_the_result_of_fp32(read, transform):
+def test_transform_gives_the_result_of_fp32_or_refuses_by_name(read, transform):
     stored = torch.randn(10, 4).half()
 
     def outcome(weight):
         torch.manual_seed(1)
         return TRANSFORMS[transform](READS[read], nn.Parameter(weight))
 
-    torch.testing.assert_close(outcome(lowprec.SRTensor(stored)), outcome(stored.float()))
+    if read == "embedding" and transform in ("batched", "vmapped backward"):
+        with pytest.raises(NotImplementedError, match="batched gradients"):
+            outcome(lowprec.SRTensor(stored))
+    else:
+        torch.testing.assert_close(outcome(lowprec.SRTensor(stored)), outcome(stored.float()))
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_zch_table_refuses_by_name_and_goes_on_training(transform):
+    table = lowprec.ZCHEmbedding(10, 4)
+    with pytest.raises(
+        NotImplementedError, match=r"forward-mode AD|torch\.func's transforms|batched gradients"
+    ):
+        TRANSFORMS[transform](
+            lambda w, ids=IDS: func.functional_call(table, {"weight": w}, ids), table.weight
+        )
+    table(IDS).sum().backward()
+    assert table.weight.grad.sum() == IDS.numel() * 4
 
 
 @pytest.mark.parametrize(
