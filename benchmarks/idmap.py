@@ -39,6 +39,7 @@ def churn() -> None:
         "Map ids, training, full table, 5% new ids a batch",
         Contender("lowprec, LRU", _mapper(ROWS, ids, lowprec.zch.LRU())),
         [
+            Contender("lowprec, Adaptive", _mapper(ROWS, ids, lowprec.zch.Adaptive())),
             Contender("lowprec, LFU", _mapper(ROWS, ids, lowprec.zch.LFU())),
             _sorted_zch(", LRU", ids, training=True),
         ],

@@ -48,7 +48,7 @@ class ZCHEmbedding(TableModule):
             limit ids.
         on_miss: ``"zeros"``; ``"fallback"`` to read, but never train, the row that the id hashes
             to; or ``"error"`` to raise ``KeyError``.
-        eviction: ``lowprec.zch.LRU()``, ``LFU()`` or ``TTL(...)``. Without one, a full table
+        eviction: ``lowprec.zch.Adaptive()``, ``LRU()``, ``LFU()`` or ``TTL(...)``. Without one, a full table
             misses new ids, and warns once.
         admission: ``lowprec.zch.MinCount(n)`` or ``Probability(p)``.
         init_range: ``(low, high)`` of the starting values, in place of the policy's.

@@ -15,7 +15,7 @@ NAMES = {
     "StochasticRoundingConfig is_embedding get_rng_state set_rng_state ZCHEmbedding ZCHEmbeddingBag "
     "init optim zch",
     "lowprec.init": "uniform_ uniform_range",
-    "lowprec.zch": "LRU LFU TTL MinCount Probability",
+    "lowprec.zch": "Adaptive LRU LFU TTL MinCount Probability",
     "lowprec.optim": "SGD Adagrad RowwiseAdagrad Adam AdamW",
     "lowprec.torchrec": "ZCHEmbeddingBagCollection ZCHEmbeddingCollection ZCHManagedCollisionModule shard",
 }

@@ -18,7 +18,7 @@ from lowprec.rows.group import TableGroup
 from lowprec.rows.store import RowStore
 from lowprec.tensor import SRTensor
 from lowprec.tensor.subclass import Rounding
-from lowprec.zch import LFU, LRU, TTL
+from lowprec.zch import LFU, LRU, TTL, Adaptive
 from lowprec.zch.index.interface import find
 from lowprec.zch.table import table_of
 
@@ -209,6 +209,7 @@ Method = Callable[[TableSpec], Table]
 METHODS: dict[str, Method] = {
     "modulo": Modulo,
     "zch": ZCHTable,
+    "zch-adaptive": lambda spec: ZCHTable(spec, eviction=Adaptive()),
     "zch-lru": lambda spec: ZCHTable(spec, eviction=LRU()),
     "zch-lfu": lambda spec: ZCHTable(spec, eviction=LFU()),
     "zch-ttl": lambda spec: ZCHTable(spec, eviction=TTL(spec.ttl)),

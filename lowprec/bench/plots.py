@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, PercentFo
 from lowprec.bench.metrics import QUALITY
 from lowprec.bench.summary import Record, grouped, label
 
-_COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#555555")
+_COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#555555", "#8c6d31")
 _STYLES: dict[str, tuple[str, Any]] = {
     "fp32": ("o", "-"),
     "bf16": ("v", ":"),

@@ -7,7 +7,17 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-METHODS = ("modulo", "zch", "zch-lru", "zch-lfu", "zch-ttl", "torchrec-sorted", "torchrec-mpzch", "unbounded")
+METHODS = (
+    "modulo",
+    "zch",
+    "zch-adaptive",
+    "zch-lru",
+    "zch-lfu",
+    "zch-ttl",
+    "torchrec-sorted",
+    "torchrec-mpzch",
+    "unbounded",
+)
 PRECISIONS = ("fp32", "bf16", "bf16-sr", "fp16", "fp16-sr")
 MODELS = ("factor", "dlrm", "attention", "two-tower")
 EPOCHS = {"click": 1, "retrieval": 10}  # each task's default

@@ -14,7 +14,13 @@ from lowprec.plan.report import DTYPE_NAMES, as_json
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 # A policy's own numbers do not change its size.
-_EVICTIONS: dict[str, Any] = {"none": None, "lru": zch.LRU(), "lfu": zch.LFU(), "ttl": zch.TTL(1)}
+_EVICTIONS: dict[str, Any] = {
+    "none": None,
+    "adaptive": zch.Adaptive(),
+    "lru": zch.LRU(),
+    "lfu": zch.LFU(),
+    "ttl": zch.TTL(1),
+}
 _ADMISSIONS: dict[str, Any] = {
     "none": None,
     "min-count": zch.MinCount(2),

@@ -128,5 +128,5 @@ def _check_supported(config: Any, options: Mapping[str, Any]) -> None:
     if not isinstance(policy, NoEvictionPolicy | None) and options.get("eviction") is None:
         raise ValueError(
             f"its {type(policy).__name__} is for FBGEMM's key-value tables; "
-            "pass eviction=lowprec.zch.LRU(), LFU() or TTL(...) in its place"
+            "pass eviction=lowprec.zch.Adaptive(), LRU(), LFU() or TTL(...) in its place"
         )

@@ -18,7 +18,7 @@ from lowprec.rows.pins import Pins
 from lowprec.zch import TTL, checkpoint
 from lowprec.zch.admission import Admission
 from lowprec.zch.checks import check_policies
-from lowprec.zch.eviction import Eviction, tick
+from lowprec.zch.eviction import Adaptive, Eviction, as_saved, tick
 from lowprec.zch.index import new_index
 from lowprec.zch.index.interface import MAX_CAPACITY, IdIndex, Policies, Request, find, flat_ids
 
@@ -36,7 +36,8 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
     Args:
         zch_size: The table's ``num_embeddings``.
         device: Where the ids that it is given are. The map stays on the CPU.
-        eviction: ``lowprec.zch.LRU()``, ``LFU()``, or a ``TTL`` with one span for all features.
+        eviction: ``lowprec.zch.Adaptive()``, ``LRU()``, ``LFU()``, or a ``TTL`` with one span for all
+            features.
         admission: ``lowprec.zch.MinCount(n)`` or ``Probability(p)``.
         seed: Keys the admission policy.
 
@@ -92,7 +93,7 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
         index, ids = self._map(), torch.cat([flat_ids(feature.values()) for feature in features.values()])
         batch, now = index.batch([index], ids, (0, len(ids))), None
         if self._eviction is not None:
-            now = tick(self._eviction, index.times, None)
+            now = tick(self._eviction, index.times, None, turnovers=len(ids) / index.capacity)
         changes = batch.assign([Request(0, now, Pins(index.capacity), ids, False)])
         batch.evict()
         if changes and len(
@@ -153,7 +154,8 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
         state["counters"][0] = lookups = int(own.lookups)
         if self._eviction is not None:
             has_clock = isinstance(self._eviction, TTL) and self._eviction.clock is not None
-            state["eviction_times"][0] = -math.inf if has_clock else lookups
+            if not isinstance(self._eviction, Adaptive):
+                state["eviction_times"][0] = -math.inf if has_clock else lookups
             state["eviction_scores"] = self.scores[:-1]
         self._index, _ = checkpoint.restore(state, empty.capacity, empty.policies, _CPU)
         self._reused, self._rows_used = [], int(self.ids[-1])
@@ -210,7 +212,9 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
             self.ids[-1] = self._rows_used  # the last row has no id
             own.lookups.fill_(contents.counters[0])
             if contents.scores is not None:
-                self.scores[:-1] = contents.scores.nan_to_num(posinf=0)
+                self.scores[:-1] = as_saved(self._eviction, contents.scores, contents.times)[0].nan_to_num(
+                    posinf=0
+                )
         if not own.segments.is_meta:  # leaving the meta device blanks it
             own.segments.fill_(-1)[: len(self._segments)] = torch.tensor(self._segments)
         super()._save_to_state_dict(destination, prefix, keep_vars)

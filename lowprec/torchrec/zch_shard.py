@@ -20,6 +20,7 @@ from lowprec.torchrec.shards import Shard, shape_of
 from lowprec.torchrec.whole_model import watch_shard
 from lowprec.zch import TTL, MinCount, checkpoint, files, transfer
 from lowprec.zch.admission import sketch_size
+from lowprec.zch.eviction import as_saved
 from lowprec.zch.index.interface import COUNTERS
 from lowprec.zch.module import TableModule
 from lowprec.zch.table import table_of
@@ -169,7 +170,8 @@ class ZCHShard(TableModule, Shard):
         """
         index, is_first = table_of(self).index, self._is_holder and not self._number
         lookups, *others = index.counters
-        clocks = np.array(index.times, np.float64).view(np.int64)
+        _, times = as_saved(index.policies.eviction, torch.empty(0), index.times)
+        clocks = np.array(times, np.float64).view(np.int64)
         return np.concatenate([[lookups * is_first, *others, index.sketch_in_use], clocks * is_first])
 
     def import_rows(self, ids: Tensor, vectors: Tensor) -> None:

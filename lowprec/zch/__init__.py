@@ -5,6 +5,6 @@ A policy is a frozen dataclass, whose fields are its arguments.
 
 from lowprec.zch.admission import MinCount, Probability
 from lowprec.zch.deltas import DeltaLog
-from lowprec.zch.eviction import LFU, LRU, TTL
+from lowprec.zch.eviction import LFU, LRU, TTL, Adaptive
 
-__all__ = ["LFU", "LRU", "TTL", "DeltaLog", "MinCount", "Probability"]
+__all__ = ["LFU", "LRU", "TTL", "Adaptive", "DeltaLog", "MinCount", "Probability"]

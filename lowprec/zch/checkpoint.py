@@ -174,8 +174,10 @@ def _described(contents: Contents, policies: Policies) -> dict[str, Tensor]:
     }
     if contents.scores is not None:
         state["eviction_policy"] = integers(eviction.describe(policies.eviction))
-        state["eviction_scores"] = contents.scores
-        state["eviction_times"] = torch.tensor(contents.times, dtype=torch.float64, device="cpu")
+        state["eviction_scores"], times = eviction.as_saved(
+            policies.eviction, contents.scores, contents.times
+        )
+        state["eviction_times"] = torch.tensor(times, dtype=torch.float64, device="cpu")
     if contents.sketch is not None:
         state["admission_counts"] = contents.sketch
         state["admission_in_use"] = integers(contents.sketch_in_use)

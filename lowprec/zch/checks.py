@@ -20,7 +20,9 @@ SHARED = (
 def check_policies(eviction: Any, admission: Any) -> None:
     """Raise unless each is a policy of its kind, or None."""
     if not isinstance(eviction, Eviction | None):
-        raise TypeError(f"eviction must be None or lowprec.zch.LRU(), LFU() or TTL(...), got {eviction!r}")
+        raise TypeError(
+            f"eviction must be None or lowprec.zch.Adaptive(), LRU(), LFU() or TTL(...), got {eviction!r}"
+        )
     if not isinstance(admission, Admission | None):
         raise TypeError(
             f"admission must be None or lowprec.zch.MinCount(n) or Probability(p), got {admission!r}"

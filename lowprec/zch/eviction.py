@@ -6,7 +6,20 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import NamedTuple
 
+from torch import Tensor
+
 from lowprec._checks import positive_int
+from lowprec.zch import adaptive
+
+
+@dataclass(frozen=True)
+class Adaptive:
+    """When the table is full, weigh how often ids were used against how lately. There is nothing to set.
+
+    A row is worth one more than the number of training lookups that used it, and that halves each time
+    the table looks up six times its capacity in ids without it. A new id is worth one more than its
+    repeats in the batch. It takes the row worth least only if it is worth more, and otherwise misses.
+    """
 
 
 @dataclass(frozen=True)
@@ -55,7 +68,7 @@ class TTL:
             raise TypeError(f"clock must be a function that returns the time, got {self.clock!r}")
 
 
-Eviction = LRU | LFU | TTL
+Eviction = Adaptive | LRU | LFU | TTL
 
 # LFU's scores grow instead of decaying. After this many half-lives they are all scaled back.
 _HALF_LIVES_PER_ERA = 256
@@ -69,6 +82,8 @@ class Tick(NamedTuple):
     adds: bool = False  # or, instead, what each use adds
     expiry: float | None = None  # rows below this go, whether or not there is need
     rescale: float = 1.0
+    ladder: float | None = None  # or the clock that ``adaptive.LADDER`` stands on, as each climbs a rung
+    set_back: float = 0.0  # how far that clock goes back, once victims are chosen
 
 
 def describe(policy: Eviction | None) -> list[int]:
@@ -77,6 +92,8 @@ def describe(policy: Eviction | None) -> list[int]:
         return [3, len(start_times(policy))] if policy.clock is None else [4, 0]
     if isinstance(policy, LFU):
         return [2, policy.half_life]
+    if isinstance(policy, Adaptive):
+        return [5, 0]
     return [int(policy is not None), 0]
 
 
@@ -87,10 +104,28 @@ def start_times(policy: Eviction) -> list[float]:
     return [0.0] * (len(policy.ttl) if isinstance(policy, TTL) and isinstance(policy.ttl, Mapping) else 1)
 
 
-def tick(policy: Eviction, times: list[float], feature: str | None, steps: int = 1) -> Tick:
-    """Work out a lookup's effect, changing nothing. With ``steps=0``, rows arrive by another way."""
+def as_saved(policy: Eviction | None, scores: Tensor, times: list[float]) -> tuple[Tensor, list[float]]:
+    """Return scores and clocks in a form that shards have in common. ``scores`` may be changed in place.
+
+    ``Adaptive``'s clock runs with each shard's own traffic, so it is set back to zero.
+    """
+    return (adaptive.set_back_(scores, times[0]), [0.0]) if isinstance(policy, Adaptive) else (scores, times)
+
+
+def tick(
+    policy: Eviction, times: list[float], feature: str | None, steps: int = 1, turnovers: float = 0.0
+) -> Tick:
+    """Work out a lookup's effect, changing nothing. With ``steps=0``, rows arrive by another way.
+
+    ``turnovers`` is its number of ids over the table's capacity.
+    """
     if isinstance(policy, TTL):
         return _tick_ttl(policy, times, feature, steps)
+    if isinstance(policy, Adaptive):
+        if not steps:
+            return Tick(times, times[0] + adaptive.LADDER[1])
+        back, now = divmod(times[0] + adaptive.elapsed(turnovers), adaptive.ERA)
+        return Tick([now], now + adaptive.LADDER[1], ladder=now, set_back=back * adaptive.ERA)
     now = times[0] + steps
     if isinstance(policy, LRU):
         return Tick([now], now)

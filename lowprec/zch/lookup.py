@@ -73,7 +73,7 @@ def _look_up(uses: Sequence[Use], group: TableGroup, batch: Batch) -> tuple[list
     ids, starts = batch.ids.to(place), [batch.id_starts[at] for at in group.layout.starts]
     found = indexes[0].batch(indexes, ids, starts)
     is_redoing = backward_pass_id() != -1  # for an activation checkpoint
-    if not is_redoing and (requests := _requests(uses)):
+    if not is_redoing and (requests := _requests(uses, starts)):
         _assign(tables, found, requests)
 
     sizes = list(map(int.__sub__, starts[1:], starts))
@@ -109,7 +109,7 @@ def _look_up(uses: Sequence[Use], group: TableGroup, batch: Batch) -> tuple[list
     return group.read(batch._replace(ids=read), trained, pins), read
 
 
-def _requests(uses: Sequence[Use]) -> list[Request]:
+def _requests(uses: Sequence[Use], starts: Sequence[int]) -> list[Request]:
     """Check the tables that are training, and work out the time of their lookups. Nothing changes."""
     requests, ddp = [], active_ddp()
     for number, (table, training, _, feature) in enumerate(uses):
@@ -125,7 +125,8 @@ def _requests(uses: Sequence[Use]) -> list[Request]:
             _prepare(table)
         if ddp is not None and is_replicated(weight, ddp) and ddp.process_group.size() > 1:
             raise RuntimeError(REPLICATED)
-        tick = None if policy is None else eviction.tick(policy, table.index.times, feature)
+        turnovers = (starts[number + 1] - starts[number]) / (table.index.capacity - table.spare)
+        tick = None if policy is None else eviction.tick(policy, table.index.times, feature, 1, turnovers)
         requests += [
             Request(number, tick, table.reuse.pins, weight, table.on_miss == "error", table.withheld)
         ]

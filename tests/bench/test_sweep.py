@@ -32,6 +32,14 @@ def test_on_movietweetings_16_bit_zch_matches_fp32_and_beats_modulo(real_data):
     assert ours["table_bytes"] < hashed["table_bytes"]
 
 
+def test_on_movietweetings_adaptive_eviction_beats_torchrecs_and_modulo_at_equal_bytes(real_data):
+    pytest.importorskip("torchrec")
+    events = read(real_data / "movietweetings/ratings.dat")
+    names = ["zch-adaptive", "torchrec-sorted", "modulo"]
+    ours, *others = runs(events, methods=names, capacities=[1 / 16], equal="bytes")
+    assert all(ours["auc"] > other["auc"] + 0.005 for other in others)
+
+
 def test_a_run_is_the_plain_torch_loop_that_scores_each_batch_and_then_trains():
     class Sum(torch.nn.Module):
         def __init__(self, shape):

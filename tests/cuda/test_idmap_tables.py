@@ -25,6 +25,7 @@ POLICIES = {
     "none": {},
     "lru": {"eviction": zch.LRU(), "on_miss": "fallback", "admission": zch.Probability(0.5)},
     "lfu": {"eviction": zch.LFU(half_life=3), "admission": zch.MinCount(2, counters=500)},
+    "adaptive": {"eviction": zch.Adaptive()},
     "ttl": {"eviction": zch.TTL(2)},
 }
 

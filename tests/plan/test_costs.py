@@ -57,7 +57,7 @@ def test_index_is_what_a_table_allocates(rows, admission):
     assert cost.weights + cost.zch_index == table.stats()["bytes"]
 
 
-@pytest.mark.parametrize("eviction", [zch.LRU(), zch.LFU(), zch.TTL(49)])
+@pytest.mark.parametrize("eviction", [zch.Adaptive(), zch.LRU(), zch.LFU(), zch.TTL(49)])
 def test_index_includes_what_a_table_adds_once_it_evicts(eviction):
     table = ZCHEmbeddingBag(50_000, 2, eviction=eviction)
     with torch.no_grad():

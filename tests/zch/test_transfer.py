@@ -23,6 +23,7 @@ SETUPS = {
         {"eviction": zch.TTL(2), "admission": zch.Probability(0.7), "sparse": True},
         lambda p: torch.optim.SGD(p, 0.01, momentum=0.9),
     ),
+    "Adaptive": ({"eviction": zch.Adaptive()}, torch.optim.Adagrad),
     "SparseAdam": ({"eviction": zch.LRU(), "sparse": True}, torch.optim.SparseAdam),
 }
 

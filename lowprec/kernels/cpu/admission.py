@@ -6,17 +6,20 @@ result in whatever order threads take its items. ``zch.admission`` defines the p
 
 from typing import NamedTuple
 
+from numba import int64
+
 from lowprec.kernels import index_layout as at
-from lowprec.kernels.cpu.compiler import Bytes, Double, Ints, inlined
+from lowprec.kernels.cpu.compiler import Bytes, Double, Doubles, Ints, inlined
 from lowprec.kernels.cpu.idmap import home, mix
 from lowprec.kernels.cpu.launch import Kernel
-from lowprec.kernels.cpu.simd import address_of, atomic_add, atomic_read, atomic_replace, prefetch
+from lowprec.kernels.cpu.simd import address_of, atomic_add, atomic_read, atomic_replace, prefetch, stack
 from lowprec.kernels.rules import MOST_COUNTED, SKETCH_HASHES
 
 WANTED, FREE, IS_CROWDED, REPORT_WORDS = range(4)
 
-_ADMITTED = -2  # in place of a row, at an id's first appearance
+_ADMITTED = -2  # less its sightings, in place of a row at an id's first appearance
 _AHEAD = 24
+_RUNGS = MOST_COUNTED + 1
 
 
 class Misses(NamedTuple):
@@ -37,6 +40,14 @@ class Policy(NamedTuple):
     min_count: int
     sketch: Bytes
     sketch_size: int
+
+
+class Claims(NamedTuple):
+    """Each new id's victim must score below ``clock`` plus the ``ladder`` at the id's sightings."""
+
+    scores: Doubles  # where to write those limits, or null for none
+    ladder: Doubles
+    clock: Double
 
 
 @Kernel
@@ -81,7 +92,7 @@ def judge(first: int, last: int, misses: Misses, policy: Policy) -> None:
         elif policy.refusal:
             is_admitted = (_hashed(own, key) >> 10) * 2.0**-53 >= policy.refusal ** float(sightings)
         if is_admitted:
-            rows[place - 1] = _ADMITTED
+            rows[place - 1] = _ADMITTED - min(sightings, MOST_COUNTED)
     atomic_add(header, at.SKETCH_IN_USE, fresh)
 
 
@@ -100,16 +111,46 @@ def remember(first: int, last: int, misses: Misses, policy: Policy) -> None:
 
 @Kernel
 def collect(
-    _first: int, _last: int, misses: Misses, size: int, sketch_size: int, new_ids: Ints, report: Ints
+    _first: int,
+    _last: int,
+    misses: Misses,
+    size: int,
+    sketch_size: int,
+    new_ids: Ints,
+    report: Ints,
+    claims: Claims,
 ) -> None:
-    """Write the admitted ids among the lookup's ``size``, and report on the table's room."""
+    """Write the admitted ids among the lookup's ``size``, and report on the table's room.
+
+    With ``claims``, those seen most come first.
+    """
     header, ids, rows, wanted = misses.header, misses.ids, misses.rows, 0
+    is_ranked, places = address_of(claims.scores) != 0, stack(int64, _RUNGS)
+    if is_ranked:
+        _first_places(places, rows, size)
     for i in range(size):
-        if rows[i] == _ADMITTED:
-            rows[i], new_ids[wanted] = -1, ids[i]
+        if rows[i] <= _ADMITTED:
+            place, sightings = wanted, _ADMITTED - rows[i]
+            if is_ranked:
+                place = places[sightings]
+                places[sightings], claims.scores[place] = place + 1, claims.clock + claims.ladder[sightings]
+            rows[i], new_ids[place] = -1, ids[i]
             wanted += 1
     report[WANTED], report[FREE] = wanted, header[at.CAPACITY] - header[at.SIZE]
     report[IS_CROWDED] = 0 < sketch_size < 4 * header[at.SKETCH_IN_USE]
+
+
+@inlined
+def _first_places(places: Ints, rows: Ints, size: int) -> None:
+    """For each number of sightings, count the admitted ids that have more."""
+    for sightings in range(_RUNGS):
+        places[sightings] = 0
+    for i in range(size):
+        if rows[i] <= _ADMITTED:
+            places[_ADMITTED - rows[i]] += 1
+    ahead = 0
+    for sightings in range(MOST_COUNTED, -1, -1):
+        ahead, places[sightings] = ahead + places[sightings], ahead
 
 
 @inlined

@@ -14,6 +14,7 @@ from lowprec.kernels.cpu.compiler import Double, Doubles, Ints, Ints32, inlined
 from lowprec.kernels.cpu.idmap import has, opened, row_of
 from lowprec.kernels.cpu.launch import Kernel
 from lowprec.kernels.cpu.simd import address_of, atomic_add, prefetch, stack
+from lowprec.kernels.rules import MOST_COUNTED
 
 SCORE_COST, HEAP_COST = 16, 128  # for a row, in the time that rounding an element takes
 COUNT, TAKEN, RAN_OUT, STATE_WORDS = range(4)
@@ -45,6 +46,7 @@ class Use(NamedTuple):
 
     value: Double
     adds: int
+    ladder: Doubles  # if not null, a row climbs one rung of it, however often it is used: see zch.adaptive
     inserts: int
     evictions: int
 
@@ -65,7 +67,12 @@ def record(first: int, last: int, header: Ints, ids: Ints, used: Rows, use: Use)
         if row < 0 or not has_scores:
             continue
         prefetch(address_of(scores) + 8 * rows[min(i + _AHEAD, end - 1)])
-        if not use.adds:
+        if address_of(use.ladder):
+            score, clock = scores[row], use.value - use.ladder[1]
+            uses = int64(score) & MOST_COUNTED
+            if score != clock + use.ladder[uses]:  # threads that race here write the same score
+                scores[row] = clock + use.ladder[min(uses + 1, MOST_COUNTED)]
+        elif not use.adds:
             if scores[row] < use.value:
                 scores[row] = use.value
         elif end - first == count:
@@ -116,9 +123,20 @@ def offer(_first: int, _last: int, header: Ints, heap: Heap, added: Rows) -> Non
 
 @Kernel
 def take(
-    _first: int, _last: int, header: Ints, heap: Heap, victims: Rows, limit: Double, used: Rows, pinned: Rows
+    _first: int,
+    _last: int,
+    header: Ints,
+    heap: Heap,
+    victims: Rows,
+    limit: Double,
+    used: Rows,
+    pinned: Rows,
+    claims: Doubles,
 ) -> None:
-    """Remove as many rows as ``victims`` has room for, of those below ``limit`` and in neither list."""
+    """Remove as many rows as ``victims`` has room for, of those below ``limit`` and in neither list.
+
+    If ``claims`` is not null, each victim must also be below its own entry there. They never rise.
+    """
     index, (state, keys, members, _, _, _) = opened(header), heap
     scores, count, taken = index.scores, state[COUNT], 0
     aside = end = count  # rows that must stay wait at the end of the arrays
@@ -129,6 +147,8 @@ def take(
     _pin(index.pinned, pinned)
     while taken < victims.size and count > 0 and keys[0] < limit:
         key, row = keys[0], members[0]
+        if address_of(claims) and key >= claims[taken]:
+            break
         if scores[row] != key and _is_under(heap, scores[row], row):
             _sink(heap, count, 0, scores[row], row)
             continue

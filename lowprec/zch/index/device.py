@@ -1,8 +1,8 @@
 """The id index on a device. It takes the CPU's decisions, and takes them without the host.
 
 A lookup does the same work whatever its ids are: lists have an entry for each id, with -1 where
-there is no row, and counts stay in tensors. The policies' clocks follow from the number of
-lookups, so they alone are on the host.
+there is no row, and counts stay in tensors. The policies' clocks follow from the number and
+sizes of lookups, so they alone are on the host.
 """
 
 import math
@@ -20,8 +20,9 @@ from lowprec.kernels.reference.idmap import Candidates
 from lowprec.kernels.rules import MOST_COUNTED, SKETCH_HASHES
 from lowprec.kernels.streams import Purpose, derive
 from lowprec.rows.signals import uninterrupted
+from lowprec.zch.adaptive import LADDER, set_back_
 from lowprec.zch.admission import MinCount, sketch_size
-from lowprec.zch.eviction import Tick, start_times
+from lowprec.zch.eviction import Adaptive, Tick, start_times
 from lowprec.zch.index.device_map import IdMap, repeats
 from lowprec.zch.index.interface import Change, Contents, Policies, Request, check_found, no_room_for
 
@@ -60,7 +61,12 @@ class DeviceBatch:
             if tick is not None:
                 candidates = index.candidates(tick, rows, request.pins.rows(request.weight, ids.device))
                 freed = None if tick.expiry is None else index.map.all_of(candidates)
-            new_rows = index.map.rows_for(is_new, candidates, request.withheld)
+            if tick is None or tick.ladder is None:
+                new_rows = index.map.rows_for(is_new, candidates, request.withheld)
+            else:
+                clock = math.inf if request.must_fit else tick.ladder + tick.set_back
+                new_rows = index.rows_won(sightings * is_new, clock, candidates, request.withheld)
+                is_new = is_new if request.must_fit else new_rows >= 0  # to be declined is not to lack room
             if request.must_fit and (is_left_out := is_new & (new_rows < 0)).any():
                 self.refusal = self.refusal or no_room_for(int(ids[is_left_out][0]), index.capacity)
             else:
@@ -115,6 +121,7 @@ class Index:
             sketch_size(counts, capacity) if isinstance(counts, MinCount) else 0, dtype=torch.uint8
         )
         self._sketch_in_use = new_zeros(())
+        self._ladder = self._scores.new_tensor(LADDER if isinstance(policies.eviction, Adaptive) else [])
 
     @property
     def device(self) -> torch.device:
@@ -214,12 +221,28 @@ class Index:
         limit = self._scores.new_full((), math.inf if tick.expiry is None else tick.expiry)
         return Candidates(self._scores, limit, is_kept, is_kept)
 
+    def rows_won(
+        self, sightings: Tensor, clock: float, candidates: Candidates | None, withheld: int
+    ) -> Tensor:
+        """Return a row for each id that has sightings and outscores its victim. Those with most go first."""
+        sightings, order = sightings.clamp(max=MOST_COUNTED).sort(descending=True, stable=True)
+        rows = self.map.rows_for(sightings > 0, candidates, withheld)
+        is_declined = self.map.is_taken(rows) & (self._scores[rows] >= self._ladder[sightings] + clock)
+        return torch.empty_like(rows).index_copy_(0, order, rows.masked_fill_(is_declined, -1))
+
     def score(self, tick: Tick, used: Tensor, added: Tensor) -> None:
         """Score the rows that a lookup used, some of which it added."""
         if tick.rescale != 1:
             self._scores *= tick.rescale
-        self._scores.index_fill_(0, added, 0.0 if tick.adds else -math.inf)
-        if tick.adds:
+        if tick.set_back:
+            set_back_(self._scores, tick.set_back)
+        self._scores.index_fill_(0, added, 0.0 if tick.adds else tick.value)
+        if tick.ladder is not None:
+            before = self._scores[used]
+            uses = before.long() & MOST_COUNTED
+            uses += (before != self._ladder[uses] + tick.ladder) & (uses < MOST_COUNTED)
+            self._scores[used] = self._ladder[uses] + tick.ladder
+        elif tick.adds:
             idmap_for(self.device).add_(self._scores, used, tick.value)
         else:
             self._scores[used] = self._scores[used].clamp_(min=tick.value)

@@ -40,6 +40,10 @@ class IdMap:
         """Return whether each row has an id."""
         return self._index.flags[:-1].bool()
 
+    def is_taken(self, rows: Tensor) -> Tensor:
+        """Return whether each of ``rows`` has an id."""
+        return self._index.flags[rows].bool()
+
     def find(self, ids: Tensor) -> Tensor:
         """Return the row of each id, or -1."""
         return idmap_for(self.device).find(self._index, ids)

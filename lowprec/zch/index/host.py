@@ -10,6 +10,7 @@ from torch import Tensor
 from lowprec.kernels import index_layout as at
 from lowprec.kernels.cpu import idmap, launch
 from lowprec.kernels.memory import CHUNK_ELEMENTS, empty_table
+from lowprec.zch.adaptive import set_back_
 from lowprec.zch.admission import MinCount, sketch_size
 from lowprec.zch.eviction import Tick, start_times
 from lowprec.zch.index.host_batch import HostBatch, insert_parts, remove_parts
@@ -128,8 +129,11 @@ class Index:
                 part.share_memory_()
 
     def rescale(self, tick: Tick) -> None:
-        """Scale all scores back, at the time of ``tick``."""
-        self.scores.mul_(tick.rescale)
+        """Scale or set all scores back, at the time of ``tick``."""
+        if tick.set_back:
+            set_back_(self.scores, tick.set_back)
+        else:
+            self.scores.mul_(tick.rescale)
         self.times, self.victims = tick.times, None
 
     def fade(self) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 from operator import attrgetter, sub
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lowprec.kernels.cpu import admission, idmap, launch, ranking
@@ -14,11 +15,13 @@ from lowprec.kernels.cpu.ranking import COUNT, HEAP_COST, RAN_OUT, SCORE_COST, T
 from lowprec.kernels.index_layout import heap_share
 from lowprec.kernels.streams import Purpose, derive
 from lowprec.rows.signals import uninterrupted
+from lowprec.zch.adaptive import LADDER
 from lowprec.zch.admission import MinCount
 from lowprec.zch.index.interface import Change, Request, no_room_for
 from lowprec.zch.index.victims import Victims, fill
 
 _memory = attrgetter("memory")
+_LADDER, _ = LADDER.buffer_info()
 
 
 class _Plan:
@@ -28,6 +31,7 @@ class _Plan:
     most = heap_size = 0  # the most victims that it may take, and the least size of its next heap
     heap: Any = None
     pinned: Tensor | None = None
+    claims: Tensor | None = None  # for each new id, the score that its victim must be below
     new_ids: Tensor
     rows: Tensor
     new_rows: Tensor
@@ -92,7 +96,8 @@ class HostBatch:
             )
             if end or plan.wanted:
                 freed = plan.rows[inserts:end] if inserts < end else None
-                changes += [Change(plan.number, plan.new_rows, plan.new_ids, freed, inserts < plan.wanted)]
+                is_full = inserts < plan.wanted and plan.claims is None
+                changes += [Change(plan.number, plan.new_rows, plan.new_ids, freed, is_full)]
         return changes
 
     def evict(self) -> None:
@@ -119,7 +124,7 @@ class HostBatch:
             index, header, count = self._indexes[number], self._headers[number], self._counts[number]
             plan, index.last_delta = plans[number], (0, 0)
             value, adds = (0.0, False) if tick is None else (tick.value, tick.adds)
-            if tick is not None and tick.rescale != 1:
+            if tick is not None and (tick.rescale != 1 or tick.set_back):
                 plan.heap = None
                 uninterrupted(partial(index.rescale, tick))
             elif tick is not None:
@@ -133,6 +138,7 @@ class HostBatch:
                     count,
                     value,
                     adds,
+                    0 if tick is None or tick.ladder is None else _LADDER,
                     plan.inserts,
                     plan.evictions,
                 )
@@ -185,10 +191,17 @@ class HostBatch:
                     derive(seed, Purpose.ADMISSION),
                     *((0.0, *by_count) if by_count else (1.0 - policy.p, 0, 0, 0)),
                 )
-            counting += [(count, 1 + 32 * missed // count, *own, policy is not None)]
+            tick, claims = plan.request.tick, (0, 0, 0.0)
+            if tick is not None and tick.ladder is not None:
+                plan.claims = own_ids.new_empty(missed, dtype=torch.float64)
+                clock = math.inf if plan.request.must_fit else tick.ladder + tick.set_back
+                claims = plan.claims.data_ptr(), _LADDER, clock
+            counting += [
+                (count, 1 + 32 * missed // count, *own, policy is not None or plan.claims is not None)
+            ]
             judging += [(2 * missed, 2 if policy is None else 64, *own, *rule)]
             remembering += [] if sketch is None else judging[-1:]
-            collecting += [(1, 2 * count, *own, count, rule[-1], new_at, report_at)]
+            collecting += [(1, 2 * count, *own, count, rule[-1], new_at, report_at, *claims)]
             plan.new_ids, slots_at, report_at = (
                 own_ids,
                 slots_at + 32 * missed,
@@ -247,6 +260,7 @@ class HostBatch:
                         plan.limit,
                         *used,
                         *pinned,
+                        0 if plan.claims is None else plan.claims.data_ptr() + 8 * free,
                     )
                 ]
         launch.run(idmap.lowest_free.parts(listing), ranking.take.parts(taking))

@@ -42,7 +42,7 @@ class Request(NamedTuple):
     tick: Tick | None
     pins: Pins
     weight: Tensor
-    must_fit: bool
+    must_fit: bool  # which also keeps ``Adaptive`` from declining an id
     withheld: int = 0  # how many rows at the end are free, and must stay so
 
 
@@ -53,7 +53,7 @@ class Change(NamedTuple):
     new_rows: Tensor
     new_ids: Tensor
     freed: Tensor | None  # rows that lose their ids, and may get no new one
-    is_full: bool  # whether an id was admitted but found no room; a device does not say
+    is_full: bool  # whether an id was admitted but found no room; a device and Adaptive do not say
 
 
 class IdBatch(Protocol):
