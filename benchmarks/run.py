@@ -22,6 +22,7 @@ CASES = {
         "small_batches",
         "more_rows",
     ],
+    "scaled": ["sparse_step", "dense_step"],
     "collection": ["many_tables", "converted", "new_ids"],
     "dlrm": ["whole_step"],
     "sharded": ["two_ranks"],

@@ -34,7 +34,7 @@ def _eager(forward: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
 
 
 class ZCHEmbedding(TableModule):
-    """An ``nn.Embedding`` for any int64 ids, with no collisions, stored in 16 bits.
+    """An ``nn.Embedding`` for any int64 ids, with no collisions, stored in 16 bits or fewer.
 
     Training gives each new id a row, whose starting values depend on the seed and the id alone.
     Eval changes nothing. An id without a row is a miss: it reads zeros and gets no gradient.
@@ -42,8 +42,8 @@ class ZCHEmbedding(TableModule):
     Args:
         capacity: How many ids it can hold. All rows can be used.
         embedding_dim: The width of a vector.
-        dtype: The storage: ``torch.bfloat16``, ``float16``, or ``float32`` for a plain table.
-            Outputs and gradients are float32.
+        dtype: The storage: ``torch.bfloat16``, ``float16``, ``int8``, ``int4``, or ``float32`` for a
+            plain table. Outputs and gradients are float32.
         virtual_size: The size of the id space, for :func:`lowprec.init.uniform_range`. It does not
             limit ids.
         on_miss: ``"zeros"``; ``"fallback"`` to read, but never train, the row that the id hashes

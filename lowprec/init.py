@@ -13,18 +13,24 @@ from torch import Tensor
 from lowprec._checks import positive_int, warn
 from lowprec.compat.distributed import local_of
 from lowprec.kernels.memory import chunks, mark_changed
+from lowprec.kernels.reference import scaled
 
 __all__ = ["uniform_", "uniform_range"]
 
 _WIDE_FLOOR = math.sqrt(1 / 4e9)
-_FLOORS = {torch.bfloat16: 1e-3, torch.float16: 1e-3, torch.float32: _WIDE_FLOOR, torch.float64: _WIDE_FLOOR}
+_FLOORS = {
+    **dict.fromkeys((torch.bfloat16, torch.float16, *scaled.DTYPES), 1e-3),
+    **dict.fromkeys((torch.float32, torch.float64), _WIDE_FLOOR),
+}
+# How far past its row's least or greatest value a decoded one may be, as a share of the row's span.
+_OVERSHOOT = {torch.int8: 2.0**-20, scaled.INT4: 2.0**-6}
 _TOO_MANY_ZEROS = 0.1
 
 
 def uniform_range(num_embeddings: int, dtype: torch.dtype) -> tuple[float, float]:
     """Return ``(low, high)`` for a table of ``num_embeddings`` ids stored as ``dtype``.
 
-    The bound is ``sqrt(1 / num_embeddings)``, but at least 1e-3 for bf16 and fp16, and
+    The bound is ``sqrt(1 / num_embeddings)``, but at least 1e-3 for 16 bits or fewer, and
     ``sqrt(1 / 4e9)`` for fp32 and fp64.
 
     >>> uniform_range(100, torch.float16)
@@ -54,7 +60,12 @@ def uniform_(tensor: Tensor, num_embeddings: int | None = None) -> Tensor:
         if tensor.dim() == 0:
             raise ValueError("tensor has no rows to count; pass num_embeddings")
         num_embeddings = max(1, len(tensor))
-    low, high, floor, ceiling = _bounds(uniform_range(num_embeddings, stored.dtype), stored.dtype)
+    dtype = getattr(local, "storage_dtype", stored.dtype)
+    if not tensor.is_floating_point():
+        raise ValueError(f"the dtype of tensor must be floating point, got {tensor.dtype}")
+    if dtype in scaled.DTYPES:
+        stored = tensor.detach()  # packed rows are written through their codec
+    low, high, floor, ceiling = _bounds(uniform_range(num_embeddings, dtype), dtype)
     # torch draws 16-bit values from so few random bits that many of them are exactly zero.
     wide = torch.promote_types(stored.dtype, torch.float32)
     if local is not tensor:
@@ -80,7 +91,7 @@ def _checked_range(init_range: tuple[float, float], dtype: torch.dtype) -> tuple
         low, high = map(float, init_range)
     except (TypeError, ValueError):
         raise TypeError(f"init_range must be a pair of numbers (low, high), got {init_range!r}") from None
-    info = torch.finfo(dtype)
+    info = torch.finfo(torch.float32 if dtype in scaled.DTYPES else dtype)
     if not (-info.max <= low <= high <= info.max and high - low <= torch.finfo(torch.float32).max):
         raise ValueError(f"init_range must have low <= high, within the range of {dtype}; got {init_range!r}")
     flushed = info.smallest_normal * info.eps / 2
@@ -98,6 +109,10 @@ def _checked_range(init_range: tuple[float, float], dtype: torch.dtype) -> tuple
 
 def _bounds(init_range: tuple[float, float], dtype: torch.dtype) -> list[float]:
     """Return the range, then the least and greatest values within it that ``dtype`` holds."""
+    if dtype in scaled.DTYPES:
+        low, high = init_range
+        margin = (high - low) * _OVERSHOOT[dtype]
+        return [low, high, *_bounds((low + margin, high - margin), torch.float32)[2:]]
     ends = torch.tensor(init_range, dtype=torch.float64, device="cpu")
     nearest = ends.to(dtype)
     inward = torch.nextafter(nearest, nearest.new_tensor([math.inf, -math.inf]))

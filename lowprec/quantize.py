@@ -22,20 +22,26 @@ from lowprec.compat.transformers import is_loading_with_torchao, take_over_confi
 from lowprec.kernels.streams import SEED, TABLE, new_stream, resolve_seed
 from lowprec.tensor.convert import check_convertible, convert_
 from lowprec.tensor.modules import attach_hooks_if_converted
-from lowprec.tensor.subclass import SRTensor, check_dtypes
+from lowprec.tensor.subclass import Rounding, SRTensor, check_dtypes, is_nearest
 
 
 def stochastic_rounding_config(
-    dtype: torch.dtype = torch.bfloat16, *, state_dtype: torch.dtype = torch.float32, seed: int = 0
+    dtype: torch.dtype = torch.bfloat16,
+    *,
+    state_dtype: torch.dtype = torch.float32,
+    seed: int = 0,
+    rounding: Rounding = "stochastic",
 ) -> "StochasticRoundingConfig":
     """Return the config with which torchao's ``quantize_`` makes each weight an :class:`SRTensor`.
 
     Without a ``filter_fn``, it converts every ``nn.Embedding`` and ``nn.EmbeddingBag``.
 
     Args:
-        dtype: The storage, ``torch.bfloat16`` or ``torch.float16``.
+        dtype: The storage, ``torch.bfloat16``, ``torch.float16``, or ``torch.int8`` or ``torch.int4``
+            with a scale for each row.
         state_dtype: ``torch.bfloat16`` halves the optimizer's state, and rounds it stochastically.
         seed: Keys the noise, with a number that the config gives each table.
+        rounding: ``"nearest"`` gives the baseline that loses small updates.
 
     >>> from torchao.quantization import quantize_
     >>> model = nn.Sequential(nn.Embedding(1000, 16), nn.Linear(16, 1))
@@ -43,7 +49,7 @@ def stochastic_rounding_config(
     >>> model[0].weight.stored.dtype, isinstance(model[1].weight, SRTensor)
     (torch.bfloat16, False)
     """
-    return StochasticRoundingConfig(dtype, state_dtype=state_dtype, seed=seed)
+    return StochasticRoundingConfig(dtype, state_dtype=state_dtype, seed=seed, rounding=rounding)
 
 
 @dataclass
@@ -58,8 +64,10 @@ class StochasticRoundingConfig(AOBaseConfig):
     _: KW_ONLY
     state_dtype: torch.dtype = torch.float32
     seed: int = 0
+    rounding: Rounding = "stochastic"
 
     def __post_init__(self) -> None:
+        is_nearest(self.rounding)
         check_dtypes(self.dtype, self.state_dtype)
         self.seed = resolve_seed(self.seed)
         self._next_table = 0
@@ -156,7 +164,13 @@ def _convert(
     streams = [p._stream.tolist() for p in model.parameters() if isinstance(p, SRTensor)]
     first = max([config._next_table, *(s[TABLE] + 1 for s in streams if s[SEED] == config.seed)])
     for table, parameter in enumerate(fresh, first):
-        convert_(parameter, config.dtype, config.state_dtype, new_stream(config.seed, table))
+        convert_(
+            parameter,
+            config.dtype,
+            config.state_dtype,
+            new_stream(config.seed, table),
+            is_nearest(config.rounding),
+        )
         config._next_table = table + 1
     for module in model.modules():
         attach_hooks_if_converted(module)

@@ -230,7 +230,7 @@ def test_weights_need_a_sum_and_a_last_offset_must_be_the_end():
         ({"capacity": 0}, "capacity"),
         ({"capacity": 2**50}, "capacity"),
         ({"embedding_dim": 2.5}, "embedding_dim"),
-        ({"dtype": torch.int8}, "dtype"),
+        ({"dtype": torch.int16}, "dtype"),
         ({"on_miss": "zero"}, "on_miss"),
         ({"eviction": "lru"}, "eviction"),
         ({"eviction": lowprec.zch.LRU}, "eviction"),

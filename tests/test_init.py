@@ -128,7 +128,7 @@ def test_a_range_that_survives_or_is_meant_to_be_zero_gives_no_warning(dtype, bo
     [
         (lambda: init.uniform_range(0, FP16), ValueError, "num_embeddings must be at least 1"),
         (lambda: init.uniform_range(1e9, FP16), TypeError, "num_embeddings must be an integer"),
-        (lambda: init.uniform_range(10, torch.int8), ValueError, "dtype must be one of"),
+        (lambda: init.uniform_range(10, torch.int16), ValueError, "dtype must be one of"),
         (lambda: init.uniform_(torch.tensor(1.0)), ValueError, "pass num_embeddings"),
         (lambda: init.uniform_(torch.nn.Embedding(3, 3)), TypeError, "got Embedding"),
         (lambda: ZCHEmbedding(4, 4, init_range=0.1), TypeError, "pair of numbers"),

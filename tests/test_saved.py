@@ -1,4 +1,4 @@
-"""Each form that docs/checkpoints.md promises, as release 0.1 wrote it. Never write these files again.
+"""Each form that docs/checkpoints.md promises, as a release wrote it. Never write these files again.
 
 They are synthetic. Every weight started at 1, and each lookup had a gradient of 1. Unless a test says
 otherwise, there was one step, on the ids -1 and 2**62 or on row 0, with a learning rate of 0.5.
@@ -124,3 +124,22 @@ def test_the_state_dict_of_a_managed_collision_module_opens():
     module.load_state_dict(opened("managed_collision.pt"))
     ids = torchrec.JaggedTensor(ints(2**62, 7, -1), lengths=ints(3))
     assert module({"a": ids})["a"].values().tolist() == [1, 3, 0]
+
+
+@pytest.mark.parametrize(("bits", "width"), [(8, 4), (4, 4), (4, 3)])
+def test_each_form_of_packed_rows_opens(bits, width):
+    """Release 0.2 imported these vectors, and wrote a table, a delta, a state dict and a pickle."""
+    expected = torch.tensor([[-1, 0.25, 2, 0.5], [4, 5.25, 7, 6]])[:, :width]
+    name, dtype = f"int{bits}_width_{width}", getattr(torch, f"int{bits}")
+    tables, model = (
+        [ZCHEmbedding(2, width, dtype=each) for each in (dtype, torch.float32)],
+        nn.Embedding(2, width),
+    )
+    tables[0].load(SAVED / f"table_{name}.safetensors")
+    tables[1].apply_delta(SAVED / f"delta_{name}.safetensors")
+    state, pickled = opened("converted_packed.pt")[name]
+    quantize_(model, lowprec.stochastic_rounding_config(dtype))
+    model.load_state_dict(state)
+    found = [*(table.eval()(ints(-1, 2**62)) for table in tables), model.weight + 0, pickled + 0]
+    assert pickled.storage_dtype == dtype and all(torch.equal(found[0], other) for other in found)
+    torch.testing.assert_close(found[0], expected, rtol=0, atol=1.501 / (2**bits - 1))

@@ -1,16 +1,19 @@
 """What kernels are told of many tables and their batch. Every back end reads these records."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import zip_longest
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lowprec.kernels.reference.scaled import dtype_of
 from lowprec.kernels.rules import Rule, Scalars
 
-FP32, BF16, FP16 = range(3)
+FP32, BF16, FP16, INT8, INT4 = range(5)
+MAX_SCALED_WIDTH = 8192  # a packed row is encoded from scratch space on the stack
 FORMATS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
 
 _form = attrgetter("dtype", "shape", "is_cpu", "__class__")
@@ -66,6 +69,7 @@ class NewRows(NamedTuple):
     key: int
     bounds: list[float]
     states: Sequence[tuple[Tensor, float]] = ()  # tensors with an entry for each row, and its value
+    width: int = 0  # of packed rows
 
 
 class Step(NamedTuple):
@@ -80,12 +84,13 @@ class Step(NamedTuple):
     nearest: bool
 
 
-def describe(tables: Sequence[Tensor]) -> tuple[Descriptor, ...] | None:
+def describe(tables: Sequence[Tensor], widths: Iterable[int] = ()) -> tuple[Descriptor, ...] | None:
     """Return the descriptors of CPU tables, or None unless kernels can read them all in place.
 
     They are cached under all that they hold, so a table that has moved or grown cannot meet a stale one.
+    Packed rows need their ``widths``.
     """
-    forms = tuple(map(_form, tables))
+    forms = tuple(zip_longest(map(_form, tables), widths, fillvalue=0))
     if not _have_codecs(forms) or not all(map(Tensor.is_contiguous, tables)):
         return None
     return _descriptors(forms, tuple(map(Tensor.data_ptr, tables)))
@@ -93,12 +98,19 @@ def describe(tables: Sequence[Tensor]) -> tuple[Descriptor, ...] | None:
 
 @lru_cache(maxsize=1024)
 def _have_codecs(forms: tuple[Any, ...]) -> bool:
-    return all(dtype in FORMATS and is_cpu and kind is Tensor for dtype, _, is_cpu, kind in forms)
+    return all(
+        (dtype in FORMATS or (dtype == torch.uint8 and 0 < width <= MAX_SCALED_WIDTH))
+        and is_cpu
+        and kind is Tensor
+        for (dtype, _, is_cpu, kind), width in forms
+    )
 
 
 @lru_cache(maxsize=1024)
 def _descriptors(forms: tuple[Any, ...], starts: tuple[int, ...]) -> tuple[Descriptor, ...]:
     return tuple(
         Descriptor(start, FORMATS[dtype], shape[0], shape[1:].numel())
-        for (dtype, shape, *_), start in zip(forms, starts, strict=True)
+        if dtype in FORMATS
+        else Descriptor(start, INT8 if dtype_of(shape[-1], width) == torch.int8 else INT4, shape[0], width)
+        for ((dtype, shape, *_), width), start in zip(forms, starts, strict=True)
     )

@@ -21,18 +21,22 @@ from lowprec.kernels.idmaps import idmap_for
 _dtype, _width = attrgetter("dtype"), attrgetter("width")
 
 
-def read(tables: Sequence[Tensor], layout: Layout, batch: Batch) -> list[Tensor]:
+def read(tables: Sequence[Tensor], widths: Sequence[int], layout: Layout, batch: Batch) -> list[Tensor]:
     """Return the vectors of each feature's bags, or one tensor of them all if the layout is joined.
 
     The batch holds rows in place of ids, in contiguous int64 tensors. See ``reference.pool``.
     """
-    if _are_native([batch.ids], [batch.weights]) and (described := describe(tables)):
+    if _are_native([batch.ids], [batch.weights]) and (described := describe(tables, widths)):
         return ops.load("cpu").read(described, layout, batch)
     outputs: list[Tensor] = []
-    for table, mean, (first, end) in zip(tables, layout.means, pairwise(layout.starts), strict=True):
+    for table, width, mean, (first, end) in zip(
+        tables, widths, layout.means, pairwise(layout.starts), strict=True
+    ):
         rows, offsets, weights = share(batch, first, end)
         vectors = (
-            ops.gather(table, rows) if offsets is None else ops.pool(table, rows, offsets, weights, mean)
+            ops.gather(table, rows, width)
+            if offsets is None
+            else ops.pool(table, rows, offsets, weights, mean, width)
         )
         sizes = list(map(sub, batch.bag_starts[first + 1 : end + 1], batch.bag_starts[first:end]))
         outputs += [vectors] if len(sizes) == 1 else map(Tensor.clone, vectors.split(sizes))
@@ -66,14 +70,17 @@ def start_rows_(changes: Sequence[NewRows]) -> None:
     """Give rows their starting values and state. The rows must be in range, or on a device -1."""
     states = [state for change in changes for state, _ in change.states]
     if _are_native([changes[0].rows], ()):
-        tables, described = describe([change.table for change in changes]), describe(states)
+        tables, described = (
+            describe([change.table for change in changes], map(_width, changes)),
+            describe(states),
+        )
         if tables is not None and described is not None:
             ops.load("cpu").start_rows_(tables, described, changes)
             return
-    for table, rows, ids, key, bounds, own_states in changes:
+    for table, rows, ids, key, bounds, own_states, width in changes:
         if backend_of(rows.device) != "triton":  # only Triton's kernels pass over a -1
             rows, ids = rows[rows >= 0], ids[rows >= 0]
-        ops.init_rows_(table, rows.to(table.device), ids.to(table.device), key, bounds)
+        ops.init_rows_(table, rows.to(table.device), ids.to(table.device), key, bounds, width)
         for state, value in own_states:
             fill_rows_(state, rows, value)
 
@@ -94,7 +101,10 @@ def step_rows_(steps: Sequence[Step]) -> None:
     if _are_native(indices, scales) and _are_packed(
         [*indices, *values, *[s for s in scales if s is not None]]
     ):
-        described, own = describe(tables), describe(list(chain.from_iterable(states)))
+        described, own = (
+            describe(tables, [each.shape[1] for each in values]),
+            describe(list(chain.from_iterable(states))),
+        )
         cpu = ops.load("cpu")
         if described and own is not None and FORMATS.keys() >= set(map(_dtype, values)):
             memory = set(map(torch.UntypedStorage.data_ptr, map(Tensor.untyped_storage, tables)))

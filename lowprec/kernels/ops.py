@@ -15,6 +15,7 @@ from torch import Tensor
 from lowprec.compat.engine import num_dispatch_modes
 from lowprec.kernels import reference, streams
 from lowprec.kernels.devices import backend_of
+from lowprec.kernels.reference.rows import width_of
 from lowprec.kernels.rules import Rule, working_dtype
 
 _P = ParamSpec("_P")
@@ -69,8 +70,8 @@ def _needs_dispatch(args: Sequence[Any]) -> bool:
     return False
 
 
-def _new_rows(table: Tensor, count: Any) -> Tensor:
-    return table.new_empty((count, table.shape[1]), dtype=working_dtype(table))
+def _new_rows(table: Tensor, count: Any, width: int = 0) -> Tensor:
+    return table.new_empty((count, width_of(table, width)), dtype=working_dtype(table))
 
 
 def _fake_bag_entries(rows: Tensor, offsets: Tensor, mean: bool) -> tuple[Tensor, Tensor]:
@@ -119,21 +120,32 @@ def pointwise_(
 
 
 @_op(["table"])
-def init_rows_(table: Tensor, rows: Tensor, ids: Tensor, key: int, bounds: list[float]) -> None:
+def init_rows_(
+    table: Tensor, rows: Tensor, ids: Tensor, key: int, bounds: list[float], width: int = 0
+) -> None:
     """Give rows the starting values of their ids."""
-    _backend(table).init_rows_(table, rows, ids, key, bounds)
+    _backend(table).init_rows_(table, rows, ids, key, bounds, width)
 
 
-@_op(fake=lambda table, rows: _new_rows(table, rows.shape[0]))
-def gather(table: Tensor, rows: Tensor) -> Tensor:
+@_op(["table"])
+def scatter_(table: Tensor, rows: Tensor, values: Tensor, stream: Tensor, start: int, nearest: bool) -> None:
+    """Encode values into packed rows."""
+    _require_shape((rows.shape[0], values.shape[1]), values)
+    _backend(table).scatter_(table, rows, values, stream, start, nearest)
+
+
+@_op(fake=lambda table, rows, width=0: _new_rows(table, rows.shape[0], width))
+def gather(table: Tensor, rows: Tensor, width: int = 0) -> Tensor:
     """Read rows as float32."""
-    return _backend(table).gather(table, rows)
+    return _backend(table).gather(table, rows, width)
 
 
-@_op(fake=lambda table, rows, offsets, *_: _new_rows(table, offsets.shape[0] - 1))
-def pool(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool) -> Tensor:
+@_op(fake=lambda table, rows, offsets, _, __, width=0: _new_rows(table, offsets.shape[0] - 1, width))
+def pool(
+    table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool, width: int = 0
+) -> Tensor:
     """Sum or average bags of rows."""
-    return _backend(table).pool(table, rows, offsets, weights, mean)
+    return _backend(table).pool(table, rows, offsets, weights, mean, width)
 
 
 @_op(fake=_fake_bag_entries)
@@ -161,8 +173,9 @@ def dense_step_(
     nearest: bool,
 ) -> None:
     """Apply a ``Rule`` to every row."""
-    _require_states(weight, states, Rule(rule))
-    _require_shape(weight.shape, grad)
+    shape = weight.shape[0], width_of(weight, grad.shape[-1])
+    _require_states(shape, states, Rule(rule))
+    _require_shape(shape, grad)
     _backend(weight).dense_step_(weight, states, grad, rule, scalars, stream, nearest)
 
 
@@ -180,17 +193,18 @@ def sparse_step_(
     nearest: bool,
 ) -> None:
     """Apply a ``Rule`` to the rows that a gradient's entries name."""
-    _require_states(weight, states, Rule(rule))
-    _require_shape((values.shape[0], weight.shape[1]), values)
+    width = width_of(weight, values.shape[-1])
+    _require_states((weight.shape[0], width), states, Rule(rule))
+    _require_shape((values.shape[0], width), values)
     _backend(weight).sparse_step_(
         weight, states, rows, values, sources, scales, rule, scalars, stream, nearest
     )
 
 
-def _require_states(weight: Tensor, states: list[Tensor], rule: Rule) -> None:
+def _require_states(shape: tuple[int, int], states: list[Tensor], rule: Rule) -> None:
     if len(states) != rule.num_states:
         raise ValueError(f"{rule.name} keeps {rule.num_states} state tensors, got {len(states)}")
-    _require_shape((weight.shape[0], 1) if rule == Rule.ROWWISE_ADAGRAD else weight.shape, *states)
+    _require_shape((shape[0], 1) if rule == Rule.ROWWISE_ADAGRAD else shape, *states)
 
 
 def _require_shape(shape: tuple[int, ...], *tensors: Tensor) -> None:

@@ -21,9 +21,9 @@ from lowprec.kernels.memory import empty_table
 from lowprec.kernels.rules import Rule, Scalars, working_dtype
 from lowprec.kernels.streams import SEED, STEP, Purpose, derive, new_stream
 from lowprec.rows.gradient import RowGradient
-from lowprec.rows.state import plain
+from lowprec.rows.state import PART_OF_ROWS, is_part_of_rows, plain
 from lowprec.rows.store import RowStore
-from lowprec.tensor.subclass import STORAGE_DTYPES, SRTensor, check_state_dtype
+from lowprec.tensor.subclass import STORAGE_DTYPES, SRTensor, check_state_dtype, packing_of
 
 Group = dict[str, Any]
 
@@ -234,6 +234,8 @@ class FusedOptimizer(Optimizer):
         for weight in group["params"]:
             if weight.dtype not in (torch.float64, torch.float32, *STORAGE_DTYPES) and weight.requires_grad:
                 raise TypeError(f"lowprec.optim cannot update a parameter of dtype {weight.dtype}")
+            if is_part_of_rows(weight):
+                raise TypeError(PART_OF_ROWS)
         self._check_options(group)
 
     def _claim_tables(self) -> None:
@@ -273,7 +275,7 @@ def _gradient(weight: Tensor) -> Tensor | Entries:
         sharded: Any = weight
         grad = local_of(sharded.grad.redistribute(placements=sharded.placements))
     if grad.layout == torch.strided:
-        return plain(grad).detach()
+        return (grad + 0 if packing_of(grad) else plain(grad)).detach()
     if not grad.is_sparse or grad.sparse_dim() != 1:
         raise TypeError(
             "a sparse gradient must be COO and list whole rows, as grad.to_dense().to_sparse(1) does"
@@ -314,7 +316,7 @@ def _apply(
     if isinstance(grad, Entries):
         ops.sparse_step_(tables[0], tables[1:], *grad, *step)
     else:
-        ops.dense_step_(tables[0], tables[1:], grad.reshape(tables[0].shape), *step)
+        ops.dense_step_(tables[0], tables[1:], grad.reshape(rows, -1), *step)
     for target, table in zip(targets, tables, strict=True):
         if not target.is_contiguous():
             target.copy_(table.view(target.shape))

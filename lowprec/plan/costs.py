@@ -10,6 +10,7 @@ import torch
 
 from lowprec.plan.job import OPTIMIZERS, Job, Table
 from lowprec.plan.shards import Shard
+from lowprec.tensor.packing import row_form
 from lowprec.zch.admission import Admission
 from lowprec.zch.eviction import Eviction
 from lowprec.zch.index import index_bytes
@@ -68,7 +69,8 @@ def table_costs(table: Table, shards: list[Shard | None], job: Job) -> list[Cost
 def shard_cost(table: Table, shard: Shard, job: Job) -> Cost:
     """Return the cost of a shard to its own rank, apart from the network."""
     rows, width = shard.shape
-    weights = rows * width * job.dtype.itemsize
+    columns, plain = row_form(job.dtype, width)
+    weights = rows * columns * plain.itemsize
     state = _state_bytes(shard.shape, job.optimizer, job.state_dtype)
     index = _index_bytes(rows, table.eviction, table.admission) if table.zch else 0
 
@@ -87,7 +89,7 @@ def shard_cost(table: Table, shard: Shard, job: Job) -> Cost:
     backward = ids * width * _FLOAT + (1 if job.gradients == "sparse-step" else 2) * gradients
     moved = forward + backward + 2 * updated * (weights + state) / rows
 
-    rounded = (weights * (job.dtype.itemsize == 2) + state * (job.state_dtype.itemsize == 2)) / 2
+    rounded = rows * width * (job.dtype != torch.float32) + state * (job.state_dtype.itemsize == 2) / 2
     operations = 2 * ids * width + updated * (width * OPTIMIZERS[job.optimizer].operations + rounded / rows)
     return Cost(weights, state, round(gradients), index, round(moved), 0, round(operations))
 

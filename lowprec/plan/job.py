@@ -11,6 +11,7 @@ import torch
 
 from lowprec import optim
 from lowprec._checks import positive_int
+from lowprec.tensor.subclass import TABLE_DTYPES
 from lowprec.zch.admission import Admission
 from lowprec.zch.eviction import Eviction
 
@@ -93,7 +94,7 @@ class Job:
     batch_size: int
 
     def __post_init__(self) -> None:
-        check_choice("dtype", self.dtype, (torch.bfloat16, torch.float16, torch.float32))
+        check_choice("dtype", self.dtype, TABLE_DTYPES)
         check_choice("optimizer", self.optimizer, OPTIMIZERS)
         check_choice("state_dtype", self.state_dtype, (torch.float32, torch.bfloat16))
         check_choice("gradients", self.gradients, GRADIENTS)

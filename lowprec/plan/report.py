@@ -8,11 +8,18 @@ from typing import Any, TypeVar
 import torch
 
 from lowprec._columns import aligned
+from lowprec.kernels.reference.scaled import INT4
 from lowprec.plan.costs import Cost, summed
 from lowprec.plan.job import Job, Table
 from lowprec.plan.shards import Shard
 
-DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+DTYPE_NAMES = {
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.int8: "int8",
+    INT4: "int4",
+}
 
 _T = TypeVar("_T")
 _BYTES = 1024, (" B", " KiB", " MiB", " GiB", " TiB", " PiB", " EiB")

@@ -76,7 +76,9 @@ class TableGroup(NamedTuple):
         return list(_Read.apply(_Call(self, batch, trained, pins), batch.weights, *reversed(weights)))
 
     def _outputs(self, batch: Batch, weights: list[Tensor]) -> list[Tensor]:
-        outputs = groups.read(list(map(_values, self.stores)), self.layout, batch)
+        outputs = groups.read(
+            list(map(_values, self.stores)), [weight.shape[1] for weight in weights], self.layout, batch
+        )
         if set(map(_dtype, weights)) == {torch.float32}:
             return outputs
         return [

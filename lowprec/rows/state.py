@@ -17,6 +17,11 @@ from lowprec.rows.gradient import RowGradient, without_rows
 _STARTS = {"sum": "initial_accumulator_value", "step_size": "lr"}
 _AVERAGE = "ax"  # ASGD's, which starts as the weight
 
+PART_OF_ROWS = (
+    "this parameter is a view into a table of 8 or 4 bits that is not a run of its whole rows, so it "
+    "cannot be encoded alone; make the parameter from a clone of the view"
+)
+
 
 @dataclass
 class Trainer:
@@ -104,6 +109,12 @@ def resized(tensor: Tensor, capacity: int, moves: tuple[Tensor, Tensor] | None =
 def plain(tensor: Tensor) -> Tensor:
     """Return the plain tensor that holds the values of ``tensor``, which may be an ``SRTensor``."""
     return getattr(tensor, "stored", tensor)
+
+
+def is_part_of_rows(tensor: Tensor) -> bool:
+    """Return whether ``tensor`` is a view of packed rows that ``plain`` would give more or less than."""
+    packing = getattr(vars(tensor).get("_settings"), "packing", None)
+    return packing is not None and packing.view is not None
 
 
 def holding(like: Any, values: Tensor) -> Tensor:

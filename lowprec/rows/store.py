@@ -20,7 +20,7 @@ from lowprec.rows import state
 from lowprec.rows.guard import Guard
 from lowprec.rows.pins import Pins
 from lowprec.rows.rowset import RowSet
-from lowprec.rows.state import Trainer, plain
+from lowprec.rows.state import PART_OF_ROWS, Trainer, is_part_of_rows
 
 # By the id of the weight, which its store holds. A weak reference to the weight would stop `.to()`.
 _STORES: dict[int, "weakref.ref[RowStore]"] = {}
@@ -48,6 +48,8 @@ class RowStore:
     """
 
     def __init__(self, weight: Tensor) -> None:
+        if is_part_of_rows(weight):
+            raise TypeError(PART_OF_ROWS)
         self.weight = weight
         self.stepper: Callable[[], Optimizer | None] = type(None)
         self.reuse: Callable[[], Reuse | None] = type(None)
@@ -72,17 +74,18 @@ class RowStore:
         """The plain tensor that holds the rows. Autograd does not count writes to it."""
         return getattr(self.weight, "stored", self.weight).data
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """How the rows are stored. For packed rows this is not the dtype of ``values``, which is uint8."""
+        return getattr(self.weight, "storage_dtype", self.weight.dtype)
+
     def read(self, rows: Tensor) -> Tensor:
         """Return a copy of ``rows``, as they are stored."""
         values = self.values
         return values[rows.to(values.device)]
 
-    def encoded(self, vectors: Tensor) -> Tensor:
-        """Return a copy of ``vectors`` as they would be stored, rounded to nearest."""
-        return plain(vectors).detach().to(self.values, copy=True)
-
     def write(self, rows: Tensor | slice, vectors: Tensor) -> None:
-        """Put ``vectors`` in ``rows``, rounded to nearest."""
+        """Put ``vectors`` in ``rows``, rounded to nearest. For packed rows they must be packed already."""
         values = self.values
         if isinstance(rows, slice):
             values[rows] = vectors
@@ -95,7 +98,7 @@ class RowStore:
         values = self.values
         for start in range(first, 0 if values.is_meta else len(values), CHUNK_ELEMENTS):
             rows = torch.arange(start, min(start + CHUNK_ELEMENTS, len(values)), device=values.device)
-            groups.start_rows_([NewRows(values, rows, rows, key, bounds)])
+            groups.start_rows_([NewRows(values, rows, rows, key, bounds, (), self.weight.shape[1])])
 
     def claim(self, reuse: Reuse) -> None:
         """Have optimizers' steps and loads reported to ``reuse``."""
@@ -147,7 +150,7 @@ def start_rows(starts: Sequence[tuple[RowStore, Tensor, Tensor, int, list[float]
             fills += simple
             if others:
                 leftovers += [(trainer, store.weight, rows, others)]
-        changes += [NewRows(values, rows, ids, key, bounds, fills)]
+        changes += [NewRows(values, rows, ids, key, bounds, fills, store.weight.shape[1])]
     groups.start_rows_(changes)
     for leftover in leftovers:  # some state starts as a copy of the new values
         state.reset(*leftover)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
@@ -11,8 +11,8 @@ from lowprec.compat.distributed import replicated_parameters
 from lowprec.compat.hooks import once
 from lowprec.compat.tensors import tree_leaves, tree_map_only
 from lowprec.tensor import lineage
-from lowprec.tensor.reads import read, values_of
-from lowprec.tensor.subclass import Settings, SRTensor, implements, on_first_use
+from lowprec.tensor.reads import read
+from lowprec.tensor.subclass import Settings, SRTensor, implements, on_first_use, values_of
 
 
 @implements("collective")
@@ -51,6 +51,16 @@ def _share_streams(ddp: nn.Module, name: str, _: Any) -> None:
         # If the ranks hold different models, DDP goes on to say so.
         for stream, values in zip(streams, first[0], strict=False):
             lineage.replicate(stream, values)
+        _share_packed_rows([w.stored for w in weights if w._settings.packing], ddp.process_group)
+
+
+def _share_packed_rows(tables: list[Tensor], group: Any) -> None:
+    """DDP sends values, which a replica would encode to other bits unless it has these already."""
+    if tables:
+        shapes: list[Any] = [None] * group.size()
+        dist.all_gather_object(shapes, [table.shape for table in tables], group=group)
+        for table in tables if shapes.count(shapes[0]) == len(shapes) else ():
+            dist.broadcast(table, group=group, group_src=0)
 
 
 @on_first_use

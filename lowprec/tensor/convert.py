@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from lowprec.compat.distributed import local_of
 from lowprec.tensor.modules import detach_hooks, warn_of_fp16
-from lowprec.tensor.ranges import check_range, to_nearest
+from lowprec.tensor.packing import check_rows, check_values, converted, packing_for, width_in
 from lowprec.tensor.subclass import REPORTED_DTYPES, Settings, SRTensor, wrap
 from lowprec.tensor.swap import check_replaceable, replace_
 
@@ -22,15 +22,20 @@ def check_convertible(name: str, parameter: Tensor, dtype: torch.dtype) -> None:
             f"{name} has dtype {parameter.dtype}; only weights of 16 or more bits can be converted"
         )
     check_replaceable(name, parameter)
-    check_range(name, parameter, dtype)
+    check_rows(name, parameter.shape, dtype)
+    check_values(name, parameter.detach(), width_in(parameter.shape), dtype)
     if parameter.dtype == torch.float16 and parameter.requires_grad:
         warn_of_fp16(name)
 
 
-def convert_(parameter: Tensor, dtype: torch.dtype, state_dtype: torch.dtype, stream: Tensor) -> None:
+def convert_(
+    parameter: Tensor, dtype: torch.dtype, state_dtype: torch.dtype, stream: Tensor, nearest: bool = False
+) -> None:
     """Make ``parameter`` an ``SRTensor`` in place, so that ties and optimizers still refer to it."""
-    stored = to_nearest(parameter.detach(), dtype)
-    new = new_parameter(stored, stream, Settings(parameter.dtype, state_dtype), parameter.requires_grad)
+    width = width_in(parameter.shape)
+    stored, packing = converted(parameter.detach(), width, dtype), packing_for(dtype, width)
+    settings = Settings(parameter.dtype, state_dtype, nearest, packing=packing)
+    new = new_parameter(stored, stream, settings, parameter.requires_grad)
     grad = parameter.grad
     replace_(parameter, new)
     parameter.grad = grad
@@ -50,7 +55,7 @@ def dequantize_(model: nn.Module, dtype: torch.dtype | None = None) -> None:
 
     Args:
         model: A converted model that has not been sharded.
-        dtype: By default, the dtype that each parameter reports. Its storage dtype copies nothing.
+        dtype: By default, the dtype that each parameter reports. A 16-bit storage dtype copies nothing.
 
     >>> model = nn.Embedding(10, 4)
     >>> model.weight = nn.Parameter(SRTensor(model.weight.detach().bfloat16()))
@@ -64,13 +69,14 @@ def dequantize_(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     for name, parameter in model.named_parameters():
         if isinstance(parameter, SRTensor):
             check_replaceable(name, parameter)
-            check_range(name, parameter.stored, dtype or parameter.dtype)
+            check_values(name, parameter.stored, width_in(parameter.shape), dtype or parameter.dtype)
             weights.append(parameter)
         elif isinstance(local_of(parameter), SRTensor):
             raise TypeError(f"{name} is sharded; load the model's state_dict into an unconverted one instead")
     for weight in weights:
         grad = weight.grad
-        replace_(weight, nn.Parameter(to_nearest(weight.stored, dtype or weight.dtype), weight.requires_grad))
+        values = converted(weight.stored, width_in(weight.shape), dtype or weight.dtype)
+        replace_(weight, nn.Parameter(values, weight.requires_grad))
         weight.grad = None if grad is None else grad.to(weight.dtype)
     for module in model.modules():
         detach_hooks(module)

@@ -40,7 +40,7 @@ def run_wide(
     for index, position in plan:
         pieces = {key: source[index] if index and source.dim() else source for key, source in sources.items()}
         wide = {key: widen(piece, working_dtype(tensors[key])) for key, piece in pieces.items()}
-        wide_args, wide_kwargs = _substitute((args, kwargs), wide)
+        wide_args, wide_kwargs = substitute((args, kwargs), wide)
         result = func(*wide_args, **wide_kwargs)
         if any(wide[key].shape != pieces[key].shape for key in outputs):
             raise RuntimeError(f"{func} would resize an SRTensor; give it an output of the right shape")
@@ -52,7 +52,7 @@ def run_wide(
     for output in outputs.values():
         if isinstance(output, SRTensor):
             ops.advance_(output._stream)
-    return _substitute(result, {id(wide[key]): output for key, output in outputs.items()})
+    return substitute(result, {id(wide[key]): output for key, output in outputs.items()})
 
 
 def widen(value: Any, dtype: torch.dtype | None = None) -> Any:
@@ -62,5 +62,6 @@ def widen(value: Any, dtype: torch.dtype | None = None) -> Any:
     return value
 
 
-def _substitute(tree: Any, replacements: dict[int, Tensor]) -> Any:
+def substitute(tree: Any, replacements: dict[int, Tensor]) -> Any:
+    """Return ``tree`` with other tensors in place of those whose ids are keys."""
     return tree_map_only(Tensor, lambda tensor: replacements.get(id(tensor), tensor), tree)

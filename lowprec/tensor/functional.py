@@ -13,6 +13,7 @@ from lowprec.compat.engine import are_transforms_active, is_in_dual_level
 from lowprec.compat.tensors import tracing_state
 from lowprec.rows.bags import as_bags, check_ids, checked_rows, lone_batch
 from lowprec.rows.group import TableGroup
+from lowprec.rows.state import is_part_of_rows
 from lowprec.tensor.subclass import SRTensor, overrides
 
 
@@ -65,6 +66,7 @@ def _is_plain_lookup(ids: Tensor, weight: Tensor) -> bool:
         and weight.dtype != torch.float64
         and type(weight.stored) is Tensor
         and not weight.is_meta
+        and not is_part_of_rows(weight)
     )
 
 

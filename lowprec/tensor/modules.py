@@ -20,7 +20,15 @@ from lowprec.compat.modules import (
 from lowprec.compat.tensors import can_assign_data, restore_hooks
 from lowprec.tensor import resume
 from lowprec.tensor.calls import moving
-from lowprec.tensor.ranges import check_range, to_nearest
+from lowprec.tensor.packing import (
+    check_rows,
+    loaded,
+    packing_for,
+    saved_form,
+    saved_packing,
+    saved_shape,
+    width_in,
+)
 from lowprec.tensor.subclass import (
     REPORTED_DTYPES,
     Settings,
@@ -28,7 +36,6 @@ from lowprec.tensor.subclass import (
     on_first_use,
     refuse_torchscript,
     stand_in,
-    storage_of,
     wrap,
 )
 from lowprec.tensor.swap import keep_attributes
@@ -93,23 +100,25 @@ def _save_plain(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -
         saved = state.get(prefix + name)
         # keep_vars=True asks for the parameter itself.
         if saved is not parameter and isinstance(local := local_of(saved), SRTensor):
-            state[prefix + name] = with_local(saved, local.stored.detach())
+            state[prefix + name] = with_local(saved, saved_form(local))
 
 
 def _load_converted(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     for name, parameter in own_parameters(module).items():
         key = prefix + name
         own, saved = local_of(parameter), local_of(state.get(key))
-        is_dense = type(saved) in (Tensor, nn.Parameter, SRTensor) and saved.layout == torch.strided
-        if isinstance(own, SRTensor) and is_dense and saved.is_floating_point():
+        is_known = type(saved) in (Tensor, nn.Parameter) or isinstance(saved, SRTensor)
+        is_dense = is_known and saved.layout == torch.strided
+        if isinstance(own, SRTensor) and is_dense and (saved.is_floating_point() or saved_packing(saved)):
             state[key] = with_local(state[key], loadable(f"the checkpoint's {key}", saved, own))
 
 
 def loadable(name: str, saved: Tensor, own: SRTensor) -> SRTensor:
     """Return ``saved`` in the storage of ``own``. This rounds to nearest, and spends no noise."""
-    values, dtype = storage_of(saved).detach(), own.stored.dtype
-    check_range(name, values, dtype)
-    return wrap(to_nearest(values, dtype), own._stream, own._settings)
+    plain, dtype = saved_form(saved), own.storage_dtype
+    check_rows(name, shape := saved_shape(plain), dtype)
+    settings = own._settings._replace(packing=packing_for(dtype, width_in(shape)))
+    return wrap(loaded(name, plain, dtype), own._stream, settings)
 
 
 def _keep_converted(module: nn.Module, fn: Callable[[Tensor], Tensor], apply: Callable[..., Any]) -> Any:

@@ -31,7 +31,7 @@ def keeps_16_bit_state(settings: Settings) -> bool:
 
 def new_state(weight: SRTensor, stored: Tensor) -> SRTensor:
     """Wrap bf16 ``stored`` as optimizer state for ``weight``, with noise of its own."""
-    settings = weight._settings._replace(state_dtype=torch.bfloat16, nearest=False)
+    settings = weight._settings._replace(state_dtype=torch.bfloat16, nearest=False, packing=None)
     return wrap(stored, ops.spawn_(weight._stream), settings)
 
 

@@ -15,7 +15,7 @@ from lowprec.compat.aten import (
 from lowprec.compat.tensors import sparse_indices, tree_map_only
 from lowprec.kernels.rules import working_dtype
 from lowprec.tensor.shards import watch_dtensors
-from lowprec.tensor.subclass import SRTensor, implements, storage_of, wrap
+from lowprec.tensor.subclass import SRTensor, implements, storage_of, values_of, wrap
 
 aten = torch.ops.aten
 
@@ -25,11 +25,6 @@ def read(func: Any, *args: Any, **kwargs: Any) -> Any:
     """The general rule: run the op on the values, in the dtype that they report."""
     args, kwargs = tree_map_only(SRTensor, values_of, (args, kwargs))
     return func(*args, **kwargs)
-
-
-def values_of(tensor: SRTensor) -> Tensor:
-    """Return the values as a plain tensor of the reported dtype, which may be the storage itself."""
-    return tensor.stored.to(tensor.dtype)
 
 
 @implements(aten.is_pinned.default, aten.record_stream.default)
@@ -147,7 +142,7 @@ def _compact(table: Tensor, indices: Tensor, padding_idx: int) -> tuple[Tensor, 
     count = indices.shape[0]
     rows = torch.cat([indices, indices.new_zeros(1)])
     places = torch.arange(count, dtype=indices.dtype, device=indices.device)
-    vectors = storage_of(table).index_select(0, rows).to(table.dtype)
+    vectors = table.index_select(0, rows)
     if padding_idx < 0:
         return vectors, places, -1, rows
     return vectors, places.masked_fill(indices == padding_idx, count), count, rows

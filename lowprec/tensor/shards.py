@@ -5,7 +5,7 @@ agree, shards are independent, and row shards round exactly as the whole table w
 """
 
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
@@ -26,8 +26,18 @@ def watch_dtensors() -> None:
         once(watch_new_dtensors, dtensor, _place, _local_key)
 
 
+def refuse_sharding(packed: SRTensor) -> NoReturn:
+    """Raise, since torch would widen packed rows, or cut their values apart from their scale."""
+    raise NotImplementedError(
+        f"FSDP and DTensor cannot shard a weight stored as {packed.storage_dtype}; "
+        "use DistributedDataParallel or lowprec.torchrec.shard, or store it as torch.bfloat16"
+    )
+
+
 def _place(dtensor: Any) -> None:
     local = local_of(dtensor)
+    if isinstance(local, SRTensor) and local._settings.packing is not None:
+        refuse_sharding(local)
     if isinstance(local, SRTensor) and type(local.stored) is Tensor:  # a traced one is placed already
         local._settings = local._settings._replace(origin=origin_of(dtensor))
 

@@ -15,12 +15,15 @@ from lowprec.compat.compiler import cache_metadata, key_compiled_graphs
 from lowprec.compat.distributed import local_of
 from lowprec.compat.tensors import make_wrapper_subclass, no_subclass_functions, tracing_state
 from lowprec.kernels import ops
-from lowprec.kernels.memory import empty_table
+from lowprec.kernels.reference import scaled
+from lowprec.kernels.rules import working_dtype
 from lowprec.kernels.streams import new_stream, resolve_seed
 from lowprec.tensor import lineage
 from lowprec.tensor.calls import CALL
+from lowprec.tensor.packing import Packing, decode_rows, encode_rows_, new_rows, packing_for, width_in, within
 
 STORAGE_DTYPES = (torch.bfloat16, torch.float16)
+TABLE_DTYPES = (*STORAGE_DTYPES, torch.float32, *scaled.DTYPES)
 STATE_DTYPES = (torch.float32, torch.bfloat16)
 REPORTED_DTYPES = (torch.float64, torch.float32, *STORAGE_DTYPES)
 
@@ -28,7 +31,7 @@ Rounding = Literal["stochastic", "nearest"]
 Handler = Callable[..., Any]
 _Constructor = TypeVar("_Constructor", bound=Handler)
 
-# Keys are overloads, overload packets, or the kinds that `_kind` gives to all other ops.
+# Keys are overloads, overload packets, or the kinds that `kind_of` gives to all other ops.
 _ATEN_OPS: dict[Any, Handler] = {}
 _FUNCTIONS: dict[Any, Handler] = {}
 
@@ -46,6 +49,7 @@ class Settings(NamedTuple):
     state_dtype: torch.dtype = torch.float32
     nearest: bool = False
     origin: int = 0  # where a shard's noise starts in that of the whole table
+    packing: Packing | None = None  # for 8 and 4 bits
 
 
 def _or_as_a_parameter(new: _Constructor) -> _Constructor:
@@ -61,7 +65,7 @@ def _or_as_a_parameter(new: _Constructor) -> _Constructor:
 
 
 class SRTensor(Tensor):
-    """A tensor that stores 16 bits, reports a wider dtype, and rounds every write stochastically.
+    """A tensor that stores 16 bits or fewer, reports a wider dtype, and rounds every write stochastically.
 
     Reads give plain tensors of the reported dtype, so gradients and optimizer arithmetic keep
     their precision. A view or a clone is an ``SRTensor`` too. ``quantize_`` makes these for you,
@@ -82,7 +86,7 @@ class SRTensor(Tensor):
     """
 
     stored: Tensor
-    """The plain 16-bit tensor itself. Writes to it are not rounded stochastically."""
+    """The plain tensor itself: 16-bit values, or uint8 packed rows. Writes to it are not rounded."""
 
     _stream: Tensor
     _settings: Settings
@@ -97,7 +101,12 @@ class SRTensor(Tensor):
         rounding: Rounding = "stochastic",
         seed: int | None = None,
     ) -> "SRTensor":
-        check_dtypes(getattr(stored, "dtype", None), state_dtype, "the dtype of stored")
+        if getattr(stored, "dtype", None) not in STORAGE_DTYPES:
+            raise ValueError(
+                "the dtype of stored must be torch.bfloat16 or torch.float16, "
+                f"got {getattr(stored, 'dtype', None)!r}; quantize_ makes tensors of 8 and 4 bits"
+            )
+        check_state_dtype(state_dtype)
         if isinstance(stored, SRTensor) or stored.layout != torch.strided:
             raise TypeError("stored must be a plain dense tensor")
         if dtype not in REPORTED_DTYPES:
@@ -131,9 +140,9 @@ class SRTensor(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with no_subclass_functions():
             prepare_writes(func, args, kwargs or {})
-            result = _handler(func)(func, *args, **kwargs or {})
+            result = handler_of(func)(func, *args, **kwargs or {})
             if result is NotImplemented:
-                result = _ATEN_OPS[_kind(func)](func, *args, **kwargs or {})
+                result = _ATEN_OPS[kind_of(func)](func, *args, **kwargs or {})
             return result
 
     def __tensor_flatten__(self) -> tuple[list[str], Settings]:
@@ -147,11 +156,14 @@ class SRTensor(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         notes = ", rounding='nearest'" * self._settings.nearest + ", requires_grad=True" * self.requires_grad
-        return f"SRTensor({self.stored!r}, dtype={self.dtype}{notes})"
+        contents = ""
+        if self._settings.packing is not None:
+            contents = f"size={tuple(self.shape)}, storage_dtype={self.storage_dtype}"
+        return f"SRTensor({contents or repr(self.stored)}, dtype={self.dtype}{notes})"
 
     def __format__(self, spec: str) -> str:
         return (
-            format(self.stored.item(), spec)
+            format(self.tolist(), spec)
             if self.dim() == 0 and not self.is_meta
             else object.__format__(self, spec)
         )
@@ -177,29 +189,37 @@ class SRTensor(Tensor):
 
     @property
     def data(self) -> Tensor:
-        """An alias that autograd does not see. Assigning to it keeps the storage at 16 bits."""
+        """An alias that autograd does not see. Assigning to it keeps the storage dtype."""
         return wrap(self.stored, self._stream, self._settings)
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        value = getattr(value, "stands_for", value)
         if not isinstance(value, Tensor) or not value.is_floating_point():
             raise TypeError(
                 f"an SRTensor's data must be floating point, got {getattr(value, 'dtype', value)}"
             )
-        value = getattr(value, "stands_for", value)
         if value.dtype not in REPORTED_DTYPES:
             raise TypeError(f"an SRTensor's data must have 16 bits or more, got {value.dtype}")
         if isinstance(value, SRTensor):
             lineage.before_copy(self._stream, value._stream)
-        stored = storage_of(value).detach()
-        is_exact = stored.dtype == self.stored.dtype
-        if not is_exact:
-            stored = empty_table(value.shape, self.stored.dtype, value.device)
-        new = wrap(stored, self._stream, self._settings._replace(dtype=value.dtype))
+        packing = packing_for(self.storage_dtype, width_in(value.shape))
+        is_exact = storage_dtype_of(value) == self.storage_dtype and packing_of(value) == packing
+        stored = (
+            storage_of(value).detach()
+            if is_exact
+            else new_rows(value.shape, self.storage_dtype, value.device)
+        )
+        new = wrap(stored, self._stream, self._settings._replace(dtype=value.dtype, packing=packing))
         Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
         if not is_exact:
             new.copy_(value.detach())
         self.stored, self._settings = new.stored, new._settings
+
+    @property
+    def storage_dtype(self) -> torch.dtype:
+        """How the values are stored: ``torch.bfloat16``, ``float16``, ``int8`` or ``int4``."""
+        return (self._settings.packing or self.stored).dtype
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -207,16 +227,16 @@ class SRTensor(Tensor):
         return self.stored.nbytes
 
     def element_size(self) -> int:
-        """Return the bytes really stored for each element."""
+        """Return the bytes really stored for each element, which is given as 1 for packed rows."""
         return self.stored.element_size()
 
     def tolist(self) -> Any:
         """Return the values as nested lists."""
-        return self.stored.tolist()
+        return values_of(self, working_dtype(self)).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         """Return a read-only copy, since a write to it could not reach the storage."""
-        array = self.stored.to(self.dtype, copy=True).requires_grad_(self.requires_grad).numpy(force=force)
+        array = values_of(self, copy=True).requires_grad_(self.requires_grad).numpy(force=force)
         array.flags.writeable = False
         return array
 
@@ -268,14 +288,10 @@ def wrap(stored: Tensor, stream: Tensor, settings: Settings) -> SRTensor:
         for install in _INSTALLERS:
             install(settings)
         _DTYPES_IN_USE.add(settings[:2])
-    tensor = make_wrapper_subclass(
-        SRTensor,
-        stored.shape,
-        strides=stored.stride(),
-        storage_offset=stored.storage_offset(),
-        dtype=settings.dtype,
-        device=stored.device,
-    )
+    kind, place = SRTensor, (stored.shape, stored.stride(), stored.storage_offset())
+    if settings.packing is not None:
+        kind, place = _scaled_tensor(), settings.packing.place_of(stored)
+    tensor = make_wrapper_subclass(kind, *place, dtype=settings.dtype, device=stored.device)
     tensor.stored, tensor._stream, tensor._settings = stored, stream, settings
     return tensor
 
@@ -292,9 +308,36 @@ def storage_of(tensor: Tensor) -> Tensor:
     return tensor.stored if isinstance(tensor, SRTensor) else tensor
 
 
+def storage_dtype_of(tensor: Tensor) -> torch.dtype:
+    """Return how any tensor's values are stored."""
+    return tensor.storage_dtype if isinstance(tensor, SRTensor) else tensor.dtype
+
+
+def packing_of(tensor: Tensor) -> Packing | None:
+    """Return the packing of a tensor of packed rows, and ``None`` for any other."""
+    return tensor._settings.packing if isinstance(tensor, SRTensor) else None
+
+
+def values_of(tensor: SRTensor, dtype: torch.dtype | None = None, copy: bool = False) -> Tensor:
+    """Return the values as a plain tensor, by default of the reported dtype. It may be the storage itself."""
+    if (packing := tensor._settings.packing) is None:
+        return tensor.stored.to(dtype or tensor.dtype, copy=copy)
+    return within(packing, decode_rows(tensor.stored, packing.width).to(dtype or tensor.dtype))
+
+
+def decoded(tensor: SRTensor, rows: Tensor) -> Tensor:
+    """Return, in its working dtype, the values of ``rows``, which are stored as those of ``tensor`` are."""
+    packing = tensor._settings.packing
+    return (rows if packing is None else decode_rows(rows, packing.width)).to(working_dtype(tensor))
+
+
 def store_(target: SRTensor, destination: Tensor, exact: Tensor, position: int = 0) -> None:
     """Round ``exact`` into ``destination``, by the rule of ``target``. Advance its stream afterwards."""
-    if target._settings.nearest:
+    if target._settings.packing is not None:
+        encode_rows_(
+            destination, exact, target._stream, target._settings.origin + position, target._settings.nearest
+        )
+    elif target._settings.nearest:
         destination.copy_(exact)
     else:
         ops.round_(destination, exact, target._stream, target._settings.origin + position)
@@ -308,7 +351,7 @@ def prepare_writes(func: Any, args: Any, kwargs: Any) -> None:
         and isinstance(args[1], SRTensor)
     ):
         lineage.before_copy(args[0]._stream, args[1]._stream)
-        if args[0].stored.dtype == args[1].stored.dtype:
+        if args[0].storage_dtype == args[1].storage_dtype:
             return
     for tensor in written_tensors(func, args, kwargs) if is_mutable(func) else ():
         if isinstance(tensor, SRTensor):
@@ -345,10 +388,12 @@ def cache_key(tensor: SRTensor) -> str:
     return hashlib.sha256(repr(parts).encode() + _source_digest()).hexdigest()
 
 
-def check_dtypes(dtype: Any, state_dtype: Any, name: str = "dtype") -> None:
+def check_dtypes(dtype: Any, state_dtype: Any) -> None:
     """Raise unless these are a storage dtype and a state dtype."""
-    if dtype not in STORAGE_DTYPES:
-        raise ValueError(f"{name} must be torch.bfloat16 or torch.float16, got {dtype!r}")
+    if dtype not in (*STORAGE_DTYPES, *scaled.DTYPES):
+        raise ValueError(
+            f"dtype must be torch.bfloat16 or torch.float16, or for packed rows int8 or int4; got {dtype!r}"
+        )
     check_state_dtype(state_dtype)
 
 
@@ -380,12 +425,14 @@ def _register(table: dict[Any, Handler], keys: tuple[Any, ...], handler: Handler
 
 
 @functools.cache
-def _handler(func: Any) -> Handler:
-    return _ATEN_OPS.get(func) or _ATEN_OPS.get(func.overloadpacket) or _ATEN_OPS[_kind(func)]
+def handler_of(func: Any) -> Handler:
+    """Return what does ``func`` on 16-bit tensors."""
+    return _ATEN_OPS.get(func) or _ATEN_OPS.get(func.overloadpacket) or _ATEN_OPS[kind_of(func)]
 
 
 @functools.cache
-def _kind(func: Any) -> str:
+def kind_of(func: Any) -> str:
+    """Return the key of the general rule for ``func``."""
     if "c10d" in func.namespace:
         return "collective"
     if is_composite(func):
@@ -395,6 +442,13 @@ def _kind(func: Any) -> str:
     if is_mutable(func):
         return "write"
     return "view" if func.is_view else "read"
+
+
+@functools.cache
+def _scaled_tensor() -> type[SRTensor]:
+    from lowprec.tensor.scaled import ScaledTensor
+
+    return ScaledTensor
 
 
 @functools.cache

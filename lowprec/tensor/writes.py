@@ -14,11 +14,11 @@ from torch import Tensor
 from lowprec.compat.aten import FUSED_STEPS, foreach_method, written_tensors
 from lowprec.compat.tensors import shares_memory, sparse_indices, sparse_values, tree_leaves
 from lowprec.kernels import ops
-from lowprec.kernels.rules import Pointwise, Rule, Scalars, working_dtype
+from lowprec.kernels.rules import Pointwise, Rule, Scalars
 from lowprec.rows.gradient import RowGradient
 from lowprec.tensor.fallback import run_wide, widen
 from lowprec.tensor.reads import read
-from lowprec.tensor.subclass import SRTensor, implements, storage_of, store_
+from lowprec.tensor.subclass import SRTensor, decoded, implements, storage_of, store_
 
 aten = torch.ops.aten
 
@@ -34,11 +34,17 @@ def _write(func: Any, *args: Any, **kwargs: Any) -> Any:
     written = written_tensors(func, args, kwargs)
     if not any(isinstance(tensor, SRTensor) for tensor in written):
         return read(func, *args, **kwargs)
-    is_elementwise = torch.Tag.pointwise in func.tags or func.overloadpacket in _FILLS
-    return run_wide(func, args, kwargs, written, is_elementwise, _noise_start(func, kwargs.get("alpha", 1)))
+    return run_wide(
+        func, args, kwargs, written, is_elementwise(func), noise_start(func, kwargs.get("alpha", 1))
+    )
 
 
-def _noise_start(func: Any, alpha: Any = 1) -> int:
+def is_elementwise(func: Any) -> bool:
+    """Return whether a write can be done a piece at a time."""
+    return torch.Tag.pointwise in func.tags or func.overloadpacket in _FILLS
+
+
+def noise_start(func: Any, alpha: Any = 1) -> int:
     """Give the ops that average weights a part of the noise that optimizers' steps do not use.
 
     A copy has a stream of its own, but an average that was converted apart, with the same seed, has not.
@@ -85,7 +91,7 @@ def _copy(func: Any, target: Tensor, source: Any, non_blocking: bool = False) ->
         return target
     if not (source.is_floating_point() and _matches(target, source)):
         return NotImplemented
-    store_(target, target.stored, source.detach(), _noise_start(func))
+    store_(target, target.stored, source.detach(), noise_start(func))
     ops.advance_(target._stream)
     return target
 
@@ -95,7 +101,7 @@ def _add(func: Any, target: Tensor, x: Any, *, alpha: Any = 1) -> Any:
     alpha = alpha if func is aten.add_.Tensor else -alpha
     if isinstance(target, SRTensor) and isinstance(x, Tensor) and x.is_sparse:
         return _add_sparse(target, x, alpha)
-    return _fused(Pointwise.ADD, target, [x], alpha, _noise_start(aten.add_.Tensor, alpha))
+    return _fused(Pointwise.ADD, target, [x], alpha, noise_start(aten.add_.Tensor, alpha))
 
 
 @implements(aten.mul_.Tensor, aten.mul_.Scalar)
@@ -105,7 +111,7 @@ def _scale(func: Any, target: Tensor, factor: Any) -> Any:
 
 @implements(aten.lerp_.Scalar)
 def _lerp(func: Any, target: Tensor, end: Tensor, weight: Any) -> Any:
-    return _fused(Pointwise.LERP, target, [end], weight, _noise_start(func))
+    return _fused(Pointwise.LERP, target, [end], weight, noise_start(func))
 
 
 @implements(aten.addcmul_.default, aten.addcdiv_.default)
@@ -188,7 +194,7 @@ def _write_rows(target: Any, index: Tensor, op: Callable[[Tensor, Tensor], Any])
     else:  # only a renorm is traced this way, and for that a repeated row does no harm
         distinct, places = index.reshape(-1), torch.arange(index.numel(), device=index.device)
     rounded = target.stored.index_select(0, distinct)
-    rows = rounded.to(working_dtype(target))
+    rows = decoded(target, rounded)
     op(rows, places)
     store_(target, rounded, rows)
     target.stored.index_copy_(0, distinct, rounded)

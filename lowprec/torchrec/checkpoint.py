@@ -26,14 +26,14 @@ from torchrec.distributed.types import ShardedModule
 
 from lowprec.compat.torchrec import children, has_optimizer_in_backward, process_group_of, uncompiled
 from lowprec.compat.torchrec_shards import ShardedTensor
-from lowprec.rows.state import plain
+from lowprec.tensor.packing import loaded, saved_form, saved_packing, saved_shape
 from lowprec.torchrec import folder
 from lowprec.torchrec.managed_collision import ZCHManagedCollisionModule
 from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.saved_optimizers import SavedOptimizers
-from lowprec.torchrec.saved_parameter import SavedParameter
+from lowprec.torchrec.saved_parameter import SavedParameter, outline
 from lowprec.torchrec.sharded import ReplicatedTable, ShardedCollection
-from lowprec.torchrec.shards import Shard
+from lowprec.torchrec.shards import Shard, outline_of
 from lowprec.zch import files
 from lowprec.zch.module import TableModule
 
@@ -93,6 +93,13 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
         parameters = _parameters(model, optimizers.leaves)
         tables = {key for parameter in parameters for key in parameter.table_keys}
         rest = {key: value for key, value in _model_state(model).items() if key not in tables}
+        recoded = _in_other_precisions(model, rest, saved)
+        floats = {
+            key: rest[key].dtype
+            for key in recoded
+            if type(rest[key]) is Tensor and rest[key].is_floating_point()
+        }
+        rest |= recoded
         _check_keys(rest, {key: form for key, form in saved.items() if key not in tables})
         buffers: dict[str, Any] = {key: b"" for key in _PICKLES if key in saved}
         maps = {
@@ -117,6 +124,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     with ranks.together():
         optimizers.restore_wrappers(wrappers or {})
     read(rest)
+    rest |= {key: loaded(key, rest[key], dtype) for key, dtype in floats.items()}  # a plain module cannot
     own = {key.removeprefix("model."): value for key, value in rest.items() if key.startswith("model.")}
     _root(model).load_state_dict(own, strict=False)
     for install in installs:
@@ -199,10 +207,30 @@ def _model_state(model: nn.Module) -> dict[str, Any]:
     for key, value in root.state_dict(keep_vars=True).items():
         is_plain = isinstance(value, Tensor) and not isinstance(value, ShardedTensor)
         if not key.startswith(aliases):
-            state[f"model.{key}"] = plain(value).detach() if is_plain else value
+            state[f"model.{key}"] = saved_form(value) if is_plain else value
     if isinstance(model, DistributedModelParallel) and model.fused_optimizer.params:
         state["fused_optimizer"] = model.fused_optimizer.state_dict()
     return state
+
+
+def _in_other_precisions(
+    model: nn.Module, own: Mapping[str, Any], saved: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    """Return a buffer for each table that is saved in another form than its own, and either is packed."""
+    shards = {
+        f"model.{prefix}weight": each for prefix, each in _walk(_root(model)) if isinstance(each, Shard)
+    }
+    buffers = {}
+    for key, value in own.items():
+        if not (key in shards or type(value) is Tensor) or not hasattr(saved.get(key), "size"):
+            continue
+        ours, theirs = outline_of(value), outline(saved[key])
+        if saved_packing(ours) != saved_packing(theirs) and saved_shape(ours) == saved_shape(theirs):
+            shard = shards.get(key)
+            rows = len(theirs if shard is None else shard.weight)
+            buffer = torch.empty(rows, *theirs.shape[1:], dtype=theirs.dtype, device="cpu")
+            buffers[key] = buffer if shard is None else shard._layout.whole(buffer, shard._ranks)
+    return buffers
 
 
 def _by_parameter(saved: Mapping[str, Any], parameters: list[SavedParameter]) -> dict[str, dict[str, Any]]:

@@ -14,6 +14,7 @@ from torchrec.modules.embedding_configs import NoEvictionPolicy
 
 from lowprec import init
 from lowprec._checks import warn
+from lowprec.kernels.reference.scaled import INT4
 from lowprec.kernels.streams import derive, resolve_seed
 from lowprec.torchrec.stock_sharders import guard_stock_sharders
 from lowprec.zch.index.interface import MAX_CAPACITY
@@ -22,7 +23,13 @@ _T = TypeVar("_T")
 
 PerTable: TypeAlias = _T | Mapping[str, _T]
 
-DTYPES = {DataType.FP32: torch.float32, DataType.FP16: torch.float16, DataType.BF16: torch.bfloat16}
+DTYPES = {
+    DataType.FP32: torch.float32,
+    DataType.FP16: torch.float16,
+    DataType.BF16: torch.bfloat16,
+    DataType.INT8: torch.int8,
+    DataType.INT4: INT4,
+}
 
 
 def checked_configs(tables: Sequence[Any], kind: type) -> list[Any]:
@@ -118,7 +125,7 @@ def _range_of(init_fn: Any) -> tuple[float, float] | None:
 
 def _check_supported(config: Any, options: Mapping[str, Any]) -> None:
     if config.data_type not in DTYPES:
-        raise ValueError(f"data_type must be FP32, FP16 or BF16, got {config.data_type}")
+        raise ValueError(f"data_type must be FP32, FP16, BF16, INT8 or INT4, got {config.data_type}")
     if config.num_embeddings > MAX_CAPACITY:
         raise ValueError(
             f"num_embeddings is the capacity, at most {MAX_CAPACITY:,}, but is {config.num_embeddings:,}; "

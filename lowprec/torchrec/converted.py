@@ -16,6 +16,7 @@ from lowprec.kernels.devices import backend_of
 from lowprec.rows.bags import checked_rows
 from lowprec.rows.group import TableGroup
 from lowprec.rows.store import RowStore
+from lowprec.tensor.scaled import ScaledTensor
 from lowprec.tensor.subclass import SRTensor
 from lowprec.torchrec.features import Member, Schema
 from lowprec.torchrec.lookup import layout_of
@@ -83,7 +84,7 @@ class GroupedForward:
             members = _by_feature(schema.members)
             modules = [tables[member.table] for member in members]
             weights = list(map(_weight, modules))
-            if set(map(type, weights)) != {SRTensor} or not are_plainly_called(modules):
+            if not set(map(type, weights)) <= {SRTensor, ScaledTensor} or not are_plainly_called(modules):
                 return None
             device = weights[0].device
             is_plain = set(map(_options, modules)) == {(_STOCK[type(collection)], None, None, False)}

@@ -9,15 +9,17 @@ from torch import nn
 from lowprec import init
 from lowprec.compat.torchrec_shards import ShardedTensor
 from lowprec.kernels.memory import empty_table, mark_changed
+from lowprec.kernels.reference.scaled import is_scaled
 from lowprec.kernels.streams import derive, resolve_seed
 from lowprec.rows.state import plain
 from lowprec.rows.store import RowStore
-from lowprec.tensor.convert import check_range, new_parameter
-from lowprec.tensor.subclass import SRTensor
+from lowprec.tensor.convert import new_parameter
+from lowprec.tensor.packing import check_values, converted, saved_form, saved_packing, saved_rows, saved_shape
+from lowprec.tensor.subclass import SRTensor, storage_dtype_of
 from lowprec.torchrec.configs import has_default_init
 from lowprec.torchrec.ownership import Stripes
 from lowprec.torchrec.ranks import Ranks
-from lowprec.torchrec.shards import Shard, shape_of
+from lowprec.torchrec.shards import Shard, outline_of
 from lowprec.torchrec.whole_model import watch_shard
 
 
@@ -31,7 +33,7 @@ class DenseShard(Shard):
         super().__init__()
         weight = whole.weight
         self._layout, self._ranks, self.sparse = Stripes(len(weight), holders), ranks, whole.sparse
-        shape = self._layout.rows_of(ranks.own), weight.shape[1]
+        shape = self._layout.rows_of(ranks.own), plain(weight).shape[1]
         stored = empty_table(shape, plain(weight).dtype, ranks.device)
         if isinstance(weight, SRTensor):
             self.weight = new_parameter(
@@ -58,7 +60,7 @@ class DenseShard(Shard):
             ):
                 torch.manual_seed(seed)
                 if has_default_init(config):
-                    init.uniform_(stored, self._layout.rows)
+                    init.uniform_(self.weight, self._layout.rows)
                 elif len(stored):
                     config.init_fn(self.weight)
             return
@@ -74,11 +76,11 @@ class DenseShard(Shard):
                 stored.copy_(arrived)
 
     def extra_repr(self) -> str:
-        stored = RowStore.of(self.weight).values
-        return f"{len(stored)} of {self._layout.rows}, {stored.shape[1]}, dtype={stored.dtype}"
+        rows, width = self.weight.shape
+        return f"{rows} of {self._layout.rows}, {width}, dtype={storage_dtype_of(self.weight)}"
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "weight"] = self._layout.whole(RowStore.of(self.weight).values, self._ranks)
+        destination[prefix + "weight"] = self._layout.whole(saved_form(self.weight.data), self._ranks)
 
     def _load_from_state_dict(
         self,
@@ -99,10 +101,11 @@ class DenseShard(Shard):
         if key not in state_dict:
             missing.append(key)
             return
-        saved, shape = state_dict[key], (self._layout.rows, stored.shape[1])
+        saved, shape = state_dict[key], (self._layout.rows, self.weight.shape[1])
+        dtype = storage_dtype_of(self.weight)
         with self._ranks.together():
-            if shape_of(saved) != shape:
-                raise ValueError(f"the saved {key} has shape {shape_of(saved)}, but the table's is {shape}")
+            if (given := saved_shape(outline_of(saved))) != shape:
+                raise ValueError(f"the saved {key} has shape {given}, but the table's is {shape}")
             if isinstance(saved, ShardedTensor):
                 shards = {
                     (s.metadata.shard_offsets[0], len(s.tensor)): s.tensor for s in saved.local_shards()
@@ -113,9 +116,10 @@ class DenseShard(Shard):
                     )
                 parts = [shards[span.start, span.size] for span in spans]
             else:
-                parts = [plain(saved).detach()[span.start : span.start + span.size] for span in spans]
+                parts = [saved_form(saved)[span.start : span.start + span.size] for span in spans]
             for part in parts:
-                check_range(f"the saved {key}", part, stored.dtype)
+                check_values(f"the saved {key}", *saved_rows(part), dtype)
         for target, part in zip(stored.split([span.size for span in spans]), parts, strict=True):
-            target.copy_(part)
+            is_packed = saved_packing(part) or is_scaled(target)
+            target.copy_(converted(*saved_rows(part), dtype) if is_packed else part)
         mark_changed(self.weight)

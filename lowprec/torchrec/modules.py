@@ -56,7 +56,7 @@ class ZCHEmbeddingBagCollection(_Collection, EmbeddingBagCollection):
 
     Args:
         tables: torchrec's configs. ``num_embeddings`` is the capacity, and ``data_type`` the storage:
-            ``BF16``, ``FP16``, or ``FP32`` (torchrec's default) for a plain table.
+            ``BF16``, ``FP16``, ``INT8``, ``INT4``, or ``FP32`` (torchrec's default) for a plain table.
         is_weighted: Whether the input has a weight for each id.
         device: Where the vectors are. ``shard`` takes ``"meta"``.
         seed: With a table's name, it keys that table's starting values and noise. ``None`` draws

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lowprec.rows.state import is_per_row
+from lowprec.tensor.packing import saved_shape
 from lowprec.tensor.subclass import SRTensor
 from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.shards import Shard
@@ -70,7 +71,7 @@ class SavedParameter:
             raise ValueError(f"the checkpoint has no ZCH table for {self.name}: it lacks {absent}")
         shard = self.shard
         buffers: dict[str, Any] = {}
-        shape = saved["weight"][1].size if self.is_zch else self.weight.shape
+        shape = saved_shape(outline(saved["weight"][1])) if self.is_zch else tuple(self.weight.shape)
         if shard is not None and not self.is_zch:
             shape = shard._layout.rows, shape[1]
         for name, (key, form) in saved.items():
@@ -78,7 +79,7 @@ class SavedParameter:
             if place not in ("", self._place) or (name.startswith("optimizer.") and self.optimizer is None):
                 continue
             size, dtype = form.size, form.properties.dtype
-            is_by_row = name in BY_ROW or _is_by_row(name, torch.empty(size, device="meta"), shape)
+            is_by_row = name in BY_ROW or _is_by_row(name, outline(form), shape)
             if shard is not None and not place and (is_by_row or name == SKETCH):
                 layout = type(shard._layout)(size[0], shard._layout.holders)
                 buffer = torch.empty(layout.rows_of(shard._ranks.own), *size[1:], dtype=dtype)
@@ -138,6 +139,11 @@ class SavedParameter:
         return (
             "0 of 1" if self.shard is None else f"{self.shard._number} of {len(self.shard._layout.holders)}"
         )
+
+
+def outline(form: Any) -> Tensor:
+    """Return a tensor with no memory that has the shape and dtype of a saved one."""
+    return torch.empty(form.size, dtype=form.properties.dtype, device="meta")
 
 
 def _is_by_row(name: str, value: Tensor, shape: Sequence[int]) -> bool:

@@ -228,7 +228,7 @@ def _holders(name: str, plan: Any, size: int) -> list[int] | None:
 def _outline(table: Any) -> tuple[Any, ...]:
     """Return what all ranks' copies of a table must have in common."""
     weight = table.weight
-    form = tuple(weight.shape), RowStore.of(weight).values.dtype, getattr(table, "mode", None)
+    form = tuple(weight.shape), RowStore.of(weight).dtype, getattr(table, "mode", None)
     if not isinstance(table, TableModule):
         return *form, type(weight).__name__
     _, evicts, admits = table_of(table).policies

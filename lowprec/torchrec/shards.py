@@ -4,6 +4,7 @@ A shard's state dict has the keys and shapes of the whole table's, with a ``Shar
 that is kept by row. So ``torch.distributed.checkpoint`` can read it on any number of ranks.
 """
 
+import torch
 from torch import Tensor, nn
 
 from lowprec.compat.torchrec_shards import ShardedTensor
@@ -34,6 +35,11 @@ class Shard(nn.Module):
         stream = stream.clone()
         stream[TABLE] += self._number << 32
         return stream
+
+
+def outline_of(saved: Tensor) -> Tensor:
+    """Return a tensor with no memory that has the whole shape and the dtype of a state dict's."""
+    return torch.empty(shape_of(saved), dtype=saved.dtype, device="meta")
 
 
 def shape_of(saved: Tensor) -> tuple[int, ...]:

@@ -13,7 +13,6 @@ from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingC
 from lowprec._checks import positive_int, warn
 from lowprec.compat.torchrec import children
 from lowprec.kernels.streams import derive, resolve_seed
-from lowprec.rows.store import RowStore
 from lowprec.tensor.subclass import SRTensor
 from lowprec.torchrec import guards
 from lowprec.torchrec.configs import DTYPES, PerTable, check_table_names, init_range, options_of
@@ -145,14 +144,12 @@ def _config(config: Any, weight: torch.Tensor, capacity: Any, dtype: Any, keep_v
             f"keep_values=True, but table {name!r} has {len(weight):,} rows and capacity {rows:,}"
         )
 
-    stored = (
-        RowStore.of(weight).values.dtype if isinstance(weight, SRTensor) else DTYPES.get(config.data_type)
-    )
+    stored = weight.storage_dtype if isinstance(weight, SRTensor) else DTYPES.get(config.data_type)
     stored = own.get("dtype") or stored
     if stored not in _DATA_TYPES:
         raise ValueError(
             f"table {name!r} cannot be stored as {stored or config.data_type}; "
-            "dtype must be torch.bfloat16, torch.float16 or torch.float32"
+            f"dtype must be one of {', '.join(map(str, _DATA_TYPES))}"
         )
     low, high = init_range(config, stored)
     return dataclasses.replace(

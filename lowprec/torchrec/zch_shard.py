@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from lowprec.compat.torchrec_shards import ShardedTensor
 from lowprec.rows.bags import check_ids
-from lowprec.rows.state import plain
+from lowprec.tensor.packing import saved_form
 from lowprec.tensor.subclass import Settings, SRTensor
 from lowprec.torchrec.ownership import Layout
 from lowprec.torchrec.quotas import Quotas, census
@@ -46,7 +46,7 @@ class ZCHShard(TableModule, Shard):
         super().__init__(
             dict(zip(layout.holders, quotas.most.tolist(), strict=True)).get(ranks.own, 1),
             whole.embedding_dim,
-            dtype=table_of(whole).store.values.dtype,
+            dtype=table_of(whole).store.dtype,
             virtual_size=whole.virtual_size,
             on_miss=whole.on_miss,
             eviction=eviction,
@@ -283,7 +283,7 @@ def _end_of(rows: Tensor) -> int:
 def _local(value: Tensor, holders: Sequence[int], ranks: Ranks) -> Tensor:
     """Return the rows that this rank brings to a load: its shards, or its share of a plain tensor."""
     if not isinstance(value, ShardedTensor):
-        return Layout(len(value), holders).part(plain(value).detach(), ranks.own)
+        return Layout(len(value), holders).part(saved_form(value), ranks.own)
     parts = [shard.tensor for shard in value.local_shards()]
     if len(parts) == 1:
         return parts[0]

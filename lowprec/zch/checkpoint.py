@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from lowprec._checks import warn
 from lowprec.compat.tensors import sparse_indices, sparse_values
 from lowprec.rows.state import is_per_row, plain, resized
+from lowprec.tensor.packing import saved_form, saved_packing, saved_shape
 from lowprec.tensor.subclass import Settings, SRTensor, wrap
 from lowprec.zch import eviction
 from lowprec.zch.admission import MinCount, sketch_size
@@ -18,7 +19,7 @@ from lowprec.zch.files import check_version, field
 from lowprec.zch.index import new_index
 from lowprec.zch.index.interface import COUNTERS, Contents, IdIndex, Policies
 
-FORMAT_VERSION = 1
+FORMAT_VERSION, PACKED_VERSION = 1, 2  # only a table of packed rows needs the second
 
 REQUIRED = ("weight", "format_version", "seed", "ids", "occupied", "counters", "last_delta")
 OPTIONAL = ("eviction_policy", "eviction_scores", "eviction_times", "admission_counts", "admission_in_use")
@@ -52,7 +53,9 @@ def restore(
 
     Also return the rows past ``capacity``, and the lowest free ones, which take their ids.
     """
-    check_version(state, "format_version", FORMAT_VERSION)
+    weight = state.get("weight")
+    is_packed = isinstance(weight, Tensor) and plain(weight).dtype == torch.uint8
+    check_version(state, "format_version", PACKED_VERSION if is_packed else FORMAT_VERSION)
     saved_ids = field(state, "ids", torch.int64, None).cpu()
     saved_rows = field(state, "occupied", torch.bool, len(saved_ids)).cpu().nonzero().view(-1)
     if len(saved_rows) > capacity:
@@ -89,6 +92,14 @@ def restore(
         raise ValueError(f"the checkpoint is damaged: {error}") from None
 
 
+def saved_vectors(state: Mapping[str, Tensor], name: str, count: int | None) -> Tensor:
+    """Return ``count`` saved vectors, checked: floating point, or packed rows in their saved form."""
+    saved = {**state, name: saved_form(state[name])} if isinstance(state.get(name), SRTensor) else state
+    if saved_packing(saved.get(name)):
+        return field(saved, name, torch.uint8, count, *saved[name].shape[1:])
+    return field(saved, name, None, count, None)
+
+
 def describe_optimizer(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor]:
     """Return an optimizer's state for ``weight`` as plain tensors, under ``optimizer.CLASS.NAME.FORM``."""
     saved: dict[str, Tensor] = {}
@@ -114,7 +125,7 @@ def restore_optimizer(
     saved: Mapping[str, Tensor], optimizer: Optimizer, weight: Tensor, moves: tuple[Tensor, Tensor]
 ) -> dict[str, Any]:
     """Return the state that ``optimizer`` should have for ``weight``, with each id's in its new row."""
-    prefix, shape = f"optimizer.{type(optimizer).__name__}", saved["weight"].shape
+    prefix, shape = f"optimizer.{type(optimizer).__name__}", saved_shape(saved["weight"])
     if prefix not in saved:
         others = {key.split(".")[1] for key in saved if key.startswith("optimizer.")}
         held = f"the state of {others.pop()}" if others else "no optimizer state"

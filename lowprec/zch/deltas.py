@@ -12,11 +12,12 @@ from lowprec.kernels.memory import CHUNK_ELEMENTS
 from lowprec.kernels.streams import derive
 from lowprec.rows.guard import exclusively, reading
 from lowprec.rows.signals import uninterrupted
-from lowprec.zch import files, transfer
+from lowprec.tensor.packing import saved_form, saved_packing
+from lowprec.zch import checkpoint, files, transfer
 from lowprec.zch.index.interface import find
 from lowprec.zch.table import MappedTable, table_of
 
-DELTA_VERSION = 1
+DELTA_VERSION, PACKED_VERSION = 1, 3  # only a delta of packed rows needs the latter
 
 
 class DeltaLog:
@@ -74,11 +75,12 @@ class DeltaLog:
         is_changed = occupied.clone()
         is_changed[:before] &= ~(is_kept & (self._digests == digests[:before]))
         gone = self._ids[self._occupied & ~is_kept]
+        rows = saved_form(table.store.weight)
         delta = {
-            "delta_version": ids.new_tensor(DELTA_VERSION),
+            "delta_version": ids.new_tensor(PACKED_VERSION if saved_packing(rows) else DELTA_VERSION),
             "position": ids.new_tensor([self._name, self._number]),
             "ids": ids[is_changed],
-            "vectors": table.store.read(is_changed).cpu(),
+            "vectors": rows[is_changed.to(rows.device)].cpu(),
             "evicted": gone[find(index, gone).cpu() < 0],  # an id may have come back to another row
         }
         return delta, ids, occupied, digests
@@ -86,10 +88,10 @@ class DeltaLog:
 
 def apply(table: MappedTable, delta: Mapping[str, Tensor]) -> None:
     """Take a delta, or raise unless it is a base or follows the last one that the table took."""
-    files.check_version(delta, "delta_version", DELTA_VERSION)
+    files.check_version(delta, "delta_version", PACKED_VERSION)
     log, number = files.field(delta, "position", torch.int64, 2).tolist()
     ids = files.field(delta, "ids", torch.int64, None).cpu()
-    vectors = files.field(delta, "vectors", None, len(ids), None)
+    vectors = checkpoint.saved_vectors(delta, "vectors", len(ids))
     evicted = files.field(delta, "evicted", torch.int64, None).cpu()
 
     def write() -> None:

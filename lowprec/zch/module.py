@@ -16,7 +16,8 @@ from lowprec.kernels.streams import new_stream, resolve_seed
 from lowprec.rows.bags import check_ids
 from lowprec.rows.state import holding
 from lowprec.tensor.convert import new_parameter
-from lowprec.tensor.subclass import STORAGE_DTYPES, Rounding, Settings, check_state_dtype, is_nearest
+from lowprec.tensor.packing import packing_for, row_form
+from lowprec.tensor.subclass import TABLE_DTYPES, Rounding, Settings, check_state_dtype, is_nearest
 from lowprec.zch import checkpoint, deltas, files, sharing, transfer
 from lowprec.zch.admission import Admission
 from lowprec.zch.averaging import Averaged
@@ -54,22 +55,23 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
     ) -> None:
         super().__init__()
         shape = positive_int("capacity", capacity, MAX_CAPACITY), positive_int("embedding_dim", embedding_dim)
-        if dtype not in (*STORAGE_DTYPES, torch.float32):
-            raise ValueError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, got {dtype!r}")
+        if dtype not in TABLE_DTYPES:
+            raise ValueError(f"dtype must be one of {', '.join(map(str, TABLE_DTYPES))}; got {dtype!r}")
         check_state_dtype(state_dtype)
         if dtype == torch.float32 and state_dtype != dtype:
             raise ValueError(
-                "state_dtype=torch.bfloat16 needs a 16-bit dtype; for an fp32 table, pass it to lowprec.optim"
+                "state_dtype=torch.bfloat16 needs a narrow dtype; for an fp32 table, pass it to lowprec.optim"
             )
         check_policies(eviction, admission)
         check_on_miss(on_miss, admission)
-        settings = Settings(torch.float32, state_dtype, is_nearest(rounding))
+        settings = Settings(
+            torch.float32, state_dtype, is_nearest(rounding), packing=packing_for(dtype, shape[1])
+        )
         default_range = init.uniform_range(virtual_size := positive_int("virtual_size", virtual_size), dtype)
         init_range = default_range if init_range is None else init._checked_range(init_range, dtype)
-        policies, stored = (
-            Policies(resolve_seed(seed), eviction, admission),
-            empty_table(shape, dtype, device),
-        )
+        policies = Policies(resolve_seed(seed), eviction, admission)
+        columns, plain_dtype = row_form(dtype, shape[1])
+        stored = empty_table((shape[0], columns), plain_dtype, device)
         is_plain = dtype == torch.float32
         self.weight = (
             nn.Parameter(stored) if is_plain else new_parameter(stored, new_stream(policies.seed), settings)
@@ -157,7 +159,10 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         transfer.grow(table_of(self), capacity, optimizer)
 
     def export_rows(self) -> tuple[Tensor, Tensor]:
-        """Return ``(ids, vectors)``: plain copies, in the stored dtype, of all that the table holds."""
+        """Return ``(ids, vectors)``: plain copies of all that the table holds.
+
+        The vectors have the stored dtype, or from a table of 8 or 4 bits, float32.
+        """
         return transfer.export_rows(table_of(self))
 
     def import_rows(self, ids: Tensor, vectors: Tensor) -> None:
@@ -183,7 +188,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
             "sparse": self.sparse,
         }
         options = "".join(f", {name}={value}" for name, value in policies.items() if value)
-        dtype = table.store.values.dtype
+        dtype = table.store.dtype
         return f"{self.capacity}, {self.embedding_dim}, dtype={dtype}, on_miss={self.on_miss!r}{options}"
 
     def __getstate__(self) -> dict[str, Any]:

@@ -49,7 +49,7 @@ class MappedTable:
             on_miss,
         )
         self.refuses_training = ""  # or else, why
-        self._bounds = init._bounds(options.init_range, self.store.values.dtype)
+        self._bounds = init._bounds(options.init_range, self.store.dtype)
         self._begin(Guard())
         self.fill_free_rows(0)
 

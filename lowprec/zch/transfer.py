@@ -13,12 +13,22 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lowprec._checks import positive_int
+from lowprec.kernels.reference.scaled import is_scaled
 from lowprec.kernels.streams import SEED
 from lowprec.rows.bags import check_ids
 from lowprec.rows.guard import exclusively, reading
-from lowprec.rows.state import is_per_row, plain, reset, resized, trainer_of
+from lowprec.rows.state import is_per_row, reset, resized, trainer_of
 from lowprec.rows.store import start_rows
-from lowprec.tensor.ranges import check_range
+from lowprec.tensor.packing import (
+    check_values,
+    converted,
+    decode_rows,
+    loaded,
+    saved_form,
+    saved_packing,
+    saved_rows,
+    saved_shape,
+)
 from lowprec.tensor.subclass import SRTensor
 from lowprec.tensor.swap import check_replaceable, replace_
 from lowprec.zch import checkpoint, eviction, files
@@ -41,11 +51,15 @@ def state_of(table: MappedTable, copy: bool = True) -> dict[str, Tensor]:
     """Return a table's state dict. Without ``copy``, its weight is the table's own memory."""
 
     def describe() -> dict[str, Tensor]:
-        values = table.store.values
+        values = saved_form(table.store.weight)
         if values.is_meta:
-            return {"weight": values, **checkpoint.describe_meta(len(values), table.policies)}
-        table.finish_change()
-        return {"weight": values.clone() if copy else values, **checkpoint.describe(table.index)}
+            state = {"weight": values, **checkpoint.describe_meta(len(values), table.policies)}
+        else:
+            table.finish_change()
+            state = {"weight": values.clone() if copy else values, **checkpoint.describe(table.index)}
+        if saved_packing(values):
+            state["format_version"].fill_(checkpoint.PACKED_VERSION)
+        return state
 
     return reading([table.guard], describe, locked=True)
 
@@ -81,18 +95,20 @@ def check(table: MappedTable, state: Mapping[str, Tensor]) -> Checked:
     """Raise unless ``state`` is a checkpoint that fits ``table``."""
     values = table.store.values
     device = (
-        files.field(state, "weight", None, None, None).device
+        checkpoint.saved_vectors(state, "weight", None).device
         if values.is_meta and "weight" in state
         else values.device
     )
     index, moves = checkpoint.restore(state, len(values), table.policies, device)
-    vectors = plain(files.field(state, "weight", None, len(state["ids"]), None))
-    if vectors.shape[1] != values.shape[1]:
+    vectors, width = saved_rows(checkpoint.saved_vectors(state, "weight", len(state["ids"])))
+    if width != table.store.weight.shape[1]:
         raise ValueError(
-            f"the checkpoint's vectors have width {vectors.shape[1]} but embedding_dim is "
-            f"{values.shape[1]}; build the table with embedding_dim={vectors.shape[1]}"
+            f"the checkpoint's vectors have width {width} but embedding_dim is "
+            f"{table.store.weight.shape[1]}; build the table with embedding_dim={width}"
         )
-    check_range("the checkpoint's weight", vectors, values.dtype)
+    check_values("the checkpoint's weight", vectors, width, table.store.dtype)
+    if is_scaled(vectors) or is_scaled(values):  # floats are rounded as they are written, with no copy
+        vectors = converted(vectors, width, table.store.dtype)
     stream = files.field(state, "rng_state", torch.int64, 4) if "rng_state" in state else None
     return Checked(vectors, index, moves, stream)
 
@@ -193,6 +209,8 @@ def export_rows(table: MappedTable) -> tuple[Tensor, Tensor]:
     def read() -> tuple[Tensor, Tensor]:
         rows = table.index.occupied().nonzero().view(-1)
         vectors = table.store.read(rows)
+        if is_scaled(vectors):
+            vectors = decode_rows(vectors, table.store.weight.shape[1])
         return table.index.ids_of(rows).to(vectors.device), vectors
 
     return reading([table.guard], read, locked=True)
@@ -215,18 +233,15 @@ def write_rows(
     """
     table.check_owned()
     store, index, width = table.store, table.index, table.store.weight.shape[1]
-    if not isinstance(vectors, Tensor) or not vectors.is_floating_point():
+    if not isinstance(vectors, Tensor) or not (vectors.is_floating_point() or saved_packing(vectors)):
         raise TypeError(
             f"vectors must be a floating-point tensor, got {getattr(vectors, 'dtype', type(vectors))}"
         )
-    if vectors.shape != (len(ids), width):
-        raise ValueError(f"vectors must have shape {(len(ids), width)}, got {tuple(vectors.shape)}")
-    check_range("vectors", plain(vectors), store.values.dtype)
-    vectors, ids, removed = (
-        store.encoded(vectors),
-        flat_ids(ids, index.device),
-        flat_ids(removed, index.device),
-    )
+    if saved_shape(vectors) != (len(ids), width):
+        raise ValueError(f"vectors must have shape {(len(ids), width)}, got {saved_shape(vectors)}")
+    # A copy, since they may be the table's own rows.
+    vectors = loaded("vectors", saved_form(vectors), store.dtype).to(store.values.device, copy=True)
+    ids, removed = flat_ids(ids, index.device), flat_ids(removed, index.device)
     ordered = torch.cat([ids, removed]).sort().values
     if (is_repeat := ordered[1:] == ordered[:-1]).any():
         raise ValueError(f"id {int(ordered[1:][is_repeat][0])} appears more than once")

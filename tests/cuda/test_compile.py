@@ -60,15 +60,13 @@ def launch_every_kernel():
     states, rest = [ones(FP32, 3, 8) for _ in range(3)], (Rule.AMSGRAD, SCALARS, STREAM, False)
     ops.sparse_step_(ones(BF16, 3, 8), states, rows, ones(FP32, 40, 8), None, None, *rest)
 
-    from lowprec.kernels import cuda
-
     for size, width, nearest in [(64 + 8, 64, False), (34 + 8, 67, False), (4 + 8, 8, True)]:
         table, values = ones(torch.uint8, 3, size), ones(FP32, 3, width)
-        cuda.scatter_(table, rows[:3], values, STREAM, 0, nearest)
+        ops.scatter_(table, rows[:3], values, STREAM, 0, nearest)
         if not nearest:
-            cuda.pool(table, rows, offsets, None, False, width)
-            cuda.init_rows_(table, rows[:3], rows[:3], 1, [0, 1, 0, 1], width)
-            cuda.dense_step_(table, [ones(FP32, 3, 1)], values, Rule.ROWWISE_ADAGRAD, SCALARS, STREAM, False)
+            ops.pool(table, rows, offsets, None, False, width)
+            ops.init_rows_(table, rows[:3], rows[:3], 1, [0, 1, 0, 1], width)
+            ops.dense_step_(table, [ones(FP32, 3, 1)], values, Rule.ROWWISE_ADAGRAD, SCALARS, STREAM, False)
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from lowprec.kernels.rules import Rule, Scalars
 from lowprec.kernels.streams import new_stream
 from tests.kernels.support import BF16, FP32, Guards, any_floats
 
-pytestmark = [pytest.mark.triton_only, pytest.mark.parametrize("dtype", DTYPES, ids=str)]
+pytestmark = [pytest.mark.interpreted, pytest.mark.parametrize("dtype", DTYPES, ids=str)]
 
 STREAM = new_stream(99, 2, 2**32 + 1)
 WIDTHS, SOME_WIDTHS = (1, 2, 7, 17, 33, 64, 65, 130, 1030), (7, 64, 67)

@@ -95,7 +95,7 @@ def test_help_returns_zero(run):
         ("10x4 --ranks 1000000", "ranks must be at most"),
         ("10x4 --ranks two", "--ranks"),
         ("10x4 --batch-size -1", "batch_size"),
-        ("10x4 --dtype int8", "--dtype"),
+        ("10x4 --dtype int2", "--dtype"),
         ("10x4 --no-zch --eviction lru", "ZCH index"),
         ("10x4 --fast", "--fast"),
         ("10x4 --rank 4", "did you mean --ranks?"),

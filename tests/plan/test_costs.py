@@ -37,6 +37,13 @@ def test_weights_and_state_are_what_a_step_allocates(name, state_dtype, monkeypa
     assert cost[:3] == (table.weight.stored.nbytes, state_bytes(optimizer), table.weight.grad.nbytes)
 
 
+@pytest.mark.parametrize(("dtype", "size"), [(torch.int8, 25 + 8), (torch.int4, 13 + 8)])
+def test_packed_weights_are_what_a_table_allocates(dtype, size):
+    plan = estimate([(101, 25)], dtype=dtype)
+    assert plan.ranks[0].weights == ZCHEmbeddingBag(101, 25, dtype=dtype).weight.nbytes == 101 * size
+    assert str(plan).startswith(str(dtype).removeprefix("torch."))
+
+
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "rowwise-adagrad"])
 def test_fp32_column_is_what_plain_torch_allocates(name):
     table, (kind, options) = torch.nn.EmbeddingBag(101, 24), OPTIMIZERS[name]

@@ -15,6 +15,7 @@ from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 
 import lowprec
 from lowprec.torchrec import ZCHEmbeddingBagCollection, load, save, shard
+from lowprec.torchrec.configs import DTYPES
 from lowprec.zch import LFU, LRU, TTL, MinCount
 from lowprec.zch.table import table_of
 from tests.torchrec.processes import on_ranks
@@ -27,12 +28,12 @@ OPTIMIZERS = {
 }
 
 
-def build(kind="zch", optimizer="rowwise", sharding="row_wise", rows=101, seed=0):
+def build(kind="zch", optimizer="rowwise", sharding="row_wise", rows=101, seed=0, data_type=DataType.BF16):
     torch.manual_seed(seed)
     state_dtype = torch.bfloat16 if optimizer == "adam" else torch.float32
     if kind == "zch":
         tables = ZCHEmbeddingBagCollection(
-            bag_configs(rows),
+            bag_configs(rows, data_type),
             eviction={"films": LFU(4), "users": TTL(50)},
             admission={"films": MinCount(3)},
             state_dtype=state_dtype,
@@ -40,7 +41,9 @@ def build(kind="zch", optimizer="rowwise", sharding="row_wise", rows=101, seed=0
         )
     else:
         tables = EmbeddingBagCollection(bag_configs(rows, DataType.FP32))
-        quantize_(tables, lowprec.stochastic_rounding_config(state_dtype=state_dtype, seed=seed))
+        if data_type != DataType.FP32:
+            config = lowprec.stochastic_rounding_config(DTYPES[data_type], state_dtype=state_dtype, seed=seed)
+            quantize_(tables, config)
     model = shard(Model(tables), sharding) if dist.is_initialized() else Model(tables)
     return model, OPTIMIZERS[optimizer](model.parameters())
 

@@ -223,7 +223,7 @@ def test_bad_input_is_refused_before_any_table_changes(features, error, message)
         ([], {}, "empty"),
         (bag_configs() * 2, {}, "name of its own"),
         (bag_configs(2**50), {}, "adapt"),
-        (bag_configs(data_type=DataType.INT8), {}, "'films': data_type"),
+        (bag_configs(data_type=DataType.INT2), {}, "'films': data_type"),
         (bag_configs(pooling=PoolingType.MEAN), {"is_weighted": True}, "SUM"),
         (bag_configs(), {"eviction": {"film": LRU()}}, "names .'film'"),
         (bag_configs(), {"eviction": {"films": TTL({"seen": 1})}}, "TTL for each"),

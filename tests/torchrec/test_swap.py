@@ -70,7 +70,7 @@ def test_a_collection_with_two_names_stays_one_and_frozen_tables_stay_frozen():
         ({}, "'films' is virtual"),
         ({"capacity": {"film": 5}}, "names"),
         ({"capacity": 0}, "at least 1"),
-        ({"capacity": 5, "dtype": torch.int8}, "cannot be stored"),
+        ({"capacity": 5, "dtype": torch.int16}, "cannot be stored"),
         ({"capacity": 5, "keep_values": True}, "101 rows and capacity 5"),
     ],
 )

@@ -9,6 +9,7 @@ from lowprec.kernels.cpu.single import (
     gather,
     init_rows_,
     pool,
+    scatter_,
     sparse_step_,
     sum_rows,
 )
@@ -24,6 +25,7 @@ __all__ = [
     "pool",
     "read",
     "round_",
+    "scatter_",
     "sparse_step_",
     "spread",
     "start_rows_",

@@ -131,7 +131,13 @@ def _source_digest() -> str:
     here = Path(__file__).parent
     shared = [
         here.parent / name
-        for name in ("descriptors.py", "index_layout.py", "rules.py", "reference/philox.py")
+        for name in (
+            "descriptors.py",
+            "index_layout.py",
+            "rules.py",
+            "reference/philox.py",
+            "reference/scaled.py",
+        )
     ]
     sources = [*sorted(here.glob("*.py")), *shared]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]

@@ -17,8 +17,10 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 LANES = 16
 
 _I32 = ir.IntType(32)
+_TWO_WORDS = ir.VectorType(ir.IntType(64), 2)
 _LANE_TYPES = {
     types.boolean: ir.IntType(1),
+    types.uint8: ir.IntType(8),
     types.uint16: ir.IntType(16),
     types.uint32: _I32,
     types.uint64: ir.IntType(64),
@@ -174,6 +176,12 @@ def sqrt(context: Any, builder: Any, signature: Any, x: Any) -> Any:
     return _call(builder, f"llvm.sqrt.v{LANES}f32", x.type, x)
 
 
+@primitive(lambda x: x)
+def rint(context: Any, builder: Any, signature: Any, x: Any) -> Any:
+    """Return the nearest whole numbers, with ties going to even ones."""
+    return _call(builder, f"llvm.rint.v{LANES}f32", x.type, x)
+
+
 @primitive(lambda mask: types.boolean)
 def any_lane(context: Any, builder: Any, signature: Any, mask: Any) -> Any:
     """Return whether a mask has any lane set, which is expected to be rare."""
@@ -187,13 +195,49 @@ def first_lane(context: Any, builder: Any, signature: Any, x: Any) -> Any:
     return builder.extract_element(x, _I32(0))
 
 
-@primitive(lambda x: types.float32)
-def total(context: Any, builder: Any, signature: Any, x: Any) -> Any:
-    """Return the sum of the lanes, added in the same order on every processor."""
-    for distance in (8, 4, 2, 1):
-        partners = ir.VectorType(_I32, LANES)([lane ^ distance for lane in range(LANES)])
-        x = builder.fadd(x, builder.shuffle_vector(x, x, partners))
-    return builder.extract_element(x, _I32(0))
+def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
+    """Return a primitive that combines all the lanes, in the same order on every processor."""
+
+    def reduce(context: Any, builder: Any, signature: Any, x: Any) -> Any:
+        for distance in (8, 4, 2, 1):
+            partners = ir.VectorType(_I32, LANES)([lane ^ distance for lane in range(LANES)])
+            x = combine(builder, x, builder.shuffle_vector(x, x, partners))
+        return builder.extract_element(x, _I32(0))
+
+    return primitive(lambda x: types.float32)(reduce)
+
+
+total = _reduction(lambda builder, a, b: builder.fadd(a, b))
+least = _reduction(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
+greatest = _reduction(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+
+
+def _shuffle(source: Callable[[int], int]) -> Any:
+    """Return a primitive that gives each lane the value of its ``source``."""
+
+    def shuffle(context: Any, builder: Any, signature: Any, x: Any) -> Any:
+        return builder.shuffle_vector(x, x, ir.VectorType(_I32, LANES)(list(map(source, range(LANES)))))
+
+    return primitive(lambda x: x)(shuffle)
+
+
+doubled = _shuffle(lambda lane: lane // 2)
+evens = _shuffle(lambda lane: 2 * lane % LANES)
+odds = _shuffle(lambda lane: 2 * lane % LANES + 1)
+
+
+@primitive(lambda word: Vector(types.uint8))
+def spread_bytes(context: Any, builder: Any, signature: Any, word: Any) -> Any:
+    """Return the eight bytes of a word, and then zeros."""
+    return builder.bitcast(
+        builder.insert_element(_TWO_WORDS(None), word, _I32(0)), signature.return_type.llvm
+    )
+
+
+@primitive(lambda x: types.uint64)
+def first_bytes(context: Any, builder: Any, signature: Any, x: Any) -> Any:
+    """Return the first eight lanes of bytes as a word."""
+    return builder.extract_element(builder.bitcast(x, _TWO_WORDS), _I32(0))
 
 
 @primitive(lambda a, b, half: a)

@@ -7,21 +7,25 @@ from lowprec.kernels import reference
 from lowprec.kernels.cpu import grouping, init, lookup, step
 from lowprec.kernels.cpu.launch import address, packed
 from lowprec.kernels.descriptors import Batch, Entries, Layout, NewRows, Step, describe
+from lowprec.kernels.reference.scaled import is_scaled
 from lowprec.kernels.rules import Rule, Scalars
+from lowprec.kernels.streams import key_and_step
 
 
-def gather(table: Tensor, rows: Tensor) -> Tensor:
+def gather(table: Tensor, rows: Tensor, width: int = 0) -> Tensor:
     """See ``reference.gather``."""
-    if (tables := describe([table.detach()])) is None:
-        return reference.gather(table, rows)
+    if (tables := describe([table.detach()], [width])) is None:
+        return reference.gather(table, rows, width)
     span = 0, rows.numel()
     return lookup.read(tables, _alone(False), Batch(rows.contiguous(), None, None, span, span))[0]
 
 
-def pool(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool) -> Tensor:
+def pool(
+    table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool, width: int = 0
+) -> Tensor:
     """See ``reference.pool``."""
-    if (tables := describe([table.detach()])) is None:
-        return reference.pool(table, rows, offsets, weights, mean)
+    if (tables := describe([table.detach()], [width])) is None:
+        return reference.pool(table, rows, offsets, weights, mean, width)
     weights = None if weights is None else packed(weights.float()).view(rows.numel())
     batch = Batch(
         rows.contiguous(), offsets.contiguous(), weights, (0, rows.numel()), (0, offsets.numel() - 1)
@@ -38,16 +42,27 @@ def bag_entries(rows: Tensor, offsets: Tensor, mean: bool) -> tuple[Tensor, Tens
     return bags, shares
 
 
-def init_rows_(table: Tensor, rows: Tensor, ids: Tensor, key: int, bounds: list[float]) -> None:
+def init_rows_(
+    table: Tensor, rows: Tensor, ids: Tensor, key: int, bounds: list[float], width: int = 0
+) -> None:
     """See ``reference.init_rows_``."""
-    if (tables := describe([table.detach()])) is None:
-        reference.init_rows_(table, rows, ids, key, bounds)
+    if (tables := describe([table.detach()], [width])) is None:
+        reference.init_rows_(table, rows, ids, key, bounds, width)
     elif count := rows.numel():
-        least, most = map(int, rows.aminmax())
-        if least < 0 or most >= len(table):
-            raise IndexError(f"rows {least} to {most} are out of range for a table of {len(table):,} rows")
+        _check_rows(rows, table)
         change = NewRows(table, _indices(rows), _indices(ids).view(count), key, bounds)
         init.start_rows_(tables, (), [change])
+
+
+def scatter_(table: Tensor, rows: Tensor, values: Tensor, stream: Tensor, start: int, nearest: bool) -> None:
+    """See ``reference.scatter_``."""
+    values = packed(values.detach())
+    if (described := describe([table.detach(), values], values.shape[1:])) is None:
+        reference.scatter_(table, rows, values, stream, start, nearest)
+    elif count := rows.numel():
+        _check_rows(rows := _indices(rows), table)
+        inputs = *described[0], rows.data_ptr(), *described[1][:2], *key_and_step(stream), start, nearest
+        step.scatter([(count, 2 * values.shape[1], *inputs)])
 
 
 def sum_rows(
@@ -71,7 +86,7 @@ def dense_step_(
 ) -> None:
     """See ``reference.dense_step_``."""
     grad = packed(grad)
-    if rule == Rule.ROWWISE_ADAGRAD:
+    if rule == Rule.ROWWISE_ADAGRAD or is_scaled(weight):
         rows = torch.arange(len(weight), device="cpu")
         sparse_step_(weight, states, rows, grad, None, None, rule, scalars, stream, nearest)
     elif describe([tensor.detach() for tensor in (weight, grad, *states)]) is None:
@@ -94,7 +109,7 @@ def sparse_step_(
 ) -> None:
     """See ``reference.sparse_step_``."""
     entries = _checked(Entries(rows, values, sources, scales))
-    described = describe([tensor.detach() for tensor in (weight, entries.values, *states)])
+    described = describe([tensor.detach() for tensor in (weight, entries.values, *states)], values.shape[1:])
     if described is None or not 0 < described[0].width <= step.MAX_WIDTH:
         reference.sparse_step_(weight, states, rows, values, sources, scales, rule, scalars, stream, nearest)
         return
@@ -104,6 +119,12 @@ def sparse_step_(
 
 def _alone(mean: bool) -> Layout:
     return Layout((0, 1), (0,), (mean,), False)
+
+
+def _check_rows(rows: Tensor, table: Tensor) -> None:
+    least, most = map(int, rows.aminmax())
+    if least < 0 or most >= len(table):
+        raise IndexError(f"rows {least} to {most} are out of range for a table of {len(table):,} rows")
 
 
 def _indices(tensor: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from numba import float32, int64, uint16
 from torch import Tensor
 
 from lowprec.kernels.cpu import codec
-from lowprec.kernels.cpu.codec import Table
-from lowprec.kernels.cpu.compiler import Constant, inlined
+from lowprec.kernels.cpu.codec import Draft, Table
+from lowprec.kernels.cpu.compiler import Constant, Ints, inlined
 from lowprec.kernels.cpu.floats import Floats, fetch, floats, read, write, write_rounded
 from lowprec.kernels.cpu.grouping import Sorted, groups_of, sort, sum_group
 from lowprec.kernels.cpu.launch import Kernel
@@ -166,16 +166,39 @@ def _sparse(
 
             for i in range(count):
                 row, lr = rows[tile + i], rates[i] if u.rule == Rule.ROWWISE_ADAGRAD else u.scalars.lr
+                draft = Draft(grads + 4 * i * width, row_noise(buffer, i, row, width), u.nearest)
                 for column in range(0, width, LANES):
-                    left, draws = width - column, row_noise(buffer, i, row, width) + 2 * column
-                    g = load(grads + 4 * (i * width + column), float32, left)
+                    left, draws = width - column, draft.noise + 2 * column
+                    g = load(draft.scratch + 4 * column, float32, left)
                     w = _moved(
                         u, lr, codec.decode(table, row, column), g, (row * width + column, left, draws)
                     )
-                    if u.nearest:
-                        codec.encode(table, row, column, w)
-                    else:
-                        codec.encode_rounded(table, row, column, w, noise_lanes(draws, 1))
+                    codec.put(table, row, column, w, draft)
+
+            for i in range(count if codec.is_scaled(table) else 0):
+                row = rows[tile + i]
+                codec.commit(
+                    table,
+                    row,
+                    Draft(grads + 4 * i * width, row_noise(buffer, i, row, width), u.nearest),
+                    False,
+                )
+
+
+@Kernel
+def scatter(
+    first: int, last: int, table: Table, rows: Ints, values: Floats, key: Key, start: int, nearest: Constant
+) -> None:
+    """Write given values to rows."""
+    width = table.width
+    scratch, buffer = address_of(stack(float32, width)), address_of(stack(uint16, width + 2 * PER_CALL))
+    for i in range(first, last):
+        draft = Draft(
+            scratch, 0 if nearest else draw_run(buffer, start + rows[i] * width, width, key), nearest
+        )
+        for column in range(0, width, LANES):
+            codec.put(table, rows[i], column, read(values, i * width + column, width - column), draft)
+        codec.commit(table, rows[i], draft, False)
 
 
 @inlined
