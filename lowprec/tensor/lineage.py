@@ -49,6 +49,7 @@ class Notes:
     is_pickled: bool = False
     is_replica: bool = False
     is_restored: bool = False
+    first_twin_at: int | None = None  # its step when it was first deep-copied
     saved_at: int | None = None  # its step when it was last put in a state dict
     untrained_until: int = 0  # the step that it has reached by writes outside training
 
@@ -75,7 +76,15 @@ def forked(stream: Tensor) -> Tensor:
 
 def twinned(stream: Tensor) -> Tensor:
     """Return the stream for a twin."""
-    return stream.clone() if _is_traced(stream) else _join(stream.clone(), _family(stream), is_twin=True)
+    if _is_traced(stream):
+        return stream.clone()
+    notes, step = notes_of(stream), stream.tolist()[STEP]
+    if notes.first_twin_at is None:
+        notes.first_twin_at = step
+    # A model that never trains, but is updated from copies that do, would give each round the same noise.
+    if notes.first_twin_at != step and is_untrained(stream):
+        return forked(stream)
+    return _join(stream.clone(), _family(stream), is_twin=True)
 
 
 def moved(stream: Tensor) -> Tensor:

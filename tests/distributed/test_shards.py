@@ -266,3 +266,49 @@ def test_full_state_dict_is_plain_and_an_fp32_one_loads_into_shards(rank, _):
         nn.init.constant_(module.weight, START)
         train(module, torch.optim.SGD(module.parameters(), lr=ulp(BF16) / 2), 5, 1)
         assert_independent(from_all(local(module.weight).stored))
+
+
+@on_every_rank
+def test_average_of_shards_is_unbiased_and_its_replicas_agree_after_one_takes_a_snapshot(rank, _):
+    for copies_first in (True, False):
+        module = converted(table(255, 64))
+        twin = copy.deepcopy(module)
+        for each in (module, twin):
+            fully_shard(each, mesh=mesh(2, 2))
+        if rank == 0:
+            module.weight.detach().clone()
+        average = twin.weight.detach() if copies_first else module.weight.detach().clone()
+        optimizer = torch.optim.SGD(module.parameters(), lr=ulp(BF16) / 16)
+        exact = local(average).double()
+        for _ in range(24):
+            train(module, optimizer, 255, 1)
+            average.sub_(0.1 * (average - module.weight.detach()))
+            exact.lerp_(local(module.weight).double(), 0.1)
+        error = local(average).double() - exact
+        assert abs(error.mean()) < 4 * error.std() / error.numel() ** 0.5
+        shards = from_all(local(average).stored)
+        assert same_bits(shards[0], shards[2])
+
+
+@on_every_rank
+def test_shards_that_resume_without_their_noise_state_never_replay_it(rank, folder):
+    for step in range(8):
+        module = fully_shard(converted(table(255, 64)), mesh=mesh(2, 2))
+        if step:
+            state = get_model_state_dict(module)
+            dcp.load(state, checkpoint_id=folder / str(step - 1))
+            set_model_state_dict(module, state)
+        train(module, torch.optim.SGD(module.parameters(), lr=ulp(BF16) / 4), 255, 1)
+        dcp.save(get_model_state_dict(module), checkpoint_id=folder / str(step))
+    assert_follows(module.weight.full_tensor(), START - 2 * ulp(BF16), BF16, 8)
+    assert all(
+        torch.equal(each, get_rng_state(module)["weight"])
+        for each in from_all(get_rng_state(module)["weight"])
+    )
+
+
+@on_every_rank
+def test_dropout_of_a_sharded_weight_is_not_rounded(rank, _):
+    module = fully_shard(converted(table()), mesh=mesh(WORLD))
+    kept = nn.functional.dropout(module.weight, 0.1).full_tensor().max()
+    torch.testing.assert_close(kept, torch.tensor(START / 0.9))

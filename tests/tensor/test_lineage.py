@@ -170,3 +170,16 @@ def test_deep_copy_that_trains_is_a_saved_run(options):
         stepper(each)()
         each.weight.data.mul_(0.999)
     assert same_bits(model.weight, twin.weight)
+
+
+def test_copies_that_train_in_rounds_and_are_averaged_back_get_new_noise_each_round():
+    model, moves = converted(table()), []
+    for steps in (2, 1):
+        client = copy.deepcopy(model)
+        step = stepper(client, ulp(BF16) / 2)
+        for _ in range(steps):
+            before = client.weight.stored.clone()
+            step()
+        moves.append((client.weight.stored < before).view(-1))
+        model.weight.data.lerp_(client.weight.data, 0.5)
+    assert_independent(*moves)
