@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from lowprec import init, optim, zch
 from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
+from lowprec.ids import hash_ids
 from lowprec.rounding import stochastic_round, stochastic_round_integer
 from lowprec.tensor import SRTensor, dequantize_, get_rng_state, set_rng_state
 
@@ -20,6 +21,7 @@ __all__ = [
     "ZCHEmbeddingBag",
     "dequantize_",
     "get_rng_state",
+    "hash_ids",
     "init",
     "is_embedding",
     "optim",

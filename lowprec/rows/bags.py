@@ -58,12 +58,12 @@ def checked_rows(ids: Tensor, num_rows: int) -> Tensor:
 
 def check_ids(ids: Tensor, device: torch.device | None, name: str = "input") -> None:
     """Raise unless ``ids`` is a dense integer tensor, on ``device`` if one is given."""
-    if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):
+    if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32, torch.uint64):
         got = getattr(ids, "dtype", type(ids).__name__)
         reason = (
             ": a float cannot hold every id" if isinstance(ids, Tensor) and ids.is_floating_point() else ""
         )
-        raise TypeError(f"{name} must be an int64 or int32 tensor, got {got}{reason}")
+        raise TypeError(f"{name} must be an int64 or int32 tensor, or a uint64 one; got {got}{reason}")
     if ids.layout != torch.strided or ids.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got layout {ids.layout}")
     if device is not None and ids.device != device:

@@ -234,10 +234,13 @@ def _pin(ctx: Any, is_wanted: list[bool]) -> None:
     ):
         if pins.is_replaced:
             raise RuntimeError(
-                "a ZCH table was loaded, grown or reset between a lookup and its backward pass; "
-                "do that between steps"
+                "a ZCH table was loaded, grown or reset between a lookup and its backward pass, or had "
+                "ids removed; do that between steps"
             )
         if lookup is None:
+            if pins.awaits_backward:
+                with guard.lock:
+                    pins.on_unpinned_backward(store.weight)
             continue
         with guard.lock:
             pins.on_backward(lookup, store.weight, this_pass, is_last)

@@ -44,6 +44,7 @@ class Pins:
         self.held = RowSet(capacity)  # rows whose gradient is in `.grad`, or on its way there
         self.claims: list[Claim] = []  # rows whose gradient `torch.autograd.grad` has returned
         self.backward: Callable[[], Any] = type(None)  # returns the backward pass that is under way
+        self.awaits_backward = True  # whether it must hear even of a backward pass that pins nothing
         self._thread: int | None = None  # the last to have trained
         self._stale = RowSet(capacity)  # rows that went to new ids while `.grad` was this gradient:
         self._stale_in: Tensor | None = None
@@ -81,6 +82,12 @@ class Pins:
             self.lookups = list(filter(weakref.ref(lookup).__ne__, self.lookups))
             self.kept = [each for each in self.kept if each is not lookup] if self.kept else []
 
+    def on_unpinned_backward(self, weight: Tensor) -> None:
+        """Prepare for a gradient in a table whose rows change hands only between steps."""
+        self._thread, self.awaits_backward = self._thread or threading.get_ident(), False
+        if self._stale.parts:
+            self._purge(weight)
+
     def before_step(self, weight: Tensor) -> None:
         """Make ``weight.grad`` fit for an optimizer."""
         self._thread = threading.get_ident()
@@ -111,6 +118,7 @@ class Pins:
                 self._stale.parts = self._stale.parts if gradient is _ANY_GRADIENT else []
                 self._stale_in = gradient
             self._stale.add(rows)
+            self.awaits_backward = True
 
     def replay(self, ids: Tensor) -> Lookup | None:
         """Return the lookup that an activation checkpoint is redoing.

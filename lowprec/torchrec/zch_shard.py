@@ -21,7 +21,7 @@ from lowprec.torchrec.whole_model import watch_shard
 from lowprec.zch import TTL, MinCount, checkpoint, files, transfer
 from lowprec.zch.admission import sketch_size
 from lowprec.zch.eviction import as_saved
-from lowprec.zch.index.interface import COUNTERS
+from lowprec.zch.index.interface import COUNTERS, flat_ids
 from lowprec.zch.module import TableModule
 from lowprec.zch.table import table_of
 
@@ -155,7 +155,7 @@ class ZCHShard(TableModule, Shard):
         self._share_contents()
 
     def _share_contents(self) -> None:
-        """Tell every rank what a load has put in this shard."""
+        """Tell every rank what a load or a removal has left in this shard."""
         index = table_of(self).index
         own = self._tallies(), (index.size, _end_of(index.occupied().nonzero()))
         tallies, extents = zip(*self._ranks.gather(own), strict=True)
@@ -180,7 +180,7 @@ class ZCHShard(TableModule, Shard):
             check_ids(ids, None, "ids")
             if ids.dim() == 1 and isinstance(vectors, Tensor) and vectors.shape[:1] == ids.shape:
                 is_own = torch.from_numpy(self._layout.owners(ids) == self._ranks.own)
-                ids, vectors = ids[is_own], vectors[is_own]
+                ids, vectors = ids.long()[is_own], vectors[is_own]
             else:
                 super().import_rows(ids, vectors)  # it says what is wrong
             (own,) = census([self], [ids])
@@ -190,6 +190,15 @@ class ZCHShard(TableModule, Shard):
         self._follow_quotas()
         with self._ranks.together():
             super().import_rows(ids, vectors)
+
+    def remove(self, ids: Tensor) -> int:
+        """Erase those of ``ids`` that this rank owns, and count them. Every rank calls this alike."""
+        with self._ranks.together():
+            check_ids(ids, None, "ids")
+            ids = flat_ids(ids)
+            found = super().remove(ids[torch.from_numpy(self._layout.owners(ids) == self._ranks.own)])
+        self._share_contents()  # a quota must now cover the gaps among a shard's rows
+        return found
 
     def reset_parameters(self) -> None:
         """Forget this shard's ids. Call it on every rank."""

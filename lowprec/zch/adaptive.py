@@ -34,3 +34,9 @@ def elapsed(turnovers: float) -> int:
 def set_back_(scores: Tensor, time: float) -> Tensor:
     """Change ``scores`` to what they are on a clock that is ``time`` behind."""
     return scores.sub_(time).clamp_(min=_LOWEST)
+
+
+def explain(scores: Tensor, time: float) -> dict[str, Tensor]:
+    """Return rows' uses, and what they are worth at ``time``."""
+    uses = scores % _STEP
+    return {"uses": uses, "worth": ((scores - uses - time) / (_STEP * _STEPS_PER_HALF_LIFE)).exp2()}

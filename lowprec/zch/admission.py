@@ -3,8 +3,13 @@
 from dataclasses import dataclass
 from numbers import Real
 
+import torch
+from torch import Tensor
+
 from lowprec._checks import positive_int
-from lowprec.kernels.rules import MOST_COUNTED
+from lowprec.kernels.idmaps import hashed
+from lowprec.kernels.rules import MOST_COUNTED, SKETCH_HASHES
+from lowprec.kernels.streams import Purpose, derive
 
 
 @dataclass(frozen=True)
@@ -45,3 +50,9 @@ Admission = MinCount | Probability
 def sketch_size(policy: MinCount, capacity: int) -> int:
     """Return how many counters a table's sketch has."""
     return policy.counters or max(4 * capacity, 2**18)
+
+
+def counters_of(ids: Tensor, seed: int, size: int) -> Tensor:
+    """Return the places of each id's counters in a sketch, with a row for each hash."""
+    keys = [derive(seed, Purpose.ADMISSION, -1 - number) for number in range(SKETCH_HASHES)]
+    return torch.stack([hashed(ids, key) for key in keys]) % size

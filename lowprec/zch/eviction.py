@@ -134,6 +134,19 @@ def tick(
     return Tick([now], 2.0 ** (into_era / policy.half_life), adds=True, rescale=rescale)
 
 
+def explain(policy: Eviction, scores: Tensor, times: list[float]) -> dict[str, Tensor]:
+    """Return what rows' scores say of their ids, under the names that ``ZCHEmbedding.metadata`` gives."""
+    if isinstance(policy, Adaptive):
+        return adaptive.explain(scores, times[0])
+    if isinstance(policy, LRU):
+        return {"last_seen": scores}
+    if isinstance(policy, LFU):
+        return {"uses": scores / tick(policy, times, None, steps=0).value}
+    if isinstance(policy.ttl, Mapping):  # a row does not say which feature's TTL it was given
+        return {"expires": scores}
+    return {"last_seen": scores - policy.ttl, "expires": scores}
+
+
 def _tick_ttl(policy: TTL, times: list[float], feature: str | None, steps: int) -> Tick:
     if not isinstance(policy.ttl, Mapping):
         span, own = policy.ttl, 0

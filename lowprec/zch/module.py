@@ -18,7 +18,7 @@ from lowprec.rows.state import holding
 from lowprec.tensor.convert import new_parameter
 from lowprec.tensor.packing import packing_for, row_form
 from lowprec.tensor.subclass import TABLE_DTYPES, Rounding, Settings, check_state_dtype, is_nearest
-from lowprec.zch import checkpoint, deltas, files, sharing, transfer
+from lowprec.zch import checkpoint, deltas, files, records, sharing, transfer
 from lowprec.zch.admission import Admission
 from lowprec.zch.averaging import Averaged
 from lowprec.zch.checks import REPLICATED, SHARED, check_on_miss, check_policies
@@ -120,6 +120,29 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         """Return whether each id has a row, in the shape of ``ids``. Nothing changes."""
         check_ids(ids, None, "ids")
         return table_of(self).contains(ids)
+
+    def metadata(self, ids: Tensor) -> dict[str, Tensor]:
+        """Return what the policies know of each id, as tensors in the shape of ``ids``. Nothing changes.
+
+        - ``held``: whether it has a row. If not, the eviction policy's numbers, in float64, are NaN.
+        - ``last_seen``, under ``LRU`` or one ``TTL``: the number of its last training lookup, or the
+          clock's time then.
+        - ``expires``, under ``TTL``: the step or time after which it goes.
+        - ``uses``, under ``LFU``: its uses, with old ones counting less. Under ``Adaptive``: the training
+          lookups that used it, up to 255, beside its ``worth`` now.
+        - ``sightings``, under ``MinCount``: the sketch's count of it, which stops once it has a row.
+        """
+        check_ids(ids, None, "ids")
+        return records.metadata(table_of(self), ids)
+
+    def remove(self, ids: Tensor) -> int:
+        """Erase ids with their vectors, metadata and optimizer state, and return how many had a row.
+
+        An id counts once, however often it is given. Call it between steps: the backward pass of a
+        lookup made before it raises.
+        """
+        check_ids(ids, None, "ids")
+        return records.remove(table_of(self), ids)
 
     def stats(self) -> dict[str, int | float]:
         """Return numbers that are ready to log.

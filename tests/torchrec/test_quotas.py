@@ -167,3 +167,19 @@ def test_an_index_gives_out_no_row_that_is_withheld(eviction):
             table(torch.tensor(ids))
             assert not table.state_dict()["occupied"][8 - withheld :].any()
     assert set(table.export_rows()[0].tolist()) == ({3, 4, 5, 6, 7} if eviction else {1, 2, 3, 5, 6})
+
+
+@on_ranks(2)
+def test_a_shard_keeps_its_last_rows_when_the_ids_before_them_are_removed():
+    (model, optimizer), ids = build(60), vocabulary(2000)
+    owners = torch.from_numpy(model.module[0]._layout.owners(ids).astype(np.int64))
+    first, second = ids[owners == 0][:45], ids[owners == 1][:45]
+    train(model, optimizer, first.view(torch.uint64))
+    before = contents(model)
+    assert model.module[0].remove(first[:40].view(torch.uint64)) == (0 if dist.get_rank() else 40)
+    with warnings.catch_warnings(action="ignore"):
+        train(model, optimizer, second)
+    again, _ = build(60)
+    again.load_state_dict(model.state_dict())
+    assert contents(again).keys() & set(first.tolist()) == set(first[40:].tolist())
+    assert all(str(contents(again)[key]) == str(before[key]) for key in first[40:].tolist())

@@ -21,7 +21,7 @@ from lowprec.kernels.rules import MOST_COUNTED, SKETCH_HASHES
 from lowprec.kernels.streams import Purpose, derive
 from lowprec.rows.signals import uninterrupted
 from lowprec.zch.adaptive import LADDER, set_back_
-from lowprec.zch.admission import MinCount, sketch_size
+from lowprec.zch.admission import MinCount, counters_of, sketch_size
 from lowprec.zch.eviction import Adaptive, Tick, start_times
 from lowprec.zch.index.device_map import IdMap, repeats
 from lowprec.zch.index.interface import Change, Contents, Policies, Request, check_found, no_room_for
@@ -151,6 +151,17 @@ class Index:
     def is_untouched(self) -> bool:
         return not (self._has_had_ids or self.lookups or any(self.last_delta))
 
+    @property
+    def scores(self) -> Tensor:
+        return self._scores[:-1]
+
+    @property
+    def sketch(self) -> Tensor | None:
+        return self._sketch if len(self._sketch) else None
+
+    def clear_counters(self, places: Tensor) -> None:
+        self._sketch_in_use.copy_(self._sketch.index_fill_(0, places, 0).count_nonzero())
+
     def occupied(self) -> Tensor:
         return self.map.occupied()
 
@@ -202,8 +213,7 @@ class Index:
         if not isinstance(policy, MinCount):
             draws = (hashed(ids, derive(seed, Purpose.ADMISSION, self.lookups)) >> 10).double() * 2.0**-53
             return is_unknown & (draws >= torch.pow(1.0 - policy.p, sightings.double()))
-        keys = [derive(seed, Purpose.ADMISSION, -1 - number) for number in range(SKETCH_HASHES)]
-        places = torch.stack([hashed(ids, key) for key in keys]) % len(self._sketch)
+        places = counters_of(ids, seed, len(self._sketch))
         before = self._sketch[places]
         totals = (before.amin(0) + sightings).clamp(max=MOST_COUNTED) * is_unknown
         # Raising each counter only as far as the new total keeps shared counters low.

@@ -72,6 +72,10 @@ class Index:
         """Each row's score, in place. Without eviction there are none."""
         return self._part(at.SCORES).view(torch.float64)
 
+    def clear_counters(self, places: Tensor) -> None:
+        assert self.sketch is not None
+        self.memory[at.SKETCH_IN_USE] = self.sketch.index_fill_(0, places, 0).count_nonzero()
+
     def occupied(self) -> Tensor:
         bits = self._part(at.OCCUPIED).cpu().numpy().view(np.uint8)
         return torch.from_numpy(np.unpackbits(bits, count=self.capacity, bitorder="little").view(np.bool_))

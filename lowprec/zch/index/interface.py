@@ -113,6 +113,17 @@ class IdIndex(Protocol):
     def is_untouched(self) -> bool:
         """Whether it has had no id, no training lookup and no delta."""
 
+    @property
+    def scores(self) -> Tensor:
+        """The eviction score of each occupied row, in place."""
+
+    @property
+    def sketch(self) -> Tensor | None:
+        """The counters of ``MinCount``, in place."""
+
+    def clear_counters(self, places: Tensor) -> None:
+        """Set some of the sketch's counters to zero."""
+
     def occupied(self) -> Tensor:
         """Return whether each row has an id."""
 

@@ -1,0 +1,69 @@
+"""Turning the ids that users have into int64."""
+
+from collections.abc import Iterable
+from typing import Any
+from uuid import UUID
+
+import numpy as np
+import torch
+from torch import Tensor
+from xxhash import xxh3_64_intdigest
+
+__all__ = ["hash_ids"]
+
+_PIECE = 2**16  # values of an array that are Python objects at a time
+
+
+def hash_ids(values: Any) -> Tensor:
+    """Return an int64 id for each string, bytes or UUID: the same on every machine and in every release.
+
+    The id is the XXH3 64-bit hash, with seed 0, read as signed. A string is hashed as its UTF-8 bytes,
+    and a ``uuid.UUID`` as its 16 bytes, so a UUID and its text have different ids. Among ``n`` distinct
+    values, about ``n**2 / 2**65`` pairs share an id: a chance of 1 in 3,700 at 100 million. The hash is
+    not cryptographic, so it neither hides a value nor stops someone from crafting a collision.
+
+    Args:
+        values: One value, a list or other iterable, a NumPy array, whose shape the result takes, or an
+            Arrow array. A null is an error.
+
+    >>> hash_ids(["user:7", b"user:7", ""])
+    tensor([  29187807295497908,   29187807295497908, 3244421341483603138])
+    """
+    if isinstance(values, (str, bytes, bytearray, UUID)):
+        return hash_ids([values])[0]
+    if isinstance(values, np.ndarray):
+        shape, flat = values.shape, values.reshape(-1)
+        pieces = (flat[at : at + _PIECE].tolist() for at in range(0, len(flat), _PIECE))
+    elif hasattr(values, "to_pylist"):
+        shape = (len(values),)
+        pieces = (values[at : at + _PIECE].to_pylist() for at in range(0, len(values), _PIECE))
+    elif isinstance(values, Iterable):
+        listed = list(values)
+        shape, pieces = (len(listed),), (listed[at : at + _PIECE] for at in range(0, len(listed), _PIECE))
+    else:
+        raise TypeError(f"values must be strings, bytes or UUIDs, got {type(values).__name__}")
+    hashes = np.empty(shape, np.uint64)
+    for number, piece in enumerate(pieces):
+        first = number * _PIECE
+        hashes.reshape(-1)[first : first + len(piece)] = np.fromiter(
+            map(xxh3_64_intdigest, _encoded(piece, first)), np.uint64, len(piece)
+        )
+    return torch.from_numpy(hashes.view(np.int64))
+
+
+def _encoded(values: list[Any], first: int) -> Iterable[bytes | bytearray]:
+    kinds = set(map(type, values))
+    if kinds == {str}:
+        return map(str.encode, values)
+    return values if kinds == {bytes} else map(_bytes_of, values, range(first, first + len(values)))
+
+
+def _bytes_of(value: Any, place: int) -> bytes | bytearray:
+    if isinstance(value, UUID):
+        return value.bytes
+    if isinstance(value, str):
+        return value.encode()
+    if isinstance(value, (bytes, bytearray)):
+        return value
+    hint = "; a table takes integers as they are" if isinstance(value, (int, np.integer, Tensor)) else ""
+    raise TypeError(f"values must be strings, bytes or UUIDs, but value {place} is {value!r}{hint}")
