@@ -8,8 +8,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from lowprec.compat.hooks import once
 from lowprec.compat.modules import own_parameters
+from lowprec.compat.transformers import is_checking_a_shape
 from lowprec.tensor import resume
 from lowprec.tensor.modules import loadable
+from lowprec.tensor.packing import saved_form, saved_packing, saved_shape
 from lowprec.tensor.subclass import OWN_ATTRIBUTES, Settings, SRTensor, on_first_use, overrides, wrap
 from lowprec.tensor.swap import keep_attributes, replace_
 
@@ -38,6 +40,14 @@ def _rebuild_parameter(values: Tensor, /, *, requires_grad: bool, **attributes: 
     return new
 
 
+@overrides(Tensor.shape.__get__)  # type: ignore[attr-defined]
+def _shape_to_load(weight: SRTensor) -> Any:
+    """transformers would refuse the saved rows of a packed weight, and cast saved values to uint8."""
+    if weight._settings.packing is not None and is_checking_a_shape():
+        return saved_form(weight).shape
+    return NotImplemented
+
+
 def _is_replaced_by(old: Any, values: Tensor) -> bool:
     is_weight = isinstance(old, SRTensor) and isinstance(old, nn.Parameter)
     return is_weight and old is not values and old.shape == values.shape
@@ -53,8 +63,9 @@ def _on_assignment(module: nn.Module, name: str, new: Tensor | None) -> None:
     old = own_parameters(module).get(name)
     if not (isinstance(old, SRTensor) and old.is_meta and type(new) is nn.Parameter):
         return
-    if not new.is_meta and new.shape == old.shape and new.is_floating_point():
-        replace_(new, _in_place_of(old, new, old.dtype, new.requires_grad))
+    if not new.is_meta and saved_shape(new) == old.shape and (new.is_floating_point() or saved_packing(new)):
+        requires_grad = new.requires_grad if new.is_floating_point() else old.requires_grad
+        replace_(new, _in_place_of(old, new, old.dtype, requires_grad))
 
 
 def _in_place_of(old: SRTensor, values: Tensor, dtype: Any, requires_grad: bool) -> Tensor:

@@ -38,6 +38,7 @@ def _lay_out_tangent(func: Any, *args: Any, **kwargs: Any) -> Any:
 
     def shell(tensor: SRTensor) -> Tensor:
         size = tensor.stored.untyped_storage().nbytes() // tensor.stored.itemsize
+        size *= 1 if tensor._settings.packing is None else 2  # a byte holds at most two values
         memory = tensor.stored.new_empty(size, dtype=tensor.dtype)  # never touched
         return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 

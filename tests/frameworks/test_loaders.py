@@ -1,5 +1,6 @@
 """accelerate's offloading and loaders, transformers' ``from_pretrained``, and torchao's saved configs."""
 
+import copy
 import json
 
 import accelerate
@@ -121,3 +122,16 @@ def test_torchao_config_gives_a_tied_model_that_trains_and_is_saved_converted(
         assert each.lm_head.weight is each.transformer.wte.weight
         assert same_bits(each.lm_head.weight, plain.lm_head.weight.bfloat16())
         assert_trains(each.transformer.wte)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int4], ids=str)
+def test_torchao_config_packs_a_pretrained_model_which_is_saved_packed(gpt2, dtype, tmp_path):
+    plain, folder = gpt2
+    quantize_(expected := copy.deepcopy(plain), stochastic_rounding_config(dtype))
+    config = TorchAoConfig(stochastic_rounding_config(dtype))
+    model = GPT2LMHeadModel.from_pretrained(folder, quantization_config=config)
+    model.save_pretrained(tmp_path)
+    for each in (model, GPT2LMHeadModel.from_pretrained(tmp_path)):
+        weight = each.transformer.wte.weight
+        assert each.lm_head.weight is weight and weight.requires_grad and weight.storage_dtype == dtype
+        assert torch.equal(weight.stored, expected.lm_head.weight.stored)

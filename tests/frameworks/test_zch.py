@@ -20,6 +20,7 @@ IDS = torch.tensor([-1, 2**60, 7, 0])
 OPTIONS = {
     "default": {},
     "fp32": {"dtype": torch.float32},
+    "int8": {"dtype": torch.int8},
     "policies": {"eviction": zch.LFU(), "admission": zch.MinCount(2)},
     "on the CPU": {"device": "cpu"},
 }
@@ -54,7 +55,8 @@ def test_from_pretrained_restores_the_whole_table_and_it_trains(options, tmp_pat
     assert not hasattr(loaded.table, "ids")
     before = loaded.table(IDS).detach()
     train(loaded.train().table)
-    torch.testing.assert_close(loaded.table(IDS), 0.8 * before, rtol=ulp(torch.bfloat16), atol=0)
+    gap = 2e-3 / 255 if options == "int8" else 0
+    torch.testing.assert_close(loaded.table(IDS), 0.8 * before, rtol=ulp(torch.bfloat16), atol=gap)
 
 
 def test_table_that_the_checkpoint_lacks_starts_empty(tmp_path):

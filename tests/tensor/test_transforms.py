@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import func, nn
 
 import lowprec
+from tests.tensor.test_scaled import converted
 
 IDS = torch.tensor([[1, 2, 2], [3, 0, 9]])
 TANGENT = torch.linspace(-1, 1, 40).view(10, 4)
@@ -64,6 +65,8 @@ def test_transform_gives_the_result_of_fp32_or_refuses_by_name(read, transform):
             outcome(lowprec.SRTensor(stored))
     else:
         torch.testing.assert_close(outcome(lowprec.SRTensor(stored)), outcome(stored.float()))
+        packed = converted(torch.int4, 10, 4).weight.detach()
+        torch.testing.assert_close(outcome(packed), outcome(packed + 0))
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
