@@ -105,6 +105,8 @@ def _save_plain(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -
 
 def _load_converted(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     for name, parameter in own_parameters(module).items():
+        if name == "weight" and getattr(module, "_converts_saved_weight", False):
+            continue
         key = prefix + name
         own, saved = local_of(parameter), local_of(state.get(key))
         is_known = type(saved) in (Tensor, nn.Parameter) or isinstance(saved, SRTensor)

@@ -35,6 +35,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
     weight: nn.Parameter
     sparse: bool
     _held: MappedTable
+    _converts_saved_weight = True  # so the load hook of a converted module leaves that as it was saved
 
     def __init__(
         self,
