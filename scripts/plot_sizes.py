@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from lowprec._columns import byte_unit
 
 _COLOURS = ("#d55e00", "#0072b2", "#888888", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195")
 
@@ -19,12 +21,13 @@ def draw(summary: list[dict[str, Any]], title: str) -> Figure:
     colours = dict(zip(dict.fromkeys(method for method, _ in series), _COLOURS, strict=False))
 
     measure, name = ("auc", "AUC") if "auc" in summary[0] else ("recall_at_20", "Recall@20")
+    unit, unit_name = byte_unit(min(row["table_bytes"] for row in summary))
     figure = Figure(figsize=(7.2, 3.8), layout="constrained")
     axes = figure.subplots()
     for (method, precision), rows in series.items():
         rows.sort(key=lambda row: row["table_bytes"])
         axes.errorbar(
-            [row["table_bytes"] for row in rows],
+            [row["table_bytes"] / unit for row in rows],
             [row[measure] for row in rows],
             [row[f"{measure}_ci95"] or 0 for row in rows],
             fmt=".--" if precision == "fp32" else ".-",
@@ -32,9 +35,9 @@ def draw(summary: list[dict[str, Any]], title: str) -> Figure:
             elinewidth=0.7,
             label=f"{method}, {precision}",
         )
-    axes.set(title=title, xscale="log", xlabel="Table bytes, with the index", ylabel=name)
+    axes.set(title=title, xscale="log", xlabel=f"Tables with their indexes, {unit_name}", ylabel=name)
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
-    axes.xaxis.set_major_formatter(EngFormatter("B"))
+    axes.xaxis.set_major_formatter("{x:,g}")
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#e6e6e6")

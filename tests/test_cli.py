@@ -69,7 +69,7 @@ def test_a_users_file_is_described_and_its_flags_reach_the_run(tmp_path, capsys)
     [
         ("--methods zch,cuckoo", "got 'cuckoo'"),
         ("--methods zch,zch", "'zch' twice"),
-        ("--precisions int8", "fp32, bf16, bf16-sr, fp16, fp16-sr"),
+        ("--precisions int2", "fp32, bf16, bf16-sr, fp16, fp16-sr"),
         ("--seeds 0", "seeds must be"),
         ("--lr nan", "lr must be"),
         ("--capacities half", "--capacities"),
@@ -114,12 +114,22 @@ def test_a_command_shows_no_other_librarys_log(arguments):
     assert not [line for line in done.stderr.splitlines() if line.strip() and "events/s" not in line]
 
 
+def test_both_commands_give_a_table_the_same_bytes_in_the_same_units(tmp_path, capsys):
+    arguments = "bench --events 300 --rows 5k --methods zch-adaptive --precisions bf16-sr --out out"
+    assert status(*arguments.split()) == 0
+    (run,) = json.loads((tmp_path / "out/results.json").read_text())["runs"]
+    plan = lowprec.plan.estimate([lowprec.plan.Table(5000, 16, eviction=lowprec.zch.Adaptive())] * 2)
+    assert run["table_bytes"] == plan.ranks[0].weights + plan.ranks[0].zch_index
+    assert f"{run['table_bytes'] / 1024:.2f} KiB" in capsys.readouterr().out
+    assert f"{plan.ranks[0].weights / 1024:.2f} KiB" in str(plan)
+
+
 def test_a_sweep_with_nothing_to_show_fails(capsys):
     assert (
         status("bench", "--events", "300", "--rows", "2000000000", "--dim", "4096", "--precisions", "fp32")
         == 1
     )
-    assert "Skipped modulo (fp32): a table of 32.8 TB does not fit" in capsys.readouterr().out
+    assert "Skipped modulo (fp32): a table of 29.80 TiB does not fit" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

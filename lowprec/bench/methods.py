@@ -12,13 +12,16 @@ from torch import Tensor, nn
 
 from lowprec.compat.tensors import no_subclass_functions
 from lowprec.embedding import ZCHEmbedding
+from lowprec.kernels.reference.scaled import INT4
+from lowprec.kernels.streams import new_stream
 from lowprec.rows import state
 from lowprec.rows.bags import lone_batch
 from lowprec.rows.group import TableGroup
 from lowprec.rows.store import RowStore
-from lowprec.tensor import SRTensor
-from lowprec.tensor.subclass import Rounding
+from lowprec.tensor.packing import converted, new_rows, packing_for, row_form
+from lowprec.tensor.subclass import Rounding, Settings, is_nearest, wrap
 from lowprec.zch import LFU, LRU, TTL, Adaptive
+from lowprec.zch.index import index_bytes
 from lowprec.zch.index.interface import find
 from lowprec.zch.table import table_of
 
@@ -28,6 +31,10 @@ PRECISIONS: dict[str, tuple[torch.dtype, Rounding]] = {
     "bf16-sr": (torch.bfloat16, "stochastic"),
     "fp16": (torch.float16, "nearest"),
     "fp16-sr": (torch.float16, "stochastic"),
+    "int8": (torch.int8, "nearest"),
+    "int8-sr": (torch.int8, "stochastic"),
+    "int4": (INT4, "nearest"),
+    "int4-sr": (INT4, "stochastic"),
 }
 
 
@@ -75,7 +82,6 @@ class Table(nn.Module):
 
     num_rows: int
     optimizer: torch.optim.Optimizer | None = None
-    _later_bytes = 0  # what it expects to add to `nbytes` once it is in use
 
     def find(self, ids: Tensor) -> Tensor:
         """Return the row that each id reads now, or -1. Change nothing."""
@@ -100,13 +106,13 @@ class RowTable(Table):
         super().__init__()
         self.spec, self.num_rows = spec, spec.rows
         self._generator = torch.Generator().manual_seed(spec.seed)
-        stored = torch.empty(spec.rows, spec.dim, dtype=spec.dtype)
+        stored = new_rows((spec.rows, spec.dim), spec.dtype, "cpu")
         for chunk in stored.split(1 << 14):
             chunk.copy_(self._drawn(len(chunk)))
+        packing = packing_for(spec.dtype, spec.dim)
+        settings = Settings(torch.float32, torch.float32, is_nearest(spec.rounding), packing=packing)
         is_plain = spec.dtype == torch.float32
-        self._weight = nn.Parameter(
-            stored if is_plain else SRTensor(stored, rounding=spec.rounding, seed=spec.seed)
-        )
+        self._weight = nn.Parameter(stored if is_plain else wrap(stored, new_stream(spec.seed), settings))
 
     def insert(self, ids: Tensor) -> Tensor | None:
         """See a step's ids before they are looked up. Return any rows that should start afresh."""
@@ -123,7 +129,9 @@ class RowTable(Table):
             return TableGroup.alone(self._weight, None, False).read(lone_batch(rows))[0]
 
     def _drawn(self, count: int) -> Tensor:
-        return torch.empty(count, self.spec.dim).uniform_(*self.spec.init_range, generator=self._generator)
+        """Return new rows, as they are stored."""
+        values = torch.empty(count, self.spec.dim).uniform_(*self.spec.init_range, generator=self._generator)
+        return converted(values, self.spec.dim, self.spec.dtype)
 
 
 class ZCHTable(Table):
@@ -137,8 +145,6 @@ class ZCHTable(Table):
     def __init__(self, spec: TableSpec, **policies: Any) -> None:
         super().__init__()
         self.num_rows = spec.rows
-        if policies.get("eviction") is not None:
-            self._later_bytes = 3 * spec.rows // 2  # the heap of victims: 12 bytes for an eighth of the rows
         self._embedding = ZCHEmbedding(
             spec.rows,
             spec.dim,
@@ -157,7 +163,9 @@ class ZCHTable(Table):
 
     @property
     def nbytes(self) -> int:
-        return int(self._embedding.stats()["bytes"])
+        table = table_of(self._embedding)  # as the planner counts it, with the heap that eviction will add
+        _, eviction, admission = table.policies
+        return table.store.weight.nbytes + index_bytes(table.capacity, eviction, admission)
 
 
 class Modulo(RowTable):
@@ -228,12 +236,12 @@ def build(method: Method, spec: TableSpec) -> Table:
 
 
 def build_within(method: Method, spec: TableSpec, budget: int) -> Table:
-    """Return the largest table that expects to take at most ``budget`` bytes, or else one of one row."""
+    """Return the largest table that takes at most ``budget`` bytes, or else one of one row."""
 
     def size(rows: int) -> int:
-        return expected_bytes(build(method, dataclasses.replace(spec, rows=rows)))
+        return build(method, dataclasses.replace(spec, rows=rows)).nbytes
 
-    low, high = 1, budget // (spec.dim * spec.dtype.itemsize) + 1  # the vectors alone rule out `high`
+    low, high = 1, budget // row_bytes(spec) + 1  # the vectors alone rule out `high`
     least, most = size(low), size(high)
     for attempt in itertools.count():
         if high - low <= 1 or least > budget:
@@ -248,9 +256,10 @@ def build_within(method: Method, spec: TableSpec, budget: int) -> Table:
     return build(method, dataclasses.replace(spec, rows=low))
 
 
-def expected_bytes(table: Table) -> int:
-    """Return what a new table will take once it is in use."""
-    return table.nbytes + table._later_bytes
+def row_bytes(spec: TableSpec) -> int:
+    """Return what one stored vector takes."""
+    columns, plain = row_form(spec.dtype, spec.dim)
+    return columns * plain.itemsize
 
 
 def checked_rows(table: Table, ids: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, PercentFormatter
 
+from lowprec._columns import byte_unit
 from lowprec.bench.metrics import QUALITY
 from lowprec.bench.summary import Record, grouped, label
 
@@ -20,6 +21,10 @@ _STYLES: dict[str, tuple[str, Any]] = {
     "bf16-sr": ("s", "--"),
     "fp16": ("^", (0, (1, 3))),
     "fp16-sr": ("D", "-."),
+    "int8": ("x", (0, (1, 1, 1, 4))),
+    "int8-sr": ("P", (0, (8, 2))),
+    "int4": ("1", (0, (3, 4))),
+    "int4-sr": ("*", (0, (5, 1, 1, 1, 1, 1))),
 }
 _LOOK = {
     "text.parse_math": False,  # a column may be named with dollar signs
@@ -52,20 +57,21 @@ def quality(results: Record) -> str:
         for row in sorted(results["summary"], key=lambda row: row["table_bytes"]):
             series.setdefault(label(row, False), []).append(row)
         sizes = [row["table_bytes"] for row in results["summary"]]
+        unit, unit_name = byte_unit(max(sizes))
         for axes, (name, title) in zip(figure.subplots(1, 2), panels.items(), strict=True):
             for rows in series.values():
                 means, halves = [row[name] for row in rows], [row[f"{name}_ci95"] or 0 for row in rows]
-                sized = [row["table_bytes"] for row in rows]
+                sized = [row["table_bytes"] / unit for row in rows]
                 style = _style(results, rows[0]) | {"marker": _STYLES[rows[0]["precision"]][0]}
                 axes.errorbar(sized, means, halves, markersize=5, alpha=0.85, **style)
-            axes.set(title=title, xlabel="Table bytes, with the index")
+            axes.set(title=title, xlabel=f"Tables with their indexes, {unit_name}")
             if max(sizes) > 8 * min(sizes):
                 axes.set_xscale("log")
                 axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
                 axes.xaxis.set_minor_formatter(NullFormatter())
             else:
                 axes.locator_params(axis="x", nbins=5)
-            axes.xaxis.set_major_formatter(EngFormatter("B"))
+            axes.xaxis.set_major_formatter("{x:g}")
         _legend(figure, results, markers=True)
 
     return _svg(draw, 3.9)

@@ -18,7 +18,7 @@ METHODS = (
     "torchrec-mpzch",
     "unbounded",
 )
-PRECISIONS = ("fp32", "bf16", "bf16-sr", "fp16", "fp16-sr")
+PRECISIONS = ("fp32", "bf16", "bf16-sr", "fp16", "fp16-sr", "int8", "int8-sr", "int4", "int4-sr")
 MODELS = ("factor", "dlrm", "attention", "two-tower")
 EPOCHS = {"click": 1, "retrieval": 10}  # each task's default
 OPTIMIZERS = ("rowwise-adagrad", "adagrad", "sgd")

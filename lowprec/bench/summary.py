@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from lowprec._columns import aligned
+from lowprec._columns import aligned, bytes_text
 from lowprec.bench.metrics import QUALITY, interval
 
 Record = dict[str, Any]
@@ -66,16 +66,8 @@ def label(run: Record, with_capacity: bool) -> str:
     return f"{run['method']} {run['precision']}{size}"
 
 
-def size_text(count: float | None) -> str:
-    """Return a number of bytes in a unit that suits it.
-
-    >>> size_text(1_234_567)
-    '1.23 MB'
-    """
-    if count is None:
-        return "-"
-    power = sum(count >= 999.5 * 1000**step for step in range(4))
-    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+def _bytes(name: str) -> Callable[[Record], str]:
+    return lambda row: "-" if row[name] is None else bytes_text(row[name])
 
 
 def _capacity(row: Record) -> str:
@@ -117,10 +109,10 @@ COLUMNS: dict[str, Callable[[Record], str]] = {
     "misses": lambda row: f"{row['miss_rate']:.2%}",
     "collisions": lambda row: f"{row['collision_rate']:.2%}",
     "evictions": lambda row: f"{row['eviction_rate']:.2%}",
-    "table bytes": lambda row: size_text(row["table_bytes"]),
-    "optimizer": lambda row: size_text(row["optimizer_bytes"]),
-    "peak memory": lambda row: size_text(row["peak_memory_bytes"]),
-    "added": lambda row: size_text(row["added_memory_bytes"]),
+    "table bytes": _bytes("table_bytes"),
+    "optimizer": _bytes("optimizer_bytes"),
+    "peak memory": _bytes("peak_memory_bytes"),
+    "added": _bytes("added_memory_bytes"),
     "examples/s": lambda row: f"{row['examples_per_second']:,.0f}",
     "ids/s": lambda row: f"{row['ids_per_second']:,.0f}",
 }

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from lowprec import optim
+from lowprec._columns import bytes_text
 from lowprec.bench import machine, methods
 from lowprec.bench.feed import Lookups, Vocabulary, derived
 from lowprec.bench.ledger import Ledger, rates
 from lowprec.bench.ranks import Ranks
 from lowprec.bench.settings import Part, Settings, name_of
-from lowprec.bench.summary import largest_memory, size_text
+from lowprec.bench.summary import largest_memory
 from lowprec.bench.tasks import Task
 
 _OPTIMIZERS: dict[str, Any] = {
@@ -208,12 +209,14 @@ class _Learner:
             return methods.build(
                 method, dataclasses.replace(spec, rows=min(spec.rows, 64), distinct_ids=64, ttl=1)
             )
-        needed = spec.rows * spec.dim * (4 if settings.equal == "bytes" else spec.dtype.itemsize)
+        needed = spec.rows * (4 * spec.dim if settings.equal == "bytes" else methods.row_bytes(spec))
         if needed > (machine.total_memory() or math.inf):
-            raise methods.Unavailable(f"a table of {size_text(needed)} does not fit in this machine's memory")
+            raise methods.Unavailable(
+                f"a table of {bytes_text(needed)} does not fit in this machine's memory"
+            )
         if settings.equal == "bytes" and job.capacity is not None:
             table = methods.build_within(method, spec, needed)
-            if methods.expected_bytes(table) > needed:
+            if table.nbytes > needed:
                 self.over_budget.append(str(name))
             return table
         return methods.build(method, spec)

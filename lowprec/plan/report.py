@@ -1,13 +1,13 @@
 """A finished plan, as data and as text."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 
-from lowprec._columns import aligned
+from lowprec._columns import aligned, bytes_text, count_text
 from lowprec.kernels.reference.scaled import INT4
 from lowprec.plan.costs import Cost, summed
 from lowprec.plan.job import Job, Table
@@ -22,8 +22,6 @@ DTYPE_NAMES = {
 }
 
 _T = TypeVar("_T")
-_BYTES = 1024, (" B", " KiB", " MiB", " GiB", " TiB", " PiB", " EiB")
-_COUNTS = 1000, ("", " k", " M", " G", " T", " P", " E")
 _COLUMNS = {
     "weights": "weights",
     "state": "state",
@@ -66,8 +64,8 @@ class Plan:
             "",
             *aligned(list(_cost_rows(self)), 2),
             "",
-            f"The fullest rank holds {_scaled(peak, *_BYTES)}, {peak / fp32_peak:.0%} of the "
-            f"{_scaled(fp32_peak, *_BYTES)} that it would in fp32.",
+            f"The fullest rank holds {bytes_text(peak)}, {peak / fp32_peak:.0%} of the "
+            f"{bytes_text(fp32_peak)} that it would in fp32.",
         ]
         return "\n".join(lines + [f"Warning: {warning}." for warning in self.warnings])
 
@@ -112,7 +110,7 @@ def _cost_rows(plan: Plan) -> Iterator[list[str]]:
 
 
 def _cells(cost: Cost) -> list[str]:
-    return [_scaled(getattr(cost, name), *(_COUNTS if name == "operations" else _BYTES)) for name in _COLUMNS]
+    return [(count_text if name == "operations" else bytes_text)(getattr(cost, name)) for name in _COLUMNS]
 
 
 def _runs(by_rank: Iterable[_T]) -> Iterator[tuple[str, _T]]:
@@ -122,8 +120,3 @@ def _runs(by_rank: Iterable[_T]) -> Iterator[tuple[str, _T]]:
         last = first + len(list(run)) - 1
         yield str(first) if first == last else f"{first}-{last}", value
         first = last + 1
-
-
-def _scaled(number: int, base: int, units: Sequence[str]) -> str:
-    power = sum(number >= base**power for power in range(1, len(units)))
-    return f"{number / base**power:.{2 if power else 0}f}{units[power]}"

@@ -36,7 +36,7 @@ def test_modulo_collisions_are_those_that_a_dict_finds():
 
 
 @pytest.mark.filterwarnings("ignore:this ZCHEmbedding is full")
-@pytest.mark.parametrize("name", ["zch", "zch-lru", "zch-lfu", "zch-ttl", "unbounded"])
+@pytest.mark.parametrize("name", ["zch", "zch-adaptive", "zch-lru", "zch-lfu", "zch-ttl", "unbounded"])
 def test_the_testbeds_own_counts_agree_with_a_zch_tables(name):
     table = methods.METHODS[name](SPEC)
     counts, own = counted(table, batches()), table._embedding.stats()
@@ -75,12 +75,13 @@ def test_torchrecs_multi_probe_zch_gives_rows_in_range_and_inserts_where_it_can(
             methods.METHODS["torchrec-mpzch"](SPEC)
 
 
-def test_a_row_that_changes_hands_starts_afresh():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int4])
+def test_a_row_that_changes_hands_starts_afresh(dtype):
     class Forgetful(methods.Modulo):
         def insert(self, ids):
             return ids[ids >= 32] % 32
 
-    table = Forgetful(SPEC)
+    table = Forgetful(dataclasses.replace(SPEC, dtype=dtype))
     table.optimizer = lowprec.optim.RowwiseAdagrad(table.parameters(), lr=1, sparse_step=True)
     table(torch.tensor([1, 2])).sum().backward()
     table.optimizer.step()
@@ -90,7 +91,7 @@ def test_a_row_that_changes_hands_starts_afresh():
 
 
 @pytest.mark.parametrize("name", ["modulo", "zch"])
-@pytest.mark.parametrize("precision", methods.PRECISIONS)
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "bf16-sr", "fp16", "fp16-sr"])
 def test_each_precision_stores_and_rounds_as_its_name_says(name, precision):
     dtype, rounding = methods.PRECISIONS[precision]
     spec = dataclasses.replace(SPEC, dim=64, dtype=dtype, rounding=rounding, init_range=(1.0, 1.0))
@@ -107,6 +108,26 @@ def test_each_precision_stores_and_rounds_as_its_name_says(name, precision):
     assert moved == pytest.approx(0 if precision in ("bf16", "fp16") else 0.005, abs=5e-4)
 
 
+@pytest.mark.parametrize("name", ["modulo", "zch"])
+@pytest.mark.parametrize("precision", ["int8", "int8-sr", "int4", "int4-sr"])
+def test_each_packed_precision_stores_and_rounds_as_its_name_says(name, precision):
+    dtype, rounding = methods.PRECISIONS[precision]
+    spec = dataclasses.replace(SPEC, rows=256, dim=64, dtype=dtype, rounding=rounding, init_range=(-1.0, 1.0))
+    table, ids = methods.METHODS[name](spec), torch.arange(256)
+    optimizer = lowprec.optim.SGD(table.parameters(), lr=2e-3, sparse_step=True)
+    before = table(ids).detach()
+    is_inner = before.abs() < 0.5  # so that no row's range moves
+    for _ in range(10):
+        table(ids)[is_inner].sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    (weight,) = table.parameters()
+    assert weight.nbytes == 256 * (8 + 64 * int(precision[3]) // 8) == 256 * methods.row_bytes(spec)
+    # At 4 bits, the mean move of 8,000 elements has a standard deviation of 0.0006.
+    moved = (before - table(ids))[is_inner].mean().item()
+    assert moved == pytest.approx(0.02 if precision.endswith("sr") else 0, abs=0.003)
+
+
 @pytest.mark.parametrize("name", ["modulo", "zch", "torchrec-sorted"])
 @pytest.mark.parametrize("budget", [3000, 1_000_000])
 def test_equal_bytes_gives_the_most_rows_that_fit(name, budget):
@@ -121,7 +142,7 @@ def test_equal_bytes_gives_the_most_rows_that_fit(name, budget):
 def test_equal_bytes_leaves_room_for_what_eviction_adds():
     table = methods.build_within(methods.METHODS["zch-lru"], SPEC, 100_000)
     counts = counted(table, torch.arange(4000).split(50))
-    assert counts["eviction"] > 0 and table.nbytes == pytest.approx(100_000, rel=0.005)
+    assert counts["eviction"] > 0 and table._embedding.stats()["bytes"] == pytest.approx(100_000, rel=0.005)
 
 
 @pytest.mark.parametrize(
