@@ -94,15 +94,21 @@ def census(shards: Sequence[Any], ids: Sequence[Tensor]) -> list[tuple[int, int]
     joined = flat_ids(torch.cat(list(ids)), indexes[0].device)
     found = indexes[0].batch(indexes, joined, [0, *accumulate(sizes)])
     parts = zip(indexes, found.misses, joined.split(sizes), found.rows.split(sizes), strict=True)
-    return [(index.size, missed and len(own[rows < 0].unique())) for index, missed, own, rows in parts]
+    return [(index.size, missed and _distinct(own[rows < 0])) for index, missed, own, rows in parts]
+
+
+def _distinct(ids: Tensor) -> int:
+    ordered = np.sort(ids.cpu().numpy())  # several times as fast as torch.unique
+    return len(ordered) - int(np.count_nonzero(ordered[1:] == ordered[:-1]))
 
 
 def _level(floors: np.ndarray, ceilings: np.ndarray, total: int) -> np.ndarray:
     """Return numbers between the bounds that add up to ``total``, raising the lowest and then the first."""
-    low, high = 0, total
+    low, high, bounds = 0, total, list(zip(floors.tolist(), ceilings.tolist(), strict=True))
     while low < high:
         middle = (low + high + 1) // 2
-        low, high = (middle, high) if np.clip(middle, floors, ceilings).sum() <= total else (low, middle - 1)
+        fits = sum(min(max(middle, floor), ceiling) for floor, ceiling in bounds) <= total
+        low, high = (middle, high) if fits else (low, middle - 1)
     levels = np.clip(low, floors, ceilings)
     may_rise = np.flatnonzero(np.clip(low + 1, floors, ceilings) > levels)
     levels[may_rise[: total - levels.sum()]] += 1
