@@ -3,8 +3,11 @@
 import ctypes
 import math
 import mmap
+import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +15,9 @@ from torch import Tensor
 CHUNK_ELEMENTS = 2**20
 
 _HUGE_PAGE = 2**21
+_LEAST_KEPT, _MOST_KEPT = 2**20, 2**28  # bytes in a block of scratch memory
+
+_blocks: deque[tuple[Tensor, Any]] = deque(maxlen=4)  # each with a weak reference to what last used it
 
 
 def empty_table(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
@@ -30,6 +36,31 @@ def use_huge_pages(table: Tensor) -> Tensor:
         length = (table.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE
         _libc().madvise(ctypes.c_void_p(table.data_ptr() + skip), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
     return table
+
+
+def scratch(count: int, dtype: torch.dtype) -> Tensor:
+    """Return an uninitialised CPU vector for one step's work.
+
+    The allocator gives large blocks back to the system, and faulting them in again costs more than
+    filling them. So the last few are kept, and one is used again once no tensor refers to it.
+    """
+    size = count * dtype.itemsize
+    if not _LEAST_KEPT <= size <= _MOST_KEPT:
+        vector = torch.empty(count, dtype=dtype, device="cpu")
+        return vector if size < _LEAST_KEPT else use_huge_pages(vector)
+    for _ in range(len(_blocks)):
+        try:
+            block, user = entry = _blocks.popleft()
+        except IndexError:  # another thread has the last
+            continue
+        if user() is None and size <= block.nbytes <= 2 * size:
+            break
+        _blocks.append(entry)
+    else:
+        block = empty_table((size + size // 8,), torch.uint8, "cpu")
+    lent = block.numpy()[:size]
+    _blocks.append((block, weakref.ref(lent)))
+    return torch.from_numpy(lent).view(dtype)
 
 
 def chunks(shape: Sequence[int], start: int = 0) -> Iterator[tuple[tuple[slice, ...], int]]:

@@ -19,6 +19,7 @@ from lowprec.kernels.cpu.launch import Kernel, addresses, results
 from lowprec.kernels.cpu.lookup import Terms, sum_span
 from lowprec.kernels.cpu.simd import address_of, pointer_at, stack
 from lowprec.kernels.descriptors import Descriptor, Entries
+from lowprec.kernels.memory import scratch
 
 _MAX_DIGIT = 11  # bits sorted in a pass: more buckets than this overflow the L1 cache
 _PARTITION_BITS = 12  # a partition has about this many entries, as a power of two
@@ -66,7 +67,7 @@ def sort(
         (4 + (entries.scales is not None)) * (count + _SLACK * n) + n * (n + 3)
         for entries, count, n in zip(gradients, counts, splits, strict=True)
     ]
-    memory = gradients[0].rows.new_empty(sum(sizes))
+    memory = scratch(sum(sizes), torch.int64)
     (faults, fault_at), at = results(len(counts)), memory.data_ptr()
     words, dealing, sorting = [], [], []
     places = addresses([entries.rows for entries in gradients])

@@ -15,6 +15,7 @@ from lowprec.kernels.cpu.compiler import Constant, Ints, Reals, Width, inlined
 from lowprec.kernels.cpu.launch import Kernel, address, addresses, packed, results, run
 from lowprec.kernels.cpu.simd import LANES, fill, load, prefetch, store
 from lowprec.kernels.descriptors import Batch, Descriptor, Entries, Layout
+from lowprec.kernels.memory import scratch, use_huge_pages
 
 _ROWS_AHEAD = 24
 _GROUP = 4 * LANES  # columns that are summed in registers at once
@@ -43,6 +44,7 @@ def read(tables: Sequence[Descriptor], layout: Layout, batch: Batch) -> list[Ten
     sizes = list(map(sub, bag_starts[1:], bag_starts))
     shapes = [(sizes[0], sum(widths))] if layout.is_joined else zip(sizes, widths, strict=True)
     outputs = [rows.new_empty(shape, dtype=torch.float32) for shape in shapes]
+    use_huge_pages(outputs[0])  # a large output is fresh from the system, and faults in page by page
     places = _places(outputs, widths, layout.is_joined)
     (faults, fault_at), rows_at = results(len(tables)), address(rows, torch.int64)
     features = zip(layout.tables, sizes, widths, places, id_starts, id_starts[1:], bag_starts, strict=False)
@@ -78,10 +80,10 @@ def spread(
 ) -> list[Entries]:
     """See ``groups.spread``."""
     rows, offsets, weights, id_starts, bag_starts = batch
-    grads = [grad if grad.stride(1) == 1 and not grad.is_neg() else packed(grad) for grad in grads]
+    grads = [grad if grad.stride(1) == 1 and not grad.is_neg() else _in_rows(grad) for grad in grads]
     own_widths, sizes = [widths[table] for table in layout.tables], list(map(sub, bag_starts[1:], bag_starts))
     starts = [0, *accumulate(map(int.__mul__, sizes, own_widths))]
-    values = rows.new_empty(starts[-1], dtype=torch.float32)
+    values = scratch(starts[-1], torch.float32)
     values_at, places = values.data_ptr(), _places(grads, own_widths, layout.is_joined)
     copies = _copy.parts(
         [
@@ -116,6 +118,11 @@ def spread(
     )
 
 
+def _in_rows(grad: Tensor) -> Tensor:
+    """Return ``grad`` with each row in order in memory. That of a sum has only one row to copy."""
+    return packed(grad) if grad.stride(0) else packed(grad[:1]).expand(grad.shape)
+
+
 def _places(tensors: Sequence[Tensor], widths: Sequence[int], is_joined: bool) -> list[tuple[int, int]]:
     """Return each feature's ``_Vectors``."""
     if not is_joined:
@@ -126,6 +133,7 @@ def _places(tensors: Sequence[Tensor], widths: Sequence[int], is_joined: bool) -
 
 @Kernel
 def _gather(first: int, last: int, table: Table, out: _Vectors, rows: Ints, fault: Ints) -> None:
+    _fetch_first(table, rows, first, last)
     for i in range(first, last):
         codec.fetch(table, rows[min(i + _ROWS_AHEAD, last - 1)], 0, table.width)
         row = rows[i]
@@ -146,6 +154,7 @@ def _pool(
     mean: Constant,
     fault: Ints,
 ) -> None:
+    _fetch_first(table, terms.rows, max(offsets[first], 0), terms.size)
     for bag in range(first, last):
         start, stop = _span(offsets, bag, terms.size)
         size = 0
@@ -202,6 +211,12 @@ def sum_span(out: int, table: Table, terms: Terms, span: tuple[int, int, int], d
         store(out + 4 * (column + LANES), b / divisor, left - LANES)
         store(out + 4 * (column + 2 * LANES), c / divisor, left - 2 * LANES)
         store(out + 4 * (column + 3 * LANES), d / divisor, left - 3 * LANES)
+
+
+@inlined
+def _fetch_first(table: Table, rows: Ints, start: int, stop: int) -> None:
+    for i in range(start, min(start + _ROWS_AHEAD, stop)):
+        codec.fetch(table, rows[i], 0, min(table.width, _GROUP))
 
 
 @inlined

@@ -32,7 +32,7 @@ from lowprec.kernels.streams import Purpose, derive, key_and_step
 
 MAX_WIDTH = 8192  # a row's scratch space is on the stack
 
-_ROWS_AHEAD = 12
+_ROWS_AHEAD = 20
 _SLICE = 256  # entries in an item of the sparse step
 _NO_STATES = (0, FP32) * 3
 _A, _B, _C = STATE_MULTIPLIERS
@@ -134,7 +134,7 @@ def _sparse(
     """An item is one of the ``slices`` of a partition's rows."""
     width = table.width
     values = Table(given.address, given.kind, -1, width)  # the sort has checked the sources
-    per_tile = max(1, min(LANES, 1024 // width))
+    per_tile = max(2, min(LANES, 256 // width))  # short, so that prefetches come at an even pace
     blocks = per_tile * blocks_per_row(width) + LANES
     counters, buffer = stack(int64, blocks), address_of(stack(uint16, PER_BLOCK * blocks))
     grads, rates = address_of(stack(float32, per_tile * width)), stack(float32, LANES)
