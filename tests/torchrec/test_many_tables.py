@@ -2,11 +2,20 @@
 
 import contextlib
 import copy
+import sys
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
-from torchrec import DataType, EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor, PoolingType
+from torchao.quantization import quantize_
+from torchrec import (
+    DataType,
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingConfig,
+    KeyedJaggedTensor,
+    PoolingType,
+)
 
 import lowprec
 from lowprec.kernels.cpu import init, launch, lookup
@@ -55,6 +64,40 @@ def test_twenty_tables_of_three_features_cost_the_calls_of_one(pooled):
 def test_sharded_tables_share_their_calls_too():
     few, many = (calls_in_each_step(count, True, prepare=shard) for count in (2, 12))
     assert few == many
+
+
+def converted(configs):
+    quantize_(model := EmbeddingBagCollection(configs), lowprec.stochastic_rounding_config())
+    return model
+
+
+KINDS = {
+    "zch": (DataType.BF16, lambda configs: ZCHEmbeddingBagCollection(configs, eviction=LRU())),
+    "int8": (DataType.INT8, lambda configs: ZCHEmbeddingBagCollection(configs, eviction=LFU())),
+    "converted": (DataType.FP32, converted),
+}
+
+
+def python_calls(count, kind):
+    names, (data_type, build), calls = [f"t{number}" for number in range(count)], KINDS[kind], []
+    model = build([EmbeddingBagConfig(64, 8, name, data_type, [name]) for name in names])
+    optimizer = lowprec.optim.RowwiseAdagrad(model.parameters(), sparse_step=True)
+    for is_counted in (False, False, True):
+        features = ones(**dict.fromkeys(names, range(16)))
+        sys.setprofile((lambda _, event, __: calls.append(event)) if is_counted else None)
+        try:
+            optimizer.zero_grad()
+            (pooled := model(features).values()).sum().backward()
+            optimizer.step()
+        finally:
+            sys.setprofile(None)
+    assert {type(node).__name__ for node, _ in pooled.grad_fn.next_functions if node} == {"AccumulateGrad"}
+    return calls.count("call")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_further_table_costs_at_most_forty_python_calls_and_no_autograd_node(kind):
+    assert 0 < (python_calls(26, kind) - python_calls(2, kind)) / 24 <= 40
 
 
 def test_tables_that_step_together_on_threads_get_the_bits_of_tables_that_step_alone():

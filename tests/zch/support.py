@@ -54,6 +54,10 @@ def elsewhere(call):
         pool.shutdown(wait=False)
 
 
+def interrupt():
+    raise KeyboardInterrupt
+
+
 def at_line(number, action, call):
     """Make ``call``, with ``action()`` before that one of lowprec's lines. Return whether it got so far."""
     lines, reached = itertools.count(), []
@@ -61,7 +65,7 @@ def at_line(number, action, call):
     def trace(frame, event, _):
         if not frame.f_globals.get("__name__", "").startswith("lowprec."):
             return None
-        if event == "line" and not _is_leaving_a_with(frame) and next(lines) == number:
+        if event == "line" and not _is_out_of_reach(frame) and next(lines) == number:
             reached.append(True)
             action()
         return trace
@@ -77,8 +81,9 @@ def at_line(number, action, call):
     return bool(reached)
 
 
-def _is_leaving_a_with(frame):
-    """Python runs no signal handler between the end of a ``with`` block and its ``__exit__``."""
+def _is_out_of_reach(frame):
+    """Python runs no signal handler at a bare ``try:``, or between a ``with`` block and its ``__exit__``."""
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
     opname = dis.opname[frame.f_code.co_code[frame.f_lasti]]
-    return line.lstrip().startswith("with ") and opname in ("LOAD_CONST", "SWAP", "PUSH_EXC_INFO", "NOP")
+    is_leaving = line.lstrip().startswith("with ") and opname in ("LOAD_CONST", "SWAP", "PUSH_EXC_INFO")
+    return opname == "NOP" or is_leaving

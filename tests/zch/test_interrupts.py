@@ -8,7 +8,7 @@ import torch
 
 import lowprec
 from lowprec import ZCHEmbedding, zch
-from tests.zch.support import WIDTH, at_line, elsewhere, held, ints, train, vectors
+from tests.zch.support import WIDTH, at_line, elsewhere, held, interrupt, ints, train, vectors
 
 NEW = ints(10, 11)
 
@@ -37,10 +37,6 @@ def checkpoint(monkeypatch):
     written = []
     monkeypatch.setattr(zch.files, "write", lambda _, state: written.append(by_id(state)))
     return lambda table, optimizer: table.save("table", optimizer) or written.pop()
-
-
-def interrupt():
-    raise KeyboardInterrupt
 
 
 @pytest.mark.parametrize("eviction", [zch.LRU(), zch.TTL(1)], ids=repr)
