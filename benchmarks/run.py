@@ -27,6 +27,7 @@ CASES = {
     "dlrm": ["whole_step"],
     "sharded": ["two_ranks"],
     "idmap": ["known_ids", "churn", "turnovers", "more_rows", "patterns", "row_bytes"],
+    "serving": ["lookups", "one_request", "freezing", "workers"],
     "startup": ["first_calls"],
 }
 

@@ -7,6 +7,7 @@ from lowprec import init, optim, zch
 from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
 from lowprec.ids import hash_ids
 from lowprec.rounding import stochastic_round, stochastic_round_integer
+from lowprec.serving import freeze
 from lowprec.tensor import SRTensor, dequantize_, get_rng_state, set_rng_state
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ __all__ = [
     "ZCHEmbedding",
     "ZCHEmbeddingBag",
     "dequantize_",
+    "freeze",
     "get_rng_state",
     "hash_ids",
     "init",

@@ -12,6 +12,7 @@ from lowprec.rows.bags import as_bags, check_ids, check_mode, lone_batch
 from lowprec.rows.group import lone_layout
 from lowprec.tensor.subclass import Rounding
 from lowprec.zch.admission import Admission
+from lowprec.zch.checks import check_not_exported
 from lowprec.zch.eviction import Eviction
 from lowprec.zch.lookup import look_up
 from lowprec.zch.module import TableModule, use_of
@@ -28,6 +29,7 @@ def _eager(forward: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
 
     @functools.wraps(forward)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> Tensor:
+        check_not_exported()
         return (uncompiled if torch.compiler.is_compiling() else forward)(*args, **kwargs)
 
     return call

@@ -14,6 +14,7 @@ NEEDS = {
     "tests/bench/": _TESTBED,
     "tests/test_cli.py": _TESTBED,
     "tests/torchrec/": ("torchrec",),
+    "tests/serving/test_exporting.py": ("torchrec", "onnxruntime", "onnxscript"),
     "tests/plan/test_two_ranks.py": ("torchrec",),
     "tests/test_tutorials.py::test_a_notebook_runs": ("ipykernel", "nbclient", *_TESTBED),
     "tests/test_tutorials.py::test_a_notebook_runs_and_its_claims_hold[4_torchrec": ("torchrec",),

@@ -18,6 +18,12 @@ def own_parameters(module: nn.Module) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in parameters.items() if parameter is not None}
 
 
+def children(module: nn.Module) -> dict[str, nn.Module]:
+    """Return the children of ``module`` under all their names, whatever its class overrides."""
+    modules = attribute(module, "_modules", "walking a model")
+    return {name: each for name, each in modules.items() if each is not None}
+
+
 def has_state_dict_hook(owner: nn.Module | Optimizer, hook: Callable[..., Any]) -> bool:
     """Return whether ``hook`` runs after ``owner.state_dict()``."""
     name = "_state_dict_hooks" if isinstance(owner, nn.Module) else "_optimizer_state_dict_post_hooks"

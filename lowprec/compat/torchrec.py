@@ -13,6 +13,7 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
 from lowprec.compat.hooks import attribute, wrap_method
+from lowprec.compat.modules import children as children
 from lowprec.compat.names import missing, private
 
 _SHARDING = "sharding"
@@ -60,11 +61,6 @@ def watch_stock_shards(stock: type, check: Callable[[type, nn.Module], None]) ->
         return checked
 
     wrap_method(stock, "__init__", wrapper, _SHARDING)
-
-
-def children(module: nn.Module) -> dict[str, nn.Module]:
-    """Return the children of ``module`` under all their names, whatever its class overrides."""
-    return {name: each for name, each in attribute(module, "_modules", _SHARDING).items() if each is not None}
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

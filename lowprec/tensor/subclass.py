@@ -13,6 +13,8 @@ from torch import Tensor
 from lowprec.compat.aten import is_composite, is_mutable, written_tensors
 from lowprec.compat.compiler import cache_metadata, key_compiled_graphs
 from lowprec.compat.distributed import local_of
+from lowprec.compat.exporting import before_taking_apart
+from lowprec.compat.hooks import once
 from lowprec.compat.tensors import make_wrapper_subclass, no_subclass_functions, tracing_state
 from lowprec.kernels import ops
 from lowprec.kernels.reference import scaled
@@ -148,6 +150,8 @@ class SRTensor(Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], Settings]:
         # Compiled code is about to take the stream, and would not tell us of a first write.
         lineage.settle(self._stream, _has_gradient(self))
+        if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+            once(before_taking_apart, _refuse_lowering)
         return ["stored", "_stream"], self._settings
 
     @staticmethod
@@ -361,7 +365,19 @@ def prepare_writes(func: Any, args: Any, kwargs: Any) -> None:
 
 def refuse_torchscript() -> None:
     """Raise, since TorchScript would save the wrapper's empty storage in place of the values."""
-    raise RuntimeError("TorchScript cannot hold an SRTensor; call lowprec.dequantize_(model) first")
+    raise RuntimeError(
+        "TorchScript cannot hold an SRTensor; use lowprec.freeze(model), or lowprec.dequantize_(model)"
+    )
+
+
+def _refuse_lowering(weight: Tensor) -> None:
+    """torch would ask for a gradient of the noise stream, and ONNX has none of our ops."""
+    if isinstance(weight, SRTensor) and (
+        weight.requires_grad or packing_of(weight) or torch.onnx.is_in_onnx_export()
+    ):
+        raise RuntimeError(
+            "a program with an SRTensor cannot go on to AOTInductor or ONNX; export lowprec.freeze(model)"
+        )
 
 
 def implements(*keys: Any) -> Callable[[Handler], Handler]:

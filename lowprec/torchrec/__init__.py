@@ -21,6 +21,7 @@ from lowprec.torchrec.checkpoint import load, save
 from lowprec.torchrec.managed_collision import ZCHManagedCollisionModule
 from lowprec.torchrec.modules import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection
 from lowprec.torchrec.sharders import Sharder, get_sharders, shard
+from lowprec.torchrec.stock_copy import copy_to_stock
 from lowprec.torchrec.swap import adapt
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "ZCHEmbeddingCollection",
     "ZCHManagedCollisionModule",
     "adapt",
+    "copy_to_stock",
     "get_sharders",
     "load",
     "save",

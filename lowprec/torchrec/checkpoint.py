@@ -39,7 +39,7 @@ from lowprec.zch.module import TableModule
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
-_FORMAT_VERSION = 1
+FORMAT_VERSION = 1
 _PICKLES = ("options", "wrappers", "extra")
 
 
@@ -61,7 +61,7 @@ def save(
     ranks = _ranks_of(model)
     with ranks.together():
         optimizers = SavedOptimizers(optimizer, _root(model))
-        state: dict[str, Any] = {"format_version": torch.tensor(_FORMAT_VERSION, device="cpu")}
+        state: dict[str, Any] = {"format_version": torch.tensor(FORMAT_VERSION, device="cpu")}
         for parameter in _parameters(model, optimizers.leaves):
             state |= parameter.describe()
         state |= _model_state(model)
@@ -88,7 +88,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     version = {"format_version": torch.tensor(0, device="cpu")}
     read(version)
     with ranks.together():
-        files.check_version(version, "format_version", _FORMAT_VERSION)
+        files.check_version(version, "format_version", FORMAT_VERSION)
         optimizers = SavedOptimizers(optimizer, _root(model))
         parameters = _parameters(model, optimizers.leaves)
         tables = {key for parameter in parameters for key in parameter.table_keys}

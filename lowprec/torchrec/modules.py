@@ -23,6 +23,7 @@ from lowprec.torchrec.configs import PerTable, checked_configs, new_tables
 from lowprec.torchrec.features import Schema
 from lowprec.torchrec.lookup import look_up
 from lowprec.zch.admission import Admission
+from lowprec.zch.checks import check_not_exported
 from lowprec.zch.eviction import Eviction
 from lowprec.zch.table import OnMiss, table_of
 
@@ -103,6 +104,7 @@ class ZCHEmbeddingBagCollection(_Collection, EmbeddingBagCollection):
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         """Return each feature's pooled vectors, in float32. A missed id is left out of its bag."""
+        check_not_exported()
         return self._look_up(features)
 
 
@@ -148,6 +150,7 @@ class ZCHEmbeddingCollection(_Collection, EmbeddingCollection):
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         """Return a float32 vector for each id of each feature. A missed id keeps its place, with zeros."""
+        check_not_exported()
         return self._look_up(features)
 
 

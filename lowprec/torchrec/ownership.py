@@ -18,12 +18,10 @@ from lowprec.compat.torchrec_shards import (
     from_local_shards,
 )
 from lowprec.kernels.idmaps import hashed
-from lowprec.kernels.streams import derive
 from lowprec.torchrec.ranks import Ranks
 from lowprec.zch.index.interface import flat_ids
+from lowprec.zch.owners import OWNER_KEY
 
-# A key of its own: with the index's hash, a rank's ids would crowd into one part of its index.
-_OWNER_KEY = derive(int.from_bytes(b"owner"))
 _STRIPE_SHARE = 4
 
 
@@ -58,7 +56,7 @@ class Layout:
         """Return the rank that owns each id, as 16-bit integers, which NumPy sorts by radix."""
         if len(self.holders) == 1:
             return np.full(ids.numel(), self.holders[0], np.uint16)
-        return self._owners_by(hashed(flat_ids(ids), _OWNER_KEY))
+        return self._owners_by(hashed(flat_ids(ids), OWNER_KEY))
 
     def _owners_by(self, hashes: Tensor) -> np.ndarray:
         places = hashes.numpy()
@@ -132,7 +130,7 @@ def owners_of_all(layouts: Sequence[Layout], ids: Sequence[Tensor]) -> list[np.n
     pairs = list(enumerate(zip(layouts, ids, strict=True)))
     spread = {n: flat_ids(own) for n, (layout, own) in pairs if type(layout) is Layout and layout.holders[1:]}
     if spread:
-        hashes = hashed(torch.cat(list(spread.values())), _OWNER_KEY)
+        hashes = hashed(torch.cat(list(spread.values())), OWNER_KEY)
         spread = dict(zip(spread, hashes.split([own.numel() for own in spread.values()]), strict=True))
     return [layout._owners_by(spread[n]) if n in spread else layout.owners(own) for n, (layout, own) in pairs]
 

@@ -21,6 +21,7 @@ from lowprec.torchrec.replicas import MixedContext, MixedExchange, replicate
 from lowprec.torchrec.shards import Shard
 from lowprec.torchrec.zch_shard import ZCHShard
 from lowprec.zch import TTL
+from lowprec.zch.checks import check_not_exported
 from lowprec.zch.module import TableModule
 from lowprec.zch.table import table_of
 
@@ -46,8 +47,12 @@ class _Sharded(ShardedModule):
     def output_dist(self, ctx: Context, output: Any) -> Any:
         return self._exchange.reply(ctx, output)
 
-    @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        check_not_exported()
+        return self._exchanged(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _exchanged(self, *args: Any, **kwargs: Any) -> Any:
         return super().forward(*args, **kwargs)
 
 

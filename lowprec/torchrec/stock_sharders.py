@@ -12,6 +12,7 @@ from torchrec.distributed.types import ShardedModule
 from lowprec.compat.hooks import once
 from lowprec.compat.torchrec import watch_sharding, watch_stock_shards
 from lowprec.tensor.subclass import SRTensor, on_first_use
+from lowprec.torchrec.inference import guard_inference_tools
 from lowprec.zch.module import TableModule
 
 _HOW_TO_SHARD = "Use lowprec.torchrec.shard(model), or pass sharders=lowprec.torchrec.get_sharders()."
@@ -22,6 +23,7 @@ def guard_stock_sharders() -> None:
     once(watch_sharding, _refuse_forgotten_sharders)
     for stock in (ShardedEmbeddingBag, ShardedEmbeddingBagCollection, ShardedEmbeddingCollection):
         once(watch_stock_shards, stock, _refuse_stock_sharder)
+    guard_inference_tools()
 
 
 def is_ours(module: nn.Module) -> bool:

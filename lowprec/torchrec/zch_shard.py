@@ -63,6 +63,8 @@ class ZCHShard(TableModule, Shard):
         table.spare = table.capacity - max(1, layout.rows_of(ranks.own))
         self._quotas, self._ranks, self._sketch_layout = quotas, ranks, sketch
         self._follow_quotas()
+        place = self._number if self._is_holder else -1, len(layout.holders)
+        table.options = table.options._replace(shard=place)
         self._tallies_elsewhere = np.zeros_like(self._tallies())
         self.weight.requires_grad_(whole.weight.requires_grad)
         self.train(whole.training)
@@ -146,6 +148,7 @@ class ZCHShard(TableModule, Shard):
         # Every shard sees each lookup, and the first has the other totals.
         if self._number or not self._is_holder:
             counters[1:] = 0
+        state.pop("last_shard_deltas", None)
         return state | {"counters": counters, "last_delta": torch.zeros(2, dtype=torch.int64)}, has_moved
 
     def _take(self, state: Mapping[str, Tensor], optimizer: Optimizer | None = None) -> None:

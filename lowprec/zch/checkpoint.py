@@ -22,7 +22,14 @@ from lowprec.zch.index.interface import COUNTERS, Contents, IdIndex, Policies
 FORMAT_VERSION, PACKED_VERSION = 1, 2  # only a table of packed rows needs the second
 
 REQUIRED = ("weight", "format_version", "seed", "ids", "occupied", "counters", "last_delta")
-OPTIONAL = ("eviction_policy", "eviction_scores", "eviction_times", "admission_counts", "admission_in_use")
+OPTIONAL = (
+    "eviction_policy",
+    "eviction_scores",
+    "eviction_times",
+    "admission_counts",
+    "admission_in_use",
+    "last_shard_deltas",
+)
 KEYS = (*REQUIRED, *OPTIONAL, "rng_state")
 
 
@@ -66,6 +73,8 @@ def restore(
     policies = policies._replace(seed=int(field(state, "seed", torch.int64)))
     counters = field(state, "counters", torch.int64, len(COUNTERS)).tolist()
     last_delta = tuple(field(state, "last_delta", torch.int64, 2).tolist())
+    if "last_shard_deltas" in state:
+        last_delta = tuple(field(state, "last_shard_deltas", torch.int64, None, 2).flatten().tolist())
 
     staying, moving = saved_rows[saved_rows < capacity], saved_rows[saved_rows >= capacity]
     occupied = staying.new_zeros(capacity, dtype=torch.bool).index_fill_(0, staying, True)
@@ -183,6 +192,8 @@ def _described(contents: Contents, policies: Policies) -> dict[str, Tensor]:
         "counters": integers(contents.counters),
         "last_delta": integers(contents.last_delta),
     }
+    if len(contents.last_delta) > 2:
+        state |= {"last_delta": integers([0, 0]), "last_shard_deltas": state["last_delta"].view(-1, 2)}
     if contents.scores is not None:
         state["eviction_policy"] = integers(eviction.describe(policies.eviction))
         state["eviction_scores"], times = eviction.as_saved(

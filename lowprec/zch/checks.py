@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import torch
+
+from lowprec.compat.tensors import tracing_state
 from lowprec.zch.admission import Admission
 from lowprec.zch.eviction import Eviction
 
@@ -15,6 +18,16 @@ SHARED = (
     "same row to a different id. Train a copy.deepcopy of it, or put it in eval mode to fix its ids. "
     "Workers that only read a table do not need share_memory()."
 )
+NOT_EXPORTABLE = (
+    "a live ZCH table cannot be exported, scripted or traced, since its ids are not in torch's tensors; "
+    "use lowprec.freeze(model), which gives the same outputs in plain torch"
+)
+
+
+def check_not_exported() -> None:
+    """Raise if a lookup is being recorded. ``torch.compile`` may run it between graphs."""
+    if torch.compiler.is_exporting() if torch.compiler.is_compiling() else tracing_state():
+        raise RuntimeError(NOT_EXPORTABLE)
 
 
 def check_policies(eviction: Any, admission: Any) -> None:

@@ -15,9 +15,11 @@ from lowprec.rows.signals import uninterrupted
 from lowprec.tensor.packing import saved_form, saved_packing
 from lowprec.zch import checkpoint, files, transfer
 from lowprec.zch.index.interface import find
+from lowprec.zch.owners import shards_of
 from lowprec.zch.table import MappedTable, table_of
 
-DELTA_VERSION, PACKED_VERSION = 1, 3  # only a delta of packed rows needs the latter
+# A delta has the lowest format that can hold it, so that older servers can still follow most tables.
+DELTA_VERSION, SHARD_VERSION, PACKED_VERSION = 1, 2, 3
 
 
 class DeltaLog:
@@ -26,6 +28,8 @@ class DeltaLog:
     Changes are found by comparing a 63-bit digest of each row, so none is missed, whether it came
     from a gradient, momentum, weight decay or a write by hand. That takes 17 bytes a row, and one
     pass over the table for each delta. After a restart, begin a new log.
+
+    For a sharded table, make a log on every rank. One table can take the deltas of them all.
 
     >>> from lowprec import ZCHEmbedding
     >>> live, serving = ZCHEmbedding(100, 4), ZCHEmbedding(100, 4).eval()
@@ -83,6 +87,9 @@ class DeltaLog:
             "vectors": rows[is_changed.to(rows.device)].cpu(),
             "evicted": gone[find(index, gone).cpu() < 0],  # an id may have come back to another row
         }
+        if (shard := table.options.shard) != (0, 1):
+            delta["delta_version"].clamp_(min=SHARD_VERSION)
+            delta["shard"] = ids.new_tensor(shard)
         return delta, ids, occupied, digests
 
 
@@ -93,23 +100,40 @@ def apply(table: MappedTable, delta: Mapping[str, Tensor]) -> None:
     ids = files.field(delta, "ids", torch.int64, None).cpu()
     vectors = checkpoint.saved_vectors(delta, "vectors", len(ids))
     evicted = files.field(delta, "evicted", torch.int64, None).cpu()
+    shard, shards = _shard_of(delta)
+    if shard < 0:  # it is from a rank that has none of the table
+        return
+    name, own = f"delta {number}" + f" of shard {shard}" * (shards > 1), slice(2 * shard, 2 * shard + 2)
 
     def write() -> None:
-        index, gone, (own_log, own_number) = table.index, evicted, table.index.last_delta
+        index, gone = table.index, evicted
+        # The logs of another number of shards divide the ids in another way, so they cannot go on.
+        positions = list(index.last_delta) if len(index.last_delta) == 2 * shards else [0] * (2 * shards)
+        own_log, own_number = positions[own]
         if log == own_log and number != own_number + 1:
             problem = "has been applied already" if number <= own_number else "skips some"
-            raise ValueError(f"delta {number} {problem}: the table needs delta {own_number + 1} next")
+            raise ValueError(f"{name} {problem}: the table needs delta {own_number + 1} next")
         if log != own_log and number != 0:
             raise ValueError(
-                f"delta {number} needs the base (delta 0) of its log and the deltas since; "
+                f"{name} needs the base (delta 0) of its log and the deltas since; "
                 "this table has not had them, or has been changed in another way"
             )
-        if number == 0:  # a base replaces whatever is there
+        if number == 0:  # a base replaces whatever is there of its shard
             present = index.ids_of(index.occupied()).cpu()
-            gone = present[~torch.isin(present, ids)]
-        transfer.write_rows(table, ids, vectors, gone, (log, number))
+            gone = present[(shards_of(present, shards) == shard) & ~torch.isin(present, ids)]
+        positions[own] = log, number
+        transfer.write_rows(table, ids, vectors, gone, tuple(positions))
 
     exclusively([table.guard], write)
+
+
+def _shard_of(delta: Mapping[str, Tensor]) -> tuple[int, int]:
+    if "shard" not in delta and int(delta["delta_version"]) != SHARD_VERSION:
+        return 0, 1
+    shard, shards = files.field(delta, "shard", torch.int64, 2).tolist()
+    if not (-1 <= shard < shards and 1 <= shards <= 2**16):
+        raise ValueError(f"the delta is damaged: it is from shard {shard} of {shards}")
+    return shard, shards
 
 
 def _digests(stored: Tensor) -> Tensor:

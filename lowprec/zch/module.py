@@ -21,8 +21,9 @@ from lowprec.tensor.subclass import TABLE_DTYPES, Rounding, Settings, check_stat
 from lowprec.zch import checkpoint, deltas, files, records, sharing, transfer
 from lowprec.zch.admission import Admission
 from lowprec.zch.averaging import Averaged
-from lowprec.zch.checks import REPLICATED, SHARED, check_on_miss, check_policies
+from lowprec.zch.checks import NOT_EXPORTABLE, REPLICATED, SHARED, check_on_miss, check_policies
 from lowprec.zch.eviction import Eviction
+from lowprec.zch.handover import guard_checkpoints
 from lowprec.zch.index.interface import MAX_CAPACITY, Policies
 from lowprec.zch.lookup import Use
 from lowprec.zch.pretrained import LoadsPretrained
@@ -201,6 +202,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         """Take the next delta of a :class:`~lowprec.zch.DeltaLog`, as a dict or a file.
 
         A missing, repeated or out-of-order delta is refused. Other threads may be looking up ids.
+        The logs of all the shards of one table may be followed together.
         """
         deltas.apply(table_of(self), files.read(delta))
 
@@ -214,6 +216,9 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         options = "".join(f", {name}={value}" for name, value in policies.items() if value)
         dtype = table.store.dtype
         return f"{self.capacity}, {self.embedding_dim}, dtype={dtype}, on_miss={self.on_miss!r}{options}"
+
+    def __prepare_scriptable__(self) -> None:
+        raise RuntimeError(NOT_EXPORTABLE)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_held": table_of(self)} | super().__getstate__()  # the table must see its weight shared
@@ -233,6 +238,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)  # for what a subclass adds
+        guard_checkpoints()
         # A copy, unlike torch's: rows change hands, so a view would come to disagree with the ids.
         state = transfer.state_of(table_of(self), copy=not keep_vars) | (
             {"weight": self.weight} if keep_vars else {}

@@ -33,6 +33,7 @@ class Options(NamedTuple):
     init_range: tuple[float, float]
     noun: str  # what warnings call it
     has_every_id: bool = True  # a shard often has no ids, so that is no sign of a mistake
+    shard: tuple[int, int] = (0, 1)  # its number, or -1 on a rank with no rows, and of how many
 
 
 class MappedTable:

@@ -225,7 +225,7 @@ def import_rows(table: MappedTable, ids: Tensor, vectors: Tensor) -> None:
 
 
 def write_rows(
-    table: MappedTable, ids: Tensor, vectors: Tensor, removed: Tensor, position: tuple[int, int] = (0, 0)
+    table: MappedTable, ids: Tensor, vectors: Tensor, removed: Tensor, position: tuple[int, ...] = (0, 0)
 ) -> None:
     """Drop the ``removed`` ids, and give each of ``ids`` its vector. The caller holds the table's lock.
 

@@ -110,7 +110,8 @@ class Index:
     batch: Any = DeviceBatch
 
     def __init__(self, capacity: int, policies: Policies, device: torch.device) -> None:
-        self.capacity, self.policies, self.last_delta = capacity, policies, (0, 0)
+        self.capacity, self.policies = capacity, policies
+        self.last_delta: tuple[int, ...] = (0, 0)
         self.times = [] if policies.eviction is None else start_times(policies.eviction)
         self.map, self.lookups, self._has_had_ids = IdMap(capacity, device), 0, False
         new_zeros, counts = self.map.count.new_zeros, policies.admission

@@ -24,7 +24,8 @@ class Index:
     batch: Any = HostBatch
 
     def __init__(self, capacity: int, policies: Policies, device: torch.device) -> None:
-        self.capacity, self.policies, self.last_delta = capacity, policies, (0, 0)
+        self.capacity, self.policies = capacity, policies
+        self.last_delta: tuple[int, ...] = (0, 0)
         self.times = [] if policies.eviction is None else start_times(policies.eviction)
         self._layout = at.header(capacity, policies.eviction is not None)
         self.memory = empty_table([self._layout[at.END]], torch.int64, device).zero_()

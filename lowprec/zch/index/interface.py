@@ -32,7 +32,7 @@ class Contents(NamedTuple):
     sketch: Tensor | None
     sketch_in_use: int
     counters: list[int]
-    last_delta: tuple[int, int]
+    last_delta: tuple[int, ...]
 
 
 class Request(NamedTuple):
@@ -83,7 +83,7 @@ class IdIndex(Protocol):
     capacity: int
     policies: Policies
     times: list[float]  # the eviction policy's clocks
-    last_delta: tuple[int, int]  # the log and number of the delta that the table is a copy at
+    last_delta: tuple[int, ...]  # the log and number of the last delta taken, for each shard that it follows
 
     # Finds the ids of several indexes of this kind: those of index i run from starts[i] to starts[i + 1].
     batch: Callable[[Sequence[Any], Tensor, Sequence[int]], IdBatch]

@@ -1,0 +1,14 @@
+"""Which shard of a table owns an id. Checkpoints, deltas and frozen tables all rely on this rule."""
+
+from torch import Tensor
+
+from lowprec.kernels.idmaps import hashed
+from lowprec.kernels.streams import derive
+
+# A key of its own: with the index's hash, a rank's ids would crowd into one part of its index.
+OWNER_KEY = derive(int.from_bytes(b"owner"))
+
+
+def shards_of(ids: Tensor, count: int) -> Tensor:
+    """Return the number of each id's shard, among ``count``."""
+    return (hashed(ids, OWNER_KEY) >> 31) * count >> 32
