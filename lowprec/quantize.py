@@ -22,7 +22,7 @@ from lowprec.compat.transformers import is_loading_with_torchao, take_over_confi
 from lowprec.kernels.streams import SEED, TABLE, new_stream, resolve_seed
 from lowprec.tensor.convert import check_convertible, convert_
 from lowprec.tensor.modules import attach_hooks_if_converted
-from lowprec.tensor.subclass import STORAGE_DTYPES, Rounding, SRTensor, check_dtypes, is_nearest
+from lowprec.tensor.subclass import Rounding, SRTensor, check_dtypes, is_nearest
 
 
 def stochastic_rounding_config(
@@ -98,24 +98,16 @@ def _convert_module(
 
 def _route_to_us() -> None:
     once(take_over_walk, quant_api, _convert_module, _convert_model)
-    take_over_configs(_is_ours, _is_packed, _convert_pretrained)
+    take_over_configs(_is_ours, _convert_pretrained)
 
 
 def _is_ours(config: AOBaseConfig) -> bool:
-    return set(map(type, _parts(config))) == {StochasticRoundingConfig}
-
-
-def _is_packed(config: AOBaseConfig) -> bool:
-    return any(each.dtype not in STORAGE_DTYPES for each in _parts(config))
-
-
-def _parts(config: AOBaseConfig) -> list[Any]:
     configs = config.fqn_to_config.values() if isinstance(config, FqnToConfig) else [config]
-    return [each for each in configs if each is not None]
+    return {type(each) for each in configs if each is not None} == {StochasticRoundingConfig}
 
 
 def _convert_pretrained(model: nn.Module, config: AOBaseConfig, skipped: list[str]) -> None:
-    """Convert a model that transformers is loading."""
+    """Convert a model that transformers has built on the meta device, and is about to load."""
 
     def is_selected(module: nn.Module, fqn: str) -> bool:
         return is_embedding(module) and not any(f".{name}." in f".{fqn}." for name in skipped)

@@ -16,7 +16,7 @@ from lowprec.compat.hooks import once, wrap_method
 from lowprec.compat.names import missing
 
 _METHOD = "lowprec"
-_AROUND_LOADING = ("_process_model_before_weight_loading", "_process_model_after_weight_loading")
+_BEFORE_LOADING = "_process_model_before_weight_loading"
 _CONFIGS = "transformers.utils.quantization_config"
 _LOADED = "_is_hf_initialized"
 _LOADERS = ("transformers.core_model_loading", "transformers.modeling_utils")
@@ -24,26 +24,22 @@ _TORCHAO_QUANTIZER = "transformers.integrations.torchao"
 
 
 def take_over_configs(
-    is_ours: Callable[[Any], bool],
-    is_packed: Callable[[Any], bool],
-    convert: Callable[[nn.Module, Any, list[str]], None],
+    is_ours: Callable[[Any], bool], convert: Callable[[nn.Module, Any, list[str]], None]
 ) -> None:
-    """Have ``from_pretrained`` call ``convert(model, config, names to skip)`` where ``is_ours(config)``.
-
-    transformers casts what it loads to the dtype in the model's state dict. So if ``is_packed(config)``,
-    a model that was saved unconverted is converted only once it has loaded.
-    """
+    """Have ``from_pretrained`` call ``convert(model, config, names to skip)`` where ``is_ours(config)``."""
     # Before transformers 5, TorchAoConfig was another thing.
     if _CONFIGS in sys.modules and int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5:
-        once(_take_over, is_ours, is_packed, convert)
+        once(_take_over, is_ours, convert)
 
 
 def is_loading_with_torchao() -> bool:
     """Return whether transformers' torchao quantizer is among the callers."""
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__") != _TORCHAO_QUANTIZER:
-        frame = frame.f_back
-    return frame is not None
+    return _is_among_callers(_TORCHAO_QUANTIZER)
+
+
+def is_asking_for_dtypes() -> bool:
+    """Return whether ``from_pretrained`` is taking a state dict, to whose dtypes it casts what it reads."""
+    return _is_among_callers(_LOADERS[0])
 
 
 def is_called_by_transformers(directly: bool = False) -> bool:
@@ -54,14 +50,6 @@ def is_called_by_transformers(directly: bool = False) -> bool:
     return frame.f_globals.get("__name__") in _LOADERS
 
 
-def is_checking_a_shape() -> bool:
-    """Return whether ``from_pretrained`` is asking lowprec what shape a saved tensor must have."""
-    frame: Any = sys._getframe()
-    while frame.f_globals.get("__name__", "").startswith("lowprec.") and frame.f_back:
-        frame = frame.f_back
-    return (frame.f_globals.get("__name__"), frame.f_code.co_name) == (_LOADERS[0], "set_param_for_module")
-
-
 def is_from_checkpoint(tensor: Any) -> bool:
     """Return whether ``from_pretrained`` read ``tensor``. For a key that it lacks, it assigns bare memory."""
     loader = getattr(sys.modules.get(_LOADERS[0]), "set_param_for_module", None)
@@ -70,17 +58,21 @@ def is_from_checkpoint(tensor: Any) -> bool:
     return getattr(tensor, _LOADED, False)
 
 
-def _take_over(
-    is_ours: Callable[[Any], bool], is_packed: Callable[[Any], bool], convert: Callable[..., None]
-) -> None:
+def _is_among_callers(module: str) -> bool:
+    frame: Any = sys._getframe() if module in sys.modules else None
+    while frame is not None and frame.f_globals.get("__name__") != module:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _take_over(is_ours: Callable[[Any], bool], convert: Callable[..., None]) -> None:
     def wrapper(post_init: Callable[[Any], None]) -> Callable[[Any], None]:
         @functools.wraps(post_init)
         def choose_quantizer(self: Any) -> None:
             post_init(self)
             if is_ours(self.quant_type):
-                for name in _AROUND_LOADING:
-                    if not hasattr(HfQuantizer, name):
-                        raise missing(f"transformers.HfQuantizer.{name}", "TorchAoConfig")
+                if not hasattr(HfQuantizer, _BEFORE_LOADING):
+                    raise missing(f"transformers.HfQuantizer.{_BEFORE_LOADING}", "TorchAoConfig")
                 self.quant_method = _METHOD
 
         return choose_quantizer
@@ -100,14 +92,7 @@ def _take_over(
                 raise ValueError(
                     "lowprec keeps ties; pass tie_word_embeddings=False, not untie_embedding_weights"
                 )
-            if self.pre_quantized or not is_packed(config.quant_type):
-                convert(model, config.quant_type, config.modules_to_not_convert or [])
-
-        def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-            config: Any = self.quantization_config
-            if not self.pre_quantized and is_packed(config.quant_type):
-                convert(model, config.quant_type, config.modules_to_not_convert or [])
-            return model
+            convert(model, config.quant_type, config.modules_to_not_convert or [])
 
     register_quantizer(_METHOD)(Quantizer)
     register_quantization_config(_METHOD)(TorchAoConfig)

@@ -1,18 +1,26 @@
 """Keeping a weight converted under loaders that replace a parameter, and never call ``load_state_dict``."""
 
-import sys
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from lowprec.compat.accelerate import is_called_by_setter, outside_caller
 from lowprec.compat.hooks import once
 from lowprec.compat.modules import own_parameters
-from lowprec.compat.transformers import is_checking_a_shape
 from lowprec.tensor import resume
 from lowprec.tensor.modules import loadable
 from lowprec.tensor.packing import saved_form, saved_packing, saved_shape
-from lowprec.tensor.subclass import OWN_ATTRIBUTES, Settings, SRTensor, on_first_use, overrides, wrap
+from lowprec.tensor.subclass import (
+    OWN_ATTRIBUTES,
+    Settings,
+    SRTensor,
+    on_first_use,
+    overrides,
+    packing_of,
+    wrap,
+)
 from lowprec.tensor.swap import keep_attributes, replace_
 
 
@@ -22,10 +30,7 @@ def _rebuild_parameter(values: Tensor, /, *, requires_grad: bool, **attributes: 
 
     Nothing in that call says how ``old`` was stored, so it is looked for among the caller's variables.
     """
-    frame: Any = sys._getframe()
-    while frame.f_globals["__name__"].startswith("lowprec."):
-        frame = frame.f_back
-    olds = {id(each): each for each in frame.f_locals.values() if _is_replaced_by(each, values)}
+    olds = {id(each): each for each in outside_caller().f_locals.values() if _is_replaced_by(each, values)}
     if len(olds) == 1:
         (old,) = olds.values()
     elif isinstance(values, SRTensor):
@@ -35,22 +40,42 @@ def _rebuild_parameter(values: Tensor, /, *, requires_grad: bool, **attributes: 
             "SRTensor takes requires_grad only from a loader that is replacing one; "
             "use nn.Parameter(SRTensor(stored), requires_grad)"
         )
-    new = _in_place_of(old, values, values.dtype, requires_grad)
+    dtype = values.dtype if values.is_floating_point() else old.dtype
+    new = _in_place_of(old, as_saved(values, old), dtype, requires_grad)
     keep_attributes({name: value for name, value in attributes.items() if name not in OWN_ATTRIBUTES}, new)
     return new
 
 
+def as_saved(values: Tensor, weight: Tensor) -> Tensor:
+    """Return what a loader has for ``weight``. If that is packed rows, it has cast their bytes to floats."""
+    is_packed = packing_of(weight) is not None and values.dim() > 2
+    return values.to(torch.uint8) if is_packed else values
+
+
+class _EitherShape(list[int]):
+    """The shape of packed rows, which also passes for that of their saved form.
+
+    It is no tuple, or ``torch.Size`` would make the comparison itself.
+    """
+
+    saved: torch.Size
+
+    def __ne__(self, other: object) -> bool:
+        return other not in (tuple(self), self.saved)
+
+
 @overrides(Tensor.shape.__get__)  # type: ignore[attr-defined]
-def _shape_to_load(weight: SRTensor) -> Any:
-    """transformers would refuse the saved rows of a packed weight, and cast saved values to uint8."""
-    if weight._settings.packing is not None and is_checking_a_shape():
-        return saved_form(weight).shape
-    return NotImplemented
+def _shape(tensor: SRTensor) -> Any:
+    if tensor._settings.packing is None or not is_called_by_setter():
+        return NotImplemented
+    shape = _EitherShape(tensor.shape)
+    shape.saved = saved_form(tensor).shape
+    return shape
 
 
 def _is_replaced_by(old: Any, values: Tensor) -> bool:
     is_weight = isinstance(old, SRTensor) and isinstance(old, nn.Parameter)
-    return is_weight and old is not values and old.shape == values.shape
+    return is_weight and old is not values and tuple(old.shape) == saved_shape(as_saved(values, old))
 
 
 @on_first_use
@@ -61,11 +86,17 @@ def _install(_: Settings) -> None:
 def _on_assignment(module: nn.Module, name: str, new: Tensor | None) -> None:
     """Convert a plain parameter that fills in for a converted one on the meta device."""
     old = own_parameters(module).get(name)
-    if not (isinstance(old, SRTensor) and old.is_meta and type(new) is nn.Parameter):
+    if not (isinstance(old, SRTensor) and old.is_meta and type(new) is nn.Parameter and not new.is_meta):
         return
-    if not new.is_meta and saved_shape(new) == old.shape and (new.is_floating_point() or saved_packing(new)):
-        requires_grad = new.requires_grad if new.is_floating_point() else old.requires_grad
-        replace_(new, _in_place_of(old, new, old.dtype, requires_grad))
+    values = as_saved(new.detach(), old)
+    if saved_shape(values) != tuple(old.shape):
+        return
+    if not (values.is_floating_point() or saved_packing(values)):
+        raise TypeError(
+            f"cannot load {values.dtype} values into the converted {name} of a {type(module).__name__}"
+        )
+    requires_grad = new.requires_grad if new.is_floating_point() else old.requires_grad
+    replace_(new, _in_place_of(old, values, old.dtype, requires_grad))
 
 
 def _in_place_of(old: SRTensor, values: Tensor, dtype: Any, requires_grad: bool) -> Tensor:

@@ -18,6 +18,7 @@ from lowprec.compat.modules import (
     remove_state_dict_hooks,
 )
 from lowprec.compat.tensors import can_assign_data, restore_hooks
+from lowprec.compat.transformers import is_asking_for_dtypes
 from lowprec.tensor import resume
 from lowprec.tensor.calls import moving
 from lowprec.tensor.packing import (
@@ -101,6 +102,12 @@ def _save_plain(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -
         # keep_vars=True asks for the parameter itself.
         if saved is not parameter and isinstance(local := local_of(saved), SRTensor):
             state[prefix + name] = with_local(saved, saved_form(local))
+        # A cast to another storage would overflow unseen, or make bytes of values, so ask for them wide.
+        is_narrow = isinstance(own := local_of(parameter), SRTensor) and own.storage_dtype != torch.bfloat16
+        if is_narrow and prefix + name in state and is_asking_for_dtypes():
+            state[prefix + name] = with_local(
+                parameter, torch.empty(own.shape, dtype=torch.float32, device="meta")
+            )
 
 
 def _load_converted(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lowprec.compat.transformers import is_called_by_transformers, is_from_checkpoint
+from lowprec.tensor.loaders import as_saved
 from lowprec.tensor.swap import keep_attributes
 from lowprec.zch import checkpoint
 from lowprec.zch.table import table_of
@@ -52,6 +53,8 @@ def _load(module: Any, given: dict[str, Tensor]) -> None:
     state = {name: value.detach() for name, value in given.items() if is_from_checkpoint(value)}
     if module.weight.is_meta:
         module.to_empty(device=given["weight"].device, recurse=False)  # which starts an empty table
+    if "weight" in state:
+        state["weight"] = as_saved(state["weight"], module.weight)
     if state:
         with torch.no_grad():
             module.load_state_dict(state, strict=False)

@@ -124,14 +124,34 @@ def test_torchao_config_gives_a_tied_model_that_trains_and_is_saved_converted(
         assert_trains(each.transformer.wte)
 
 
-@pytest.mark.parametrize("dtype", [torch.int8, torch.int4], ids=str)
-def test_torchao_config_packs_a_pretrained_model_which_is_saved_packed(gpt2, dtype, tmp_path):
+@pytest.mark.parametrize("storage", [torch.int8, torch.int4], ids=str)
+def test_packed_rows_load_from_floats_and_from_their_own_form(gpt2, storage, tmp_path):
     plain, folder = gpt2
-    quantize_(expected := copy.deepcopy(plain), stochastic_rounding_config(dtype))
-    config = TorchAoConfig(stochastic_rounding_config(dtype))
+    expected = converted(copy.deepcopy(plain), storage).lm_head.weight.stored
+    config = TorchAoConfig(stochastic_rounding_config(storage))
     model = GPT2LMHeadModel.from_pretrained(folder, quantization_config=config)
     model.save_pretrained(tmp_path)
     for each in (model, GPT2LMHeadModel.from_pretrained(tmp_path)):
-        weight = each.transformer.wte.weight
-        assert each.lm_head.weight is weight and weight.requires_grad and weight.storage_dtype == dtype
-        assert torch.equal(weight.stored, expected.lm_head.weight.stored)
+        assert each.lm_head.weight is each.transformer.wte.weight
+        assert each.lm_head.weight.requires_grad
+        assert torch.equal(each.lm_head.weight.stored, expected)
+
+
+def test_value_that_would_overflow_fp16_is_refused_and_not_loaded_as_infinity(gpt2, tmp_path):
+    model = copy.deepcopy(gpt2[0])
+    model.lm_head.weight.data[0, 0] = 1e6
+    model.save_pretrained(tmp_path)
+    config = TorchAoConfig(stochastic_rounding_config(torch.float16))
+    with pytest.raises(ValueError, match="would overflow in float16"):
+        GPT2LMHeadModel.from_pretrained(tmp_path, quantization_config=config)
+
+
+def test_packed_rows_are_offloaded_and_dispatched_as_they_are(tmp_path):
+    model = tower(torch.int8)
+    expected, stored = model(IDS).detach(), model[0].weight.stored.clone()
+    safetensors.torch.save_model(model, path := str(tmp_path / "model.safetensors"))
+    with accelerate.init_empty_weights():
+        loaded = tower(torch.int8)
+    accelerate.load_checkpoint_and_dispatch(loaded, path, {"": "cpu"})
+    assert torch.equal(loaded[0].weight.stored, stored)
+    assert torch.equal(accelerate.cpu_offload(model, torch.device("cpu"))(IDS), expected)

@@ -72,6 +72,17 @@ def test_running_average_in_a_copy_is_unbiased(name):
     assert z_of_average(model, shadow) < 4
 
 
+@pytest.mark.parametrize("storage", [torch.int8, torch.int4], ids=str)
+@pytest.mark.parametrize("name", ["clone", "to", "deepcopy"])
+def test_copy_of_packed_rows_has_noise_of_its_own(name, storage):
+    model = converted(nn.Embedding(64, 32), storage)
+    first, second, step = COPIES[name](model), COPIES[name](model), torch.randn(64, 32) / 20
+    for each in (first, second, model.weight):
+        each.data.add_(step)
+    for a, b in ((first, second), (first, model.weight)):  # with the same noise, every value would be equal
+        assert (a != b).double().mean() > 0.1
+
+
 def test_the_same_measure_rejects_an_average_with_the_weights_noise():
     assert z_of_average(converted(table()), constant(256, 32)) > 8
 
