@@ -33,6 +33,7 @@ from lowprec.tensor.shards import refuse_sharding, watch_dtensors
 from lowprec.tensor.subclass import (
     SRTensor,
     decoded,
+    for_packed_rows,
     handler_of,
     kind_of,
     prepare_writes,
@@ -46,6 +47,7 @@ from lowprec.tensor.writes import is_elementwise, noise_start
 aten = torch.ops.aten
 
 
+@for_packed_rows
 class ScaledTensor(SRTensor):
     """What an ``SRTensor`` is when it stores ``torch.int8`` or ``torch.int4``."""
 

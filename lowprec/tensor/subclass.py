@@ -32,11 +32,13 @@ REPORTED_DTYPES = (torch.float64, torch.float32, *STORAGE_DTYPES)
 Rounding = Literal["stochastic", "nearest"]
 Handler = Callable[..., Any]
 _Constructor = TypeVar("_Constructor", bound=Handler)
+_Class = TypeVar("_Class", bound=type["SRTensor"])
 
 # Keys are overloads, overload packets, or the kinds that `kind_of` gives to all other ops.
 _ATEN_OPS: dict[Any, Handler] = {}
 _FUNCTIONS: dict[Any, Handler] = {}
 
+_PACKED: list[type["SRTensor"]] = []  # the subclass for packed rows, which builds on this module
 _INSTALLERS: list[Callable[["Settings"], None]] = []
 _DTYPES_IN_USE: set[tuple[torch.dtype, ...]] = set()
 
@@ -294,7 +296,7 @@ def wrap(stored: Tensor, stream: Tensor, settings: Settings) -> SRTensor:
         _DTYPES_IN_USE.add(settings[:2])
     kind, place = SRTensor, (stored.shape, stored.stride(), stored.storage_offset())
     if settings.packing is not None:
-        kind, place = _scaled_tensor(), settings.packing.place_of(stored)
+        kind, place = _PACKED[0], settings.packing.place_of(stored)
     tensor = make_wrapper_subclass(kind, *place, dtype=settings.dtype, device=stored.device)
     tensor.stored, tensor._stream, tensor._settings = stored, stream, settings
     return tensor
@@ -390,6 +392,12 @@ def overrides(*functions: Any) -> Callable[[Handler], Handler]:
     return functools.partial(_register, _FUNCTIONS, functions)
 
 
+def for_packed_rows(kind: _Class) -> _Class:
+    """Register the class that ``wrap`` gives to rows of 8 and 4 bits."""
+    _PACKED[:] = [kind]
+    return kind
+
+
 def on_first_use(install: Callable[[Settings], None]) -> Callable[[Settings], None]:
     """Have ``install(settings)`` add to torch, before the first tensor with each pair of dtypes exists."""
     _INSTALLERS.append(install)
@@ -458,13 +466,6 @@ def kind_of(func: Any) -> str:
     if is_mutable(func):
         return "write"
     return "view" if func.is_view else "read"
-
-
-@functools.cache
-def _scaled_tensor() -> type[SRTensor]:
-    from lowprec.tensor.scaled import ScaledTensor
-
-    return ScaledTensor
 
 
 @functools.cache
