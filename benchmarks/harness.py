@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from lowprec.kernels import memory
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -97,6 +99,7 @@ def peak_bytes(step: Callable[[Any], object], batch: Any) -> int:
         before = torch.cuda.memory_allocated()
         timed(step, batch)
         return torch.cuda.max_memory_allocated() - before
+    memory._blocks.clear()  # so that the scratch memory that we keep between steps is counted
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         step(batch)
     results: Any = trace.profiler
