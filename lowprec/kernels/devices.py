@@ -12,12 +12,13 @@ Backend = Literal["cpu", "triton", "reference"]
 _HAS_TRITON = find_spec("triton") is not None
 _OLDEST_GPU = (8, 0)  # the compute capability from which Triton supports NVIDIA's cards
 
+_CPU = torch.device("cpu")
 _cpu_route: Backend = "cpu"
 
 
 def backend_of(device: torch.device) -> Backend:
     """Return "cpu" for Numba's kernels, "triton" for Triton's, or "reference" for plain torch."""
-    if device.type == "cpu":
+    if device == _CPU or device.type == "cpu":  # `type` builds a string, which is slow
         return _cpu_route
     is_nvidia = device.type == "cuda" and torch.version.hip is None
     if is_nvidia and _HAS_TRITON and torch.cuda.get_device_capability(device) >= _OLDEST_GPU:

@@ -1,6 +1,7 @@
 """Checking the input of a lookup, and bringing bags into one form."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from operator import sub
 from typing import Any
@@ -16,10 +17,13 @@ from lowprec.kernels.devices import backend_of
 
 MODES = ("sum", "mean", "max")
 
+_largest = partial(np.maximum.reduce, axis=None, initial=0)
+
 
 def lone_batch(ids: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None) -> Batch:
     """Return checked ids as the batch of one feature."""
-    ids = ids.long().contiguous().view(-1)
+    if not (ids.dtype is torch.int64 and ids.dim() == 1 and ids.is_contiguous()):
+        ids = ids.long().contiguous().view(-1)
     count = ids.shape[0]
     return Batch(ids, offsets, weights, (0, count), (0, count if offsets is None else offsets.shape[0] - 1))
 
@@ -44,16 +48,19 @@ def selected(batch: Batch, features: Sequence[int]) -> Batch:
 
 def checked_rows(ids: Tensor, num_rows: int) -> Tensor:
     """Return a copy of int64 ``ids`` that are rows of a table, or raise if one is out of range."""
+    rows = ids.clone()
     if backend_of(ids.device) == "triton":  # asserted on the device, so that the host need not wait
         is_in_range = (ids >= 0) & (ids < num_rows)
         assert_on_device(is_in_range.all(), f"an index is out of range for a table of {num_rows} rows")
+    elif type(rows) is Tensor and rows.is_cpu and _largest(rows.numpy().view(np.uint64)) < num_rows:
+        pass  # the quick way, in which a negative id is a huge one
     elif ids.numel():
         least, most = map(int, ids.aminmax())
         if least < 0 or most >= num_rows:
             raise IndexError(
                 f"index {least if least < 0 else most} is out of range for a table of {num_rows:,} rows"
             )
-    return ids.clone()
+    return rows
 
 
 def check_ids(ids: Tensor, device: torch.device | None, name: str = "input") -> None:
@@ -114,7 +121,7 @@ def _closed(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor:
     """Return a checked copy of ``offsets`` that ends with ``count``."""
     if backend_of(offsets.device) == "triton" and offsets.numel():
         return _closed_on_device(offsets, count, include_last_offset)
-    given = offsets.cpu().numpy()  # on arrays this small, NumPy is several times as quick as torch
+    given = (offsets if offsets.is_cpu else offsets.cpu()).numpy()  # NumPy is quicker on small arrays
     bounds = np.empty(len(given) + (not include_last_offset), np.int64)
     bounds[-1:] = count
     bounds[: len(given)] = given
@@ -122,7 +129,7 @@ def _closed(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor:
         raise ValueError("offsets is empty, but include_last_offset=True needs it to end with len(input)")
     if bounds[0] != 0:
         raise ValueError(f"offsets must start with 0, got {bounds[0] if len(given) else 'no offsets'}")
-    if bounds[-1] != count or (bounds[1:] < bounds[:-1]).any():
+    if bounds[-1] != count or np.count_nonzero(bounds[1:] < bounds[:-1]):
         if given.max() > count:
             raise ValueError(f"offsets holds {given.max()}, but input has only {count} ids")
         if len(falls := np.flatnonzero(given[1:] < given[:-1])):
@@ -133,7 +140,7 @@ def _closed(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor:
         raise ValueError(
             f"with include_last_offset=True, offsets must end with len(input), {count}; got {given[-1]}"
         )
-    return torch.from_numpy(bounds).to(offsets.device)
+    return torch.from_numpy(bounds) if offsets.is_cpu else torch.from_numpy(bounds).to(offsets.device)
 
 
 def _closed_on_device(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor:

@@ -38,6 +38,7 @@ from lowprec.rows.store import RowStore
 Pin = tuple[Guard, Pins, Lookup | None]
 
 _weight, _values, _shape, _dtype = (attrgetter(name) for name in ("weight", "values", "shape", "dtype"))
+_requires_grad = attrgetter("requires_grad")
 
 
 class TableGroup(NamedTuple):
@@ -175,7 +176,7 @@ class _Read(torch.autograd.Function):
             is_lazy = [False] * len(widths) if torch.is_grad_enabled() else ctx.is_lazy
             if torch.is_grad_enabled():
                 batch = batch._replace(weights=scales)
-            else:
+            elif any(map(_requires_grad, grads)):
                 grads = tuple(map(Tensor.detach, grads))  # type: ignore[arg-type]
             entries = groups.spread(widths, layout, batch, trained, grads, any(is_lazy))  # type: ignore[arg-type]
             scales_grad = None

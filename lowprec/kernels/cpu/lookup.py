@@ -1,6 +1,6 @@
 """Reading the rows of a batch, and sending its gradient back. ``kernels.groups`` says what each returns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from operator import sub
 from typing import Any, NamedTuple
@@ -44,7 +44,8 @@ def read(tables: Sequence[Descriptor], layout: Layout, batch: Batch) -> list[Ten
     sizes = list(map(sub, bag_starts[1:], bag_starts))
     shapes = [(sizes[0], sum(widths))] if layout.is_joined else zip(sizes, widths, strict=True)
     outputs = [rows.new_empty(shape, dtype=torch.float32) for shape in shapes]
-    use_huge_pages(outputs[0])  # a large output is fresh from the system, and faults in page by page
+    if outputs[0].nbytes >> 22:  # it is fresh from the system, and would fault in page by page
+        use_huge_pages(outputs[0])
     places = _places(outputs, widths, layout.is_joined)
     (faults, fault_at), rows_at = results(len(tables)), address(rows, torch.int64)
     features = zip(layout.tables, sizes, widths, places, id_starts, id_starts[1:], bag_starts, strict=False)
@@ -93,12 +94,14 @@ def spread(
     )
     ids, bags, elements = ([each[at] for at in layout.starts] for each in (id_starts, bag_starts, starts))
     counts, num_bags = list(map(sub, ids[1:], ids)), list(map(sub, bags[1:], bags))
-    blocks = map(
-        Tensor.view, values.split_with_sizes(list(map(sub, elements[1:], elements))), num_bags, widths
-    )
+    blocks: Iterable[Tensor]
+    if len(set(widths)) == 1 and widths[0]:
+        blocks = _split(values.view(-1, widths[0]), num_bags)
+    else:
+        blocks = map(Tensor.view, _split(values, list(map(sub, elements[1:], elements))), num_bags, widths)
     if offsets is None:
         run(copies)
-        return list(map(Entries, trained.split_with_sizes(counts), blocks))
+        return list(map(Entries, _split(trained, counts), blocks))
 
     sources = torch.empty_like(rows)
     scales = (
@@ -110,12 +113,14 @@ def spread(
         for size, count, end, bag, mean in zip(num_bags, counts, ids[1:], bags, layout.means, strict=False)
     ]
     run(copies, number_bags.parts(numbering))
-    own_scales: Any = [None] * len(counts) if scales is None else scales.split_with_sizes(counts)
+    own_scales: Any = [None] * len(counts) if scales is None else _split(scales, counts)
     if weights is None:
         own_scales = [own if mean else None for own, mean in zip(own_scales, layout.means, strict=True)]
-    return list(
-        map(Entries, trained.split_with_sizes(counts), blocks, sources.split_with_sizes(counts), own_scales)
-    )
+    return list(map(Entries, _split(trained, counts), blocks, _split(sources, counts), own_scales))
+
+
+def _split(tensor: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+    return tensor.split_with_sizes(sizes) if sizes[1:] else [tensor]
 
 
 def _in_rows(grad: Tensor) -> Tensor:
