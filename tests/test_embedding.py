@@ -313,9 +313,10 @@ def test_a_table_in_shared_memory_serves_but_refuses_to_train():
 
 def test_an_average_that_copied_the_weight_but_not_the_ids_says_so():
     table = ZCHEmbedding(4, WIDTH)
-    average = torch.optim.swa_utils.AveragedModel(table)
+    average = copy.deepcopy(table)
     table(ints(1))
-    average.update_parameters(table)
+    with torch.no_grad():
+        average.weight.lerp_(table.weight, 0.5)
     with pytest.warns(UserWarning, match="holds no ids"):
         average.eval()(ints(1))
 
