@@ -26,6 +26,7 @@ CASES = {
     "collection": ["many_tables", "converted", "new_ids"],
     "dlrm": ["whole_step"],
     "sharded": ["two_ranks"],
+    "replicated": ["two_ranks"],
     "idmap": ["known_ids", "churn", "turnovers", "more_rows", "patterns", "row_bytes"],
     "serving": ["lookups", "one_request", "freezing", "workers"],
     "startup": ["first_calls"],

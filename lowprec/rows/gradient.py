@@ -77,6 +77,11 @@ class RowGradient(Tensor):
         """Whether an op that needed every row has made it an ordinary dense gradient."""
         return self._contents.dense is not None
 
+    @property
+    def num_parts(self) -> int:
+        """How many gradients it holds side by side, yet to be added up."""
+        return len(self._contents.parts)
+
     def entries(self) -> Entries | None:
         """Return all that the gradient holds, unless it has been built."""
         contents = self._contents

@@ -219,8 +219,9 @@ def _laziness(group: TableGroup) -> list[bool]:
             is_lazy[number] = False
             if not group.sparse[number]:
                 warn(
-                    "DistributedDataParallel averages the whole gradient of a table built with sparse=False, "
-                    "so sparse_step=True takes dense steps on it. Build it with sparse=True to step by rows."
+                    "DistributedDataParallel averages the whole gradient of this table, so sparse_step=True "
+                    "takes dense steps on it. To step by rows, keep the weight in an nn.Embedding or "
+                    "nn.EmbeddingBag, and leave out DDP options such as mixed_precision."
                 )
     return is_lazy
 

@@ -41,6 +41,11 @@ class Guard:
         self.words: Any = [0] * 4 if shared is None else shared.numpy()
         self.stepper: int | None = None  # the thread that was last seen to begin an optimizer's step
 
+    @property
+    def version(self) -> int:
+        """It rises at each change to the rows that ids have."""
+        return int(self.words[_VERSION])
+
     @torch.inference_mode(False)
     def share(self) -> Tensor:
         """Put the version in shared memory, and return it. The caller holds the lock."""

@@ -55,6 +55,11 @@ class Pins:
         self.lookups = [*filter(weakref.ref.__call__, self.lookups), weakref.ref(lookup)]
         return lookup
 
+    @property
+    def may_hold_rows(self) -> bool:
+        """If this is false, ``rows`` would return None."""
+        return bool(self.lookups or self.held.parts or self.claims)
+
     def rows(self, weight: Tensor, device: torch.device) -> Tensor | None:
         """Return the pinned rows, with repeats and -1 among them, or None if there are none."""
         if not (self.lookups or self.held.parts or self.claims):
@@ -87,6 +92,15 @@ class Pins:
         self._thread, self.awaits_backward = self._thread or threading.get_ident(), False
         if self._stale.parts:
             self._purge(weight)
+
+    def before_averaging(self, weight: Tensor) -> None:
+        """Make ``weight.grad`` fit for other ranks, and for being replaced with their average."""
+        self._thread = self._thread or threading.get_ident()  # a rank may get a gradient with no lookup
+        if self._stale.parts:
+            self._purge(weight)
+        for claim in self.claims:
+            if claim.is_live:
+                claim.keep()
 
     def before_step(self, weight: Tensor) -> None:
         """Make ``weight.grad`` fit for an optimizer."""

@@ -9,9 +9,9 @@ from lowprec.zch.admission import Admission
 from lowprec.zch.eviction import Eviction
 
 REPLICATED = (
-    "a ZCH table cannot train under DistributedDataParallel, FSDP or DataParallel: each rank would "
-    "give one row to different ids. Shard it with lowprec.torchrec.shard, so that each id has one "
-    "owner rank, or load the same checkpoint on every rank and put the table in eval mode."
+    "a ZCH table cannot train under FSDP or DataParallel, nor a shard of one under DistributedDataParallel: "
+    "each rank would give one row to different ids. Shard it with lowprec.torchrec.shard, so that each id "
+    "has one owner rank, or replicate the whole table with DistributedDataParallel."
 )
 SHARED = (
     "a ZCH table that share_memory() has put in shared memory cannot train: each process would give the "

@@ -1,8 +1,10 @@
 """A lookup in several ZCH tables at once: ids become rows, and the table group reads those."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
+from contextvars import ContextVar
 from functools import partial
+from itertools import pairwise
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -41,6 +43,12 @@ class Use(NamedTuple):
     feature: str | None
 
 
+# Set while DDP runs a forward pass. It takes in the ids of all the ranks, and returns the tables that did.
+AGREEMENT: ContextVar[Callable[[Sequence[Use], list[Tensor]], Container[MappedTable]]] = ContextVar(
+    "agreement"
+)
+
+
 def look_up(
     uses: Sequence[Use], layout: Layout, batch: Batch, is_max: bool = False
 ) -> tuple[list[Tensor], Tensor]:
@@ -58,11 +66,16 @@ def look_up(
     work = partial(_look_up, uses, group, batch)
     with no_subclass_functions():
         if any(training):
+            if (agree := AGREEMENT.get(None)) and backward_pass_id() == -1:
+                spans = pairwise(batch.id_starts[at] for at in layout.starts)
+                work = partial(work, agree(uses, [batch.ids[first:end] for first, end in spans]))
             return exclusively(guards, partial(reading, guards, work, locked=True))
         return reading(guards, work, locked=torch.is_grad_enabled())
 
 
-def _look_up(uses: Sequence[Use], group: TableGroup, batch: Batch) -> tuple[list[Tensor], Tensor]:
+def _look_up(
+    uses: Sequence[Use], group: TableGroup, batch: Batch, agreed: Container[MappedTable] = ()
+) -> tuple[list[Tensor], Tensor]:
     tables, device = [use.table for use in uses], batch.ids.device
     indexes = list(map(_index, tables))
     if (place := indexes[0].device) != device or len(set(map(type, indexes))) > 1:
@@ -73,8 +86,8 @@ def _look_up(uses: Sequence[Use], group: TableGroup, batch: Batch) -> tuple[list
     ids, starts = batch.ids.to(place), [batch.id_starts[at] for at in group.layout.starts]
     found = indexes[0].batch(indexes, ids, starts)
     is_redoing = backward_pass_id() != -1  # for an activation checkpoint
-    if not is_redoing and (requests := _requests(uses, starts)):
-        _assign(tables, found, requests)
+    if not is_redoing and (requests := _requests(uses, starts, agreed)):
+        assign(tables, found, requests)
 
     sizes = list(map(int.__sub__, starts[1:], starts))
     read, pins, keeper = found.rows, [], _keeper()
@@ -109,11 +122,11 @@ def _look_up(uses: Sequence[Use], group: TableGroup, batch: Batch) -> tuple[list
     return group.read(batch._replace(ids=read), trained, pins), read
 
 
-def _requests(uses: Sequence[Use], starts: Sequence[int]) -> list[Request]:
+def _requests(uses: Sequence[Use], starts: Sequence[int], agreed: Container[MappedTable]) -> list[Request]:
     """Check the tables that are training, and work out the time of their lookups. Nothing changes."""
     requests, ddp = [], active_ddp()
     for number, (table, training, _, feature) in enumerate(uses):
-        if not training:
+        if not training or table in agreed:
             continue
         weight, policy = table.store.weight, table.policies.eviction
         if (
@@ -122,7 +135,7 @@ def _requests(uses: Sequence[Use], starts: Sequence[int]) -> list[Request]:
             or table.unfinished
             or table.store.reuse() is not table.reuse
         ):
-            _prepare(table)
+            prepare(table)
         if ddp is not None and is_replicated(weight, ddp) and ddp.process_group.size() > 1:
             raise RuntimeError(REPLICATED)
         turnovers = (starts[number + 1] - starts[number]) / (table.index.capacity - table.spare)
@@ -133,7 +146,8 @@ def _requests(uses: Sequence[Use], starts: Sequence[int]) -> list[Request]:
     return requests
 
 
-def _prepare(table: MappedTable) -> None:
+def prepare(table: MappedTable) -> None:
+    """Raise unless a table may train, and finish a lookup that was stopped. The caller holds its lock."""
     table.check_owned()
     if table.refuses_training:
         raise RuntimeError(table.refuses_training)
@@ -146,13 +160,14 @@ def _prepare(table: MappedTable) -> None:
 
 def check_not_reentered(table: MappedTable) -> None:
     """Raise if a signal handler is about to change a table whose lookup it has interrupted."""
-    if table.unfinished and is_running(threading.get_ident(), _assign.__code__):
+    if table.unfinished and is_running(threading.get_ident(), assign.__code__):
         raise RuntimeError(
             "a signal handler may read or save a ZCH table, but cannot change it in mid-lookup"
         )
 
 
-def _assign(tables: Sequence[MappedTable], found: IdBatch, requests: Sequence[Request]) -> None:
+def assign(tables: Sequence[MappedTable], found: IdBatch, requests: Sequence[Request]) -> None:
+    """Give the new ids among ``found`` their rows. The caller has the tables exclusively."""
     changes = found.assign(requests)
     try:
         if changes:

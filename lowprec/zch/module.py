@@ -27,6 +27,7 @@ from lowprec.zch.handover import guard_checkpoints
 from lowprec.zch.index.interface import MAX_CAPACITY, Policies
 from lowprec.zch.lookup import Use
 from lowprec.zch.pretrained import LoadsPretrained
+from lowprec.zch.replicas import watch_ddp
 from lowprec.zch.table import MappedTable, OnMiss, Options, table_of
 
 
@@ -79,6 +80,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
             nn.Parameter(stored) if is_plain else new_parameter(stored, new_stream(policies.seed), settings)
         )
         self.sparse = sparse
+        watch_ddp()
         self._held = MappedTable(
             self.weight, policies, Options(virtual_size, init_range, type(self).__name__), on_miss
         )
@@ -222,6 +224,10 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_held": table_of(self)} | super().__getstate__()  # the table must see its weight shared
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        watch_ddp()
 
     def _move(self, move: Callable[[], Any]) -> None:
         table = table_of(self)

@@ -150,6 +150,12 @@ def load(table: MappedTable, state: Mapping[str, Tensor], optimizer: Optimizer |
     install(table, checked, replace_state)
 
 
+def take_ids(table: MappedTable, state: Mapping[str, Tensor]) -> None:
+    """Replace all but the vectors with those of a replica, which has the same capacity and policies."""
+    index, _ = checkpoint.restore(state, table.capacity, table.policies, table.store.values.device)
+    _change(table, lambda: table.replace_index(index))
+
+
 def clear(table: MappedTable) -> None:
     """See ``ZCHEmbedding.reset_parameters``."""
 

@@ -79,22 +79,32 @@ def test_zero_redundancy_optimizer_broadcasts_rounded_weights(rank, _):
 
 
 @on_every_rank
-def test_sparse_step_keeps_a_sparse_table_lazy(rank, _):
-    ddp = DDP(converted(table(300, sparse=True)))
-    lr = ulp(BF16) / 5
-    optimizer = lowprec.optim.SGD(ddp.parameters(), lr=lr, weight_decay=1 / START, sparse_step=True)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*sparse_step")
-        train(ddp, optimizer, rank)
-    weight = ddp.module.weight
-    assert_replicated(weight)
-    assert (weight.stored[256:] == START).all()  # a dense step would have decayed these
-    assert_follows(weight[:256], 2 * START * (1 - lr / START) ** 12 - START, BF16, 12)
+def test_sparse_step_keeps_a_table_lazy(rank, _):
+    for sparse in (True, False):
+        ddp = DDP(converted(table(300, sparse=sparse)))
+        lr = ulp(BF16) / 5
+        optimizer = lowprec.optim.SGD(ddp.parameters(), lr=lr, weight_decay=1 / START, sparse_step=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*sparse_step")
+            train(ddp, optimizer, rank)
+        weight = ddp.module.weight
+        assert_replicated(weight)
+        assert (weight.stored[256:] == START).all()  # a dense step would have decayed these
+        assert_follows(weight[:256], 2 * START * (1 - lr / START) ** 12 - START, BF16, 12)
+
+
+class BareTable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = converted(table(512)).weight
+
+    def forward(self, ids):
+        return nn.functional.embedding(ids, self.weight)
 
 
 @on_every_rank
-def test_sparse_step_on_a_dense_table_warns_and_steps_densely(rank, _):
-    ddp = DDP(converted(table(512)))
+def test_sparse_step_on_a_weight_outside_any_embedding_warns_and_steps_densely(rank, _):
+    ddp = DDP(BareTable())
     lr = ulp(BF16) / 5
     optimizer = lowprec.optim.SGD(ddp.parameters(), lr=lr, weight_decay=1 / START, sparse_step=True)
     with pytest.warns(UserWarning, match="takes dense steps"):
@@ -117,15 +127,6 @@ def test_reducing_a_row_gradient_by_hand_builds_it_and_the_ranks_agree(rank, _):
         optimizer.step()
     assert_replicated(module.weight)
     assert_follows(module.weight, START - 12 * ulp(BF16) / 5, BF16, 12)
-
-
-@on_every_rank
-def test_zch_table_refuses_to_train_and_points_to_sharding(rank, _):
-    for kind in (lowprec.ZCHEmbedding, lowprec.ZCHEmbeddingBag):
-        ddp = DDP(nn.Sequential(kind(64, 8), nn.Linear(8, 1)))
-        with pytest.raises(RuntimeError, match=r"Shard it with lowprec\.torchrec\.shard"):
-            ddp(torch.tensor([[rank]]))
-        assert ddp.module[0].num_ids == 0
 
 
 @on_every_rank

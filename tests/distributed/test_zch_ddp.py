@@ -1,0 +1,426 @@
+"""ZCH tables under DDP, against one process that sees every rank's batch."""
+
+import contextlib
+import copy
+import gc
+import itertools
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.join import Join
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.checkpoint import checkpoint
+
+import lowprec
+from lowprec.rows.gradient import RowGradient
+from lowprec.zch import LFU, LRU, TTL, Adaptive, MinCount, Probability
+from lowprec.zch.table import table_of
+from tests.distributed.ranks import WORLD, from_all, on_every_rank
+from tests.tensor.drift import converted
+
+RANKS = range(WORLD)
+
+
+def zch(capacity=64, kind=lowprec.ZCHEmbedding, **options):
+    return kind(capacity, 4, **{"dtype": torch.float32, "init_range": (-1, 1), **options})
+
+
+class Model(nn.Module):
+    """It returns a loss that adds up over ids, so a batch may be split among ranks in any way."""
+
+    def __init__(self, **tables):
+        super().__init__()
+        self.tables, self.head = nn.ModuleDict(tables), nn.Linear(4, 1)
+
+    def forward(self, **ids):
+        vectors = [self.look_up(self.tables[name], each) for name, each in ids.items()]
+        return self.head(torch.cat([torch.zeros(0, 4), *vectors])).sin().sum()
+
+    def look_up(self, table, ids):
+        if isinstance(table, lowprec.ZCHEmbeddingBag | nn.EmbeddingBag):
+            return table(ids.view(-1, 2))
+        return table(ids)
+
+
+def batch(rank, step, most=6, vocabulary=200):
+    """Pairs of ids, in a number that differs by rank and is often none."""
+    generator = torch.Generator().manual_seed(1000 * step + rank)
+    size = 2 * int(torch.randint(most, (), generator=generator))
+    return torch.randint(vocabulary, (size,), generator=generator)
+
+
+def everyone(step, **options):
+    return torch.cat([batch(rank, step, **options) for rank in RANKS])
+
+
+def contents(model):
+    state = {name: getattr(value, "stored", value) for name, value in model.state_dict().items()}
+    return {name: value.contiguous().view(-1).view(torch.uint8).tolist() for name, value in state.items()}
+
+
+def assert_identical(model):
+    first, *others = from_all((contents(model), lowprec.get_rng_state(model)))
+    for state, noise in others:
+        assert state == first[0]
+        assert all(torch.equal(words, first[1][name]) for name, words in noise.items())
+
+
+def assert_close(model, alone):
+    torch.testing.assert_close(model.state_dict(), alone.state_dict(), atol=2e-5, rtol=1e-4)
+
+
+def wrapped(model, **options):
+    """Return the model under DDP, and a copy of it that no DDP knows of."""
+    ddp = DDP(model, **options)
+    return ddp, copy.deepcopy(model)
+
+
+def sgd(model, **options):
+    return lowprec.optim.SGD(model.parameters(), lr=0.1, momentum=0.5, **options)
+
+
+def step(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+@contextlib.contextmanager
+def traffic():
+    """Yield a list of the sizes in bytes of what this rank sends from Python. None of it may be sparse."""
+    sizes = []
+
+    def spy(name, place):
+        def call(*args, **kwargs):
+            assert args[place].layout == torch.strided
+            sizes.append(args[place].nbytes)
+            return real(*args, **kwargs)
+
+        real = getattr(dist, name)
+        return mock.patch.object(dist, name, call)
+
+    with spy("all_gather", 1), spy("all_reduce", 0), spy("broadcast", 0):
+        yield sizes
+
+
+@on_every_rank
+def test_ranks_train_as_one_process_would_on_all_their_batches(rank, _):
+    warnings.filterwarnings("ignore", ".* is full")
+    policies = [
+        {},
+        {"eviction": LRU()},
+        {"eviction": Adaptive()},
+        {"eviction": LFU(3), "admission": MinCount(2), "on_miss": "fallback"},
+        {"eviction": TTL(2), "admission": Probability(0.5), "sparse": True},
+    ]
+    kinds = [lowprec.ZCHEmbedding, lowprec.ZCHEmbeddingBag]
+    for options, kind, sparse_step in itertools.product(policies, kinds, (False, True)):
+        torch.manual_seed(rank)
+        ddp, alone = wrapped(Model(a=zch(16, kind, **options)))
+        ours, theirs = sgd(ddp, sparse_step=sparse_step), sgd(alone, sparse_step=sparse_step)
+        for number in range(8):
+            step(ours, ddp(a=batch(rank, number, vocabulary=40)))
+            step(theirs, alone(a=everyone(number, vocabulary=40)) / WORLD)
+        table = ddp.module.tables.a
+        assert isinstance(table.weight.grad, RowGradient) == sparse_step
+        assert table.weight.grad.is_sparse == (table.sparse and not sparse_step)
+        assert table.stats()["evictions"] > 0 or not options
+        assert_identical(ddp.module)
+        assert_close(ddp.module, alone)
+
+
+@on_every_rank
+def test_rounded_replicas_stay_identical_under_clipping_and_loss_scaling(rank, _):
+    for dtype, build in [
+        (torch.bfloat16, lambda params: lowprec.optim.RowwiseAdagrad(params, lr=0.1, sparse_step=True)),
+        (torch.float16, lambda params: torch.optim.Adam(params, lr=0.1)),
+        (torch.bfloat16, lambda params: ZeroRedundancyOptimizer(list(params), torch.optim.SGD, lr=0.1)),
+    ]:
+        torch.manual_seed(rank)
+        tables = {"a": zch(dtype=dtype, eviction=LRU()), "b": converted(nn.EmbeddingBag(200, 4))}
+        ddp, scaler = DDP(Model(**tables)), torch.amp.GradScaler("cpu")
+        optimizer = build(ddp.parameters())
+        for number in range(6):
+            optimizer.zero_grad()
+            loss = ddp(a=batch(rank, number), b=batch(rank, number + 10))
+            if overflows := number == 3:
+                loss = loss + tables["a"].weight[5].sum() * (torch.inf if rank == 2 else 0)
+            before = ddp.module.head.weight.clone()
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(ddp.parameters(), 0.1)
+            scaler.step(optimizer)
+            scaler.update()
+            assert torch.equal(before, ddp.module.head.weight) == overflows
+        assert len(set(map(str, from_all(contents(ddp.module))))) == 1
+
+
+@on_every_rank
+def test_accumulated_rows_are_not_evicted_whichever_rank_holds_their_gradient(rank, _):
+    warnings.filterwarnings("ignore", ".* is full")
+    for syncs_each, sparse_step in itertools.product((False, True), repeat=2):
+        ddp, alone = wrapped(Model(a=zch(30, lowprec.ZCHEmbeddingBag, eviction=LRU())))
+        ours, theirs = sgd(ddp, sparse_step=sparse_step), sgd(alone, sparse_step=sparse_step)
+        for number in range(12):
+            with contextlib.nullcontext() if syncs_each or number % 4 == 3 else ddp.no_sync():
+                loss = ddp(a=batch(rank, number))
+                with traffic() as sent:
+                    loss.backward()
+            assert bool(sent) == (syncs_each or number % 4 == 3)
+            (alone(a=everyone(number)) / WORLD).backward()
+            for optimizer in (ours, theirs) if number % 4 == 3 else ():
+                optimizer.step()
+                optimizer.zero_grad()
+        assert min(ddp.module.tables.a.stats()[name] for name in ("misses", "evictions")) > 0
+        assert_identical(ddp.module)
+        assert_close(ddp.module, alone)
+
+
+@on_every_rank
+def test_a_rank_may_use_other_tables_than_its_peers_or_none(rank, _):
+    def names(rank):
+        return ["ab", "ba", "c", ""][rank % 4]
+
+    def vectors(table):
+        return table.eval()(torch.arange(200))
+
+    for options in ({}, {"find_unused_parameters": True}, {"static_graph": True}):
+        model = Model(a=zch(200), b=zch(200, sparse=True), c=zch(200), unused=zch())
+        ddp, alone = wrapped(model, **options)
+        ours, theirs = sgd(ddp, sparse_step=True), sgd(alone, sparse_step=True)
+        for number in range(3):
+            step(ours, ddp(**{name: batch(rank, number) for name in names(rank)}))
+            losses = [alone(**{name: batch(each, number) for name in names(each)}) for each in RANKS]
+            step(theirs, sum(losses) / WORLD)
+        assert model.tables.unused.weight.grad is None
+        assert_identical(model)
+        torch.testing.assert_close(*[list(map(vectors, m.tables.values())) for m in (model, alone)])
+
+
+@on_every_rank
+def test_the_latest_clock_counts_and_each_feature_keeps_its_own_ttl(rank, _):
+    now = [0.0]
+    ddp = DDP(zch(eviction=TTL({"long": 100, "short": 10}, clock=lambda: now[0] + rank)))
+    ddp(torch.tensor([rank]), feature="long" if rank % 2 else "short").sum().backward()
+    ddp.zero_grad()
+    for now[0], are_kept in [(10, [True] * WORLD), (10.5, [rank % 2 == 1 for rank in RANKS])]:
+        ddp(torch.tensor([99]), feature="short")
+        assert ddp.module.contains(torch.arange(WORLD)).tolist() == are_kept
+    assert_identical(ddp.module)
+
+
+@on_every_rank
+def test_the_first_rank_s_table_is_copied_and_its_checkpoint_is_the_whole_table(rank, folder):
+    def build():
+        return Model(a=zch(16, dtype=torch.int8, eviction=Adaptive(), admission=MinCount(2)))
+
+    torch.manual_seed(rank)
+    model = build()
+    for number in range(8 if rank == 0 else rank % 2):
+        model(a=batch(rank, number, most=40, vocabulary=100))
+    first, ddp = from_all(contents(model))[0], DDP(model)
+    assert contents(model) == first
+    optimizer = sgd(ddp, sparse_step=True)
+    for number in range(8):
+        step(optimizer, ddp(a=batch(rank, number, most=12, vocabulary=60)))
+    assert_identical(model)
+    if rank == 0:
+        model.tables.a.save(folder / "table")
+    dist.barrier()
+    loaded = build().tables.a
+    loaded.load(folder / "table")
+    assert contents(loaded) == contents(model.tables.a)
+
+
+@on_every_rank
+def test_a_change_on_one_rank_raises_on_all_until_it_is_made_on_all(rank, _):
+    model = Model(a=zch(eviction=LRU()))
+    ddp, table, ids = DDP(model), model.tables.a, torch.tensor([1, 2])
+    optimizer = sgd(ddp, sparse_step=True)
+    step(optimizer, ddp(a=ids))
+    for change in (
+        lambda: table.import_rows(ids, torch.ones(2, 4)),
+        lambda: table(ids),  # it moves no id, but scores them
+        table.reset_parameters,
+    ):
+        saved = copy.deepcopy(model.state_dict())
+        if rank == 1:
+            change()
+        with pytest.raises(RuntimeError, match=r"tables\.a\.weight is no longer the same on every rank"):
+            ddp(a=batch(rank, 0))
+        model.load_state_dict(saved)
+        optimizer = sgd(ddp, sparse_step=True)
+        step(optimizer, ddp(a=batch(rank, 0)))
+    table.grow(100, optimizer)
+    step(optimizer, ddp(a=batch(rank, 1, most=20)))
+    assert_identical(model)
+    with pytest.raises(RuntimeError, match="inside the forward pass"):
+        (ddp(a=ids) + table(ids + 500 + rank).sum()).backward()
+
+
+@on_every_rank
+def test_eval_needs_no_other_rank_and_nor_does_a_table_outside_its_wrapper(rank, _):
+    model = Model(a=zch(eviction=LRU()))
+    ddp = DDP(model)
+    optimizer = sgd(ddp)
+    for number in range(3):
+        step(optimizer, ddp(a=batch(rank, number)))
+        if rank == 1:
+            with torch.no_grad(), traffic() as sent:
+                ddp.eval()(a=torch.arange(200))
+                copy.deepcopy(model).train()(a=torch.arange(8)), ddp.state_dict()
+            assert not sent
+            ddp.train()
+    assert_identical(model)
+    del ddp
+    gc.collect()
+    if rank == 0:
+        step(optimizer, model(a=torch.tensor([-5])))
+        assert model.tables.a.contains(torch.tensor([-5]))
+
+
+@on_every_rank
+def test_an_error_on_one_rank_reaches_all_and_training_goes_on(rank, _):
+    model = Model(a=zch(), b=zch(8, on_miss="error"))
+    ddp, good = DDP(model), torch.tensor([rank])
+    optimizer = sgd(ddp)
+    for name in ("a", "b", "unknown"):
+        error, text = ((TypeError, KeyError), None) if rank == 2 else (RuntimeError, "an error on rank 2")
+        with pytest.raises(error, match=text):
+            ddp(**{"a": good, "b": good} | ({name: good.float()} if rank == 2 else {}))
+    with pytest.raises(KeyError, match="no room"):
+        ddp(b=torch.arange(100, 120) if rank == 2 else good)
+    model.tables.train(rank != 3)  # one rank brings no ids
+    step(optimizer, ddp(a=good + 10, b=good))
+    assert_identical(model)
+
+
+@on_every_rank
+def test_tables_that_cannot_be_replicas_are_refused_before_any_weight_changes(rank, _):
+    torch.manual_seed(rank)
+    for table in (
+        zch(64 + (rank == 1)),
+        zch(eviction=LRU() if rank else None),
+        zch(init_range=(0, 1 + rank)),
+    ):
+        model = Model(a=table)
+        before = contents(model)
+        with pytest.raises(RuntimeError, match="needs the same tables"):
+            DDP(model)
+        assert contents(model) == before
+    model = Model(a=zch())
+    delayed = {"delay_all_reduce_named_params": [("head.bias", model.head.bias)]}
+    with pytest.raises(RuntimeError, match="with delay_all_reduce_named_params"):
+        DDP(model, param_to_hook_all_reduce=model.head.weight, **delayed)
+
+
+class Checkpointed(Model):
+    is_reentrant = False
+
+    def look_up(self, table, ids):
+        def run(scale):
+            return table(ids) * scale
+
+        return checkpoint(run, torch.ones((), requires_grad=True), use_reentrant=self.is_reentrant)
+
+
+@on_every_rank
+def test_activation_checkpoints_take_ids_in_once_and_average_at_the_end(rank, _):
+    for is_reentrant in (False, True):
+        model = Checkpointed(a=zch(eviction=LRU()), b=zch(eviction=LRU(), admission=MinCount(2)))
+        model.is_reentrant = is_reentrant
+        ddp, alone = wrapped(model)
+        ours, theirs = sgd(ddp, sparse_step=True), sgd(alone, sparse_step=True)
+        for number in range(6):
+            step(ours, ddp(a=batch(rank, number), b=batch(rank, number, vocabulary=30)))
+            step(theirs, alone(a=everyone(number), b=everyone(number, vocabulary=30)) / WORLD)
+        assert_identical(model)
+        assert_close(model, alone)
+
+
+@on_every_rank
+def test_a_model_of_nothing_but_checkpointed_tables_averages_them_all(rank, _):
+    class Tables(Checkpointed):
+        is_reentrant = True
+
+        def forward(self, ids):
+            return sum(self.look_up(table, ids).sin().sum() for table in self.tables.values())
+
+    for options in ({}, {"find_unused_parameters": True}, {"static_graph": True}):
+        model = Tables(a=zch(), b=zch())
+        del model.head
+        ddp, alone = wrapped(model, **options)
+        for number in range(3):
+            step(sgd(ddp), ddp(batch(rank, number)))
+            step(sgd(alone), alone(everyone(number)) / WORLD)
+        assert_close(model, alone)
+
+
+@on_every_rank
+def test_traffic_follows_the_batch_and_is_never_sparse(rank, _):
+    for build, sparse, sparse_step in itertools.product(
+        (zch, lambda rows, sparse: converted(nn.Embedding(rows, 4, sparse=sparse))),
+        (False, True),
+        (False, True),
+    ):
+        totals = []
+        for rows in (200, 20_000):
+            ddp = DDP(Model(a=build(rows, sparse=sparse)))
+            optimizer = sgd(ddp, sparse_step=sparse_step)
+            with traffic() as sent:
+                step(optimizer, ddp(a=batch(rank, 0)))
+            totals.append(sum(sent))
+            assert ddp._get_ddp_logging_data()["total_parameter_size_bytes"] == 5 * 4  # the head's
+        assert 0 < totals[0] == totals[1] < 1000
+
+
+@on_every_rank
+def test_no_table_is_locked_during_a_collective(rank, _):
+    ddp, real = DDP(zch(16, eviction=LRU())), dist.all_gather
+
+    def checked(*args, **kwargs):
+        assert not table_of(ddp.module).guard.lock._is_owned()
+        return real(*args, **kwargs)
+
+    with mock.patch.object(dist, "all_gather", checked), warnings.catch_warnings(action="ignore"):
+        for number in range(3):
+            ddp(batch(rank, number)).sum().backward()
+
+
+@on_every_rank
+def test_ranks_that_run_out_of_inputs_end_with_the_last_rank_s_tables(rank, _):
+    for divides_by_all, has_head in itertools.product((True, False), repeat=2):
+        model = Model(a=zch(eviction=LRU()))
+        model.head.requires_grad_(has_head)
+        ddp, alone = wrapped(model, find_unused_parameters=divides_by_all)
+        ours, theirs = sgd(ddp, sparse_step=True), sgd(alone, sparse_step=True)
+        with Join([ddp], divide_by_initial_world_size=divides_by_all):
+            for number in range(2 + rank):
+                step(ours, ddp(a=batch(rank, number)))
+        for number in range(1 + WORLD):
+            ids = [batch(each, number) for each in RANKS if number < 2 + each]
+            step(theirs, alone(a=torch.cat(ids)) / (WORLD if divides_by_all else len(ids)))
+        assert_identical(model)
+        assert_close(model, alone)
+
+
+@on_every_rank
+def test_copies_and_compiled_wrappers_keep_their_tables_identical(rank, _):
+    def compiled(ddp):
+        return torch.compile(ddp, backend="eager")
+
+    for wrap in (copy.deepcopy, compiled):
+        torch.manual_seed(rank)
+        ddp, alone = wrapped(Model(a=zch(eviction=LRU())))
+        ddp = wrap(ddp)
+        ours, theirs = sgd(ddp, sparse_step=True), sgd(alone, sparse_step=True)
+        for number in range(2):
+            step(ours, ddp(a=torch.arange(4) * rank + number))
+            step(theirs, alone(a=torch.cat([torch.arange(4) * each + number for each in RANKS])) / WORLD)
+        assert_identical(ddp.module)
+        assert_close(ddp.module, alone)
