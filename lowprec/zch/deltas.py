@@ -128,7 +128,7 @@ def apply(table: MappedTable, delta: Mapping[str, Tensor]) -> None:
 
 
 def _shard_of(delta: Mapping[str, Tensor]) -> tuple[int, int]:
-    if "shard" not in delta and int(delta["delta_version"]) != SHARD_VERSION:
+    if "shard" not in delta:
         return 0, 1
     shard, shards = files.field(delta, "shard", torch.int64, 2).tolist()
     if not (-1 <= shard < shards and 1 <= shards <= 2**16):
