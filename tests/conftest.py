@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests import optional
+from tests.cuda import worker
 from tests.cuda.interpreter import interpreted
 
 # Triton reads this when it is imported, so a process either interprets its kernels or compiles them.
@@ -29,6 +30,7 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.pluginmanager.register(optional)  # as a plugin, it also covers the package's doctests
+    config.pluginmanager.register(worker)
 
 
 def pytest_generate_tests(metafunc):

@@ -1,4 +1,4 @@
-"""Hearing of every optimizer that may keep state for a ZCH table's rows."""
+"""Hearing of every optimizer that may keep state for a ZCH table's rows, and keeping stock ones quick."""
 
 import functools
 from collections.abc import Callable
@@ -9,9 +9,15 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from lowprec.compat.compiler import disable_dynamo
 from lowprec.compat.hooks import wrap_method
+from lowprec.compat.names import private
 
 # What is on a thread's stack from before the first of a step's hooks until after the last.
 STEP_CODE = Optimizer.profile_hook_step(print).__code__
+
+
+def allow_foreach(kind: type) -> None:
+    """Keep ``foreach`` a stock optimizer's default for a group that has this class, as DTensor does."""
+    private("torch.optim.optimizer._foreach_supported_types", "foreach optimizers").append(kind)
 
 
 def watch_optimizers(

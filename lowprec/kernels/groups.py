@@ -1,7 +1,8 @@
 """The phases of a step, each for many tables at once.
 
-On the CPU a phase is one kernel call over the tables' descriptors. Other devices, and tables that
-those kernels cannot read in place, go through ``ops`` one table after another.
+On the CPU a phase is one kernel call over the tables' descriptors. On a GPU it is a few launches for
+all the tables of one width and format. Other devices, and tables that those kernels cannot read in
+place, go through ``ops`` one table after another.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from lowprec.compat.engine import num_dispatch_modes
 from lowprec.kernels import ops
-from lowprec.kernels.descriptors import FORMATS, Batch, Entries, Layout, NewRows, Step, describe
+from lowprec.kernels.descriptors import FORMATS, Batch, DeviceStep, Entries, Layout, NewRows, Step, describe
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.idmaps import idmap_for
 
@@ -28,6 +29,10 @@ def read(tables: Sequence[Tensor], widths: Sequence[int], layout: Layout, batch:
     """
     if _are_native([batch.ids], [batch.weights]) and (described := describe(tables, widths)):
         return ops.load("cpu").read(described, layout, batch)
+    if (gpu := _triton_for([batch.ids, *tables], [batch.weights])) and all(
+        map(gpu.has_kernel, tables, widths)
+    ):
+        return gpu.read(tables, widths, layout, batch)
     outputs: list[Tensor] = []
     for table, width, mean, (first, end) in zip(
         tables, widths, layout.means, pairwise(layout.starts), strict=True
@@ -52,6 +57,8 @@ def spread(
     """
     if copy and _are_native([trained], [batch.weights, *grads]):
         return ops.load("cpu").spread(widths, layout, batch, trained, grads)
+    if copy and (gpu := _triton_for([trained], [batch.weights, *grads])):
+        return gpu.spread(widths, layout, batch, trained, grads)
     if layout.is_joined:
         grads = grads[0].split([widths[table] for table in layout.tables], dim=1)
     gradients = []
@@ -77,6 +84,9 @@ def start_rows_(changes: Sequence[NewRows]) -> None:
         if tables is not None and described is not None:
             ops.load("cpu").start_rows_(tables, described, changes)
             return
+    if gpu := _triton_for([x for change in changes for x in change[:3]] + states):
+        gpu.start_rows_(changes)
+        return
     for table, rows, ids, key, bounds, own_states, width in changes:
         if backend_of(rows.device) != "triton":  # only Triton's kernels pass over a -1
             rows, ids = rows[rows >= 0], ids[rows >= 0]
@@ -114,10 +124,40 @@ def step_rows_(steps: Sequence[Step]) -> None:
             ):
                 cpu.step_rows_(described, own, steps)
                 return
+    on_device = []
     for table, own_states, gradient, rule, scalars, stream, nearest in steps:
         as_tables = [state.view(len(state), -1) for state in own_states]
-        words = torch.tensor(stream, dtype=torch.int64, device="cpu")
-        ops.sparse_step_(table, as_tables, *gradient, rule, list(scalars), words, nearest)
+        if can_step(step := DeviceStep(table, as_tables, gradient, rule, scalars, stream, nearest)):
+            on_device.append(step)
+        else:
+            words = torch.tensor(stream, dtype=torch.int64, device="cpu")
+            ops.sparse_step_(table, as_tables, *gradient, rule, list(scalars), words, nearest)
+    step_on_device_(on_device)
+
+
+def can_step(step: DeviceStep) -> bool:
+    """Return whether ``step_on_device_`` can take a step."""
+    values = step.gradient.values if isinstance(step.gradient, Entries) else step.gradient
+    gpu = _triton_for([step.table, values, *step.states])
+    return gpu is not None and gpu.can_step(step)
+
+
+def step_on_device_(steps: Sequence[DeviceStep]) -> None:
+    """Take steps on a GPU, whose shapes have been checked."""
+    if steps:
+        ops.load("triton").step_(steps)
+
+
+def _triton_for(tensors: Sequence[Tensor], reals: Sequence[Tensor | None] = ()) -> Any:
+    """Return the Triton back end if it can be given the addresses of these tensors, and otherwise None."""
+    device, own = tensors[0].device, [each for each in reals if each is not None]
+    is_plain = (
+        backend_of(device) == "triton"
+        and not num_dispatch_modes()
+        and all(type(x) in (Tensor, torch.nn.Parameter) and x.device == device for x in (*tensors, *own))
+        and set(map(_dtype, own)) <= {torch.float32}
+    )
+    return ops.load("triton") if is_plain else None
 
 
 def _are_native(indices: Sequence[Tensor], reals: Sequence[Tensor | None]) -> bool:

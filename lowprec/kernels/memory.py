@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 CHUNK_ELEMENTS = 2**20
+DEVICE_CHUNK_ELEMENTS = 2**26
 
 _HUGE_PAGE = 2**21
 _LEAST_KEPT, _MOST_KEPT = 2**20, 2**28  # bytes in a block of scratch memory
@@ -63,18 +64,26 @@ def scratch(count: int, dtype: torch.dtype) -> Tensor:
     return torch.from_numpy(lent).view(dtype)
 
 
-def chunks(shape: Sequence[int], start: int = 0) -> Iterator[tuple[tuple[slice, ...], int]]:
+def chunk_size(tensor: Tensor) -> int:
+    """Return how many elements to widen at once. The CPU has its cache to mind, and a device its launches."""
+    return CHUNK_ELEMENTS if tensor.is_cpu else DEVICE_CHUNK_ELEMENTS
+
+
+def chunks(
+    shape: Sequence[int], start: int = 0, size: int | None = None
+) -> Iterator[tuple[tuple[slice, ...], int]]:
     """Cover ``shape`` with pieces of bounded size, in row-major order.
 
     Yields the index of each piece, which keeps every dimension, and its first element's position.
     """
-    if math.prod(shape) <= CHUNK_ELEMENTS:
+    size = size or CHUNK_ELEMENTS
+    if math.prod(shape) <= size:
         yield (), start
         return
     row = math.prod(shape[1:])
-    rows = max(1, CHUNK_ELEMENTS // row)
+    rows = max(1, size // row)
     for first in range(0, shape[0], rows):
-        for rest, position in chunks(shape[1:], start + first * row):
+        for rest, position in chunks(shape[1:], start + first * row, size):
             yield (slice(first, first + rows), *rest), position
 
 

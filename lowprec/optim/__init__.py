@@ -8,7 +8,8 @@ which a parameter group may also set:
 - ``sparse_step``: never build the gradient of a converted or ZCH table, and update only the rows that
   were looked up.
 
-``foreach`` and ``fused`` change nothing. ``differentiable=True`` and ``capturable=True`` are refused.
+``foreach`` and ``fused`` change nothing. ``differentiable=True`` is refused. ``capturable=True`` counts
+steps on the device, so that a step can be captured in a CUDA graph; SGD and Adagrad take it too.
 """
 
 from lowprec.optim.adagrad import Adagrad, RowwiseAdagrad

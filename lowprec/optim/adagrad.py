@@ -26,12 +26,14 @@ class Adagrad(FusedOptimizer):
         foreach: bool | None = None,
         *,
         maximize: bool = False,
+        capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
         state_dtype: torch.dtype | None = None,
         sparse_step: bool = False,
     ) -> None:
         own = {"lr_decay": lr_decay, "initial_accumulator_value": initial_accumulator_value, "eps": eps}
+        own["capturable"] = capturable
         super().__init__(params, own, lr, weight_decay, maximize, differentiable, state_dtype, sparse_step)
 
     def _check_options(self, group: Group) -> None:

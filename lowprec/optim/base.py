@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable
+from itertools import repeat
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -16,10 +17,11 @@ from lowprec.compat.compiler import disable_dynamo
 from lowprec.compat.distributed import local_of, origin_of, with_local
 from lowprec.compat.tensors import no_subclass_functions, sparse_indices, sparse_values
 from lowprec.kernels import groups, ops
-from lowprec.kernels.descriptors import Entries, Step
+from lowprec.kernels.descriptors import Clock, DeviceStep, Entries, Step
 from lowprec.kernels.memory import empty_table
 from lowprec.kernels.rules import Rule, Scalars, working_dtype
 from lowprec.kernels.streams import SEED, STEP, Purpose, derive, new_stream
+from lowprec.optim import capturable
 from lowprec.rows.gradient import RowGradient
 from lowprec.rows.state import PART_OF_ROWS, is_part_of_rows, plain
 from lowprec.rows.store import RowStore
@@ -139,8 +141,10 @@ class FusedOptimizer(Optimizer):
                 for number, pair in enumerate(weights)
                 if pair[1].grad is not None
             ]
-            if steps := list(filter(None, map(self._begin, plans))):
+            on_device: list[DeviceStep] = []
+            if steps := list(filter(None, map(self._begin, plans, repeat(on_device)))):
                 groups.step_rows_(steps)
+            groups.step_on_device_(on_device)
             torch.autograd.graph.increment_version([plan[2] for plan in plans])
 
     def _plan(self, number: int, group: Group, weight: Tensor, updates: dict[Any, Update]) -> _Plan:
@@ -159,32 +163,52 @@ class FusedOptimizer(Optimizer):
         ):
             self._explain_dense_step(weight)
         state = self.state.get(weight, {})
-        step = int(state.get("step", 0)) + 1
+        is_clocked = group.get(
+            "capturable"
+        )  # if so, a `Clock` supplies all that depends on the step and `lr`
+        step = 1 if is_clocked else int(state.get("step", 0)) + 1
         kind = id(group), step, is_sparse, weight.dim() > 1, state.get("momentum_buffer") is None
         if kind not in updates:  # these are all that `_update` asks, so most tables share one answer
-            updates[kind] = self._update(group, weight, state, step, is_sparse)
+            updates[kind] = self._update(
+                {**group, "lr": 1.0} if is_clocked else group, weight, state, step, is_sparse
+            )
         self._check_state(update := updates[kind], weight, state)
         if update.rule == Rule.ROWWISE_ADAGRAD and own is not weight and _splits_rows(weight):
             raise ValueError("RowwiseAdagrad needs whole rows on each rank; shard the weight with Shard(0)")
         return number, group, weight, own, grad, update, state
 
-    def _begin(self, plan: _Plan) -> Step | None:
-        """Take a parameter's step, or return it if it is a sparse one that can share a kernel call."""
+    def _begin(self, plan: _Plan, on_device: list[DeviceStep]) -> Step | None:
+        """Take a parameter's step, unless it can share a kernel call: then return it, or list it."""
         number, group, weight, own, grad, update, state = plan
         state, states = state or self.state[weight], []
         for name in update.states:
             if state.get(name) is None:
+                capturable.check_started(weight.device)
                 state[name] = _new_state(group, update, weight).fill_(update.start)
             states += [state[name] if own is weight else local_of(state[name])]
-        state["step"] = step = int(state.get("step", 0)) + 1
         # A plain parameter's noise follows from its place and step, so it needs no saving.
-        stored, stream, nearest = getattr(own, "stored", own).data, [_PLAIN_SEED, number, step, 0], False
+        stored, stream, nearest = getattr(own, "stored", own).data, [_PLAIN_SEED, number, 0, 0], False
         if isinstance(own, SRTensor):
             words = own._stream.numpy()
             stream, nearest = words.tolist(), own._settings.nearest
-            words[STEP] += 1  # first, so that a checkpoint taken at any moment replays no noise
+        if group.get("capturable"):
+            stream[STEP] = capturable.noise_offset(own, state)
+            clock = capturable.clock_of(group, state, stored.device, isinstance(grad, Entries))
+        else:
+            state["step"], clock = int(state.get("step", 0)) + 1, None
+            if isinstance(own, SRTensor):
+                words[STEP] += 1  # first, so that a checkpoint taken at any moment replays no noise
+            else:
+                stream[STEP] = state["step"]
         if own is not weight:  # a shard's replicas share its noise, and no other shard does
             stream[SEED] = derive(stream[SEED], origin_of(weight))
+        if clock is not None or not stored.is_cpu:
+            if step := _device_step(stored, states, grad, update, stream, nearest, clock):
+                on_device.append(step)
+                return None
+            if clock is not None:
+                stream[STEP] += (count := int(clock.steps.add_(1)))
+                update = update._replace(scalars=clock.applied(update.scalars, count))
         is_table = stored.dim() == 2 and stored.numel() and all(map(Tensor.is_contiguous, (stored, *states)))
         if is_table and isinstance(grad, Entries):
             return Step(stored, states, grad, update.rule, update.scalars, stream, nearest)
@@ -206,6 +230,8 @@ class FusedOptimizer(Optimizer):
         state = {**saved, "step": int(saved.get("step", 1))}  # torch's SGD does not count its steps
         update = self._update(group, weight, state, state["step"] + 1, False)
         self._check_state(update, weight, state)
+        if group.get("capturable"):
+            state["step"] = torch.full((), state["step"], dtype=torch.int64, device=weight.device)
         for name in update.states:
             if state.get(name) is not None:
                 state[name] = _new_state(group, update, weight).copy_(state[name].to_dense())
@@ -215,7 +241,7 @@ class FusedOptimizer(Optimizer):
         shape = weight.shape[:1] if update.rule == Rule.ROWWISE_ADAGRAD else weight.shape
         for name in update.states:
             value = state.get(name)
-            if value is None and state.get("step") and update.rule not in (Rule.MOMENTUM, Rule.NESTEROV):
+            if value is None and update.rule not in (Rule.MOMENTUM, Rule.NESTEROV) and state.get("step"):
                 raise ValueError(f"the optimizer's state has no {name!r}; was it saved by another optimizer?")
             if value is not None and value.shape != shape:
                 raise ValueError(
@@ -228,9 +254,10 @@ class FusedOptimizer(Optimizer):
         check_at_least_zero(group, "lr", "weight_decay")
         if group["state_dtype"] is not None:
             check_state_dtype(group["state_dtype"])
-        for option in ("differentiable", "capturable"):
-            if group.get(option):
-                raise ValueError(f"lowprec.optim does not support {option}=True; use a torch.optim optimizer")
+        if group.get("differentiable"):
+            raise ValueError(
+                "lowprec.optim does not support differentiable=True; use a torch.optim optimizer"
+            )
         for weight in group["params"]:
             if weight.dtype not in (torch.float64, torch.float32, *STORAGE_DTYPES) and weight.requires_grad:
                 raise TypeError(f"lowprec.optim cannot update a parameter of dtype {weight.dtype}")
@@ -296,6 +323,25 @@ def _new_state(group: Group, update: Update, weight: Tensor) -> Tensor:
 
 def _splits_rows(dtensor: Any) -> bool:
     return any(getattr(placement, "dim", 0) for placement in dtensor.placements)
+
+
+def _device_step(
+    stored: Tensor,
+    states: list[Tensor],
+    grad: Tensor | Entries,
+    update: Update,
+    stream: list[int],
+    nearest: bool,
+    clock: Clock | None,
+) -> DeviceStep | None:
+    """Return a step that can share its launches on a GPU, if this is one."""
+    if not (stored.numel() and all(map(Tensor.is_contiguous, (stored, *states)))):
+        return None
+    rows = stored.shape[0] if stored.dim() else 1
+    table, *own = (tensor.view(rows, -1) for tensor in (stored, *states))
+    grad = grad if isinstance(grad, Entries) else grad.reshape(rows, -1)
+    step = DeviceStep(table, own, grad, update.rule, update.scalars, stream, nearest, clock)
+    return step if groups.can_step(step) else None
 
 
 def _apply(

@@ -26,12 +26,14 @@ class SGD(FusedOptimizer):
         *,
         maximize: bool = False,
         foreach: bool | None = None,
+        capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
         state_dtype: torch.dtype | None = None,
         sparse_step: bool = False,
     ) -> None:
         own = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov}
+        own["capturable"] = capturable
         super().__init__(params, own, lr, weight_decay, maximize, differentiable, state_dtype, sparse_step)
 
     def _check_options(self, group: Group) -> None:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowprec.compat.tensors import assert_on_device
+from lowprec.kernels import ops
 from lowprec.kernels.descriptors import Batch
 from lowprec.kernels.devices import backend_of
 
@@ -48,11 +48,10 @@ def selected(batch: Batch, features: Sequence[int]) -> Batch:
 
 def checked_rows(ids: Tensor, num_rows: int) -> Tensor:
     """Return a copy of int64 ``ids`` that are rows of a table, or raise if one is out of range."""
-    rows = ids.clone()
     if backend_of(ids.device) == "triton":  # asserted on the device, so that the host need not wait
-        is_in_range = (ids >= 0) & (ids < num_rows)
-        assert_on_device(is_in_range.all(), f"an index is out of range for a table of {num_rows} rows")
-    elif type(rows) is Tensor and rows.is_cpu and _largest(rows.numpy().view(np.uint64)) < num_rows:
+        return ops.load("triton").checked_rows(ids, num_rows)
+    rows = ids.clone()
+    if type(rows) is Tensor and rows.is_cpu and _largest(rows.numpy().view(np.uint64)) < num_rows:
         pass  # the quick way, in which a negative id is a huge one
     elif ids.numel():
         least, most = map(int, ids.aminmax())
@@ -120,7 +119,7 @@ def as_bags(
 def _closed(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor:
     """Return a checked copy of ``offsets`` that ends with ``count``."""
     if backend_of(offsets.device) == "triton" and offsets.numel():
-        return _closed_on_device(offsets, count, include_last_offset)
+        return ops.load("triton").closed_offsets(offsets, count, include_last_offset)
     given = (offsets if offsets.is_cpu else offsets.cpu()).numpy()  # NumPy is quicker on small arrays
     bounds = np.empty(len(given) + (not include_last_offset), np.int64)
     bounds[-1:] = count
@@ -141,21 +140,6 @@ def _closed(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor:
             f"with include_last_offset=True, offsets must end with len(input), {count}; got {given[-1]}"
         )
     return torch.from_numpy(bounds) if offsets.is_cpu else torch.from_numpy(bounds).to(offsets.device)
-
-
-def _closed_on_device(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor:
-    """Check by an assertion on the device, as torch does, so that the host need not wait."""
-    bounds = (
-        offsets.to(torch.int64, copy=True)
-        if include_last_offset
-        else F.pad(offsets.long(), (0, 1), value=count)
-    )
-    assert_on_device(
-        (bounds[1:] >= bounds[:-1]).all() & (bounds[0] == 0) & (bounds[-1] == count),
-        "offsets must start with 0, never decrease and not pass len(input); "
-        "with include_last_offset=True they must end with it",
-    )
-    return bounds
 
 
 def _check_weights(weights: Tensor, ids: Tensor, mode: str) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from lowprec.compat.aten import written_tensors
 from lowprec.compat.tensors import shares_memory, tree_leaves, tree_map_only
 from lowprec.kernels import ops
-from lowprec.kernels.memory import CHUNK_ELEMENTS, chunks
+from lowprec.kernels.memory import CHUNK_ELEMENTS, chunk_size, chunks
 from lowprec.kernels.rules import working_dtype
 from lowprec.tensor.subclass import STORAGE_DTYPES, SRTensor, storage_of, store_
 
@@ -33,7 +33,7 @@ def run_wide(
                 # A chunk must not read what an earlier chunk wrote.
                 overlaps = any(shares_memory(source, sources[output]) for output in outputs)
                 sources[key] = (source.clone() if overlaps else source).expand(shape)
-        plan: Any = chunks(shape, start)
+        plan: Any = chunks(shape, start, chunk_size(written[0]))
     else:
         plan = [((), start)]
 

@@ -13,6 +13,7 @@ from lowprec.compat.compiler import disable_dynamo
 from lowprec.compat.distributed import local_of, with_local
 from lowprec.compat.hooks import once
 from lowprec.compat.modules import has_state_dict_hook
+from lowprec.compat.optimizers import allow_foreach
 from lowprec.kernels import ops
 from lowprec.kernels.streams import CHILDREN, Purpose, derive, new_stream
 from lowprec.tensor.ranges import to_nearest
@@ -37,6 +38,7 @@ def new_state(weight: SRTensor, stored: Tensor) -> SRTensor:
 
 @on_first_use
 def _install(settings: Settings) -> None:
+    once(allow_foreach, SRTensor)
     # Nothing tells a weight which optimizers hold it, so these cannot go on the instance.
     if keeps_16_bit_state(settings):
         once(register_optimizer_step_pre_hook, _before_step)

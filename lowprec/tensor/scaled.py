@@ -22,27 +22,31 @@ from lowprec.compat.aten import (
     written_tensors,
 )
 from lowprec.compat.compiler import never_compile_alone
+from lowprec.compat.hooks import once
+from lowprec.compat.optimizers import allow_foreach
 from lowprec.compat.tensors import no_subclass_functions, shares_memory, tree_leaves, tree_map_only
 from lowprec.kernels import ops
-from lowprec.kernels.memory import CHUNK_ELEMENTS
+from lowprec.kernels.memory import CHUNK_ELEMENTS, chunk_size
 from lowprec.kernels.rules import working_dtype
 from lowprec.tensor.calls import CALL, SHARDING, is_called_by
 from lowprec.tensor.fallback import run_wide, substitute
 from lowprec.tensor.packing import Packing, new_rows, within
 from lowprec.tensor.shards import refuse_sharding, watch_dtensors
 from lowprec.tensor.subclass import (
+    Settings,
     SRTensor,
     decoded,
     for_packed_rows,
     handler_of,
     kind_of,
+    on_first_use,
     prepare_writes,
     storage_of,
     store_,
     values_of,
     wrap,
 )
-from lowprec.tensor.writes import is_elementwise, noise_start
+from lowprec.tensor.writes import is_elementwise, noise_start, run_plain_items
 
 aten = torch.ops.aten
 
@@ -61,6 +65,11 @@ class ScaledTensor(SRTensor):
             if result is NotImplemented:
                 result = _OPS[kind_of(func)](func, *args, **kwargs or {})
             return result
+
+
+@on_first_use
+def _install(_: Settings) -> None:
+    once(allow_foreach, ScaledTensor)
 
 
 def _packing(tensor: SRTensor) -> Packing:
@@ -171,7 +180,7 @@ def _add(func: Any, target: Tensor, x: Any, **kwargs: Any) -> Any:
 
 
 def _fused_step(func: Any, *args: Any, **kwargs: Any) -> None:
-    for i in range(len(args[0])):
+    for i in run_plain_items(func, args, kwargs):
         lists = tuple(tensors[i : i + 1] for tensors in args)
         if all(tensor.is_contiguous() for tensor in tree_leaves(lists)):
             _write_in_pieces(func, lists, kwargs)
@@ -203,7 +212,7 @@ def _write_in_pieces(func: Any, args: Any, kwargs: Any, start: int = 0) -> Any:
         overlaps = id(tensor) not in kept and shares_memory(storage_of(tensor), storage_of(target))
         return (tensor.clone() if overlaps else tensor).expand(target.shape)
 
-    sources, size = {id(t): whole(t) for t in tensors}, max(1, CHUNK_ELEMENTS // target.shape[1])
+    sources, size = {id(t): whole(t) for t in tensors}, max(1, chunk_size(target) // target.shape[1])
     for first in range(0, len(target), size):
         pieces = {key: source[first : first + size] for key, source in sources.items()}
         own_args, own_kwargs = substitute((args, kwargs), pieces)

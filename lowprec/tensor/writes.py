@@ -63,11 +63,24 @@ def _refuse(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 @implements(*FUSED_STEPS)
 def _fused_step(func: Any, *args: Any, **kwargs: Any) -> None:
-    for i in range(len(args[0])):
+    for i in run_plain_items(func, args, kwargs):
         lists = tuple(tensors[i : i + 1] for tensors in args)
         # These kernels walk memory, not indices, so only contiguous tensors can be cut up.
         is_contiguous = all(tensor.is_contiguous() for tensor in tree_leaves(lists))
         run_wide(func, lists, kwargs, written_tensors(func, lists, kwargs), is_contiguous)
+
+
+def run_plain_items(func: Any, args: Any, kwargs: Any) -> list[int]:
+    """Run an op on lists once for all the items that have no ``SRTensor``. Return the places of the rest."""
+
+    def pick(places: list[int]) -> list[Any]:
+        return [[arg[i] for i in places] if isinstance(arg, list) and arg else arg for arg in args]
+
+    places = range(len(args[0]))
+    plain = [i for i in places if not any(isinstance(x, SRTensor) for x in tree_leaves((pick([i]), kwargs)))]
+    if plain:
+        func(*pick(plain), **kwargs)
+    return sorted(set(places).difference(plain))
 
 
 @implements(aten.zero_.default)
@@ -209,7 +222,7 @@ def _one_by_one(func: Any, name: str, targets: list[Tensor], *args: Any, **kwarg
         args = (*args[:2], args[2].tolist())
     if any(isinstance(arg, list) and len(arg) != len(targets) for arg in args):
         raise RuntimeError(f"the lists given to {func} must all have {len(targets)} items")
-    for i, target in enumerate(targets):
-        own = [arg[i] if isinstance(arg, list) else arg for arg in args]
+    for i in run_plain_items(func.overloadpacket, (targets, *args), kwargs):
+        target, own = targets[i], [arg[i] if isinstance(arg, list) else arg for arg in args]
         value = {"value": own.pop()} if takes_value else {}
         getattr(target, _FOREACH_METHODS.get(name, name))(*own, **value, **kwargs)

@@ -10,7 +10,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTen
 
 from lowprec.compat.casts import are_plainly_called
 from lowprec.compat.engine import are_transforms_active, is_in_dual_level
-from lowprec.compat.tensors import assert_on_device, no_subclass_functions, tracing_state
+from lowprec.compat.tensors import no_subclass_functions, tracing_state
 from lowprec.kernels.descriptors import Batch
 from lowprec.kernels.devices import backend_of
 from lowprec.rows.bags import checked_rows
@@ -115,8 +115,8 @@ def _by_feature(members: tuple[Member, ...]) -> tuple[Member, ...]:
 def _rows(batch: Batch, weights: list[Tensor]) -> Tensor:
     """Return a copy of the ids, none of them negative. The kernels refuse one past the end of its table."""
     if backend_of(batch.ids.device) == "triton":
-        assert_on_device((batch.ids >= 0).all(), "an index is negative")
-    elif len(batch.ids) and int(batch.ids.min()) < 0:
+        return checked_rows(batch.ids, 2**63 - 1)
+    if len(batch.ids) and int(batch.ids.min()) < 0:
         for weight, first, end in zip(weights, batch.id_starts, batch.id_starts[1:], strict=False):
             checked_rows(batch.ids[first:end], len(weight))
     return batch.ids.clone()

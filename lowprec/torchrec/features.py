@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.modules.embedding_configs import pooling_type_to_str
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
-from lowprec.compat.tensors import assert_on_device
+from lowprec.kernels import ops
 from lowprec.kernels.descriptors import Batch
 from lowprec.kernels.devices import backend_of
 from lowprec.rows.bags import check_ids, selected
@@ -142,14 +141,8 @@ class Input:
         """Take the input's word for the latter, so as not to wait, and have the device check it."""
         if len(counts) != len(firsts) - 1 or min(counts, default=0) < 0:
             raise ValueError(f"length_per_key must hold each feature's number of ids, got {counts}")
-        sizes = self.lengths.to(self.values.device, torch.int64)
-        offsets, starts = F.pad(sizes.cumsum(0), (1, 0)), [0, *accumulate(counts)]
-        agree = torch.stack([offsets[first] == start for first, start in zip(firsts, starts, strict=True)])
-        assert_on_device(
-            agree.all() & (sizes >= 0).all(),
-            "lengths must not be negative, and must add up to length_per_key",
-        )
-        return offsets, starts
+        starts = [0, *accumulate(counts)]
+        return ops.load("triton").offsets_of(self.lengths.to(self.values.device), firsts, starts), starts
 
     def _checked_inverse(self, features: KeyedJaggedTensor, schema: Schema) -> dict[str, Tensor] | None:
         counts = dict(zip(schema.features, map(self.bag_counts.__getitem__, self.places), strict=True))

@@ -168,12 +168,15 @@ def restore_optimizer(
         if is_per_row(value, shape):
             state[name] = resized(value.to(weight.device), len(weight), moves)
         else:
-            state[name] = (
-                value.item()
-                if form == "number"
-                else value.to(weight.device if value.dim() else "cpu", copy=True)
-            )
+            # As in torch, only a count of steps that the host reads stays on the CPU.
+            device = "cpu" if name == "step" and not _counts_on_device(optimizer, weight) else weight.device
+            state[name] = value.item() if form == "number" else value.to(device, copy=True)
     return state
+
+
+def _counts_on_device(optimizer: Optimizer, weight: Tensor) -> bool:
+    groups = [group for group in optimizer.param_groups if any(weight is each for each in group["params"])]
+    return any(group.get("fused") or group.get("capturable") for group in groups)
 
 
 def _is_ours(optimizer: Optimizer) -> bool:

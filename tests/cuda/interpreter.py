@@ -1,6 +1,7 @@
 """Making Triton's interpreter quick enough for tests. What it computes is unchanged."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -9,9 +10,10 @@ from lowprec.kernels import devices
 
 
 @contextmanager
-def interpreted():
-    """Send CPU tensors through the Triton kernels."""
-    from triton.runtime.interpreter import InterpretedFunction
+def interpreted(kind="cpu"):
+    """Send the tensors of one kind of device through the Triton kernels."""
+    from triton.runtime.errors import InterpreterError
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
     # It patches Triton's whole language again at each call of a helper. Once a launch and module will do.
     run, call, patched = InterpretedFunction.run, InterpretedFunction.__call__, set()
@@ -19,7 +21,12 @@ def interpreted():
     def run_afresh(self, *args, **kwargs):
         patched.clear()
         with np.errstate(all="ignore"):  # lanes that are masked off hold anything
-            return run(self, *args, **kwargs)
+            try:
+                return run(self, *args, **kwargs)
+            except InterpreterError as error:
+                if "AssertionError" in str(error):  # as torch reports it on a GPU
+                    raise RuntimeError(f"device-side assert triggered: {error}") from None
+                raise
 
     def call_quickly(self, *args, **kwargs):
         if self.fn.__module__ in patched:
@@ -28,5 +35,10 @@ def interpreted():
         return call(self, *args, **kwargs)
 
     faster = mock.patch.multiple(InterpretedFunction, run=run_afresh, __call__=call_quickly)
-    with faster, devices._route_cpu_to("triton"):
+    asserting = mock.patch.object(
+        interpreter_builder,
+        "options",
+        replace(interpreter_builder.options, debug=True, sanitize_overflow=False),
+    )
+    with faster, asserting, devices._route_cpu_to("triton", kind):
         yield

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from lowprec.kernels import ops
+from lowprec.kernels.descriptors import Batch, Clock, DeviceStep, Layout
 from lowprec.kernels.rules import Pointwise, Rule, Scalars
 from lowprec.kernels.streams import new_stream
 from tests.cuda import test_idmap
@@ -59,6 +60,16 @@ def launch_every_kernel():
     ops.sparse_step_(ones(BF16, 3, 64), [ones(FP32, 3, 1)], rows, ones(FP32, 3, 64), rows, weights, *rest)
     states, rest = [ones(FP32, 3, 8) for _ in range(3)], (Rule.AMSGRAD, SCALARS, STREAM, False)
     ops.sparse_step_(ones(BF16, 3, 8), states, rows, ones(FP32, 40, 8), None, None, *rest)
+
+    from lowprec.kernels import cuda
+
+    clock = Clock(torch.tensor(0), 0.1, 0.0, 0.9, 0.99, 0.0, False)
+    step = (Rule.SGD, Scalars(0.1), [0] * 4, False, clock)
+    cuda.step_([DeviceStep(ones(BF16, 3, 5), [], ones(FP32, 3, 5), *step)])
+    cuda.sum_rows(torch.zeros(1024, dtype=torch.int64), ones(BF16, 1024, 1), None, None, 1)
+    batch = Batch(rows, offsets, weights, (0, 40), (0, 1))
+    cuda.spread([8], Layout((0, 1), (0,), (False,), False), batch, rows, [ones(FP32, 1, 8)])
+    cuda.checked_rows(rows, 3), cuda.closed_offsets(offsets, 40, True), cuda.offsets_of(rows, [0], [0])
 
     for size, width, nearest in [(64 + 8, 64, False), (34 + 8, 67, False), (4 + 8, 8, True)]:
         table, values = ones(torch.uint8, 3, size), ones(FP32, 3, width)

@@ -1,5 +1,7 @@
 """What is particular to the Triton kernels. tests/kernels checks them against the reference too."""
 
+from importlib import import_module
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -99,8 +101,8 @@ def test_a_bad_index_is_asserted_and_cannot_take_a_kernel_out_of_bounds(is_asser
                 with pytest.raises(RuntimeError, match="out of range"):
                     call()
             else:
-                for module in ("checks", "grouping"):
-                    monkeypatch.setattr(f"lowprec.kernels.cuda.{module}.assert_on_device", lambda *_: None)
+                builder = import_module("triton.runtime.interpreter").interpreter_builder
+                monkeypatch.setattr(builder, "create_assert", lambda *_: None)
                 assert (result := call()) is None or not result.any()
     assert (table == 1).all()
 

@@ -27,7 +27,7 @@ def state_bytes(optimizer):
 @pytest.mark.parametrize("state_dtype", [FP32, BF16])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_weights_and_state_are_what_a_step_allocates(name, state_dtype, monkeypatch):
-    monkeypatch.setattr(devices, "_cpu_route", "reference")  # saves compiling a kernel for each case
+    monkeypatch.setitem(devices._routes, "cpu", "reference")  # saves compiling a kernel for each case
     table = ZCHEmbeddingBag(101, 24, state_dtype=state_dtype)
     kind, options = OPTIMIZERS[name]
     optimizer = kind(table.parameters(), **options)

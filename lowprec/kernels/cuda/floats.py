@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 FORMATS = (torch.float32, torch.bfloat16, torch.float16)
+TYPES = dict(zip((*FORMATS, torch.uint8), (tl.float32, tl.bfloat16, tl.float16, tl.uint8), strict=True))
 
 _INFINITY = tl.constexpr(0x7F800000)
 _FP16_NORMAL = tl.constexpr((127 - 14) << 23)  # the float32 pattern of the least normal fp16 value

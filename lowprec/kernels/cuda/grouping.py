@@ -1,26 +1,36 @@
-"""Summing a gradient's entries by row, in a fixed order and without atomics.
+"""Summing the gradients of many tables by row, in a fixed order and without atomics.
 
-A stable sort makes a run of each row's entries, and the run's first entry adds it up. So that a
-hot row does not hold up the rest, the sorted list is cut into spans, and those that lie within
-one run are summed beforehand, side by side::
+One stable sort makes a run of each row's entries, and the run's first entry adds it up. So that a
+hot row does not hold up the rest, a table's sorted list is cut into spans, and those that lie
+within one run are summed beforehand, side by side::
 
     sorted rows   3 3 5 5 | 5 5 5 5 | 5 5 5 5 | 5 8 9 9
     row 5 adds        . .   span 1    span 2    .
+
+A span has 32 entries. Blocks of 32 spans are then summed in the same way.
 """
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lowprec.compat.tensors import assert_on_device
 from lowprec.kernels import reference
-from lowprec.kernels.cuda.checks import assert_rows, check_indices, check_lengths
-from lowprec.kernels.cuda.floats import FORMATS, read
-from lowprec.kernels.cuda.launch import kernel, launch
-from lowprec.kernels.cuda.tiles import packed, row_tile, row_tiles
+from lowprec.kernels.cuda.checks import check_indices, check_lengths
+from lowprec.kernels.cuda.clock import AFTER_NUMBERS, NO_NUMBERS, tick
+from lowprec.kernels.cuda.floats import FORMATS, TYPES, read
+from lowprec.kernels.cuda.launch import kernel
+from lowprec.kernels.cuda.records import COUNT, START, Records, fields, own_rows, own_tile, pointer
+from lowprec.kernels.cuda.tiles import packed, row_tiles
+from lowprec.kernels.descriptors import Entries
 
-_SPAN = tl.constexpr(32)
+_SPAN, _BLOCK, _KEYS = tl.constexpr(32), tl.constexpr(32 * 32), tl.constexpr(512)
+
+# The key of an entry is its row plus `_BASE`, so that each table's entries stay together.
+_ROWS, _VALUES, _SOURCES, _SCALES, _NUM_VALUES, _NUM_ROWS, _BASE, AFTER_ENTRIES = fields(8, AFTER_NUMBERS)
 
 
 def sum_rows(
@@ -29,115 +39,166 @@ def sum_rows(
     """See ``reference.sum_rows``. The result's size depends on the data, so this waits for the device."""
     if values.dtype not in FORMATS or not values.shape[1]:
         return reference.sum_rows(rows, values, sources, scales, num_rows)
-    distinct, sums = padded_sums(rows, values, sources, scales, num_rows)
+    _, distinct, sums = padded_sums([Entries(rows, values, sources, scales)], [num_rows], [NO_NUMBERS], [()])
     places = (distinct >= 0).nonzero().squeeze(1)
     return distinct[places], sums[places]
 
 
 def padded_sums(
-    rows: Tensor, values: Tensor, sources: Tensor | None, scales: Tensor | None, num_rows: int
-) -> tuple[Tensor, Tensor]:
-    """Return ``sum_rows`` spread over a place for each entry. A spare place has row -1 and no sum."""
-    check_indices(rows, sources)
-    check_lengths(rows, sources, scales)
-    count, (num_values, width) = len(rows), values.shape
-    assert_rows(rows, num_rows)
-    if sources is None and count > num_values:
-        raise IndexError(f"a gradient has {count:,} entries but only {num_values:,} values")
-    if sources is not None:
-        has_value = (rows < 0) | ((sources >= 0) & (sources < num_values))
-        assert_on_device(has_value.all(), "the source of a gradient's entry is out of range")
+    gradients: Sequence[Entries], sizes: Sequence[int], numbers: Sequence[Any], rest: Sequence[Any]
+) -> tuple[Records, Tensor, Tensor]:
+    """Return each gradient's ``sum_rows``, with a place for each entry. A spare place has row -1 and no sum.
+
+    The gradients have one width and dtype, and their tables have ``sizes`` rows. Their records, which
+    are returned too, begin with ``numbers``, whose clocks are ticked, and end with ``rest``.
+    """
+    own, base, like = [], 1, gradients[0].values
+    for entries, size, before, after in zip(gradients, sizes, numbers, rest, strict=True):
+        own.append((*before, *_checked(*entries), len(entries.values), size, base, *after))
+        base += size + 1
+    counts = [len(entries.rows) for entries in gradients]
+    records = Records(counts, own, like.device)
+    count, width = records.total, like.shape[1]
 
     # A radix sort takes half as many passes over narrow keys.
-    keys = rows.clamp(-1, num_rows).to(torch.int32 if num_rows < 2**31 else torch.int64)
+    keys = like.new_empty(count, dtype=torch.int32 if base < 2**31 else torch.int64)
+    records.launch(_make_keys, _KEYS.value, keys)
     keys, order = keys.sort(stable=True)
-    ends = torch.searchsorted(keys, keys, right=True)
-    terms = (
-        packed(values),
-        order if sources is None else sources[order],
-        None if scales is None else scales.float()[order],
-        num_values,
+
+    spans, blocks, sums = (
+        like.new_empty((count // size, width), dtype=torch.float32) for size in (_SPAN.value, _BLOCK.value, 1)
     )
-    spans = values.new_empty((count // _SPAN.value, width), dtype=torch.float32)
-    grid, tile = row_tiles(len(spans), width)
-    launch(_sum_spans, grid, spans, ends, *terms, len(spans), **tile)
-    distinct, sums = rows.new_empty(count), values.new_empty((count, width), dtype=torch.float32)
-    grid, tile = row_tiles(count, width)
-    launch(_sum_runs, grid, distinct, sums, spans, keys, ends, *terms, count, num_rows, **tile)
-    return distinct, sums
+    (_, across), tile = row_tiles(count, width)
+    constants = {**tile, "DTYPE": TYPES[like.dtype], "ALIGNED": records.is_aligned, "across": across}
+    for out, parts, size in (spans, None, _SPAN.value), (blocks, spans, _BLOCK.value):
+        if max(counts) >= size:
+            records.launch(_sum_spans, tile["ROWS"] * size, out, parts, keys, order, SIZE=size, **constants)
+    distinct = torch.empty_like(order)
+    records.launch(_sum_runs, tile["ROWS"], distinct, sums, spans, blocks, keys, order, **constants)
+    return records, distinct, sums
 
 
-@triton.jit
-def _term(
-    values: tl.tensor,
-    sources: tl.tensor,
-    scales: tl.tensor,
-    num_values: tl.tensor,
-    entry: tl.tensor,
-    wanted: tl.tensor,
-    columns: tl.tensor,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:
-    source = tl.load(sources + entry, wanted, -1)
-    x = read(values + source * WIDTH + columns, (source >= 0) & (source < num_values) & (columns < WIDTH))
-    if scales is not None:
-        x *= tl.load(scales + entry, wanted, 0.0)
-    return x
+def _checked(rows: Tensor, values: Tensor, sources: Tensor | None, scales: Tensor | None) -> tuple[Any, ...]:
+    check_indices(rows, sources)
+    check_lengths(rows, sources, scales)
+    if sources is None and len(rows) > len(values):
+        raise IndexError(f"a gradient has {len(rows):,} entries but only {len(values):,} values")
+    sources = None if sources is None else packed(sources)
+    return packed(rows), packed(values), sources, None if scales is None else packed(scales.float())
+
+
+@kernel
+def _make_keys(records: tl.tensor, num_records: tl.int64, keys: tl.tensor) -> None:
+    record, first = own_tile(records, num_records, _KEYS)
+    entry = first + tl.arange(0, _KEYS)
+    exists, num_rows = entry < tl.load(record + COUNT), tl.load(record + _NUM_ROWS)
+    row = tl.load(pointer(record + _ROWS, tl.int64) + entry, exists, -1)
+    source = _source(record, entry, exists)
+    has_value = (source >= 0) & (source < tl.load(record + _NUM_VALUES))
+    tl.device_assert(row < num_rows, "a row is out of range for its table")
+    tl.device_assert((row < 0) | has_value, "the source of an entry of a gradient is out of range")
+    key = tl.where((row >= 0) & (row < num_rows) & has_value, row, -1) + tl.load(record + _BASE)
+    tl.store(keys + tl.load(record + START) + entry, key.to(keys.dtype.element_ty), exists)
+    if first == 0:
+        tick(record)
 
 
 @kernel
 def _sum_spans(
+    records: tl.tensor,
+    num_records: tl.int64,
+    out: tl.tensor,
     spans: tl.tensor,
-    ends: tl.tensor,
-    values: tl.tensor,
-    sources: tl.tensor,
-    scales: tl.tensor,
-    num_values: tl.int64,
-    num_spans: tl.int64,
+    keys: tl.tensor,
+    order: tl.tensor,
+    SIZE: tl.constexpr,
+    DTYPE: tl.constexpr,
+    ALIGNED: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    span, columns = row_tile(ROWS, COLUMNS)
-    first = span * _SPAN
-    is_whole = tl.load(ends + first, span < num_spans, 0) >= first + _SPAN
+    """Sum spans from their entries, or blocks from their ``spans``."""
+    record, first = own_tile(records, num_records, ROWS * SIZE)
+    start = tl.load(record + START)
+    end = start + tl.load(record + COUNT)
+    at = start + first + tl.arange(0, ROWS)[:, None] * SIZE
+    columns = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    key = tl.load(keys + at, at < end, 0)
+    is_whole = _has_key(keys, at + SIZE - 1, key >= tl.load(record + _BASE), end, key)
     if tl.max(is_whole.to(tl.int32)) > 0:
+        mask = is_whole & (columns < WIDTH)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for place in range(_SPAN):
-            total += _term(values, sources, scales, num_values, first + place, is_whole, columns, WIDTH)
-        tl.store(spans + span * WIDTH + columns, total, is_whole & (columns < WIDTH))
+            if spans is None:
+                total += _term(record, order, at + place, is_whole, columns, DTYPE, ALIGNED, WIDTH)
+            else:
+                total += tl.load(spans + (at // _SPAN + place) * WIDTH + columns, mask, 0.0)
+        tl.store(out + at // SIZE * WIDTH + columns, total, mask)
 
 
 @kernel
 def _sum_runs(
+    records: tl.tensor,
+    num_records: tl.int64,
     distinct: tl.tensor,
     sums: tl.tensor,
     spans: tl.tensor,
+    blocks: tl.tensor,
     keys: tl.tensor,
-    ends: tl.tensor,
-    values: tl.tensor,
-    sources: tl.tensor,
-    scales: tl.tensor,
-    num_values: tl.int64,
-    count: tl.int64,
-    num_rows: tl.int64,
+    order: tl.tensor,
+    DTYPE: tl.constexpr,
+    ALIGNED: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    first, columns = row_tile(ROWS, COLUMNS)
-    row = tl.load(keys + first, first < count, -1).to(tl.int64)
-    before = tl.load(keys + first - 1, (first > 0) & (first < count), -1)
-    is_first = (row != before) & (row >= 0) & (row < num_rows)
-    entry, end = first, tl.load(ends + first, is_first, 0)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    left = tl.max(end - entry)
-    while left > 0:
-        is_span = (entry % _SPAN == 0) & (entry + _SPAN <= end)
-        total += tl.load(spans + entry // _SPAN * WIDTH + columns, is_span & (columns < WIDTH), 0.0)
-        total += _term(values, sources, scales, num_values, entry, (entry < end) & ~is_span, columns, WIDTH)
-        entry += tl.where(is_span, _SPAN, 1)
-        left = tl.max(end - entry)
-    tl.store(sums + first * WIDTH + columns, total, is_first & (columns < WIDTH))
+    record, items, exists, columns = own_rows(records, num_records, ROWS, COLUMNS)
+    start, is_inside = tl.load(record + START), columns < WIDTH
+    first, end = start + items, start + tl.load(record + COUNT)
+    key = tl.load(keys + first, exists, 0)
+    row = key.to(tl.int64) - tl.load(record + _BASE)
+    is_first = (row >= 0) & (key != tl.load(keys + first - 1, exists & (items > 0), 0))
+    at, is_open, total = first, is_first, tl.zeros((ROWS, COLUMNS), tl.float32)
+    while tl.max(is_open.to(tl.int32)) > 0:
+        is_block = _has_key(keys, at + _BLOCK - 1, is_open & ((at - start) % _BLOCK == 0), end, key)
+        is_span = _has_key(keys, at + _SPAN - 1, is_open & ((at - start) % _SPAN == 0), end, key)
+        total += tl.load(blocks + at // _BLOCK * WIDTH + columns, is_block & is_inside, 0.0)
+        total += tl.load(spans + at // _SPAN * WIDTH + columns, is_span & ~is_block & is_inside, 0.0)
+        total += _term(record, order, at, is_open & ~is_span, columns, DTYPE, ALIGNED, WIDTH)
+        at += tl.where(is_block, _BLOCK, tl.where(is_span, _SPAN, 1))
+        is_open = _has_key(keys, at, is_open, end, key)
+    tl.store(sums + first * WIDTH + columns, total, is_first & is_inside)
     if tl.program_id(1) == 0:
-        tl.store(distinct + first, tl.where(is_first, row, -1), first < count)
+        tl.store(distinct + first, tl.where(is_first, row, -1), exists)
+
+
+@triton.jit
+def _has_key(keys: tl.tensor, at: tl.tensor, wanted: tl.tensor, end: tl.tensor, key: tl.tensor) -> tl.tensor:
+    return tl.load(keys + at, wanted & (at < end), -1) == key
+
+
+@triton.jit
+def _source(record: tl.tensor, entry: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    has_sources = tl.load(record + _SOURCES) != 0
+    listed = tl.load(pointer(record + _SOURCES, tl.int64) + entry, wanted & has_sources, 0)
+    return tl.where(has_sources, listed, entry)
+
+
+@triton.jit
+def _term(
+    record: tl.tensor,
+    order: tl.tensor,
+    at: tl.tensor,
+    wanted: tl.tensor,
+    columns: tl.tensor,
+    DTYPE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Return what the entries at these places of the sorted list add to their rows."""
+    entry = tl.load(order + at, wanted, 0) - tl.load(record + START)
+    values = pointer(record + _VALUES, DTYPE, ALIGNED)
+    x = read(values + _source(record, entry, wanted) * WIDTH + columns, wanted & (columns < WIDTH))
+    has_scales = tl.load(record + _SCALES) != 0
+    return x * tl.load(pointer(record + _SCALES, tl.float32) + entry, wanted & has_scales, 1.0)

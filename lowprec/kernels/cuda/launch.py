@@ -39,17 +39,23 @@ def launch(kernel: Any, programs: int | tuple[int, ...], *arguments: Any, **cons
         return
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
     device = tensors[0].device
+    check_tensors(tensors, device)
+    # A fused multiply-add rounds once where the reference rounds twice, and integers are meant to wrap.
+    # `debug` only keeps the kernels' assertions.
+    constants.update(enable_fp_fusion=False, sanitize_overflow=False, debug=True)
+    for recording in _recordings:
+        recording.append(Launch(kernel, arguments, constants))
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        kernel[grid](*arguments, **constants)
+
+
+def check_tensors(tensors: list[Tensor], device: torch.device) -> None:
+    """Raise unless a kernel on ``device`` can be given the addresses of ``tensors``."""
     for tensor in tensors:
         if tensor.device != device:
             raise ValueError(f"a kernel needs its tensors on one device, got {device} and {tensor.device}")
         if not tensor.is_contiguous() or tensor.is_neg():
             raise ValueError(f"a kernel needs contiguous tensors, got one with strides {tensor.stride()}")
-    # A fused multiply-add rounds once where the reference rounds twice, and integers are meant to wrap.
-    constants.update(enable_fp_fusion=False, sanitize_overflow=False)
-    for recording in _recordings:
-        recording.append(Launch(kernel, arguments, constants))
-    with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        kernel[grid](*arguments, **constants)
 
 
 @contextmanager

@@ -1,18 +1,85 @@
-"""Reading rows, alone or in bags."""
+"""Reading rows, alone or in bags, and the backward pass of that. Each feature has a record."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from operator import sub
+from typing import Any
 
 import torch
-import torch.nn.functional as F
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from lowprec.kernels import reference
-from lowprec.kernels.cuda.checks import assert_rows, check_indices, check_lengths
-from lowprec.kernels.cuda.launch import kernel, launch
+from lowprec.kernels.cuda.checks import check_indices, check_lengths
+from lowprec.kernels.cuda.floats import TYPES
+from lowprec.kernels.cuda.launch import kernel
+from lowprec.kernels.cuda.records import COUNT, Records, by_kind, fields, own_rows, own_tile, pointer
 from lowprec.kernels.cuda.scaled import has_kernel, read_rows, table_tiles
-from lowprec.kernels.cuda.tiles import packed, row_tile
+from lowprec.kernels.cuda.tiles import packed
+from lowprec.kernels.descriptors import Batch, Entries, Layout
 from lowprec.kernels.reference.rows import width_of
 
-_ENTRIES = 256  # for each program of `_bag_entries`
+_BAGS, _LANES = tl.constexpr(16), tl.constexpr(64)  # the tile of `_spread`
+
+_FIRST_BAG, _IS_MEAN, _TABLE, _NUM_ROWS, _OUT, _OUT_STRIDE = fields(6)
+_GRAD, _DOWN, _ACROSS, _WIDTH, _VALUES, _FIRST_SOURCE = fields(6, _TABLE)
+
+
+def read(tables: Sequence[Tensor], widths: Sequence[int], layout: Layout, batch: Batch) -> list[Tensor]:
+    """See ``groups.read``. Tables of one width and format share a launch. A bag is added in its order."""
+    rows, offsets, weights, _, starts = batch
+    check_indices(rows, offsets)
+    check_lengths(rows, weights)
+    counts, sizes = list(map(sub, starts[1:], starts)), [widths[table] for table in layout.tables]
+    if layout.is_joined:
+        if len(set(counts)) > 1:
+            raise ValueError(f"features that are joined need one batch size, got {counts}")
+        outputs = [rows.new_empty((counts[0], sum(sizes)), dtype=torch.float32)]
+    else:
+        outputs = [rows.new_empty(shape, dtype=torch.float32) for shape in zip(counts, sizes, strict=True)]
+    parts = outputs[0].split_with_sizes(sizes, 1) if layout.is_joined else outputs
+    inputs = packed(rows), *(None if x is None else packed(x) for x in (offsets, weights))
+
+    forms = [(table.dtype, table.shape[1], width) for table, width in zip(tables, widths, strict=True)]
+    for own in by_kind((forms[t], (f, t)) for f, t in enumerate(layout.tables) if parts[f].numel()):
+        places = [(parts[f].data_ptr(), parts[f].stride(0)) for f, _ in own]
+        described = [
+            (starts[f], layout.means[t], tables[t], len(tables[t]), *place)
+            for (f, t), place in zip(own, places, strict=True)
+        ]
+        records, first = Records([counts[f] for f, _ in own], described, rows.device), own[0][1]
+        is_aligned = records.is_aligned and not any(at % 16 or stride % 4 for at, stride in places)
+        (_, across), tile = table_tiles(tables[first], 0, widths[first])
+        constants: dict[str, Any] = {**tile, "DTYPE": TYPES[tables[first].dtype], "ALIGNED": is_aligned}
+        records.launch(_read, tile["ROWS"], *inputs, len(rows), across=across, **constants)
+    return outputs
+
+
+def spread(
+    widths: Sequence[int], layout: Layout, batch: Batch, trained: Tensor, grads: Sequence[Tensor]
+) -> list[Entries]:
+    """See ``groups.spread``. One launch copies all the gradients, and says where each id went."""
+    rows, offsets, weights, id_starts, starts = batch
+    if layout.is_joined:
+        grads = grads[0].split_with_sizes([widths[table] for table in layout.tables], 1)
+    grads = list(map(Tensor.resolve_neg, grads))
+    sources = None if offsets is None else torch.empty_like(rows)
+    has_scales = offsets is not None and (weights is not None or any(layout.means))
+    scales = rows.new_empty(len(rows), dtype=torch.float32) if has_scales else None
+    gradients, described = [], []
+    for width, mean, (first, end) in zip(widths, layout.means, pairwise(layout.starts), strict=True):
+        values = rows.new_empty((starts[end] - starts[first], width), dtype=torch.float32)
+        for grad, start in zip(grads[first:end], starts[first:end], strict=False):
+            described += [
+                (start, mean, grad.data_ptr(), *grad.stride(), width, values, start - starts[first])
+            ]
+        own = slice(id_starts[first], id_starts[end])
+        own_scales = scales[own] if scales is not None and (mean or weights is not None) else None
+        gradients += [Entries(trained[own], values, None if sources is None else sources[own], own_scales)]
+    records = Records(list(map(sub, starts[1:], starts)), described, rows.device)
+    records.launch(_spread, _BAGS.value, rows, offsets, weights, len(rows), sources, scales)
+    return gradients
 
 
 def gather(table: Tensor, rows: Tensor, width: int = 0) -> Tensor:
@@ -20,123 +87,127 @@ def gather(table: Tensor, rows: Tensor, width: int = 0) -> Tensor:
     width = width_of(table, width)
     if not has_kernel(table, width):
         return reference.gather(table, rows, width)
-    check_indices(rows)
-    assert_rows(rows, len(table))
-    out = table.new_empty((len(rows), width), dtype=torch.float32)
-    grid, tile = table_tiles(table, *out.shape)
-    launch(_gather, grid, out, table, packed(rows), len(rows), len(table), **tile)
-    return out
+    return read([table], [width], *_alone(rows, None, None, False))[0]
 
 
 def pool(
     table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool, width: int = 0
 ) -> Tensor:
-    """See ``reference.pool``. A bag's rows are added in their order."""
+    """See ``reference.pool``."""
     width = width_of(table, width)
     if not has_kernel(table, width):
         return reference.pool(table, rows, offsets, weights, mean, width)
-    check_indices(rows, offsets)
-    check_lengths(rows, weights)
-    assert_rows(rows, len(table))
-    out = table.new_empty((len(offsets) - 1, width), dtype=torch.float32)
-    inputs = (table, packed(rows), packed(offsets), None if weights is None else packed(weights.float()))
-    grid, tile = table_tiles(table, *out.shape)
-    launch(_pool, grid, out, *inputs, len(out), len(rows), len(table), MEAN=mean, **tile)
-    return out
+    return read([table], [width], *_alone(rows, offsets, None if weights is None else weights.float(), mean))[
+        0
+    ]
 
 
 def bag_entries(rows: Tensor, offsets: Tensor, mean: bool) -> tuple[Tensor, Tensor]:
     """See ``reference.bag_entries``."""
     check_indices(rows, offsets)
-    count, num_bags = len(rows), len(offsets) - 1
-    if count and num_bags < 1:
-        raise ValueError(f"{count:,} rows need a bag, but offsets has {len(offsets)} elements")
-    bags, shares = rows.new_empty(count), rows.new_empty(count if mean else 0, dtype=torch.float32)
-    for_mean = (shares, F.pad((rows >= 0).cumsum(0), (1, 0))) if mean else (None, None)
-    arguments = (bags, *for_mean, packed(offsets), count, num_bags, num_bags.bit_length())
-    launch(_bag_entries, -(-count // _ENTRIES), *arguments, ENTRIES=_ENTRIES)
-    return bags, shares
+    if len(rows) and len(offsets) < 2:
+        raise ValueError(f"{len(rows):,} rows need a bag, but offsets has {len(offsets)} elements")
+    nothing = rows.new_empty((max(len(offsets) - 1, 0), 0), dtype=torch.float32)
+    ((_, _, bags, shares),) = spread([0], *_alone(packed(rows), packed(offsets), None, mean), rows, [nothing])
+    assert bags is not None
+    return bags, nothing.new_empty(0) if shares is None else shares
+
+
+def _alone(rows: Tensor, offsets: Tensor | None, weights: Tensor | None, mean: bool) -> tuple[Layout, Batch]:
+    num_bags = len(rows) if offsets is None else max(len(offsets) - 1, 0)
+    return Layout((0, 1), (0,), (mean,), False), Batch(rows, offsets, weights, (0, len(rows)), (0, num_bags))
 
 
 @kernel
-def _gather(
-    out: tl.tensor,
-    table: tl.tensor,
-    rows: tl.tensor,
-    count: tl.int64,
-    num_rows: tl.int64,
-    WIDTH: tl.constexpr,
-    BITS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    items, columns = row_tile(ROWS, COLUMNS)
-    row = tl.load(rows + items, items < count, -1)
-    x = read_rows(table, row, columns, (row >= 0) & (row < num_rows), WIDTH, BITS)
-    tl.store(out + items * WIDTH + columns, x, (items < count) & (columns < WIDTH))
-
-
-@kernel
-def _pool(
-    out: tl.tensor,
-    table: tl.tensor,
+def _read(
+    records: tl.tensor,
+    num_records: tl.int64,
     rows: tl.tensor,
     offsets: tl.tensor,
     weights: tl.tensor,
-    num_bags: tl.int64,
     count: tl.int64,
-    num_rows: tl.int64,
-    MEAN: tl.constexpr,
+    DTYPE: tl.constexpr,
+    ALIGNED: tl.constexpr,
     WIDTH: tl.constexpr,
     BITS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    bags, columns = row_tile(ROWS, COLUMNS)
-    entry = tl.maximum(tl.load(offsets + bags, bags < num_bags, 0), 0)
-    end = tl.minimum(tl.load(offsets + bags + 1, bags < num_bags, 0), count)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    size = tl.zeros((ROWS, 1), tl.int64)
-    left = tl.max(tl.where(entry < end, end - entry, 0))
-    while left > 0:
-        row = tl.load(rows + entry, entry < end, -1)
-        present = (row >= 0) & (row < num_rows)
-        x = read_rows(table, row, columns, present, WIDTH, BITS)
-        if weights is not None:
-            x *= tl.load(weights + entry, present, 0.0)
-        total += x
-        size += present.to(tl.int64)
-        entry += 1
-        left -= 1
-    if MEAN:
-        total *= tl.div_rn(1.0, tl.maximum(size, 1).to(tl.float32))
-    tl.store(out + bags * WIDTH + columns, total, (bags < num_bags) & (columns < WIDTH))
+    record, items, exists, columns = own_rows(records, num_records, ROWS, COLUMNS)
+    table, num_rows = pointer(record + _TABLE, DTYPE, ALIGNED), tl.load(record + _NUM_ROWS)
+    bags = tl.load(record + _FIRST_BAG) + items
+    if offsets is None:
+        highest = tl.load(rows + bags, exists, -1)
+        total = read_rows(table, highest, columns, (highest >= 0) & (highest < num_rows), WIDTH, BITS)
+    else:
+        entry, end, left = _bounds(offsets, bags, exists, count)
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        size, highest = tl.zeros((ROWS, 1), tl.int64), tl.full((ROWS, 1), -1, tl.int64)
+        while left > 0:
+            row = tl.load(rows + entry, entry < end, -1)
+            present = (row >= 0) & (row < num_rows)
+            x = read_rows(table, row, columns, present, WIDTH, BITS)
+            if weights is not None:
+                x *= tl.load(weights + entry, present, 0.0)
+            total += x
+            size, highest = size + present.to(tl.int64), tl.maximum(highest, row)
+            entry, left = entry + 1, left - 1
+        if tl.load(record + _IS_MEAN) != 0:
+            total *= tl.div_rn(1.0, tl.maximum(size, 1).to(tl.float32))
+    tl.device_assert(highest < num_rows, "a row is out of range for its table")
+    stride = tl.load(record + _OUT_STRIDE)
+    if ALIGNED:
+        stride = tl.multiple_of(stride, 4)
+    out = pointer(record + _OUT, tl.float32, ALIGNED)
+    tl.store(out + items * stride + columns, total, exists & (columns < WIDTH))
 
 
 @kernel
-def _bag_entries(
-    bags: tl.tensor,
-    shares: tl.tensor,
-    present_before: tl.tensor,
+def _spread(
+    records: tl.tensor,
+    num_records: tl.int64,
+    rows: tl.tensor,
     offsets: tl.tensor,
+    weights: tl.tensor,
     count: tl.int64,
-    num_bags: tl.int64,
-    depth: tl.int64,
-    ENTRIES: tl.constexpr,
+    sources: tl.tensor,
+    scales: tl.tensor,
 ) -> None:
-    entries = tl.program_id(0).to(tl.int64) * ENTRIES + tl.arange(0, ENTRIES)
-    # A binary search for the last bag that starts at or before each entry.
-    bag = tl.zeros((ENTRIES,), tl.int64)
-    stride = tl.full((), 1, tl.int64) << depth >> 1
-    while stride > 0:
-        later = bag + stride
-        bag = tl.where(
-            (later < num_bags) & (tl.load(offsets + later, later < num_bags, 0) <= entries), later, bag
-        )
-        stride = stride >> 1
-    tl.store(bags + entries, bag, entries < count)
-    if shares is not None:
-        begin = tl.minimum(tl.maximum(tl.load(offsets + bag), 0), count)
-        end = tl.minimum(tl.maximum(tl.load(offsets + bag + 1), 0), count)
-        size = tl.load(present_before + end) - tl.load(present_before + begin)
-        tl.store(shares + entries, tl.div_rn(1.0, tl.maximum(size, 1).to(tl.float32)), entries < count)
+    record, first = own_tile(records, num_records, _BAGS)
+    items, lanes = first + tl.arange(0, _BAGS)[:, None], tl.arange(0, _LANES)[None, :]
+    exists, source = items < tl.load(record + COUNT), tl.load(record + _FIRST_SOURCE) + items
+    width, across = tl.load(record + _WIDTH), tl.load(record + _ACROSS)
+    grad = pointer(record + _GRAD, tl.float32) + items * tl.load(record + _DOWN)
+    values, done = pointer(record + _VALUES, tl.float32) + source * width, tl.full((), 0, tl.int64)
+    while done < width:
+        mask = exists & (done + lanes < width)
+        tl.store(values + done + lanes, tl.load(grad + (done + lanes) * across, mask), mask)
+        done += _LANES
+
+    if offsets is not None:
+        begin, end, longest = _bounds(offsets, tl.load(record + _FIRST_BAG) + items, exists, count)
+        is_mean, size = tl.load(record + _IS_MEAN) != 0, tl.zeros((_BAGS, 1), tl.int32)
+        done = tl.full((), 0, tl.int64)
+        while is_mean & (done < longest):
+            at = begin + done + lanes
+            size += tl.sum((tl.load(rows + at, at < end, -1) >= 0).to(tl.int32), 1, keep_dims=True)
+            done += _LANES
+        share, done = tl.div_rn(1.0, tl.maximum(size, 1).to(tl.float32)), tl.full((), 0, tl.int64)
+        while done < longest:
+            at = begin + done + lanes
+            tl.store(sources + at, source, at < end)
+            if weights is not None:
+                tl.store(scales + at, tl.where(is_mean, share, tl.load(weights + at, at < end)), at < end)
+            elif scales is not None:
+                tl.store(scales + at, share, at < end)
+            done += _LANES
+
+
+@triton.jit
+def _bounds(
+    offsets: tl.tensor, bags: tl.tensor, exists: tl.tensor, count: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """Return where the bags start and end within the ``count`` entries, and the size of the longest."""
+    begin = tl.maximum(tl.load(offsets + bags, exists, 0), 0)
+    end = tl.minimum(tl.load(offsets + bags + 1, exists, 0), count)
+    return begin, end, tl.max(tl.where(begin < end, end - begin, 0))
