@@ -54,5 +54,9 @@ def sketch_size(policy: MinCount, capacity: int) -> int:
 
 def counters_of(ids: Tensor, seed: int, size: int) -> Tensor:
     """Return the places of each id's counters in a sketch, with a row for each hash."""
-    keys = [derive(seed, Purpose.ADMISSION, -1 - number) for number in range(SKETCH_HASHES)]
-    return torch.stack([hashed(ids, key) for key in keys]) % size
+    return torch.stack([hashed(ids, key) for key in sketch_keys(seed)]) % size
+
+
+def sketch_keys(seed: int) -> tuple[int, ...]:
+    """Return the key of each of a sketch's hashes."""
+    return tuple(derive(seed, Purpose.ADMISSION, -1 - number) for number in range(SKETCH_HASHES))

@@ -41,6 +41,13 @@ def converted(widths, dtypes=None):
     return model
 
 
+def hashed(count, device, eviction):
+    from lowprec.torchrec import ZCHEmbeddingBagCollection
+
+    options = {"eviction": eviction, "admission": lowprec.zch.MinCount(1, counters=400), "seed": 1}
+    return ZCHEmbeddingBagCollection(configs([8] * count), device=device, **options)
+
+
 def features(count, size, seed=0, most=ROWS):
     """Return ``size`` ids for each feature, in three bags."""
     from torchrec import KeyedJaggedTensor

@@ -125,7 +125,7 @@ def test_every_launch_compiles_for_both_gpus_with_ieee_arithmetic(launches, ptx)
     assert {key[:2] for key in ptx} == {(name, gpu) for name in names for gpu in CAPABILITIES}
     for (name, capability, _), code in ptx.items():
         assert f".target sm_{capability}" in code
-        if not re.search("idmap|ranking", name):
+        if not re.search("idmap|ranking|admission|assignment", name):
             # No fused, approximate or flushing operation, and no sum whose order may vary.
             assert not re.findall(
                 r"^\s*(?:@\S+\s+)?(fma\S*|atom\S*|red\.\S*|\S+\.(?:approx|full|ftz)\S*)", code, re.M

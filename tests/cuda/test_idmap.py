@@ -6,8 +6,10 @@ import random
 import pytest
 import torch
 
+from lowprec import ZCHEmbedding, zch
 from lowprec.kernels import devices
 from lowprec.kernels.idmaps import hashed, idmap_for
+from lowprec.kernels.reference import idmap as reference
 from lowprec.kernels.reference.idmap import LEAVING, TAKEN, Candidates, Index
 from lowprec.kernels.streams import signed
 
@@ -17,16 +19,11 @@ EDGES = [-(2**63), -1, 0, 1, 2**31, 2**32, 2**63 - 1]
 
 
 @pytest.fixture(params=["triton", "reference"])
-def kernels(request, device, monkeypatch):
-    """Each back end, with passes of two programs so that a small table has several tiles in a span."""
+def kernels(request, device):
     if request.param == "reference":
-        from lowprec.kernels.reference import idmap
-
-        return idmap
+        return reference
     if devices.backend_of(device) != "triton":
         pytest.skip("needs Triton")
-    for module in ("idmap", "idmap_fill", "ranking"):
-        monkeypatch.setattr(f"lowprec.kernels.cuda.{module}.per_span", lambda count: 2)
     return idmap_for(device)
 
 
@@ -38,13 +35,10 @@ def empty_index(capacity, buckets):
 
 def launch_every_kernel():
     kernels, index = idmap_for(torch.get_default_device()), empty_index(4, 8)
-    rows, one, scores = torch.arange(2), torch.tensor(1), torch.zeros(5, dtype=torch.float64)
-    candidates = Candidates(scores, scores.new_ones(()), index.flags.clone(), index.flags.clone())
+    rows = torch.arange(2)
     kernels.insert_(index, kernels.hash_ids(rows, 5), rows)
-    kernels.add_(scores, kernels.find(index, rows), 0.5)
-    kernels.lowest(index, one + 1, one, 2, candidates)
-    kernels.release_(index, kernels.expire_(index, candidates))
-    kernels.fade_(torch.ones(4, dtype=torch.uint8), one, one > 0)
+    table = ZCHEmbedding(4, 8, eviction=zch.TTL(2), admission=zch.MinCount(1, counters=4))
+    table(rows) + table(rows)  # the first one's rows are pinned in the second
     for dtype in (torch.float32, torch.bfloat16):
         kernels.fill_rows_(torch.ones(3, 2, dtype=dtype), rows, 0)
 
@@ -68,7 +62,7 @@ def test_long_chains_lose_only_the_ids_that_leave(kernels):
         row_of |= {i: row for i, row in zip(new, rows, strict=True) if row >= 0}
         gone = [row_of.pop(i) for i in chance.sample(sorted(row_of), int(share * len(row_of)))]
         index.flags[gone] = LEAVING
-        kernels.release_(index, torch.tensor(len(gone)))
+        reference.release_(index, torch.tensor(len(gone)))
         assert kernels.find(index, torch.tensor(universe)).tolist() == [row_of.get(i, -1) for i in universe]
         assert index.flags.nonzero().view(-1).tolist() == sorted(row_of.values())
 
@@ -77,7 +71,7 @@ def test_long_chains_lose_only_the_ids_that_leave(kernels):
     ("wanted", "limit"),
     [(0, math.inf), (20, math.inf), (20, None), (90, None), (1100, math.inf), (3000, 0.0)],
 )
-def test_rows_go_free_first_and_then_by_score_and_row(kernels, wanted, limit):
+def test_rows_go_free_first_and_then_by_score_and_row(wanted, limit):
     chance, capacity = random.Random(1), 3100
     some = [-1e300, -2.5, -0.0, 0.0, 5e-324, 1.0, math.nextafter(1, 2), 7.0, 2.0**256]
     scores = [chance.choice([*some, chance.gauss(0, 9)]) for _ in range(capacity + 1)]
@@ -93,16 +87,16 @@ def test_rows_go_free_first_and_then_by_score_and_row(kernels, wanted, limit):
         candidates = Candidates(doubles[:-1], doubles[-1], mask(held), mask(in_use))
         victims = [row for row in set(range(capacity)) - free - held - in_use if scores[row] < limit]
     expected = (sorted(free) + sorted(victims, key=lambda row: (scores[row], row)))[:wanted]
-    rows = kernels.lowest(index, torch.tensor(capacity - 40), torch.tensor(wanted), 3200, candidates)
+    rows = reference.lowest(index, torch.tensor(capacity - 40), torch.tensor(wanted), 3200, candidates)
     assert rows.tolist() == expected + [-1] * (3200 - len(expected))
     if limit == 0:
-        assert kernels.expire_(index, candidates) == len(victims)
+        assert reference.expire_(index, candidates) == len(victims)
         assert (index.flags == LEAVING).nonzero().view(-1).tolist() == sorted(victims)
 
 
-def test_a_score_is_rounded_after_each_use(kernels):
+def test_a_score_is_rounded_after_each_use():
     scores, expected = torch.tensor([0.3, 1.0, 1.0], dtype=torch.float64), 0.3
-    kernels.add_(scores, torch.tensor([0, -1] * 150), 0.1)
+    reference.add_(scores, torch.tensor([0, -1] * 150), 0.1)
     for _ in range(150):
         expected += 0.1
     assert scores.tolist() == [expected, 1, 1]
@@ -110,12 +104,12 @@ def test_a_score_is_rounded_after_each_use(kernels):
 
 
 @pytest.mark.parametrize(("least", "most"), [(0, 2), (0, 40), (255, 255)])
-def test_a_crowded_sketch_is_halved_until_a_quarter_is_in_use(kernels, least, most):
+def test_a_crowded_sketch_is_halved_until_a_quarter_is_in_use(least, most):
     counts, in_use = torch.randint(least, most + 1, (3100,), dtype=torch.uint8), torch.tensor(3000)
     expected = counts.tolist()
-    kernels.fade_(counts, in_use, torch.tensor(False))
+    reference.fade_(counts, in_use, torch.tensor(False))
     assert (counts.tolist(), in_use) == (expected, 3000)
-    kernels.fade_(counts, in_use, torch.tensor(True))
+    reference.fade_(counts, in_use, torch.tensor(True))
     while 4 * sum(map(bool, expected)) > 3100:
         expected = [count // 2 for count in expected]
     assert (counts.tolist(), in_use) == (expected, sum(map(bool, expected)))

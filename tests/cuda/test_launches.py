@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 import lowprec
-from lowprec import optim
+from lowprec import optim, zch
 from lowprec.kernels import groups, memory
 from tests.cuda import stand_in
-from tests.cuda.models import DEVICE, OPTIMIZERS, assert_same, converted, features, held, train
+from tests.cuda.models import DEVICE, OPTIMIZERS, assert_same, converted, features, hashed, held, train
 
 pytestmark = [pytest.mark.launches, pytest.mark.stand_in, pytest.mark.triton]
 
@@ -65,6 +65,16 @@ def test_a_step_of_a_converted_collection_makes_at_most_16_calls_for_any_number_
         optimizer = optim.RowwiseAdagrad(model.parameters(), sparse_step=True, capturable=True)
         logs.append(vars(counted_step(lambda: model(given).values(), optimizer)))  # noqa: B023
     assert logs[0] == logs[1] and len(logs[0]["calls"]) <= 15 and not logs[0]["waits"], logs
+
+
+@pytest.mark.parametrize("eviction", [zch.Adaptive(), zch.TTL(1)])
+def test_a_step_of_a_zch_collection_makes_at_most_40_calls_for_any_number_of_tables(eviction):
+    logs = []
+    for count in (1, 3):
+        model, given = hashed(count, DEVICE, eviction), features(count, 40, most=99).to(DEVICE)
+        optimizer = optim.RowwiseAdagrad(model.parameters(), sparse_step=True)
+        logs.append(vars(counted_step(lambda: model(given).values(), optimizer)))  # noqa: B023
+    assert logs[0] == logs[1] and len(logs[0]["calls"]) <= 39 and not logs[0]["waits"], logs
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

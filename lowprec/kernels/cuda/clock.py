@@ -5,6 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from lowprec.kernels.cuda.floats import power
 from lowprec.kernels.cuda.launch import kernel
 from lowprec.kernels.cuda.records import WORDS, double, fields, pointer, single
 from lowprec.kernels.descriptors import DeviceStep
@@ -63,8 +64,8 @@ def tick(record: tl.tensor) -> None:
         if tl.load(record + _RATE) != 0:
             lr = tl.load(pointer(record + _RATE, tl.float32)).to(tl.float64)
         rate = lr / (1 + (step - 1).to(tl.float64) * double(record + _LR_DECAY))
-        rate = rate / (1 - _power(double(record + _BETA1), step))
-        root = tl.sqrt(1 - _power(double(record + _BETA2), step))
+        rate = rate / (1 - power(double(record + _BETA1), step))
+        root = tl.sqrt(1 - power(double(record + _BETA2), step))
         scale = tl.where(tl.load(record + _IS_SPARSE) != 0, root, 1)
         tl.debug_barrier()  # every thread has read what is about to change
         tl.store(steps, step)
@@ -72,12 +73,3 @@ def tick(record: tl.tensor) -> None:
         tl.store(record + _LR, (rate * scale).to(tl.int64, bitcast=True))
         tl.store(record + _SHRINK, (1 - lr * double(record + _DECAY)).to(tl.int64, bitcast=True))
         tl.store(record + _ROOT_SCALE, (scale / root).to(tl.int64, bitcast=True))
-
-
-@triton.jit
-def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    result = tl.full((), 1, tl.float64)
-    while exponent > 0:
-        result = tl.where((exponent & 1) == 1, result * base, result)
-        base, exponent = base * base, exponent >> 1
-    return result

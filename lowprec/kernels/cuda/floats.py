@@ -73,6 +73,18 @@ def write_rounded(pointers: tl.tensor, x: tl.tensor, draws: tl.tensor, mask: tl.
 
 
 @triton.jit
+def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """Return a float64 to whole powers, by squaring, since Triton's own ``pow`` is approximate."""
+    result, left = tl.full(exponent.shape, 1, tl.float64), exponent
+    if len(exponent.shape) > 0:
+        left = tl.max(exponent)
+    while left > 0:
+        result = tl.where((exponent & 1) == 1, result * base, result)
+        base, exponent, left = base * base, exponent >> 1, left >> 1
+    return result
+
+
+@triton.jit
 def _store_code(pointers: tl.tensor, code: tl.tensor, bits: tl.tensor, mask: tl.tensor) -> None:
     """Store a 16-bit magnitude with the sign of the float32 ``bits``, or NaN if they are one."""
     code = tl.where((bits & 0x7FFFFFFF) > _INFINITY, 0x7FFF, code) | ((bits >> 16) & 0x8000)

@@ -1,72 +1,73 @@
-"""A ZCH table's index on a GPU. ``reference.idmap`` says what each function computes.
+"""The map from ids to rows on a GPU. ``reference.idmap`` says what each function computes.
 
-None of them reads from the device. They trust ``zch.device_idmap``, which keeps rows in range.
+None of them reads from the device. They trust ``zch.index``, which keeps rows in range.
 """
+
+from collections.abc import Sequence
+from operator import sub
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lowprec.kernels.cuda.idmap_fill import fade_, fill_rows_
-from lowprec.kernels.cuda.idmap_scan import FREE, LEAVING, TAKEN, TILE, lanes, per_id, per_span, span
+from lowprec.kernels.cuda.idmap_fill import fill_rows_
+from lowprec.kernels.cuda.idmap_scan import LANES, TAKEN, mix, own_items
 from lowprec.kernels.cuda.launch import kernel, launch
-from lowprec.kernels.cuda.ranking import add_, expire_, lowest
+from lowprec.kernels.cuda.records import START, Records, fields, pointer
 from lowprec.kernels.reference.idmap import Index
 
-__all__ = ["add_", "expire_", "fade_", "fill_rows_", "find", "hash_ids", "insert_", "lowest", "release_"]
+__all__ = ["fill_rows_", "find", "find_all", "hash_ids", "insert_"]
+
+_HEADS, _LINKS, _IDS, _NUM_BUCKETS = fields(4)
 
 
 def hash_ids(ids: Tensor, key: int) -> Tensor:
     """See ``reference.idmap.hash_ids``."""
     hashes = torch.empty_like(ids)
-    launch(_hash, per_id(len(ids)), hashes, ids, len(ids), key)
+    launch(_hash, -(-len(ids) // LANES.value), hashes, ids, len(ids), key)
     return hashes
 
 
 def find(index: Index, wanted: Tensor) -> Tensor:
     """See ``reference.idmap.find``."""
-    rows, count = torch.empty_like(wanted), len(wanted)
-    launch(_find, per_id(count), rows, wanted, count, index.heads, index.links, index.ids, len(index.heads))
+    return find_all([index], wanted, (0, len(wanted)))
+
+
+def find_all(indexes: Sequence[Index], wanted: Tensor, starts: Sequence[int]) -> Tensor:
+    """Return the row of each id, or -1. Index ``i`` has those from ``starts[i]`` to ``starts[i + 1]``."""
+    rows, described = torch.empty_like(wanted), [(*index[:3], len(index.heads)) for index in indexes]
+    Records(list(map(sub, starts[1:], starts)), described, wanted.device).launch(
+        _find, LANES.value, rows, wanted
+    )
     return rows
 
 
 def insert_(index: Index, ids: Tensor, rows: Tensor) -> None:
     """See ``reference.idmap.insert_``."""
-    launch(_insert, per_id(len(ids)), rows, ids, len(ids), *index, len(index.heads))
-
-
-def release_(index: Index, count: Tensor) -> None:
-    """See ``reference.idmap.release_``."""
-    launch(_release, per_span(len(index.ids)), count, len(index.ids), *index, len(index.heads))
+    launch(_insert, -(-len(ids) // LANES.value), rows, ids, len(ids), *index, len(index.heads))
 
 
 @kernel
 def _hash(hashes: tl.tensor, ids: tl.tensor, count: tl.int64, key: tl.int64) -> None:
-    at = lanes()
-    mixed = _mix(_mix(tl.load(ids + at, at < count, other=0)) ^ tl.cast(key, tl.int64))
-    tl.store(hashes + at, mixed, at < count)
+    at = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
+    tl.store(hashes + at, mix(mix(tl.load(ids + at, at < count, 0)) ^ tl.cast(key, tl.int64)), at < count)
 
 
 @kernel
-def _find(
-    rows: tl.tensor,
-    wanted: tl.tensor,
-    count: tl.int64,
-    heads: tl.tensor,
-    links: tl.tensor,
-    ids: tl.tensor,
-    num_buckets: tl.int64,
-) -> None:
-    at = lanes()
-    own = tl.load(wanted + at, at < count, other=0)
-    row = tl.load(heads + _bucket(own, num_buckets), at < count, other=-1)
+def _find(records: tl.tensor, num_records: tl.int64, rows: tl.tensor, wanted: tl.tensor) -> None:
+    record, item, exists, start = own_items(records, num_records, START)
+    links, ids = pointer(record + _LINKS, tl.int32), pointer(record + _IDS, tl.int64)
+    own = tl.load(wanted + start + item, exists, 0)
+    row = tl.load(
+        pointer(record + _HEADS, tl.int32) + bucket_of(own, tl.load(record + _NUM_BUCKETS)), exists, -1
+    )
     found = tl.full(row.shape, -1, tl.int32)
     while tl.max(row) >= 0:
         is_hit = (row >= 0) & (tl.load(ids + row, row >= 0, other=0) == own)
         found = tl.where(is_hit, row, found)
         row = tl.load(links + row, (row >= 0) & ~is_hit, other=-1)
-    tl.store(rows + at, found.to(tl.int64), at < count)
+    tl.store(rows + start + item, found.to(tl.int64), exists)
 
 
 @kernel
@@ -80,41 +81,37 @@ def _insert(
     flags: tl.tensor,
     num_buckets: tl.int64,
 ) -> None:
-    """Push each row onto its chain. Nothing walks a chain meanwhile, so one exchange is enough."""
-    at = lanes()
-    row = tl.load(rows + at, at < count, other=-1)
-    own = tl.load(new + at, row >= 0, other=0)
-    tl.store(ids + row, own, row >= 0)
-    tl.store(flags + row, TAKEN, row >= 0)
-    after = tl.atomic_xchg(heads + _bucket(own, num_buckets), row.to(tl.int32), row >= 0, sem="relaxed")
-    tl.store(links + row, after, row >= 0)
+    at = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
+    push(
+        tl.load(new + at, at < count, 0),
+        tl.load(rows + at, at < count, -1),
+        heads,
+        links,
+        ids,
+        flags,
+        num_buckets,
+    )
 
 
-@kernel
-def _release(
-    count: tl.tensor,
-    capacity: tl.int64,
+@triton.jit
+def push(
+    own: tl.tensor,
+    row: tl.tensor,
     heads: tl.tensor,
     links: tl.tensor,
     ids: tl.tensor,
     flags: tl.tensor,
-    num_buckets: tl.int64,
+    num_buckets: tl.tensor,
 ) -> None:
-    if tl.load(count) > 0:
-        start, end = span(capacity)
-        while start < end:
-            row = start + tl.arange(0, TILE)
-            is_leaving = tl.load(flags + row, row < end, other=FREE) == LEAVING
-            if tl.max(is_leaving.to(tl.int32)) > 0:
-                bucket = _bucket(tl.load(ids + row, is_leaving, other=0), num_buckets)
-                _mend(heads + bucket, links, flags, is_leaving)
-                tl.debug_barrier()  # every thread has read this tile's flags
-                tl.store(flags + row, FREE, is_leaving)
-            start += TILE
+    """Give each id its row, at the head of its chain. Nothing walks one meanwhile, so an exchange will do."""
+    tl.store(ids + row, own, row >= 0)
+    tl.store(flags + row, TAKEN, row >= 0)
+    after = tl.atomic_xchg(heads + bucket_of(own, num_buckets), row.to(tl.int32), row >= 0, sem="relaxed")
+    tl.store(links + row, after, row >= 0)
 
 
 @triton.jit
-def _mend(head: tl.tensor, links: tl.tensor, flags: tl.tensor, is_walking: tl.tensor) -> None:
+def mend(head: tl.tensor, links: tl.tensor, flags: tl.tensor, is_walking: tl.tensor) -> None:
     """Point the head of each chain, and each row that stays in it, at the next row that stays.
 
     Several lanes may mend one chain at once. They all store the same values, and the link of a
@@ -132,15 +129,7 @@ def _mend(head: tl.tensor, links: tl.tensor, flags: tl.tensor, is_walking: tl.te
 
 
 @triton.jit
-def _bucket(ids: tl.tensor, num_buckets: tl.tensor) -> tl.tensor:
-    top = _mix(ids).to(tl.uint64, bitcast=True) >> 32
+def bucket_of(ids: tl.tensor, num_buckets: tl.tensor) -> tl.tensor:
+    """Return the bucket of each id."""
+    top = mix(ids).to(tl.uint64, bitcast=True) >> 32
     return (top * tl.cast(num_buckets, tl.uint64) >> 32).to(tl.int64)
-
-
-@triton.jit
-def _mix(values: tl.tensor) -> tl.tensor:
-    """SplitMix64's output function."""
-    x = values.to(tl.uint64, bitcast=True) + 0x9E3779B97F4A7C15
-    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
-    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
-    return (x ^ (x >> 31)).to(tl.int64, bitcast=True)

@@ -1,246 +1,210 @@
-"""Choosing rows for new ids on a GPU, exactly and with no count on the host.
+"""Ranking rows for new ids on a GPU, exactly, from a shortlist.
 
-Each row has an int64 key: the least if it is free, its score's place in the order of floats if
-it may be evicted, and otherwise the greatest. A radix selection finds the key of the last row
-wanted, a byte at each pass. Two more passes count and collect the rows up to it. Programs share
-only integer sums, which are read in a later launch, so their order does not matter.
+Each row has an int64 key: the least if it is free, its score's place in the order of floats if it
+may be evicted, and otherwise the greatest. Rows go in the order of their keys, and then of their numbers.
 
-Where free rows suffice, the selection exits at once. Where no row is wanted, all passes do.
+A table's shortlist holds, in ascending order, every row that comes no later than its ``bound``,
+which is a key and a row. That stays true as ids come and go: scores only rise, and a row changes
+hands only if it is listed. So a lookup ranks the shortlist alone.
+
+When too few of the listed rows are left, a pass over the table lists the first rows afresh. A radix
+selection finds the bound's key, a byte at each phase, and two more phases count and collect the rows.
 """
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from lowprec.kernels.cuda import idmap_record as at
 from lowprec.kernels.cuda.idmap_scan import (
+    BINS,
     FREE,
-    LEAVING,
-    MOST_PROGRAMS,
+    MOST_SHARES,
     TAKEN,
     TILE,
-    lanes,
-    per_id,
-    per_span,
+    add_up,
+    claim,
+    finish,
+    own_items,
     span,
 )
-from lowprec.kernels.cuda.launch import kernel, launch
-from lowprec.kernels.reference.idmap import Candidates, Index
+from lowprec.kernels.cuda.launch import kernel
+from lowprec.kernels.cuda.records import double, own_tile, pointer
 
-_LEAST, _GREATEST = tl.constexpr(-(2**63)), tl.constexpr(2**63 - 1)
-_BYTES, _BINS = tl.constexpr(8), tl.constexpr(256)
+LEAST, GREATEST = tl.constexpr(-(2**63)), tl.constexpr(2**63 - 1)
 
-# A stage of the selection: the keys still in question start at `low`, and `rank` of them are wanted.
-#     | how many of them have each next byte | low | rank |
-_LOW, _RANK, _STAGE = tl.constexpr(256), tl.constexpr(257), tl.constexpr(258)
+_BYTES = tl.constexpr(8)
 
-
-def lowest(index: Index, size: Tensor, wanted: Tensor, most: int, candidates: Candidates | None) -> Tensor:
-    """See ``reference.idmap.lowest``."""
-    capacity, programs = len(index.ids), per_span(len(index.ids))
-    free = capacity - size
-    wanted = wanted.minimum(free) if candidates is None else wanted.clamp(max=capacity)
-    need = torch.stack([wanted, wanted - free])
-    stages = need.new_zeros((_BYTES.value + 1, _STAGE.value))
-    if candidates is None:  # with no shortfall, no row's score is read
-        nothing = need.new_zeros(1, dtype=torch.float64)
-        table = need, capacity, index.flags, nothing, nothing, index.flags, index.flags
-    else:
-        table = need, capacity, index.flags, *candidates
-        for byte in range(_BYTES.value):
-            launch(_select, programs, stages, byte, *table)
-    tallies = need.new_zeros((2, MOST_PROGRAMS.value))
-    rows, keys = need.new_full((most,), -1), need.new_full((most,), _GREATEST.value)
-    launch(_count, programs, stages, tallies, *table)
-    launch(_collect, programs, rows, keys, stages, tallies, *table)
-    return rows if candidates is None else rows[keys.argsort(stable=True)]
-
-
-def expire_(index: Index, candidates: Candidates) -> Tensor:
-    """See ``reference.idmap.expire_``."""
-    count = index.ids.new_zeros(())
-    launch(_expire, per_span(len(index.ids)), count, len(index.ids), index.flags, *candidates)
-    return count
-
-
-def add_(scores: Tensor, rows: Tensor, value: float) -> None:
-    """See ``reference.idmap.add_``."""
-    launch(_add, per_id(len(rows)), scores, rows, len(rows), scores.new_full((), value))
+# A table's scratch space: | the sketch's census | a histogram for each byte | two tallies for each share |
+_TALLIES = tl.constexpr(BINS.value * (1 + _BYTES.value))
+SCRATCH_WORDS = _TALLIES.value + 2 * MOST_SHARES.value
 
 
 @kernel
-def _select(
-    stages: tl.tensor,
-    byte: tl.int64,
-    need: tl.tensor,
-    capacity: tl.int64,
-    flags: tl.tensor,
-    scores: tl.tensor,
-    limit: tl.tensor,
-    held: tl.tensor,
-    in_use: tl.tensor,
-) -> None:
-    """Fill in the stage for ``byte``, counted from the top."""
-    is_short = tl.load(need + 1) > 0
-    if is_short:
-        done = tl.cast(byte, tl.int64)
-        low, _ = _enter_stage(stages, done, need, done > 0)
-        counts = tl.full([_BINS], 0, tl.int32)
-        start, end = span(capacity)
-        while start < end:
-            key = _keys(start + tl.arange(0, TILE), end, is_short, flags, scores, limit, held, in_use)
-            digit = (key - low).to(tl.uint64, bitcast=True) >> (56 - 8 * done).to(tl.uint64)
-            counts += tl.histogram((digit & 255).to(tl.int32), _BINS, mask=digit < _BINS)
-            start += TILE
-        bins = stages + done * _STAGE + tl.arange(0, _BINS)
-        tl.atomic_add(bins, counts.to(tl.int64), counts > 0, sem="relaxed")
+def survey(records: tl.tensor, num_records: tl.int64) -> None:
+    """Count the listed rows that this lookup could have."""
+    record, item, exists, _ = own_items(records, num_records, at.LISTED)
+    bound = pointer(record + at.BOUND, tl.int64)
+    if tl.load(record + at.IS_STALE) != 0:
+        tl.store(bound, LEAST)
+        tl.store(bound + 1, -1)
+    elif tl.load(bound) == GREATEST:  # no other row could ever be had
+        tl.store(record + at.AVAILABLE, GREATEST)
+    elif tl.load(record + at.WANTED) > 0:
+        add_up(record + at.AVAILABLE, _listed_keys(record, item, exists) != GREATEST)
 
 
 @kernel
-def _count(
-    stages: tl.tensor,
-    tallies: tl.tensor,
-    need: tl.tensor,
-    capacity: tl.int64,
-    flags: tl.tensor,
-    scores: tl.tensor,
-    limit: tl.tensor,
-    held: tl.tensor,
-    in_use: tl.tensor,
-) -> None:
-    """Count each span's keys that are below the last one wanted, and those that tie with it."""
-    if tl.load(need) > 0:
-        is_short = tl.load(need + 1) > 0
-        last, _ = _enter_stage(stages, tl.full([], _BYTES, tl.int64), need, is_short)
-        below, tied = tl.full([TILE], 0, tl.int32), tl.full([TILE], 0, tl.int32)
-        start, end = span(capacity)
-        while start < end:
-            key = _keys(start + tl.arange(0, TILE), end, is_short, flags, scores, limit, held, in_use)
-            below += (key < last).to(tl.int32)
-            tied += ((key == last) & (key != _GREATEST)).to(tl.int32)
-            start += TILE
-        tl.store(tallies + tl.program_id(0), tl.sum(below).to(tl.int64))
-        tl.store(tallies + MOST_PROGRAMS + tl.program_id(0), tl.sum(tied).to(tl.int64))
+def refill(records: tl.tensor, num_records: tl.int64) -> None:
+    """List the first rows afresh, if the lookup wants more than the shortlist has."""
+    counts, _ = own_tile(records + at.SHARES, num_records, 1)
+    record, shares = counts - at.SHARES, tl.load(counts + 1)
+    if tl.load(record + at.WANTED) > tl.load(record + at.AVAILABLE):
+        own = pointer(record + at.SCRATCH, tl.int64)
+        length, num_rows = tl.load(record + at.LISTED + 1), tl.load(record + at.END)
+        free = num_rows - tl.load(pointer(record + at.SIZE, tl.int64))
+        has_all = tl.where(tl.load(record + at.SCORES) != 0, num_rows, free) <= length
+        selections = tl.where(has_all | (free >= length), 0, _BYTES).to(tl.int64)
+        task = claim(record + at.CLAIMS, shares, selections + 2)
+        while task < (selections + 2) * shares:
+            phase, share = task // shares, task % shares
+            last, rank = _narrowed(own + BINS, tl.minimum(phase, selections), length)
+            last = tl.where(has_all, GREATEST, last)
+            if phase < selections:
+                _select(record, share, shares, own + BINS * (1 + phase), last, 56 - 8 * phase)
+            elif phase == selections:
+                _count(record, share, shares, own + _TALLIES, last)
+            else:
+                _collect(record, share, shares, own + _TALLIES, last, rank)
+            finish(record + at.CLAIMS)
+            task = claim(record + at.CLAIMS, shares, selections + 2)
 
 
 @kernel
-def _collect(
-    rows: tl.tensor,
-    keys: tl.tensor,
-    stages: tl.tensor,
-    tallies: tl.tensor,
-    need: tl.tensor,
-    capacity: tl.int64,
-    flags: tl.tensor,
-    scores: tl.tensor,
-    limit: tl.tensor,
-    held: tl.tensor,
-    in_use: tl.tensor,
-) -> None:
-    """Write the rows below the last key, then as many of the ties as are wanted, each in ascending order."""
-    wanted, program = tl.load(need), tl.program_id(0)
-    if wanted > 0:
-        is_short = tl.load(need + 1) > 0
-        last, rank = tl.load(stages + _BYTES * _STAGE + _LOW), tl.load(stages + _BYTES * _STAGE + _RANK)
-        other = tl.arange(0, MOST_PROGRAMS)
-        next_below = tl.sum(tl.load(tallies + other, other < program, other=0))
-        next_tied = wanted - rank + tl.sum(tl.load(tallies + MOST_PROGRAMS + other, other < program, other=0))
-        end_below = next_below + tl.load(tallies + program)
-        end_tied = tl.minimum(next_tied + tl.load(tallies + MOST_PROGRAMS + program), wanted)
-        start, end = span(capacity)
-        while (start < end) & ((next_below < end_below) | (next_tied < end_tied)):
-            row = start + tl.arange(0, TILE)
-            key = _keys(row, end, is_short, flags, scores, limit, held, in_use)
-            is_below, is_tied = key < last, (key == last) & (key != _GREATEST)
-            below, tied = is_below.to(tl.int32), is_tied.to(tl.int32)
-            place = tl.where(is_below, next_below + tl.cumsum(below, 0), next_tied + tl.cumsum(tied, 0)) - 1
-            is_chosen = (is_below | is_tied) & (place < wanted)
-            tl.store(rows + place, row, is_chosen)
-            tl.store(keys + place, key, is_chosen)
-            next_below += tl.sum(below)
-            next_tied += tl.sum(tied)
-            start += TILE
+def make_keys(records: tl.tensor, num_records: tl.int64, keys: tl.tensor, owners: tl.tensor) -> None:
+    """Write the key of each listed row, the greatest if this lookup cannot have it, and its table."""
+    record, item, exists, start = own_items(records, num_records, at.LISTED)
+    number = tl.load(record + at.NUMBER)
+    tl.store(keys + start + item, _listed_keys(record, item, exists), exists)
+    tl.store(owners + start + item, number.to(owners.dtype.element_ty), exists)
 
 
 @kernel
-def _expire(
-    count: tl.tensor,
-    capacity: tl.int64,
-    flags: tl.tensor,
-    scores: tl.tensor,
-    limit: tl.tensor,
-    held: tl.tensor,
-    in_use: tl.tensor,
-) -> None:
-    gone = tl.full([TILE], 0, tl.int32)
-    start, end = span(capacity)
-    while start < end:
-        row = start + tl.arange(0, TILE)
-        is_taken = tl.load(flags + row, row < end, other=FREE) == TAKEN
-        goes, _ = _may_go(row, is_taken, scores, limit, held, in_use)
-        gone += goes.to(tl.int32)
-        tl.debug_barrier()  # every thread has read this tile's flags
-        tl.store(flags + row, LEAVING, goes)
-        start += TILE
-    tl.atomic_add(count, tl.sum(gone).to(tl.int64), sem="relaxed")
-
-
-@kernel
-def _add(scores: tl.tensor, rows: tl.tensor, count: tl.int64, value: tl.tensor) -> None:
-    """Every term is the same, so the order of a row's additions cannot change their rounding."""
-    at = lanes()
-    row = tl.load(rows + at, at < count, other=-1)
-    tl.atomic_add(scores + row, tl.broadcast_to(tl.load(value), row.shape), row >= 0, sem="relaxed")
+def list_expired(records: tl.tensor, num_records: tl.int64) -> None:
+    """Write each row of a table that has a limit if it has expired and is not kept, and otherwise -1."""
+    record, row, exists, _ = own_items(records, num_records, at.LEAVING, TILE)
+    if double(record + at.LIMIT) < float("inf"):
+        key = _keys(record, tl.where(exists, row, -1))
+        is_low = (key != LEAST) & (key != GREATEST)
+        goes = is_low & (tl.load(pointer(record + at.KEPT, tl.uint8) + row, is_low, 0) == 0)
+        tl.store(pointer(record + at.LEAVING_ROWS, tl.int64) + row, tl.where(goes, row, -1), exists)
 
 
 @triton.jit
-def _enter_stage(
-    stages: tl.tensor, done: tl.tensor, need: tl.tensor, narrows: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Return, and record, the ``low`` and ``rank`` that follow from the stage before, if it ``narrows``."""
-    low, rank = tl.full([], _LEAST, tl.int64), tl.load(need)
-    own = stages + done * _STAGE
-    if narrows:
-        counts = tl.load(own - _STAGE + tl.arange(0, _BINS))
-        rank = tl.load(own - _STAGE + _RANK)
+def _narrowed(histograms: tl.tensor, done: tl.tensor, rank: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return where the keys still in question start after ``done`` bytes, and how many of them are wanted."""
+    low, byte = tl.full([], LEAST, tl.int64), tl.full([], 0, tl.int64)
+    while byte < done:
+        counts = tl.load(histograms + byte * BINS + tl.arange(0, BINS), volatile=True)
         is_all_wanted = tl.cumsum(counts, 0) < rank
-        low = tl.load(own - _STAGE + _LOW) + (tl.sum(is_all_wanted.to(tl.int64)) << (64 - 8 * done))
+        low += tl.sum(is_all_wanted.to(tl.int64)) << (56 - 8 * byte)
         rank -= tl.sum(tl.where(is_all_wanted, counts, 0))
-    if tl.program_id(0) == 0:
-        tl.store(own + _LOW, low)
-        tl.store(own + _RANK, rank)
+        byte += 1
     return low, rank
 
 
 @triton.jit
-def _keys(
-    row: tl.tensor,
-    end: tl.tensor,
-    is_short: tl.tensor,
-    flags: tl.tensor,
-    scores: tl.tensor,
-    limit: tl.tensor,
-    held: tl.tensor,
-    in_use: tl.tensor,
-) -> tl.tensor:
-    flag = tl.load(flags + row, row < end, other=LEAVING)
-    may_go, score = _may_go(row, (flag == TAKEN) & is_short, scores, limit, held, in_use)
-    bits = score.to(tl.int64, bitcast=True)
-    ordered = tl.where(bits < 0, -(bits & _GREATEST), bits)
-    return tl.where(flag == FREE, _LEAST, tl.where(may_go, ordered, _GREATEST))
+def _select(
+    record: tl.tensor,
+    share: tl.tensor,
+    shares: tl.tensor,
+    histogram: tl.tensor,
+    low: tl.tensor,
+    shift: tl.tensor,
+) -> None:
+    """Count the keys in question by their next byte."""
+    start, end = span(tl.load(record + at.END), share, shares)
+    counts = tl.full([BINS], 0, tl.int32)
+    while start < end:
+        row = start + tl.arange(0, TILE)
+        key = _keys(record, tl.where(row < end, row, -1))
+        digit = (key - low).to(tl.uint64, bitcast=True) >> shift.to(tl.uint64)
+        counts += tl.histogram((digit & 255).to(tl.int32), BINS, mask=digit < BINS)
+        start += TILE
+    tl.atomic_add(histogram + tl.arange(0, BINS), counts.to(tl.int64), counts > 0, sem="relaxed")
 
 
 @triton.jit
-def _may_go(
-    row: tl.tensor,
-    is_taken: tl.tensor,
-    scores: tl.tensor,
-    limit: tl.tensor,
-    held: tl.tensor,
-    in_use: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Return which rows are candidates, and the scores of those."""
-    score = tl.load(scores + row, is_taken, other=0)
-    is_low = is_taken & (score < tl.load(limit))
-    is_kept = tl.load(held + row, is_low, other=0) | tl.load(in_use + row, is_low, other=0)
-    return is_low & (is_kept == 0), score
+def _count(
+    record: tl.tensor, share: tl.tensor, shares: tl.tensor, tallies: tl.tensor, last: tl.tensor
+) -> None:
+    """Count a share's keys that are below the last one wanted, and those that tie. Empty the shortlist."""
+    start, end = span(tl.load(record + at.END), share, shares)
+    below, tied = tl.full([TILE], 0, tl.int32), tl.full([TILE], 0, tl.int32)
+    while start < end:
+        row = start + tl.arange(0, TILE)
+        key = _keys(record, tl.where(row < end, row, -1))
+        below += (key < last).to(tl.int32)
+        tied += ((key == last) & (key != GREATEST)).to(tl.int32)
+        start += TILE
+    tl.store(tallies + share, tl.sum(below).to(tl.int64))
+    tl.store(tallies + MOST_SHARES + share, tl.sum(tied).to(tl.int64))
+    start, end = span(tl.load(record + at.LISTED + 1), share, shares)
+    while start < end:
+        place = start + tl.arange(0, TILE)
+        tl.store(pointer(record + at.SHORTLIST, tl.int32) + place, -1, place < end)
+        start += TILE
+    tl.store(pointer(record + at.BOUND, tl.int64), last)
+
+
+@triton.jit
+def _collect(
+    record: tl.tensor,
+    share: tl.tensor,
+    shares: tl.tensor,
+    tallies: tl.tensor,
+    last: tl.tensor,
+    rank: tl.tensor,
+) -> None:
+    """List the rows below the last key, and the first ``rank`` of those that tie with it."""
+    other = tl.arange(0, MOST_SHARES)
+    below = tl.sum(tl.load(tallies + other, other < share, 0, volatile=True))
+    tied = tl.sum(tl.load(tallies + MOST_SHARES + other, other < share, 0, volatile=True))
+    end_below = below + tl.load(tallies + share, volatile=True)
+    end_tied = tl.minimum(tied + tl.load(tallies + MOST_SHARES + share, volatile=True), rank)
+    start, end = span(tl.load(record + at.END), share, shares)
+    while (start < end) & ((below < end_below) | (tied < end_tied)):
+        row = start + tl.arange(0, TILE)
+        key = _keys(record, tl.where(row < end, row, -1))
+        is_below, is_tied = key < last, (key == last) & (key != GREATEST)
+        ties = tied + tl.cumsum(is_tied.to(tl.int32), 0)
+        place = below + tl.cumsum(is_below.to(tl.int32), 0) + tl.minimum(ties, rank) - 1
+        is_chosen = (is_below | (is_tied & (ties <= rank))) & (place < tl.load(record + at.LISTED + 1))
+        tl.store(pointer(record + at.SHORTLIST, tl.int32) + place, row.to(tl.int32), is_chosen)
+        tl.store(pointer(record + at.BOUND, tl.int64) + 1 + row * 0, row, is_tied & (ties == rank))
+        below += tl.sum(is_below.to(tl.int32))
+        tied += tl.sum(is_tied.to(tl.int32))
+        start += TILE
+
+
+@triton.jit
+def _listed_keys(record: tl.tensor, item: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    """Return the keys of listed rows, with the greatest for those that are kept, or now past the bound."""
+    row = tl.load(pointer(record + at.SHORTLIST, tl.int32) + item, exists, -1).to(tl.int64)
+    key, bound = _keys(record, row), pointer(record + at.BOUND, tl.int64)
+    is_within = (key < tl.load(bound)) | ((key == tl.load(bound)) & (row <= tl.load(bound + 1)))
+    is_taken = is_within & (key != LEAST) & (key != GREATEST)
+    is_kept = tl.load(pointer(record + at.KEPT, tl.uint8) + row, is_taken, 0) != 0
+    return tl.where(is_within & ~is_kept, key, GREATEST)
+
+
+@triton.jit
+def _keys(record: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """A row of -1 has the greatest key."""
+    flag = tl.load(pointer(record + at.FLAGS, tl.uint8) + row, row >= 0, TAKEN)
+    scored = tl.where(tl.load(record + at.SCORES) != 0, row, -1)
+    is_scored = (scored >= 0) & (flag == TAKEN)
+    score = tl.load(pointer(record + at.SCORES, tl.float64) + row, is_scored, 0)
+    bits = score.to(tl.int64, bitcast=True)
+    ordered = tl.where(bits < 0, -(bits & GREATEST), bits)
+    may_go = is_scored & (score < double(record + at.LIMIT))
+    return tl.where(flag == FREE, LEAST, tl.where(may_go, ordered, GREATEST))

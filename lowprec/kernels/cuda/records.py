@@ -20,7 +20,7 @@ from lowprec.kernels.devices import is_captured
 
 _T = TypeVar("_T")
 
-START, COUNT, WORDS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(48)
+START, COUNT, WORDS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(64)
 
 _CAPTURED: list[Tensor] = []  # each replay of a graph copies these from the host again
 
@@ -52,10 +52,19 @@ class Records:
         self.words = sent(torch.frombuffer(memory, dtype=torch.int64).view(len(records), -1), device)
 
     def launch(
-        self, kernel: Any, per_program: int, *arguments: Any, across: int = 1, **constants: Any
+        self,
+        kernel: Any,
+        per_program: int,
+        *arguments: Any,
+        across: int = 1,
+        total: int = 0,
+        **constants: Any,
     ) -> None:
-        """Run ``kernel(records, num_records, ...)``, which calls ``own_tile`` with ``per_program``."""
-        grid = self.total // per_program + len(self.words), across
+        """Run ``kernel(records, num_records, ...)``, which calls ``own_tile`` with ``per_program``.
+
+        ``total`` counts the items, if the kernel's are not those that the records begin with.
+        """
+        grid = (total or self.total) // per_program + len(self.words), across
         launch(kernel, grid, self.words, len(self.words), *arguments, **constants)
 
 

@@ -3,6 +3,8 @@
 A lookup does the same work whatever its ids are: lists have an entry for each id, with -1 where
 there is no row, and counts stay in tensors. The policies' clocks follow from the number and
 sizes of lookups, so they alone are on the host.
+
+``DeviceBatch`` spells a lookup out in plain torch, and ``device_batch`` does the same with Triton.
 """
 
 import math
@@ -13,9 +15,10 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from lowprec.kernels.devices import check_not_captured
-from lowprec.kernels.idmaps import hashed, idmap_for
+from lowprec.kernels.devices import backend_of, check_not_captured
+from lowprec.kernels.idmaps import hashed
 from lowprec.kernels.memory import CHUNK_ELEMENTS
+from lowprec.kernels.reference import idmap as reference
 from lowprec.kernels.reference.idmap import Candidates
 from lowprec.kernels.rules import MOST_COUNTED, SKETCH_HASHES
 from lowprec.kernels.streams import Purpose, derive
@@ -36,7 +39,7 @@ class _Plan(NamedTuple):
 
 
 class DeviceBatch:
-    """See ``IdBatch``. Only a request that must fit waits for the device."""
+    """See ``IdBatch``. It serves a device that has no Triton kernels, and waits for it several times."""
 
     def __init__(self, indexes: Sequence[Any], ids: Tensor, starts: Sequence[int]) -> None:
         self._indexes, self._spans = indexes, [slice(*span) for span in pairwise(starts)]
@@ -104,10 +107,18 @@ class DeviceBatch:
             index.lookups, index.last_delta = index.lookups + 1, (0, 0)
 
 
+def _batch(indexes: Sequence[Any], ids: Tensor, starts: Sequence[int]) -> Any:
+    if backend_of(ids.device) != "triton":
+        return DeviceBatch(indexes, ids, starts)
+    from lowprec.zch.index.device_batch import GpuBatch  # Triton is slow to import
+
+    return GpuBatch(indexes, ids, starts)
+
+
 class Index:
     """See ``IdIndex``."""
 
-    batch: Any = DeviceBatch
+    batch: Any = staticmethod(_batch)
 
     def __init__(self, capacity: int, policies: Policies, device: torch.device) -> None:
         self.capacity, self.policies = capacity, policies
@@ -118,11 +129,11 @@ class Index:
         self.totals = new_zeros(5)  # the counters after `lookups`, and then the ids that found no room
         # A spare score at the end is where a row of -1 lands. That of a free row means nothing.
         self._scores = new_zeros(0 if policies.eviction is None else capacity + 1, dtype=torch.float64)
-        self._sketch = new_zeros(
-            sketch_size(counts, capacity) if isinstance(counts, MinCount) else 0, dtype=torch.uint8
-        )
-        self._sketch_in_use = new_zeros(())
-        self._ladder = self._scores.new_tensor(LADDER if isinstance(policies.eviction, Adaptive) else [])
+        size = sketch_size(counts, capacity) if isinstance(counts, MinCount) else 0
+        self._sketch = new_zeros(size + -size % 4, dtype=torch.uint8)[:size]  # a GPU raises it by words
+        self.shortlist: Any = None  # whatever frees a row or lowers a score outside a lookup drops it
+        self.counters_in_use = new_zeros(())
+        self.ladder = self._scores.new_tensor(LADDER if isinstance(policies.eviction, Adaptive) else [])
 
     @property
     def device(self) -> torch.device:
@@ -130,7 +141,8 @@ class Index:
 
     @property
     def nbytes(self) -> int:
-        return self.map.nbytes + self._scores.nbytes + self._sketch.nbytes
+        listed = 0 if self.shortlist is None else self.shortlist.nbytes
+        return self.map.nbytes + self._scores.nbytes + self._sketch.nbytes + listed
 
     @property
     def size(self) -> int:
@@ -142,7 +154,7 @@ class Index:
 
     @property
     def sketch_in_use(self) -> int:
-        return int(self._sketch_in_use)
+        return int(self.counters_in_use)
 
     @property
     def has_turned_away(self) -> bool:
@@ -161,7 +173,7 @@ class Index:
         return self._sketch if len(self._sketch) else None
 
     def clear_counters(self, places: Tensor) -> None:
-        self._sketch_in_use.copy_(self._sketch.index_fill_(0, places, 0).count_nonzero())
+        self.counters_in_use.copy_(self._sketch.index_fill_(0, places, 0).count_nonzero())
 
     def occupied(self) -> Tensor:
         return self.map.occupied()
@@ -177,6 +189,7 @@ class Index:
         return Contents((self.map.ids * occupied).cpu(), occupied.cpu(), scores, *rest)
 
     def load(self, contents: Contents) -> None:
+        self.shortlist = None
         pieces = contents.occupied.nonzero().view(-1).split(CHUNK_ELEMENTS)
         for rows in pieces:
             self.map.insert(contents.ids[rows].to(self.device), rows.to(self.device))
@@ -186,7 +199,7 @@ class Index:
             self._scores[:-1] = contents.scores
         if contents.sketch is not None:
             self._sketch.copy_(contents.sketch)
-        self._sketch_in_use.fill_(contents.sketch_in_use)
+        self.counters_in_use.fill_(contents.sketch_in_use)
         self.lookups, *totals = contents.counters
         self.totals, self._has_had_ids = self.totals.new_tensor([*totals, 0]), bool(contents.occupied.any())
         self.times, self.last_delta = list(contents.times), contents.last_delta
@@ -195,6 +208,7 @@ class Index:
         vars(self).update(vars(other))
 
     def exchange(self, freed: Tensor, ids: Tensor, rows: Tensor, tick: Tick | None) -> Tensor:
+        self.shortlist = None
         self.map.remove(freed)
         added = self.map.rows_for(rows < 0)
         self.map.insert(ids, added)
@@ -219,9 +233,9 @@ class Index:
         totals = (before.amin(0) + sightings).clamp(max=MOST_COUNTED) * is_unknown
         # Raising each counter only as far as the new total keeps shared counters low.
         self._sketch.scatter_reduce_(0, places.view(-1), totals.byte().repeat(SKETCH_HASHES), "amax")
-        self._sketch_in_use += ((before == 0) & is_unknown).sum()
-        is_crowded = (4 * self._sketch_in_use > len(self._sketch)) & is_unknown.any()
-        idmap_for(self.device).fade_(self._sketch, self._sketch_in_use, is_crowded)
+        self.counters_in_use += ((before == 0) & is_unknown).sum()
+        is_crowded = (4 * self.counters_in_use > len(self._sketch)) & is_unknown.any()
+        reference.fade_(self._sketch, self.counters_in_use, is_crowded)
         return totals >= policy.n
 
     def candidates(self, tick: Tick, used: Tensor, pinned: Tensor | None) -> Candidates:
@@ -238,22 +252,26 @@ class Index:
         """Return a row for each id that has sightings and outscores its victim. Those with most go first."""
         sightings, order = sightings.clamp(max=MOST_COUNTED).sort(descending=True, stable=True)
         rows = self.map.rows_for(sightings > 0, candidates, withheld)
-        is_declined = self.map.is_taken(rows) & (self._scores[rows] >= self._ladder[sightings] + clock)
+        is_declined = self.map.is_taken(rows) & (self._scores[rows] >= self.ladder[sightings] + clock)
         return torch.empty_like(rows).index_copy_(0, order, rows.masked_fill_(is_declined, -1))
+
+    def rebase(self, tick: Tick) -> None:
+        """Bring all the scores down, in the rare lookup after which they would grow too large."""
+        if tick.rescale != 1:
+            self._scores, self.shortlist = self._scores.mul_(tick.rescale), None
+        if tick.set_back:
+            self._scores, self.shortlist = set_back_(self._scores, tick.set_back), None
 
     def score(self, tick: Tick, used: Tensor, added: Tensor) -> None:
         """Score the rows that a lookup used, some of which it added."""
-        if tick.rescale != 1:
-            self._scores *= tick.rescale
-        if tick.set_back:
-            set_back_(self._scores, tick.set_back)
+        self.rebase(tick)
         self._scores.index_fill_(0, added, 0.0 if tick.adds else tick.value)
         if tick.ladder is not None:
             before = self._scores[used]
             uses = before.long() & MOST_COUNTED
-            uses += (before != self._ladder[uses] + tick.ladder) & (uses < MOST_COUNTED)
-            self._scores[used] = self._ladder[uses] + tick.ladder
+            uses += (before != self.ladder[uses] + tick.ladder) & (uses < MOST_COUNTED)
+            self._scores[used] = self.ladder[uses] + tick.ladder
         elif tick.adds:
-            idmap_for(self.device).add_(self._scores, used, tick.value)
+            reference.add_(self._scores, used, tick.value)
         else:
             self._scores[used] = self._scores[used].clamp_(min=tick.value)

@@ -1,0 +1,103 @@
+"""The kernels that serve many id indexes at once take the decisions of plain torch, one index at a time."""
+
+import random
+
+import pytest
+import torch
+
+from lowprec import zch
+from lowprec.zch import eviction
+from lowprec.zch.index.device import DeviceBatch, Index
+from lowprec.zch.index.interface import Contents, Policies, Request
+
+pytestmark = pytest.mark.triton_only
+
+
+class Pinned(list):
+    """Stands for ``Pins``."""
+
+    def rows(self, _, device):
+        return torch.tensor(self, device=device) if self else None
+
+
+def look_up(kind, indexes, ids, pins, withheld=0, must_fit=False, skip=None):
+    """Return all that a training lookup reports, and all that the indexes then hold."""
+    starts = [0, *torch.tensor(list(map(len, ids))).cumsum(0).tolist()]
+    batch, requests = (
+        kind(indexes, torch.tensor([i for own in ids for i in own], dtype=torch.int64), starts),
+        [],
+    )
+    for number, index in enumerate(indexes):
+        policy = index.policies.eviction
+        tick = policy and eviction.tick(policy, index.times, None, 1, len(ids[number]) / index.capacity)
+        requests += [Request(number, tick, Pinned(pins), None, must_fit, withheld)] * (number != skip)
+    changes = batch.assign(requests)
+    batch.evict()
+    batch.insert()
+    held = [(*index.contents(), index.size, index.has_turned_away) for index in indexes]
+    return batch.rows, changes, str(batch.refusal), held
+
+
+def assert_same(first, second):
+    assert first[2] == second[2]
+    torch.testing.assert_close((*first[:2], first[3]), (*second[:2], second[3]), rtol=0, atol=0)
+
+
+@pytest.fixture(autouse=True)
+def _short_lists(device, monkeypatch):
+    monkeypatch.setattr("lowprec.zch.index.device_batch._LEAST_LISTED", 1)
+    monkeypatch.setattr("lowprec.zch.index.device_batch._LISTED_PER_ID", 2)
+
+
+@pytest.mark.parametrize(
+    "policies",
+    [
+        [(zch.LRU(), None), (zch.LFU(half_life=1), zch.MinCount(2, counters=61))],
+        [(None, zch.Probability(0.6)), (zch.Adaptive(), None), (zch.TTL(3), None)],
+    ],
+)
+def test_shortlists_that_run_out_are_refilled_and_change_no_decision(device, policies, few):
+    chance = random.Random(0)
+    pair = [[Index(40, Policies(3, *own), device) for own in policies] for _ in range(2)]
+    for index in (*pair[0], *pair[1]):
+        index.times = [251.0] * len(index.times)  # LFU's scores are about to be scaled back
+        tick = index.policies.eviction and eviction.tick(index.policies.eviction, index.times, None, 0)
+        index.exchange(torch.arange(0), torch.arange(36), torch.full((36,), -1), tick)
+    for step in range(few(200, 7)):
+        ids = [[chance.randrange(-50, 60) for _ in range(5)] for _ in policies]
+        ids = [own + own[: 1 + own[0] % 3] for own in ids] if step != 5 else [[], *ids[1:]]
+        options = {"withheld": 2 * (step < 1), "must_fit": step % 7 == 6, "skip": {3: 0}.get(step)}
+        pins = [-1, *chance.sample(range(19), 2)] * (step % 2 == 0)
+        assert_same(
+            *(
+                look_up(k, own, ids, pins, **options)
+                for k, own in zip((Index.batch, DeviceBatch), pair, strict=True)
+            )
+        )
+    assert all(index.counters[-1] for index in pair[0] if index.policies.eviction)
+
+
+def test_a_pass_that_many_programs_share_orders_rows_by_score_and_then_number(device):
+    chance, capacity = random.Random(1), 4200
+    some = [-1e300, -2.5, -0.0, 0.0, 5e-324, 1.0, 7.0]
+    scores = [chance.choice(some) if chance.random() < 0.02 else 8 + chance.random() for _ in range(capacity)]
+    occupied = torch.arange(capacity, device="cpu") % 1000 != 7
+    index = Index(capacity, Policies(0, zch.LRU(), None), device)
+    saved = torch.tensor(scores, dtype=torch.float64, device="cpu")
+    index.load(
+        Contents(torch.arange(capacity, device="cpu"), occupied, saved, [9.0], None, 0, [0] * 5, (0, 0))
+    )
+    order = sorted(range(capacity), key=lambda row: (-float("inf") if row % 1000 == 7 else scores[row], row))
+    used, pinned = order[6], order[9]
+    rows = look_up(Index.batch, [index], [[used, *range(-30, 0)]], [pinned])[0]
+    assert rows.tolist() == [used, *[row for row in order if row not in (used, pinned)][:30]]
+
+
+def test_a_lookup_reads_no_score_beyond_the_shortlist(device):
+    index = Index(64, Policies(0, zch.LRU(), None), device)
+    index.exchange(
+        torch.arange(0), torch.arange(64), torch.full((64,), -1), eviction.tick(zch.LRU(), [0.0], None, 0)
+    )
+    assert look_up(Index.batch, [index], [[100, 100]], [])[0].tolist() == [0, 0]
+    index.scores[63] = -1.0  # which a pass over the table would find
+    assert look_up(Index.batch, [index], [[101, 102]], [])[0].tolist() == [1, 2]
