@@ -1,6 +1,5 @@
 """What kernels are told of many tables and their batch. Every back end reads these records."""
 
-import math
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import zip_longest
@@ -83,38 +82,6 @@ class Step(NamedTuple):
     scalars: Scalars
     stream: Sequence[int]  # the words of the noise stream
     nearest: bool
-
-
-class Clock(NamedTuple):
-    """A count of steps that a device keeps, and all that makes a step's numbers depend on it."""
-
-    steps: Tensor
-    lr: float | Tensor
-    lr_decay: float
-    beta1: float
-    beta2: float
-    decay: float  # Adam's decoupled weight decay
-    is_sparse: bool
-
-    def applied(self, scalars: Scalars, step: int) -> Scalars:
-        """Return ``scalars`` with the schedules and bias corrections of step number ``step``."""
-        lr, root = float(self.lr), math.sqrt(1 - self.beta2**step)
-        rate = lr / (1 + (step - 1) * self.lr_decay) / (1 - self.beta1**step)
-        scale = root if self.is_sparse else 1.0
-        return scalars._replace(lr=rate * scale, shrink=1 - lr * self.decay, root_scale=scale / root)
-
-
-class DeviceStep(NamedTuple):
-    """A sparse or dense step of 2-D tensors. A ``clock`` counts it, and its count is added to the noise's."""
-
-    table: Tensor
-    states: list[Tensor]
-    gradient: Entries | Tensor
-    rule: Rule
-    scalars: Scalars
-    stream: Sequence[int]
-    nearest: bool
-    clock: Clock | None = None
 
 
 def describe(tables: Sequence[Tensor], widths: Iterable[int] = ()) -> tuple[Descriptor, ...] | None:

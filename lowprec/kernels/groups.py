@@ -15,7 +15,8 @@ from torch import Tensor
 
 from lowprec.compat.engine import num_dispatch_modes
 from lowprec.kernels import ops
-from lowprec.kernels.descriptors import FORMATS, Batch, DeviceStep, Entries, Layout, NewRows, Step, describe
+from lowprec.kernels.descriptors import FORMATS, Batch, Entries, Layout, NewRows, Step, describe
+from lowprec.kernels.device_steps import DeviceStep
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.idmaps import idmap_for
 

@@ -17,7 +17,8 @@ from lowprec.compat.compiler import disable_dynamo
 from lowprec.compat.distributed import local_of, origin_of, with_local
 from lowprec.compat.tensors import no_subclass_functions, sparse_indices, sparse_values
 from lowprec.kernels import groups, ops
-from lowprec.kernels.descriptors import Clock, DeviceStep, Entries, Step
+from lowprec.kernels.descriptors import Entries, Step
+from lowprec.kernels.device_steps import Clock, DeviceStep
 from lowprec.kernels.memory import empty_table
 from lowprec.kernels.rules import Rule, Scalars, working_dtype
 from lowprec.kernels.streams import SEED, STEP, Purpose, derive, new_stream

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec.kernels.descriptors import Clock
+from lowprec.kernels.device_steps import Clock
 from lowprec.kernels.devices import check_not_captured
 from lowprec.kernels.streams import STEP
 from lowprec.tensor.subclass import SRTensor

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 from lowprec.kernels import ops
-from lowprec.kernels.descriptors import Batch, Clock, DeviceStep, Layout
+from lowprec.kernels.descriptors import Batch, Layout
+from lowprec.kernels.device_steps import Clock, DeviceStep
 from lowprec.kernels.rules import Pointwise, Rule, Scalars
 from lowprec.kernels.streams import new_stream
 from tests.cuda import test_idmap

@@ -8,7 +8,7 @@ import triton.language as tl
 from lowprec.kernels.cuda.floats import power
 from lowprec.kernels.cuda.launch import kernel
 from lowprec.kernels.cuda.records import WORDS, double, fields, pointer, single
-from lowprec.kernels.descriptors import DeviceStep
+from lowprec.kernels.device_steps import DeviceStep
 from lowprec.kernels.devices import check_not_captured
 from lowprec.kernels.streams import SEED, STEP, TABLE, Purpose, derive
 

@@ -17,7 +17,8 @@ from lowprec.kernels.cuda.noise import draws_at
 from lowprec.kernels.cuda.records import COUNT, START, Records, by_kind, fields, own_rows, own_tile, pointer
 from lowprec.kernels.cuda.scaled import has_kernel, read_rows, table_tiles, write_rows
 from lowprec.kernels.cuda.tiles import BLOCKS, packed, row_tile
-from lowprec.kernels.descriptors import DeviceStep, Entries
+from lowprec.kernels.descriptors import Entries
+from lowprec.kernels.device_steps import DeviceStep
 from lowprec.kernels.reference.scaled import is_scaled
 from lowprec.kernels.rules import STATE_MULTIPLIERS, Rule, Scalars
 from lowprec.kernels.streams import key_for
