@@ -33,7 +33,7 @@ def start_rows_(changes: Sequence[NewRows]) -> None:
     for table, rows, ids, key, bounds, states, width in changes:
         check_indices(rows, ids)
         check_lengths(rows, ids)
-        width, fills, others = width_of(table, width), [], list(states)
+        width, others = width_of(table, width), list(states)
         if has_kernel(table, width):
             fills, others = _split(states)
             low, high, floor, ceiling = np.array(bounds, np.float32)

@@ -1,5 +1,6 @@
 """Checking a lookup's input on the device, a launch for each tensor, so that the host need not wait."""
 
+from array import array
 from collections.abc import Sequence
 
 import torch
@@ -32,7 +33,7 @@ def offsets_of(lengths: Tensor, bag_starts: Sequence[int], id_starts: Sequence[i
     """Return where each bag starts and the last ends. Assert that features start where they should."""
     offsets = lengths.new_empty(len(lengths) + 1, dtype=torch.int64)
     torch.cumsum(lengths, 0, dtype=torch.int64, out=offsets[1:])
-    starts = sent(torch.tensor([bag_starts, id_starts], dtype=torch.int64, device="cpu"), lengths.device)
+    starts = sent(torch.frombuffer(array("q", [*bag_starts, *id_starts]), dtype=torch.int64), lengths.device)
     programs = -(-max(len(offsets), len(id_starts)) // _TILE.value)
     launch(_check_lengths, programs, offsets, packed(lengths), len(lengths), starts, len(id_starts))
     return offsets
