@@ -4,6 +4,7 @@
 """
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytorch_lightning as pl
@@ -45,13 +46,27 @@ class Lit(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=RATE)
 
 
+class ByHand(Lit):
+    """Lightning runs this backward pass inside DDP's forward pass."""
+
+    def __init__(self, kind):
+        super().__init__(kind)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, _):
+        self.optimizers().zero_grad()
+        own = batch["ids"].view(-1)[self.global_rank :: world()]
+        self.manual_backward(self.table(own).sum() * world())
+        self.optimizers().step()
+
+
 def lightning_trainer(**options):
     quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
     return pl.Trainer(accelerator="cpu", devices=world(), **dict.fromkeys(quiet, False), **options)
 
 
-def with_lightning(kind, folder, resumes):
-    model, path = Lit(kind), folder / "half.ckpt"
+def with_lightning(kind, folder, resumes, module=Lit):
+    model, path = module(kind), folder / "half.ckpt"
     trainer = lightning_trainer(max_epochs=1 + resumes, limit_train_batches=HALF)
     trainer.fit(model, DataLoader(DATA), ckpt_path=path if resumes else None)
     if not resumes:
@@ -100,7 +115,12 @@ def with_trainer(kind, folder, resumes):
     return model
 
 
-JOBS = {"lightning": with_lightning, "accelerate": with_accelerate, "trainer": with_trainer}
+JOBS = {
+    "lightning": with_lightning,
+    "lightning-by-hand": partial(with_lightning, module=ByHand),
+    "accelerate": with_accelerate,
+    "trainer": with_trainer,
+}
 
 
 def check(job, kind, folder):
