@@ -141,8 +141,8 @@ class Index:
 
     @property
     def nbytes(self) -> int:
-        listed = 0 if self.shortlist is None else self.shortlist.nbytes
-        return self.map.nbytes + self._scores.nbytes + self._sketch.nbytes + listed
+        marks = len(self.scores)  # the shortlist's; the list itself is scratch space, sized by the batch
+        return self.map.nbytes + self._scores.nbytes + self._sketch.nbytes + marks
 
     @property
     def size(self) -> int:

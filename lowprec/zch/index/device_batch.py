@@ -31,10 +31,6 @@ class Shortlist:
         self.kept = like.new_zeros(index.capacity, dtype=torch.uint8) if has_scores else None
         self.end, self.is_stale = end, True
 
-    @property
-    def nbytes(self) -> int:
-        return self.rows.nbytes + (0 if self.kept is None else self.kept.nbytes)
-
 
 class GpuBatch:
     """See ``IdBatch``. Only a request that must fit waits for the device."""
