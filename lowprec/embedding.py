@@ -1,6 +1,7 @@
 """Embedding modules in which every id has a row of its own."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Literal, ParamSpec
 
@@ -42,7 +43,8 @@ class ZCHEmbedding(TableModule):
     Eval changes nothing. An id without a row is a miss: it reads zeros and gets no gradient.
 
     Args:
-        capacity: How many ids it can hold. All rows can be used.
+        capacity: How many ids it can hold. All rows can be used. On the CPU, a large table takes
+            memory only as ids arrive.
         embedding_dim: The width of a vector.
         dtype: The storage: ``torch.bfloat16``, ``float16``, ``int8``, ``int4``, or ``float32`` for a
             plain table. Outputs and gradients are float32.
@@ -59,6 +61,8 @@ class ZCHEmbedding(TableModule):
         rounding: ``"nearest"`` gives the baseline that loses small updates.
         seed: Keys the starting values and the noise. ``None`` draws one from torch's generator.
         device: Where the table is, its index of ids included.
+        storage: A folder in which the rows, and their state in ``lowprec.optim``, live as files. They are
+            working storage, deleted with the table. It needs the CPU.
 
     Attributes:
         weight: The parameter, with a row for each id that it can hold. It is an :class:`~lowprec.SRTensor`
@@ -125,6 +129,7 @@ class ZCHEmbeddingBag(TableModule):
         rounding: Rounding = "stochastic",
         seed: int | None = None,
         device: torch.device | str | None = None,
+        storage: str | os.PathLike[str] | None = None,
     ) -> None:
         check_mode(mode)
         super().__init__(
@@ -141,6 +146,7 @@ class ZCHEmbeddingBag(TableModule):
             rounding=rounding,
             seed=seed,
             device=device,
+            storage=storage,
         )
         self.mode, self.include_last_offset = mode, include_last_offset
 

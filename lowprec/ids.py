@@ -35,6 +35,8 @@ def hash_ids(values: Any) -> Tensor:
         shape, flat = values.shape, values.reshape(-1)
         pieces = (flat[at : at + _PIECE].tolist() for at in range(0, len(flat), _PIECE))
     elif hasattr(values, "to_pylist"):
+        if getattr(getattr(values, "type", None), "extension_name", None) == "arrow.uuid":
+            values = values.cast(values.type.storage_type)  # making UUID objects takes ten times as long
         shape = (len(values),)
         pieces = (values[at : at + _PIECE].to_pylist() for at in range(0, len(values), _PIECE))
     elif isinstance(values, Iterable):

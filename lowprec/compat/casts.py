@@ -23,12 +23,12 @@ class MovableModule(nn.Module):
             raise missing("torch.nn.Module._apply", "moving a ZCH table's ids with its weight")
         super().__init__()
 
-    def _move(self, move: Callable[[], Any]) -> None:
-        """Call ``move``, which does what torch would have done."""
+    def _move(self, move: Callable[[], Any], convert: Callable[[Any], Any]) -> None:
+        """Call ``move``, which does what torch would have done: ``convert`` to each tensor."""
         move()
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self._move(partial(super()._apply, *args, **kwargs))
+    def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Self:
+        self._move(partial(super()._apply, fn, *args, **kwargs), fn)
         return self
 
 

@@ -142,6 +142,14 @@ class FusedOptimizer(Optimizer):
                 for number, pair in enumerate(weights)
                 if pair[1].grad is not None
             ]
+            fresh = [  # all of it first, since a table's disk may be full
+                (weight, name, _new_state(group, update, weight))
+                for _, group, weight, _, _, update, state in plans
+                for name in update.states
+                if name not in state or state[name] is None
+            ]
+            for weight, name, value in fresh:
+                self.state[weight][name] = value
             on_device: list[DeviceStep] = []
             if steps := list(filter(None, map(self._begin, plans, repeat(on_device)))):
                 groups.step_rows_(steps)
@@ -183,9 +191,6 @@ class FusedOptimizer(Optimizer):
         number, group, weight, own, grad, update, state = plan
         state, states = state or self.state[weight], []
         for name in update.states:
-            if state.get(name) is None:
-                capturable.check_started(weight.device)
-                state[name] = _new_state(group, update, weight).fill_(update.start)
             states += [state[name] if own is weight else local_of(state[name])]
         # A plain parameter's noise follows from its place and step, so it needs no saving.
         stored, stream, nearest = getattr(own, "stored", own).data, [_PLAIN_SEED, number, 0, 0], False
@@ -235,7 +240,7 @@ class FusedOptimizer(Optimizer):
             state["step"] = torch.full((), state["step"], dtype=torch.int64, device=weight.device)
         for name in update.states:
             if state.get(name) is not None:
-                state[name] = _new_state(group, update, weight).copy_(state[name].to_dense())
+                state[name] = _new_state(group, update, weight, state[name].to_dense())
         return state
 
     def _check_state(self, update: Update, weight: Tensor, state: dict[str, Any]) -> None:
@@ -312,14 +317,21 @@ def _gradient(weight: Tensor) -> Tensor | Entries:
     return Entries(rows, sparse_values(grad).reshape(len(rows), math.prod(grad.shape[1:])))
 
 
-def _new_state(group: Group, update: Update, weight: Tensor) -> Tensor:
+def _new_state(group: Group, update: Update, weight: Tensor, saved: Tensor | None = None) -> Tensor:
+    if saved is None:
+        capturable.check_started(weight.device)
     own = local_of(weight)
     dtype = group["state_dtype"] or (
         own._settings.state_dtype if isinstance(own, SRTensor) else torch.float32
     )
     dtype = working_dtype(plain(own)) if dtype == torch.float32 else dtype
     shape = own.shape[:1] if update.rule == Rule.ROWWISE_ADAGRAD else own.shape
-    return with_local(weight, empty_table(shape, dtype, weight.device))
+    if weight.dim() == 2 and (table := RowStore.of(weight).table) is not None:
+        state = table.new_state(shape, dtype, used := table.extent if saved is None else len(saved))
+        state[:used] = update.start if saved is None else saved
+        return state
+    state = with_local(weight, empty_table(shape, dtype, weight.device))
+    return state.fill_(update.start) if saved is None else state.copy_(saved)
 
 
 def _splits_rows(dtensor: Any) -> bool:

@@ -29,7 +29,8 @@ _ADMISSIONS: dict[str, Any] = {
 _MOST_COPIES = 10_000
 _TABLE_HELP = (
     "[NAME=]ROWSxWIDTH, such as users=1e9x64 or 20Mx128, then any of ',ids=N' (mean ids in a bag, "
-    "default 1), ',sharding=HOW' and ',count=N' (that many such tables)"
+    "default 1), ',held=N' (the most ids that it will hold), ',sharding=HOW' and "
+    "',count=N' (that many such tables)"
 )
 
 
@@ -39,6 +40,7 @@ def main(argv: list[str]) -> int:
         options = _parser().read(argv)
         shared = {
             "zch": not options.no_zch,
+            "storage": options.storage,
             "eviction": _EVICTIONS[options.eviction],
             "admission": _ADMISSIONS[options.admission],
         }
@@ -82,6 +84,7 @@ def _parser() -> Parser:
     option("--eviction", "none", "the ZCH eviction policy", choices=_EVICTIONS)
     option("--admission", "none", "the ZCH admission policy", choices=_ADMISSIONS)
     parser.add_argument("--no-zch", action="store_true", help="plan ordinary tables, which have no index")
+    parser.add_argument("--storage", action="store_true", help="keep rows and their state in files")
     parser.add_argument("--json", action="store_true", help="print exact numbers for every rank, as JSON")
     return parser
 
@@ -90,7 +93,7 @@ def _tables(text: str) -> list[Table]:
     size, *pairs = text.split(",")
     match = re.fullmatch(r"(?:([^=]+)=)?([^=x]+)x([^=x]+)", size)
     extras = {key: value for key, _, value in (pair.partition("=") for pair in pairs)}
-    if match is None or len(extras) < len(pairs) or extras.keys() - {"ids", "sharding", "count"}:
+    if match is None or len(extras) < len(pairs) or extras.keys() - {"ids", "held", "sharding", "count"}:
         raise ValueError(f"cannot read the table {text!r}; write {_TABLE_HELP}")
     try:
         table = Table(
@@ -99,6 +102,7 @@ def _tables(text: str) -> list[Table]:
             name=match[1] or "",
             ids_per_example=float(number(extras.get("ids", "1"))),
             sharding=extras.get("sharding"),
+            held=whole(extras["held"]) if "held" in extras else None,
         )
         count = whole(extras.get("count", "1"))
         if not 1 <= count <= _MOST_COPIES:

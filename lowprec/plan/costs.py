@@ -10,6 +10,7 @@ import torch
 
 from lowprec.plan.job import OPTIMIZERS, Job, Table
 from lowprec.plan.shards import Shard
+from lowprec.rows.space import is_paged
 from lowprec.tensor.packing import row_form
 from lowprec.zch.admission import Admission
 from lowprec.zch.eviction import Eviction
@@ -26,8 +27,8 @@ class Cost(NamedTuple):
     It is a named tuple. docs/plan.md says how each field is counted.
 
     Attributes:
-        weights: The bytes of the vectors.
-        state: The bytes of the optimizer's state.
+        weights: The bytes of the vectors, unless they are in files.
+        state: The bytes of the optimizer's state, likewise.
         gradients: The bytes of the gradients.
         zch_index: The bytes of the ids, their index, and what eviction and admission keep.
         bytes_moved: The bytes read and written in local memory.
@@ -70,9 +71,13 @@ def shard_cost(table: Table, shard: Shard, job: Job) -> Cost:
     """Return the cost of a shard to its own rank, apart from the network."""
     rows, width = shard.shape
     columns, plain = row_form(job.dtype, width)
-    weights = rows * columns * plain.itemsize
-    state = _state_bytes(shard.shape, job.optimizer, job.state_dtype)
     index = _index_bytes(rows, table.eviction, table.admission) if table.zch else 0
+    if table.held and job.gradients != "dense" and is_paged((rows, columns), plain, torch.device("meta")):
+        capacity, rows = rows, -(-table.held * rows // table.rows)
+        room = min(capacity, rows * 3 // 2)  # the index grows by half at a time
+        index += _index_bytes(room, table.eviction, None) - _index_bytes(capacity, table.eviction, None)
+    weights = rows * columns * plain.itemsize
+    state = _state_bytes((rows, width), job.optimizer, job.state_dtype)
 
     ids, bags = (job.ranks * count for count in _share(table, shard, job))
     touched = min(ids, -rows * math.expm1(ids * math.log1p(-1 / rows)) if rows > 1 else 1)
@@ -91,6 +96,7 @@ def shard_cost(table: Table, shard: Shard, job: Job) -> Cost:
 
     rounded = rows * width * (job.dtype != torch.float32) + state * (job.state_dtype.itemsize == 2) / 2
     operations = 2 * ids * width + updated * (width * OPTIMIZERS[job.optimizer].operations + rounded / rows)
+    weights, state = (0, 0) if table.storage else (weights, state)
     return Cost(weights, state, round(gradients), index, round(moved), 0, round(operations))
 
 

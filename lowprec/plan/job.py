@@ -52,6 +52,8 @@ class Table:
         zch: Whether it has a ZCH index.
         eviction: Its policy from ``lowprec.zch``, which adds to the index.
         admission: Its policy from ``lowprec.zch``. ``MinCount`` adds to the index.
+        held: The most ids that it will hold, if fewer than ``rows``. On the CPU, only those cost memory.
+        storage: Whether its rows and their state are in files, as with ``storage=FOLDER``.
     """
 
     rows: int
@@ -63,6 +65,8 @@ class Table:
     zch: bool = True
     eviction: Eviction | None = None
     admission: Admission | None = None
+    held: int | None = None
+    storage: bool = False
 
     def __post_init__(self) -> None:
         for name in ("rows", "width"):
@@ -77,6 +81,12 @@ class Table:
             raise TypeError(
                 "eviction and admission must be None or policies from lowprec.zch, "
                 f"got {self.eviction!r} and {self.admission!r}"
+            )
+        if self.held is not None:
+            object.__setattr__(self, "held", positive_int("held", self.held, self.rows))
+        if not self.zch and (self.held or self.storage):
+            raise ValueError(
+                "held and storage are for ZCH tables; an ordinary one takes all its memory at once"
             )
         if not self.zch and (self.eviction or self.admission):
             raise ValueError("eviction and admission need a ZCH index, and this table has none")

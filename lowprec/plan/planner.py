@@ -64,6 +64,7 @@ def estimate(
         fp32=_rank_costs(named, layouts, replace(job, dtype=torch.float32, state_dtype=torch.float32)),
         warnings=tuple(_warnings(named, layouts)),
         _job=job,
+        disk=_disk_bytes(named, layouts, job),
     )
 
 
@@ -111,6 +112,16 @@ def _rank_costs(tables: list[Table], layouts: list[Layout], job: Job) -> tuple[C
     return tuple(map(summed, zip(*by_table, strict=True)))
 
 
+def _disk_bytes(tables: list[Table], layouts: list[Layout], job: Job) -> tuple[int, ...]:
+    sizes = [0] * job.ranks
+    for table, layout in zip(tables, layouts, strict=True):
+        for rank, cost in enumerate(
+            table_costs(replace(table, storage=False), layout, job) if table.storage else ()
+        ):
+            sizes[rank] += cost.weights + cost.state
+    return tuple(sizes)
+
+
 def _warnings(tables: list[Table], layouts: list[Layout]) -> Iterator[str]:
     for table, layout in zip(tables, layouts, strict=True):
         most = max(shard.shape[0] for shard in layout if shard is not None)
@@ -118,6 +129,11 @@ def _warnings(tables: list[Table], layouts: list[Layout]) -> Iterator[str]:
             yield (
                 f"{table.name} has {most:,} rows on one rank, and a ZCH table holds at most "
                 f"{MAX_CAPACITY:,}; split it by row over {-(-table.rows // MAX_CAPACITY):,} ranks or more"
+            )
+        if table.held and table.held < table.rows:
+            yield (
+                f"{table.name} costs only its {table.held:,} ids on the CPU, with sparse gradients; "
+                f"on a GPU, or with dense ones, it takes all {table.rows:,} rows at once"
             )
         if table.zch and table.sharding == "column" and len(layout) > 1:
             yield f"{table.name} is split by column, so each shard needs a ZCH index of all its rows"

@@ -44,6 +44,7 @@ class Plan:
         ranks: Each rank's :class:`Cost`.
         fp32: The same for fp32 weights and state, with the same shards.
         warnings: What to know before building this.
+        disk: The bytes that each rank keeps in files.
     """
 
     tables: tuple[Table, ...]
@@ -52,6 +53,7 @@ class Plan:
     fp32: tuple[Cost, ...]
     warnings: tuple[str, ...]
     _job: Job = field(repr=False)
+    disk: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         job, name = self._job, DTYPE_NAMES[self._job.dtype]
@@ -67,6 +69,10 @@ class Plan:
             f"The fullest rank holds {bytes_text(peak)}, {peak / fp32_peak:.0%} of the "
             f"{bytes_text(fp32_peak)} that it would in fp32.",
         ]
+        if any(self.disk):
+            lines.append(
+                f"A rank also keeps up to {bytes_text(max(self.disk))} in files, which free memory caches."
+            )
         return "\n".join(lines + [f"Warning: {warning}." for warning in self.warnings])
 
 
@@ -82,6 +88,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
             "shards": {name: shard._asdict() for name, shard in shards.items()},
             **fields(plan.ranks[rank]),
             "fp32": fields(plan.fp32[rank]),
+            **({"disk": plan.disk[rank]} if any(plan.disk) else {}),
         }
         for rank, shards in enumerate(plan.shards)
     ]

@@ -9,6 +9,7 @@ from lowprec.kernels.devices import backend_of
 from lowprec.kernels.memory import empty_table
 from lowprec.kernels.rules import Rule, Scalars
 from lowprec.kernels.streams import new_stream
+from lowprec.rows.paging import USE_SPARSE_STEP, check_fits
 
 
 def summed(entries: Entries, num_rows: int) -> Entries:
@@ -32,6 +33,8 @@ def as_dense(entries: Entries, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         dense = entries.values.new_zeros(shape, dtype=dtype)
         ops.sparse_step_(dense, [], *entries, Rule.SGD, list(Scalars(lr=-1.0)), new_stream(0), True)
         return dense
+    if entries.rows.is_cpu:
+        check_fits(shape.numel() * dtype.itemsize, "a dense gradient of the table", USE_SPARSE_STEP)
     rows, values, *_ = summed(entries, shape[0])
     return empty_table(shape, dtype, rows.device).zero_().index_copy_(0, rows, values.to(dtype))
 

@@ -31,6 +31,7 @@ from lowprec.rows.bags import lone_batch
 from lowprec.rows.entries import as_dense, as_sparse
 from lowprec.rows.gradient import Contents, row_gradient
 from lowprec.rows.guard import Guard
+from lowprec.rows.paging import USE_SPARSE_STEP
 from lowprec.rows.pins import Lookup, Pins
 from lowprec.rows.store import RowStore
 
@@ -49,12 +50,14 @@ class TableGroup(NamedTuple):
     Attributes:
         sparse: Whether each table's gradient is a sparse tensor, where it is built at all.
         is_max: Whether a lone table's bags take the greatest of their vectors.
+        stand_ins: For some of the tables, by number, stored rows that are read in place of their own.
     """
 
     stores: Sequence[RowStore]
     layout: Layout
     sparse: Sequence[bool]
     is_max: bool = False
+    stand_ins: Sequence[tuple[int, Tensor]] = ()
 
     @staticmethod
     def alone(weight: Tensor, mode: str | None, sparse: bool) -> "TableGroup":
@@ -77,9 +80,10 @@ class TableGroup(NamedTuple):
         return list(_Read.apply(_Call(self, batch, trained, pins), batch.weights, *reversed(weights)))
 
     def _outputs(self, batch: Batch, weights: list[Tensor]) -> list[Tensor]:
-        outputs = groups.read(
-            list(map(_values, self.stores)), [weight.shape[1] for weight in weights], self.layout, batch
-        )
+        tables = list(map(_values, self.stores))
+        for number, rows in self.stand_ins:
+            tables[number] = rows
+        outputs = groups.read(tables, [weight.shape[1] for weight in weights], self.layout, batch)
         if set(map(_dtype, weights)) == {torch.float32}:
             return outputs
         return [
@@ -202,6 +206,8 @@ def _gradients(ctx: Any, entries: list[Entries], is_wanted: list[bool], is_lazy:
         if not is_lazy[number]:
             build = as_sparse if group.sparse[number] else as_dense
             gradients[place] = build(own, ctx.shapes[number], store.weight.dtype)
+            if build is as_dense and (table := store.table) is not None:
+                table.fill_all("a dense step", USE_SPARSE_STEP)
         elif store in lazy:
             lazy[store].parts += [own]
         else:
@@ -294,5 +300,5 @@ def _vectors(group: TableGroup, batch: Batch, weights: Sequence[Tensor]) -> list
     """Return each table's vector for each of its ids."""
     starts, numbers = [batch.id_starts[at] for at in group.layout.starts], range(len(weights))
     layout = Layout(range(len(weights) + 1), numbers, group.layout.means, False)
-    each = TableGroup(list(map(RowStore.of, weights)), layout, group.sparse)
+    each = TableGroup(list(map(RowStore.of, weights)), layout, group.sparse, False, group.stand_ins)
     return each.read(Batch(batch.ids, None, None, starts, starts))

@@ -66,6 +66,10 @@ class Guard:
         words[_BUSY_UNTIL] = busy_until
         words[_VERSION] += 1
 
+    def count_again(self) -> None:
+        """Count one more change, within a change that is counted already."""
+        self.words[_VERSION] += 1
+
     def begin_step(self) -> None:
         """Keep training lookups, and guests, out until ``end_step``. The caller holds the lock."""
         self.stepper = threading.get_ident()

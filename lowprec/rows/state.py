@@ -12,6 +12,7 @@ from lowprec.compat.tensors import sparse_indices, sparse_values
 from lowprec.kernels.groups import fill_rows_
 from lowprec.kernels.memory import empty_table
 from lowprec.rows.gradient import RowGradient, without_rows
+from lowprec.rows.paging import USE_SPARSE_STEP, check_fits
 
 # State that does not start at zero, and the option that it starts at: Adagrad's and Rprop's.
 _STARTS = {"sum": "initial_accumulator_value", "step_size": "lr"}
@@ -93,13 +94,18 @@ def resized(tensor: Tensor, capacity: int, moves: tuple[Tensor, Tensor] | None =
     if isinstance(tensor, RowGradient):
         tensor = tensor.to_dense() if tensor.is_built else tensor.to_sparse()
     if tensor.is_sparse:
-        places = torch.arange(len(tensor), device=tensor.device).index_fill_(0, targets, capacity)
-        rows = places.index_copy_(0, sources, targets)[sparse_indices(tensor)[0]]
+        rows = sparse_indices(tensor)[0]
+        if len(sources):
+            places = torch.arange(len(tensor), device=tensor.device).index_fill_(0, targets, capacity)
+            rows = places.index_copy_(0, sources, targets)[rows]
         kept = rows < capacity
         return torch.sparse_coo_tensor(
             rows[kept][None], sparse_values(tensor)[kept], shape, check_invariants=False
         )
     old = plain(tensor).detach()
+    if old.is_cpu:
+        nbytes = capacity * old.shape[1:].numel() * old.element_size()
+        check_fits(nbytes, "a dense gradient, or a torch.optim optimizer's state,", USE_SPARSE_STEP)
     new = empty_table((capacity, *old.shape[1:]), old.dtype, old.device)
     new[: len(old)], new[len(old) :] = old[:capacity], 0
     new[targets] = old[sources]

@@ -15,9 +15,11 @@ from lowprec.compat.optimizers import watch_optimizers
 from lowprec.compat.tensors import no_subclass_functions
 from lowprec.kernels import groups
 from lowprec.kernels.descriptors import NewRows
-from lowprec.kernels.memory import CHUNK_ELEMENTS, mark_changed
+from lowprec.kernels.memory import mark_changed
 from lowprec.rows import state
+from lowprec.rows.gradient import RowGradient
 from lowprec.rows.guard import Guard
+from lowprec.rows.paging import USE_SPARSE_STEP, check_fits
 from lowprec.rows.pins import Pins
 from lowprec.rows.rowset import RowSet
 from lowprec.rows.state import PART_OF_ROWS, Trainer, is_part_of_rows
@@ -36,6 +38,7 @@ class Reuse:
         self.guard, self.pins = guard, Pins(capacity)
         self.unstepped = RowSet(capacity)  # given out since the last step, for optimizers yet to be heard of
         self.on_step: Callable[[], None] | None = None
+        self.table: Callable[[], Any] = type(None)  # returns the `MappedTable`
 
 
 class RowStore:
@@ -93,12 +96,10 @@ class RowStore:
             values[rows.to(values.device)] = vectors.to(values)
         mark_changed(self.weight)
 
-    def fill_from(self, first: int, key: int, bounds: list[float]) -> None:
-        """Give each row from ``first`` on the starting values of its own number."""
-        values = self.values
-        for start in range(first, 0 if values.is_meta else len(values), CHUNK_ELEMENTS):
-            rows = torch.arange(start, min(start + CHUNK_ELEMENTS, len(values)), device=values.device)
-            groups.start_rows_([NewRows(values, rows, rows, key, bounds, (), self.weight.shape[1])])
+    @property
+    def table(self) -> Any:
+        """The ZCH table that hands out the rows, or None."""
+        return None if (reuse := self.reuse()) is None else reuse.table()
 
     def claim(self, reuse: Reuse) -> None:
         """Have optimizers' steps and loads reported to ``reuse``."""
@@ -172,7 +173,7 @@ def _stores_of(optimizer: Optimizer) -> list[tuple[RowStore, Reuse, dict[str, An
 
 
 def _before_step(optimizer: Optimizer) -> None:
-    key = id(optimizer)
+    key, is_ours = id(optimizer), "sparse_step" in vars(optimizer).get("defaults", ())
     with no_subclass_functions():
         for store, reuse, group in _stores_of(optimizer):
             with reuse.guard.lock:
@@ -182,6 +183,20 @@ def _before_step(optimizer: Optimizer) -> None:
                 if reuse.unstepped.parts and any(map(_is_behind, store.trainers.values())):
                     store.catch_up()
                 reuse.pins.before_step(store.weight)
+                grad = store.weight.grad
+                if not (is_ours and type(grad) is RowGradient and grad._contents.dense is None):
+                    _before_full_step(store, optimizer, is_ours)
+
+
+def _before_full_step(store: RowStore, optimizer: Optimizer, is_ours: bool) -> None:
+    """Prepare for a step that may touch every row, or refuse one that the machine cannot hold."""
+    weight, grad = store.weight, store.weight.grad
+    if grad is None or not weight.is_cpu or (table := store.table) is None:
+        return
+    if not (is_ours or isinstance(optimizer, torch.optim.SGD) or optimizer.state.get(weight)):
+        check_fits(4 * weight.numel(), f"the state of {type(optimizer).__name__}", USE_SPARSE_STEP)
+    if grad.is_built if isinstance(grad, RowGradient) else not grad.is_sparse:
+        table.fill_all("a dense step", USE_SPARSE_STEP)
 
 
 def _after_step(optimizer: Optimizer) -> None:

@@ -14,9 +14,8 @@ from lowprec.rows.guard import reading
 from lowprec.rows.state import plain
 from lowprec.tensor.packing import new_rows
 from lowprec.tensor.subclass import storage_dtype_of
-from lowprec.zch.index.interface import IdIndex
 from lowprec.zch.module import TableModule
-from lowprec.zch.table import table_of
+from lowprec.zch.table import MappedTable, table_of
 
 _T = TypeVar("_T")
 
@@ -44,8 +43,12 @@ class Contents(Protocol):
 class LocalContents:
     """The rows of a table that is not sharded."""
 
-    def __init__(self, weight: Tensor, index: IdIndex | None = None) -> None:
-        self._stored, self._index = stored_rows(weight), index
+    def __init__(self, weight: Tensor, table: MappedTable | None = None) -> None:
+        self._stored, self._table, self._index = (
+            stored_rows(weight),
+            table,
+            None if table is None else table.index,
+        )
         self.dtype, self.width, self.device = storage_dtype_of(weight), weight.shape[1], weight.device
         self.num_rows = len(weight)
         self.shard_starts: Sequence[int] = [0, len(weight)]
@@ -67,7 +70,8 @@ class LocalContents:
             return
         for first in range(0, len(self._stored), step):
             stored = self._stored[first : first + step]
-            yield torch.arange(first, first + len(stored), device="cpu"), stored
+            rows = torch.arange(first, first + len(stored), device="cpu")
+            yield rows, stored if self._table is None else self._table.read(rows)
 
 
 def read_table(module: Any, work: Callable[[Contents], _T]) -> _T:
@@ -78,7 +82,7 @@ def read_table(module: Any, work: Callable[[Contents], _T]) -> _T:
 
     def read() -> _T:
         table.finish_change()
-        return work(LocalContents(module.weight, table.index))
+        return work(LocalContents(module.weight, table))
 
     return reading([table.guard], read, locked=True)
 

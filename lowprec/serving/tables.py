@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from lowprec.kernels.reference import scaled
+from lowprec.rows.paging import check_fits
 from lowprec.serving.contents import Contents, is_zch
 from lowprec.serving.index import FallbackIndex, HashIndex, RowNumbers
 from lowprec.serving.modules import FrozenEmbedding, FrozenEmbeddingBag, FrozenTable
 from lowprec.serving.perfect_hash import scratch
 from lowprec.serving.rows import Rows
-from lowprec.tensor.packing import new_rows
+from lowprec.tensor.packing import new_rows, row_form
 from lowprec.tensor.ranges import check_range
 
 
@@ -38,6 +39,12 @@ def frozen_rows(
     """Return the rows of the live ``table`` where ``index`` expects them, rounded to nearest."""
     dtype, width, by_id = dtype or contents.dtype, contents.width, type(index) is HashIndex
     count = len(index.ids) - 1 if type(index) is HashIndex else contents.num_rows
+    if contents.device.type == "cpu" and type(index) is FallbackIndex:
+        (columns, plain), way_out = (
+            row_form(dtype, width),
+            "set another on_miss, which keeps only rows with ids",
+        )
+        check_fits(count * columns * plain.itemsize, f"all the rows that {name} may fall back to", way_out)
     stored = new_rows((count + 1, width), dtype, contents.device)
     stored[-1] = 0
     max_norm = getattr(table, "max_norm", None)

@@ -12,6 +12,7 @@ from torch import Tensor
 from lowprec.compat.aten import PIN_MEMORY, TO_COPY
 from lowprec.compat.engine import backward_pass_id
 from lowprec.kernels.memory import use_huge_pages
+from lowprec.rows.paging import USE_SPARSE_STEP, check_fits
 from lowprec.tensor import lineage
 from lowprec.tensor.calls import CALL, SHARDING, is_called_by
 from lowprec.tensor.optimizer_state import keeps_16_bit_state, new_state
@@ -68,6 +69,10 @@ def _filled_like(
     func: Any, tensor: SRTensor, *value: Any, dtype: torch.dtype | None = None, **kwargs: Any
 ) -> Tensor:
     """This is how optimizers make their state."""
+    if torch.device(kwargs.get("device") or tensor.device).type == "cpu" and type(tensor.stored) is Tensor:
+        is_narrow = dtype is None and keeps_16_bit_state(tensor._settings)
+        nbytes = tensor.numel() * (2 if is_narrow else (dtype or tensor.dtype).itemsize)
+        check_fits(nbytes, "a tensor of the table's shape, such as an optimizer's state,", USE_SPARSE_STEP)
     if dtype is None and keeps_16_bit_state(tensor._settings) and not is_scratch():
         state = new_state(tensor, torch.empty_like(tensor.stored, dtype=torch.bfloat16, **kwargs))
         vars(state)[IS_STATE] = True

@@ -5,6 +5,7 @@ The folder is ``torch.distributed.checkpoint``'s, with these keys::
     model.KEY                     the model's state dict
     parameter.PATH/NAME           a parameter's noise stream and optimizer state; PATH is percent-encoded
     parameter.PATH/NAME/I of N    what shard I of N has apart from its rows, for an exact resume
+    parameter.PATH/capacity       a ZCH table's, if only its rows in use were saved
     format_version, fused_optimizer, options, wrappers, extra
 """
 
@@ -34,8 +35,9 @@ from lowprec.torchrec.saved_optimizers import SavedOptimizers
 from lowprec.torchrec.saved_parameter import SavedParameter, outline
 from lowprec.torchrec.sharded import ReplicatedTable, ShardedCollection
 from lowprec.torchrec.shards import Shard, outline_of
-from lowprec.zch import files
+from lowprec.zch import files, transfer
 from lowprec.zch.module import TableModule
+from lowprec.zch.table import MappedTable, table_of
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -59,7 +61,8 @@ def save(
     """
     model = uncompiled(model)
     ranks = _ranks_of(model)
-    with ranks.together():
+    lengths = _saved_lengths(model, ranks)
+    with ranks.together(), transfer.shortened(lengths):
         optimizers = SavedOptimizers(optimizer, _root(model))
         state: dict[str, Any] = {"format_version": torch.tensor(FORMAT_VERSION, device="cpu")}
         for parameter in _parameters(model, optimizers.leaves):
@@ -87,7 +90,8 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
         raise ValueError(f"the checkpoint in {path} was not written by lowprec.torchrec.save")
     version = {"format_version": torch.tensor(0, device="cpu")}
     read(version)
-    with ranks.together():
+    lengths = _saved_lengths(model, ranks)
+    with ranks.together(), transfer.shortened(lengths):
         files.check_version(version, "format_version", FORMAT_VERSION)
         optimizers = SavedOptimizers(optimizer, _root(model))
         parameters = _parameters(model, optimizers.leaves)
@@ -156,6 +160,21 @@ def _ranks_of(model: nn.Module) -> Ranks:
 
 def _is_ours(module: nn.Module) -> TypeGuard[Any]:
     return isinstance(module, (Shard, ShardedCollection, ReplicatedTable))
+
+
+def _saved_lengths(model: nn.Module, ranks: Ranks) -> dict[MappedTable, int]:
+    """Return how many rows to save of each ZCH table that has some never used. Shards save as many each."""
+    modules = [module for _, module in _walk(_root(model)) if isinstance(module, TableModule)]
+    own = [
+        transfer.needed_length(table_of(module)) if not isinstance(module, Shard) or module._is_holder else 0
+        for module in modules
+    ]
+    lengths = {}
+    for module, needs in zip(modules, zip(*ranks.gather(own), strict=False), strict=False):
+        spans = module._layout.spans if isinstance(module, Shard) else []
+        if max(needs) < min([span.size for span in spans] or [module.capacity]):
+            lengths[table_of(module)] = max(needs)
+    return lengths
 
 
 def _parameters(model: nn.Module, optimizers: list[Optimizer]) -> list[SavedParameter]:

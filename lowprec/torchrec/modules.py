@@ -1,5 +1,6 @@
 """Stand-ins for torchrec's two collections, in which every id has a row of its own."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -89,6 +90,7 @@ class ZCHEmbeddingBagCollection(_Collection, EmbeddingBagCollection):
         state_dtype: PerTable[torch.dtype] = torch.float32,
         rounding: PerTable[Rounding] = "stochastic",
         seed: int | None = None,
+        storage: PerTable[str | os.PathLike[str] | None] = None,
     ) -> None:
         nn.Module.__init__(self)  # torchrec's own would allocate its tables
         configs = checked_configs(tables, EmbeddingBagConfig)
@@ -97,7 +99,7 @@ class ZCHEmbeddingBagCollection(_Collection, EmbeddingBagCollection):
             shape, mode = (config.num_embeddings, config.embedding_dim), pooling_type_to_str(config.pooling)
             return ZCHEmbeddingBag(*shape, mode=mode, include_last_offset=True, device=device, **arguments)
 
-        options = _options(eviction, admission, on_miss, sparse, state_dtype, rounding)
+        options = _options(eviction, admission, on_miss, sparse, state_dtype, rounding, storage)
         self.embedding_bags = new_tables(configs, build, seed, options)
         self._schema = Schema(configs, self.embedding_bags, is_pooled=True, is_weighted=is_weighted)
         present_as_pooled(self, configs, is_weighted)
@@ -131,6 +133,7 @@ class ZCHEmbeddingCollection(_Collection, EmbeddingCollection):
         state_dtype: PerTable[torch.dtype] = torch.float32,
         rounding: PerTable[Rounding] = "stochastic",
         seed: int | None = None,
+        storage: PerTable[str | os.PathLike[str] | None] = None,
     ) -> None:
         nn.Module.__init__(self)  # torchrec's own would allocate its tables
         configs = checked_configs(tables, EmbeddingConfig)
@@ -143,7 +146,7 @@ class ZCHEmbeddingCollection(_Collection, EmbeddingCollection):
         def build(config: Any, **arguments: Any) -> nn.Module:
             return ZCHEmbedding(config.num_embeddings, config.embedding_dim, device=device, **arguments)
 
-        options = _options(eviction, admission, on_miss, sparse, state_dtype, rounding)
+        options = _options(eviction, admission, on_miss, sparse, state_dtype, rounding, storage)
         self.embeddings = new_tables(configs, build, seed, options)
         self._schema = Schema(configs, self.embeddings, is_pooled=False, need_indices=need_indices)
         present_as_sequence(self, configs, need_indices)
@@ -170,5 +173,5 @@ def schema_of(collection: Any) -> Schema:
 
 
 def _options(*values: Any) -> dict[str, Any]:
-    names = ("eviction", "admission", "on_miss", "sparse", "state_dtype", "rounding")
+    names = ("eviction", "admission", "on_miss", "sparse", "state_dtype", "rounding", "storage")
     return dict(zip(names, values, strict=True))

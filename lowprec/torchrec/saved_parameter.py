@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lowprec.rows.state import is_per_row
+from lowprec.rows.state import is_per_row, resized
 from lowprec.tensor.packing import saved_shape
 from lowprec.tensor.subclass import SRTensor
 from lowprec.torchrec.ranks import Ranks
@@ -28,7 +28,7 @@ class SavedParameter:
         self.name, self.weight, self.module, self.optimizer = name, weight, module, optimizer
         self.shard = module if isinstance(module, Shard) else None
         self.is_zch = isinstance(module, TableModule) and weight is module.weight
-        self.key = f"parameter.{quote(name, safe='')}"
+        self.key = key_of(name)
         prefix = f"model.{name.removesuffix('weight')}"
         self.table_keys = {prefix + own: own for own in checkpoint.KEYS if self.is_zch}
         self._state: dict[str, Tensor] = {}
@@ -38,22 +38,27 @@ class SavedParameter:
     def describe(self) -> dict[str, Any]:
         """Return what this rank writes."""
         state, shard = {}, self.shard
+        rows = transfer.saved_length(table_of(self.module)) if self.is_zch else None
+        shape = self.weight.shape if rows is None else torch.Size([rows, self.weight.shape[1]])
+        if shape != self.weight.shape:
+            state["capacity"] = torch.tensor(shard._layout.rows if shard else len(self.weight), device="cpu")
         if isinstance(self.weight, SRTensor):
             state["rng_state"] = self.weight._stream
         if self.optimizer is not None:
             if self.is_zch:
                 transfer.meet(table_of(self.module), self.optimizer)
-            state |= checkpoint.describe_optimizer(self.optimizer, self.weight)
+            state |= checkpoint.describe_optimizer(self.optimizer, self.weight, rows)
             for key in [key for key in state if key.endswith(".sparse")]:  # shards must agree on its shape
                 stem, values = key.removesuffix(".sparse"), state.pop(key)
-                dense = values.new_zeros(self.weight.shape)
+                dense = values.new_zeros(shape)
                 state[f"{stem}.tensor"] = dense.index_add_(0, state.pop(f"{stem}.rows"), values)
         if shard is not None and not shard._is_holder:
             return {}
         written: dict[str, Any] = {}
         for key, value in state.items():
-            if shard is not None and _is_by_row(key, value, self.weight.shape):
-                written[key] = shard._layout.whole(value.detach().contiguous(), shard._ranks)
+            if shard is not None and _is_by_row(key, value, shape):
+                layout = shard._saved_layout() if isinstance(shard, ZCHShard) else shard._layout
+                written[key] = layout.whole(value.detach().contiguous(), shard._ranks)
                 continue
             written[f"{key}/{self._place}"] = value
             if shard is None or not shard._number:
@@ -108,15 +113,14 @@ class SavedParameter:
             optimizer = None
 
         with ranks.together():
-            moves = (torch.empty(0, dtype=torch.int64),) * 2
             try:
                 if self.is_zch:
-                    moves = transfer.check(table_of(self.module), state).moves
+                    transfer.check(table_of(self.module), state)
                 else:
                     state["weight"] = torch.empty(self.weight.shape or 1, device="meta")
                 if "rng_state" in state:
                     files.field(state, "rng_state", torch.int64, 4)
-                own = optimizer and checkpoint.restore_optimizer(state, optimizer, self.weight, moves)
+                own = optimizer and checkpoint.restore_optimizer(state, optimizer, self.weight, self._placed)
             except ValueError as error:
                 raise ValueError(f"cannot load {self.name}: {error}") from None
 
@@ -134,6 +138,10 @@ class SavedParameter:
 
         return install
 
+    def _placed(self, saved: Tensor) -> Tensor:
+        """Return a copy of some saved state. A ZCH table's is only checked here, and copied by its load."""
+        return saved if self.is_zch else resized(saved.to(self.weight.device), len(self.weight))
+
     @property
     def _place(self) -> str:
         return (
@@ -144,6 +152,11 @@ class SavedParameter:
 def outline(form: Any) -> Tensor:
     """Return a tensor with no memory that has the shape and dtype of a saved one."""
     return torch.empty(form.size, dtype=form.properties.dtype, device="meta")
+
+
+def key_of(name: str) -> str:
+    """Return what a parameter's keys start with."""
+    return f"parameter.{quote(name, safe='')}"
 
 
 def _is_by_row(name: str, value: Tensor, shape: Sequence[int]) -> bool:

@@ -13,6 +13,7 @@ from lowprec.serving.contents import SCAN_ROWS, is_zch, piece_rows, starting_row
 from lowprec.tensor.packing import saved_packing, saved_shape
 from lowprec.tensor.subclass import storage_dtype_of
 from lowprec.torchrec.ownership import Layout
+from lowprec.torchrec.saved_parameter import key_of
 from lowprec.zch import checkpoint, files
 from lowprec.zch.table import table_of
 
@@ -24,7 +25,9 @@ class Run(NamedTuple):
     first: int
     size: int
     target: int
-    is_free: bool = False  # they are past the shard's quota, so only a fallback can read them
+    is_free: bool = (
+        False  # they are past the shard's quota or were never used, so only a fallback can read them
+    )
 
 
 class SpreadContents:
@@ -72,7 +75,9 @@ def sharded_contents(shard: Any) -> SpreadContents:
     def read(name: str, run: Run) -> Tensor:
         rank, like = layout.holders[run.shard], own[name]
         rows = like.new_zeros(run.size, *like.shape[1:], device=ranks.device)
-        if rank == ranks.own:
+        if rank == ranks.own and run.is_free:
+            rows.copy_(table_of(shard).read(torch.arange(run.first, run.first + run.size, device="cpu")))
+        elif rank == ranks.own:
             rows.copy_(like[run.first :][: run.size])
         if ranks.size > 1:  # as bytes, since back ends differ in the dtypes that they carry
             dist.broadcast(rows.view(torch.uint8), group=ranks.group, group_src=rank)
@@ -82,11 +87,12 @@ def sharded_contents(shard: Any) -> SpreadContents:
         table = table_of(shard)
         table.finish_change()
         own |= {"occupied": table.index.occupied(), "ids": table.index.ids_of(slice(None))}
-        return _zch_contents(read, [layout.rows_of(rank) for rank in layout.holders], dtype, shard.weight)
-    runs, used = [], dict.fromkeys(layout.holders, 0)
+        used = ranks.gather(min(table.extent, layout.rows_of(ranks.own)))
+        return _zch_contents(read, [used[rank] for rank in layout.holders], layout.rows, dtype, shard.weight)
+    runs, taken = [], dict.fromkeys(layout.holders, 0)
     for start, size, rank in layout.spans:
-        runs.append(Run(layout.holders.index(rank), used[rank], size, start))
-        used[rank] += size
+        runs.append(Run(layout.holders.index(rank), taken[rank], size, start))
+        taken[rank] += size
     return SpreadContents(read, runs, dtype, shard.weight)
 
 
@@ -116,15 +122,22 @@ def folder_contents(folder: SavedFolder, root: str, prefix: str, table: Any) -> 
         return rows.flatten(1) if own == "weight" else rows
 
     if is_zch(table):
-        return _zch_contents(read, sizes, dtype, weight)
+        whole = f"{key_of(prefix + 'weight')}/capacity"  # given where only the rows in use were saved
+        return _zch_contents(
+            read, sizes, int(folder.read(whole)) if whole in folder.forms else rows, dtype, weight
+        )
     return SpreadContents(read, [Run(n, 0, size, starts[n]) for n, size in enumerate(sizes)], dtype, weight)
 
 
 def _zch_contents(
-    read: Callable[[str, Run], Tensor], quotas: Sequence[int], dtype: torch.dtype, weight: Tensor
+    read: Callable[[str, Run], Tensor],
+    quotas: Sequence[int],
+    capacity: int,
+    dtype: torch.dtype,
+    weight: Tensor,
 ) -> SpreadContents:
     """A fallback reads within a shard's even share of the rows, so those come first, and any others last."""
-    shares = [span.size for span in Layout(sum(quotas), range(len(quotas))).spans]
+    shares = [span.size for span in Layout(capacity, range(len(quotas))).spans]
     starts, runs = list(accumulate(shares, initial=0)), []
     end = starts[-1]
     for shard, (quota, share) in enumerate(zip(quotas, shares, strict=True)):

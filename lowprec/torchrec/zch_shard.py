@@ -40,6 +40,7 @@ class ZCHShard(TableModule, Shard):
             counters = sketch_size(admission, whole.capacity)
             sketch = Layout(max(counters, len(layout.holders)), layout.holders)
             admission = dataclasses.replace(admission, counters=max(1, sketch.rows_of(ranks.own)))
+        folder = table_of(whole).folder
         settings = getattr(whole.weight, "_settings", Settings())
         # Under a TTL, rows fall free anywhere, so a shard has no end of its table to give up.
         quotas = Quotas(layout, ranks, evicts=eviction is not None, is_fixed=isinstance(eviction, TTL))
@@ -57,6 +58,7 @@ class ZCHShard(TableModule, Shard):
             rounding="nearest" if settings.nearest else "stochastic",
             seed=seed,
             device=ranks.device,
+            storage=None if folder is None else folder.path,
         )
         table = table_of(self)
         table.options = table.options._replace(noun="rank's shard of a ZCH table", has_every_id=False)
@@ -90,7 +92,8 @@ class ZCHShard(TableModule, Shard):
         with self._ranks.together():
             source = self if whole.weight.is_meta else whole
             if is_source:
-                state = transfer.state_of(table_of(source), copy=False)
+                with transfer.shortened({table_of(source): transfer.needed_length(table_of(source))}):
+                    state = transfer.state_of(table_of(source), copy=False)
                 if isinstance(whole.weight, SRTensor):
                     state["rng_state"] = whole.weight._stream
         outline = {n: v[:0].to("cpu", copy=True) if n in (*BY_ROW, SKETCH) else v for n, v in state.items()}
@@ -133,6 +136,7 @@ class ZCHShard(TableModule, Shard):
         # Shards with uneven quotas are read back in even parts, and each id then returns to its old row.
         was_split_alike = all([*are_sorted, *(np.diff(counts.nonzero()[1]) >= 0)])
         was_split_alike &= is_in_shards and not self._quotas.is_fixed
+        was_split_alike &= counts.sum() >= int(counters[2] - counters[4])  # or else removals left gaps
         is_in_reach = self._quotas.is_fixed or self._quotas.fit(np.array(ends)[holders])
         must_travel = counts.sum() > counts.trace()
         has_moved = not was_split_alike if must_travel else not is_in_reach
@@ -231,6 +235,12 @@ class ZCHShard(TableModule, Shard):
             enough = int(needed.max()) * len(needed)
         raise ValueError(f"{name} holds {total:,} ids, {reason}; build the table with capacity >= {enough:,}")
 
+    def _saved_layout(self) -> Layout:
+        """Return where this shard's saved rows lie among those of the whole table."""
+        table, holders = table_of(self), self._layout.holders
+        rows = transfer.saved_length(table)
+        return self._layout if rows == table.capacity else Layout(rows * len(holders), holders)
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         # A loader writes into these before ids move or are known to fit, so the weight is a copy.
         state = transfer.state_of(table_of(self), copy=not keep_vars)
@@ -243,7 +253,9 @@ class ZCHShard(TableModule, Shard):
         }
         state |= {name: value.clone() for name, value in shared.items() if name in state}
         for name, value in state.items():
-            layout = self._layout if name in BY_ROW else self._sketch_layout if name == SKETCH else None
+            layout = (
+                self._saved_layout() if name in BY_ROW else self._sketch_layout if name == SKETCH else None
+            )
             destination[prefix + name] = value if layout is None else layout.whole(value, self._ranks)
 
     def _load_from_state_dict(

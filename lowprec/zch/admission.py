@@ -21,7 +21,7 @@ class MinCount:
 
     Args:
         n: From 1 to 255. Repeats within a batch count.
-        counters: The size of the sketch. By default four for each row, and at least 2**18.
+        counters: The size of the sketch. By default four for each row, from 2**18 up to 2**25.
     """
 
     n: int
@@ -49,7 +49,8 @@ Admission = MinCount | Probability
 
 def sketch_size(policy: MinCount, capacity: int) -> int:
     """Return how many counters a table's sketch has."""
-    return policy.counters or max(4 * capacity, 2**18)
+    # Ids land all over it, so unlike the rows it cannot be paid for as it fills.
+    return policy.counters or min(max(4 * capacity, 2**18), 2**25)
 
 
 def counters_of(ids: Tensor, seed: int, size: int) -> Tensor:

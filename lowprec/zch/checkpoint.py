@@ -1,7 +1,7 @@
 """A table's saved form: plain tensors, indexed by row. docs/checkpoints.md lists them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from lowprec._checks import warn
 from lowprec.compat.tensors import sparse_indices, sparse_values
+from lowprec.rows.paging import pieces
 from lowprec.rows.state import is_per_row, plain, resized
 from lowprec.tensor.packing import saved_form, saved_packing, saved_shape
 from lowprec.tensor.subclass import Settings, SRTensor, wrap
@@ -33,9 +34,9 @@ OPTIONAL = (
 KEYS = (*REQUIRED, *OPTIONAL, "rng_state")
 
 
-def describe(index: IdIndex) -> dict[str, Tensor]:
-    """Return all of a checkpoint but the weight, on the CPU."""
-    return _described(index.contents(), index.policies)
+def describe(index: IdIndex, rows: int | None = None) -> dict[str, Tensor]:
+    """Return all of a checkpoint but the weight, on the CPU: of ``rows`` rows, or those ever used."""
+    return _described(index.contents().padded(index.extent if rows is None else rows), index.policies)
 
 
 def describe_meta(capacity: int, policies: Policies) -> dict[str, Tensor]:
@@ -54,21 +55,26 @@ def describe_meta(capacity: int, policies: Policies) -> dict[str, Tensor]:
 
 
 def restore(
-    state: Mapping[str, Tensor], capacity: int, policies: Policies, device: torch.device
+    state: Mapping[str, Tensor],
+    capacity: int,
+    policies: Policies,
+    device: torch.device,
+    used: int | None = None,
 ) -> tuple[IdIndex, tuple[Tensor, Tensor]]:
     """Check ``state`` and index it, under its own seed. Each id keeps its row, if it can.
 
-    Also return the rows past ``capacity``, and the lowest free ones, which take their ids.
+    Also return the rows past ``capacity``, and the lowest free ones, which take their ids. With ``used``,
+    rows past both that many and those saved count as never used.
     """
     weight = state.get("weight")
     is_packed = isinstance(weight, Tensor) and plain(weight).dtype == torch.uint8
     check_version(state, "format_version", PACKED_VERSION if is_packed else FORMAT_VERSION)
-    saved_ids = field(state, "ids", torch.int64, None).cpu()
-    saved_rows = field(state, "occupied", torch.bool, len(saved_ids)).cpu().nonzero().view(-1)
-    if len(saved_rows) > capacity:
+    ids = field(state, "ids", torch.int64, None).cpu()
+    occupied = field(state, "occupied", torch.bool, len(ids)).cpu()
+    if (count := int(occupied.count_nonzero())) > capacity:
         raise ValueError(
-            f"the checkpoint holds {len(saved_rows):,} ids but capacity is {capacity:,}; "
-            f"build the table with capacity >= {len(saved_rows):,}"
+            f"the checkpoint holds {count:,} ids but capacity is {capacity:,}; "
+            f"build the table with capacity >= {count:,}"
         )
     policies = policies._replace(seed=int(field(state, "seed", torch.int64)))
     counters = field(state, "counters", torch.int64, len(COUNTERS)).tolist()
@@ -76,27 +82,28 @@ def restore(
     if "last_shard_deltas" in state:
         last_delta = tuple(field(state, "last_shard_deltas", torch.int64, None, 2).flatten().tolist())
 
-    staying, moving = saved_rows[saved_rows < capacity], saved_rows[saved_rows >= capacity]
-    occupied = staying.new_zeros(capacity, dtype=torch.bool).index_fill_(0, staying, True)
-    targets = (~occupied).nonzero().view(-1)[: len(moving)].clone() if len(moving) else moving
-    rows = torch.cat([staying, targets])
-    ids = saved_ids.new_zeros(capacity).index_copy_(0, rows, saved_ids[saved_rows])
-    scores = None
-    times: list[float] = []
-    if policies.eviction is not None:
-        own, times = _saved_scores(state, policies.eviction, saved_rows)
-        scores = own.new_full((capacity,), math.inf).index_copy_(0, rows, own)
+    scores, times = (
+        (None, []) if policies.eviction is None else _saved_scores(state, policies.eviction, occupied)
+    )
+    moving = occupied[capacity:].nonzero().view(-1) + capacity
+    moves = (
+        moving,
+        (~occupied[:capacity]).nonzero().view(-1)[: len(moving)].clone() if len(moving) else moving,
+    )
+    if len(ids) > capacity:
+        ids, occupied = resized(ids, capacity, moves), resized(occupied, capacity, moves)
+        scores = None if scores is None else resized(scores, capacity, moves)
     sketch, in_use = None, 0
     if isinstance(policies.admission, MinCount) and "admission_counts" in state:
         counts = field(state, "admission_counts", torch.uint8, None)
         saved_in_use = int(field(state, "admission_in_use", torch.int64))
         if len(counts) == sketch_size(policies.admission, capacity):  # one of another size starts empty
             sketch, in_use = counts, saved_in_use
-    contents = Contents(
-        ids, occupied.index_fill_(0, targets, True), scores, times, sketch, in_use, counters, last_delta
-    )
+    contents = Contents(ids, occupied, scores, times, sketch, in_use, counters, last_delta)
     try:
-        return new_index(capacity, policies, device, contents), (moving, targets)
+        return new_index(
+            capacity, policies, device, contents, None if used is None else max(used, len(ids))
+        ), moves
     except ValueError as error:
         raise ValueError(f"the checkpoint is damaged: {error}") from None
 
@@ -109,17 +116,18 @@ def saved_vectors(state: Mapping[str, Tensor], name: str, count: int | None) -> 
     return field(saved, name, None, count, None)
 
 
-def describe_optimizer(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor]:
-    """Return an optimizer's state for ``weight`` as plain tensors, under ``optimizer.CLASS.NAME.FORM``."""
+def describe_optimizer(optimizer: Optimizer, weight: Tensor, rows: int | None = None) -> dict[str, Tensor]:
+    """Return the state for ``weight``, or its first ``rows``, under ``optimizer.CLASS.NAME.FORM``."""
     saved: dict[str, Tensor] = {}
     for name, value in optimizer.state.get(weight, {}).items():
         key = f"optimizer.{type(optimizer).__name__}.{name}"
+        part = slice(rows) if rows is not None and is_per_row(value, weight.shape) else ...
         if isinstance(value, SRTensor):
-            saved |= {f"{key}.rounded": plain(value), f"{key}.rng_state": value._stream}
+            saved |= {f"{key}.rounded": plain(value)[part], f"{key}.rng_state": value._stream}
         elif isinstance(value, Tensor) and value.is_sparse:
             saved |= {f"{key}.sparse": sparse_values(value), f"{key}.rows": sparse_indices(value)[0]}
         elif isinstance(value, Tensor):
-            saved[f"{key}.tensor"] = value
+            saved[f"{key}.tensor"] = value[part]
         elif isinstance(value, (int, float)):
             dtype = torch.int64 if isinstance(value, int) else torch.float64
             saved[f"{key}.number"] = torch.tensor(value, dtype=dtype, device="cpu")
@@ -127,13 +135,13 @@ def describe_optimizer(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor
             raise TypeError(
                 f"cannot save the {name!r} state of {type(optimizer).__name__}; use its state_dict()"
             )
-    return saved | {f"optimizer.{type(optimizer).__name__}": torch.tensor(_is_ours(optimizer), device="cpu")}
+    return saved | {f"optimizer.{type(optimizer).__name__}": torch.tensor(is_ours(optimizer), device="cpu")}
 
 
 def restore_optimizer(
-    saved: Mapping[str, Tensor], optimizer: Optimizer, weight: Tensor, moves: tuple[Tensor, Tensor]
+    saved: Mapping[str, Tensor], optimizer: Optimizer, weight: Tensor, place: Callable[[Tensor], Tensor]
 ) -> dict[str, Any]:
-    """Return the state that ``optimizer`` should have for ``weight``, with each id's in its new row."""
+    """Return the state that ``optimizer`` should have for ``weight``. ``place`` gets what is by row."""
     prefix, shape = f"optimizer.{type(optimizer).__name__}", saved_shape(saved["weight"])
     if prefix not in saved:
         others = {key.split(".")[1] for key in saved if key.startswith("optimizer.")}
@@ -141,7 +149,7 @@ def restore_optimizer(
         raise ValueError(
             f"the checkpoint holds {held}, not that of {type(optimizer).__name__}; leave optimizer out"
         )
-    if bool(saved[prefix]) != _is_ours(optimizer):
+    if bool(saved[prefix]) != is_ours(optimizer):
         owner = "lowprec.optim" if saved[prefix] else "torch.optim"
         raise ValueError(
             f"the checkpoint holds the state of {owner}.{type(optimizer).__name__}; load it with that "
@@ -166,7 +174,7 @@ def restore_optimizer(
             )
         name = stem.removeprefix(f"{prefix}.")
         if is_per_row(value, shape):
-            state[name] = resized(value.to(weight.device), len(weight), moves)
+            state[name] = place(value)
         else:
             # As in torch, only a count of steps that the host reads stays on the CPU.
             device = "cpu" if name == "step" and not _counts_on_device(optimizer, weight) else weight.device
@@ -179,7 +187,7 @@ def _counts_on_device(optimizer: Optimizer, weight: Tensor) -> bool:
     return any(group.get("fused") or group.get("capturable") for group in groups)
 
 
-def _is_ours(optimizer: Optimizer) -> bool:
+def is_ours(optimizer: Optimizer) -> bool:
     return "sparse_step" in optimizer.defaults
 
 
@@ -210,17 +218,18 @@ def _described(contents: Contents, policies: Policies) -> dict[str, Tensor]:
 
 
 def _saved_scores(
-    state: Mapping[str, Tensor], policy: eviction.Eviction, rows: Tensor
+    state: Mapping[str, Tensor], policy: eviction.Eviction, occupied: Tensor
 ) -> tuple[Tensor, list[float]]:
-    """Return the scores of the saved ``rows``, and the policy's clocks."""
+    """Return the scores of the saved rows, of which only the ``occupied`` count, and the policy's clocks."""
     times = eviction.start_times(policy)
     saved_policy = (
         field(state, "eviction_policy", torch.int64, 2).tolist() if "eviction_policy" in state else None
     )
     if saved_policy == eviction.describe(policy):
-        scores = field(state, "eviction_scores", torch.float64, len(state["ids"])).cpu()[rows]
+        scores = field(state, "eviction_scores", torch.float64, len(occupied)).cpu()
         times = field(state, "eviction_times", torch.float64, len(times)).tolist()
-        if not (scores.isfinite().all() and all(time < math.inf for time in times)):
+        are_finite = all(own[occupied[place]].isfinite().all() for place, own in pieces(scores))
+        if not (are_finite and all(time < math.inf for time in times)):
             raise ValueError("the checkpoint is damaged: an eviction score or time is not finite")
         return scores, times
     if saved_policy is not None:
@@ -228,6 +237,5 @@ def _saved_scores(
             f"the checkpoint was saved under another eviction policy than {policy}, "
             "so every id counts as just seen, once"
         )
-    return rows.new_full(
-        rows.shape, eviction.tick(policy, times, None, steps=0).value, dtype=torch.float64
-    ), times
+    now = eviction.tick(policy, times, None, steps=0).value
+    return occupied.new_full((), now, dtype=torch.float64).expand(len(occupied)), times

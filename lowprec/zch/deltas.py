@@ -11,6 +11,7 @@ from lowprec.kernels.idmaps import hashed
 from lowprec.kernels.memory import CHUNK_ELEMENTS
 from lowprec.kernels.streams import derive
 from lowprec.rows.guard import exclusively, reading
+from lowprec.rows.paging import check_fits, pieces
 from lowprec.rows.signals import uninterrupted
 from lowprec.tensor.packing import saved_form, saved_packing
 from lowprec.zch import checkpoint, files, transfer
@@ -73,13 +74,14 @@ class DeltaLog:
 
     def _changes(self, table: MappedTable) -> tuple[dict[str, Tensor], Tensor, Tensor, Tensor]:
         """Return the next delta, and each row's id, whether it has one, and its digest."""
-        index, digests, before = table.index, _digests(table.store.values), len(self._ids)
+        index, digests, before = table.index, _digests(table.store.values[: table.extent]), len(self._ids)
         ids, occupied = index.ids_of(slice(None)).to("cpu", copy=True), index.occupied().cpu()
         is_kept = self._occupied & occupied[:before] & (self._ids == ids[:before])
         is_changed = occupied.clone()
         is_changed[:before] &= ~(is_kept & (self._digests == digests[:before]))
         gone = self._ids[self._occupied & ~is_kept]
-        rows = saved_form(table.store.weight)
+        rows = saved_form(table.store.weight)[: len(ids)]
+        check_fits(int(is_changed.count_nonzero()) * rows[:1].nbytes, "the delta", "serve a table.save(path)")
         delta = {
             "delta_version": ids.new_tensor(PACKED_VERSION if saved_packing(rows) else DELTA_VERSION),
             "position": ids.new_tensor([self._name, self._number]),
@@ -119,8 +121,12 @@ def apply(table: MappedTable, delta: Mapping[str, Tensor]) -> None:
                 "this table has not had them, or has been changed in another way"
             )
         if number == 0:  # a base replaces whatever is there of its shard
-            present = index.ids_of(index.occupied()).cpu()
-            gone = present[(shards_of(present, shards) == shard) & ~torch.isin(present, ids)]
+            is_stale = index.occupied().clone()
+            for _, some in pieces(ids):
+                rows = find(index, some)
+                is_stale[rows[rows >= 0]] = False
+            stale = index.ids_of(is_stale).cpu()
+            gone = stale[shards_of(stale, shards) == shard]
         positions[own] = log, number
         transfer.write_rows(table, ids, vectors, gone, tuple(positions))
 
@@ -140,7 +146,7 @@ def _digests(stored: Tensor) -> Tensor:
     """Return the sum of the hashes of each row's 64-bit words, each keyed by its column."""
     digests = torch.empty(len(stored), dtype=torch.int64, device="cpu")
     size = max(1, CHUNK_ELEMENTS // stored.shape[1])
-    for rows, out in zip(stored.split(size), digests.split(size), strict=True):
+    for rows, out in zip(stored.split(size), digests.split(size), strict=True) if len(stored) else ():
         data = rows.cpu().contiguous().view(torch.uint8)
         words = torch.nn.functional.pad(data, (0, -data.shape[1] % 8)).view(torch.int64)
         columns = hashed(torch.arange(words.shape[1], device="cpu"), derive(DELTA_VERSION))

@@ -15,6 +15,8 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
+from lowprec.rows import paging
+
 Source = str | os.PathLike[str] | Mapping[str, Tensor]
 
 _FORMAT = 2  # format 1 had no seal
@@ -133,14 +135,29 @@ def _read(path: Path, file: BinaryIO) -> dict[str, Tensor]:
     from safetensors import SafetensorError, safe_open
 
     try:
-        with safe_open(path, "pt") as opened:
-            names, metadata = opened.keys(), opened.metadata() or {}
+        with safe_open(path, "np") as opened:  # it checks the layout
+            metadata = opened.metadata() or {}
             _check_seal(path, file, metadata)
-            tensors = {name: opened.get_tensor(name) for name in names}
+            tensors = _mapped(path, file)
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated or damaged, or is not a safetensors file ({error})") from None
     if metadata.get(_CHECKSUM) not in (None, _checksum(tensors)):
         raise ValueError(f"{path} is damaged: its contents do not match their checksum")
+    return tensors
+
+
+def _mapped(path: Path, file: BinaryIO) -> dict[str, Tensor]:
+    """Return views of the file, which may be larger than memory. ``pieces`` reads one without keeping it."""
+    mapping, tensors = paging.Mapping.of_file(file.fileno(), 0), {}
+    start = 8 + int.from_bytes(mapping[:8], "little")
+    dtypes = {name: dtype for dtype, name in _DTYPES.items()}
+    for name, entry in json.loads(mapping[8:start]).items():
+        if name == "__metadata__":
+            continue
+        if (dtype := dtypes.get(entry["dtype"])) is None:
+            raise ValueError(f"{path} holds {name!r} as {entry['dtype']}, which no table saves")
+        tensor = mapping.tensor(entry["shape"], dtype, start + entry["data_offsets"][0])
+        tensors[name] = tensor.clone() if tensor.data_ptr() % dtype.itemsize else tensor
     return tensors
 
 
@@ -163,7 +180,8 @@ def _check_seal(path: Path, file: BinaryIO, metadata: Mapping[str, str]) -> None
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
     checksum = 0
     for name in sorted(tensors):
-        checksum = zlib.crc32(_bytes(tensors[name]), checksum)
+        for _, piece in paging.pieces(tensors[name].view(-1)):
+            checksum = zlib.crc32(_bytes(piece), checksum)
     return f"{checksum:08x}"
 
 

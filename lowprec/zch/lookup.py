@@ -90,13 +90,15 @@ def _look_up(
         assign(tables, found, requests)
 
     sizes = list(map(int.__sub__, starts[1:], starts))
-    read, pins, keeper = found.rows, [], _keeper()
+    read, pins, stand_ins, keeper = found.rows, [], [], _keeper()
     own_ids, own_rows = ids.split_with_sizes(sizes), found.rows.split_with_sizes(sizes)
     for number, (table, training, _, _) in enumerate(uses):
         (_, evicts, admits), own, record, borrowed = table.policies, own_rows[number], None, None
         is_tracked = evicts is not None or admits is not None or table.on_miss == "fallback"
         if is_redoing and is_tracked and (record := _replay(table, training, own_ids[number])):
             own.copy_(record.rows)
+        if table.folder is not None:
+            table.folder.fetch(own, None if training else table.store.values)
         may_miss = found.misses[number] or record
         if table.on_miss == "fallback" and may_miss:
             borrowed = (hashed(own_ids[number], 0) % (table.capacity - table.spare)).masked_fill_(
@@ -104,6 +106,8 @@ def _look_up(
             )
             read = read.clone() if read is found.rows else read
             read[starts[number] : starts[number + 1]] = own.maximum(borrowed)
+            if indexes[number].extent < indexes[number].capacity:
+                stand_ins += [(number, table.read(own.maximum(borrowed)))]
         elif table.on_miss == "error" and may_miss and (is_redoing or not training) and (own < 0).any():
             raise KeyError(f"id {own_ids[number][own < 0][0]} is not in the table (on_miss='error')")
         if may_miss and not training:
@@ -119,7 +123,12 @@ def _look_up(
         pins += [(table.guard, table.reuse.pins, record)]
     trained = found.rows.to(device)
     read = trained if read is found.rows else read.to(device)
-    return group.read(batch._replace(ids=read), trained, pins), read
+    places = read
+    if stand_ins:  # a fallback must not touch a row that was never used, so those tables' rows were copied
+        places, group = read.clone(), group._replace(stand_ins=stand_ins)
+        for number, rows in stand_ins:
+            torch.arange(len(rows), out=places[starts[number] : starts[number + 1]])
+    return group.read(batch._replace(ids=places), trained, pins), read
 
 
 def _requests(uses: Sequence[Use], starts: Sequence[int], agreed: Container[MappedTable]) -> list[Request]:
@@ -168,6 +177,9 @@ def check_not_reentered(table: MappedTable) -> None:
 
 def assign(tables: Sequence[MappedTable], found: IdBatch, requests: Sequence[Request]) -> None:
     """Give the new ids among ``found`` their rows. The caller has the tables exclusively."""
+    for request in requests:
+        if (table := tables[request.number]).folder is not None and found.misses[request.number]:
+            table.reserve(table.index.size + found.misses[request.number])
     changes = found.assign(requests)
     try:
         if changes:

@@ -1,8 +1,9 @@
 """The face that a table shows to ``nn.Module``: its parameter, its public methods and its state dict."""
 
+import copy
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +12,12 @@ from torch.optim import Optimizer
 from lowprec import init
 from lowprec._checks import positive_int
 from lowprec.compat.casts import REPLICA_MARKS, MovableModule, without_load_hooks
-from lowprec.kernels.memory import empty_table
 from lowprec.kernels.streams import new_stream, resolve_seed
+from lowprec.rows import space
 from lowprec.rows.bags import check_ids
-from lowprec.rows.state import holding
+from lowprec.rows.disk import Folder
+from lowprec.rows.paging import check_fits
+from lowprec.rows.state import holding, plain
 from lowprec.tensor.convert import new_parameter
 from lowprec.tensor.packing import packing_for, row_form
 from lowprec.tensor.subclass import TABLE_DTYPES, Rounding, Settings, check_state_dtype, is_nearest
@@ -55,6 +58,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         rounding: Rounding = "stochastic",
         seed: int | None = None,
         device: torch.device | str | None = None,
+        storage: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__()
         shape = positive_int("capacity", capacity, MAX_CAPACITY), positive_int("embedding_dim", embedding_dim)
@@ -74,7 +78,10 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         init_range = default_range if init_range is None else init._checked_range(init_range, dtype)
         policies = Policies(resolve_seed(seed), eviction, admission)
         columns, plain_dtype = row_form(dtype, shape[1])
-        stored = empty_table((shape[0], columns), plain_dtype, device)
+        folder = None if storage is None else Folder(storage)
+        stored = space.allocate(
+            (shape[0], columns), plain_dtype, torch.empty(0, device=device).device, folder
+        )
         is_plain = dtype == torch.float32
         self.weight = (
             nn.Parameter(stored) if is_plain else new_parameter(stored, new_stream(policies.seed), settings)
@@ -82,7 +89,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         self.sparse = sparse
         watch_ddp()
         self._held = MappedTable(
-            self.weight, policies, Options(virtual_size, init_range, type(self).__name__), on_miss
+            self.weight, policies, Options(virtual_size, init_range, type(self).__name__), on_miss, folder
         )
 
     @property
@@ -155,7 +162,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         - ``hits``, ``inserts``, ``misses``: these add up to the ids of those lookups.
         - ``evictions``: the ids that have lost their rows in them.
         - ``num_ids``, ``capacity``, and ``load``, which is their ratio.
-        - ``bytes``: the vectors and all bookkeeping, but no optimizer.
+        - ``bytes``: the vectors and all bookkeeping, but no optimizer, and no row that is untouched.
         """
         return table_of(self).stats()
 
@@ -229,25 +236,69 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         super().__setstate__(state)
         watch_ddp()
 
-    def _move(self, move: Callable[[], Any]) -> None:
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if (table := table_of(self)).extent < table.capacity and table.store.values.is_cpu:
+            way_out = "use table.save(path), which writes only the rows in use"
+            check_fits(table.store.values.nbytes, "a pickle of all the table's rows", way_out)
+        return super().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        table, weight = table_of(self), self.weight
+        if (
+            (table.extent < table.capacity or table.folder is not None)
+            and weight.is_cpu
+            and id(weight) not in memo
+        ):
+            with table.guard.lock:  # torch would copy the rows that were never used too, and into memory
+                folder = copy.deepcopy(table.folder, memo)
+                rows = space.copied(table.store.values, table.capacity, table.extent, folder)
+                own = plain(weight)
+                memo[id(own)] = nn.Parameter(rows, weight.requires_grad) if own is weight else rows
+                return super().__deepcopy__(memo)
+        return super().__deepcopy__(memo)
+
+    def _move(self, move: Callable[[], Any], convert: Callable[[Tensor], Tensor]) -> None:
         table = table_of(self)
         with table.guard.lock:
-            was_meta, was_shared = self.weight.is_meta, _is_shared(table)
-            move()
+            weight, was_meta, was_shared = self.weight, self.weight.is_meta, _is_shared(table)
+            is_special = table.is_paged or table.folder is not None
+            sample = convert(torch.empty(1, dtype=weight.dtype, device=weight.device)) if is_special else None
+            if sample is not None and table.folder is not None:
+                space.check_on_cpu(sample.device)
+            if sample is not None and sample.is_cpu and sample.is_shared():
+                sharing.prepare(table)
+            if sample is not None and was_meta and sample.is_cpu:  # torch would allocate all of it
+                self.register_parameter("weight", None)
+                try:
+                    move()
+                finally:
+                    self.weight = weight
+                self._make_real(sample.device)
+            else:
+                move()
             table = table_of(self)
             if was_meta and not self.weight.is_meta:
                 self.reset_parameters()
             table.follow_weight()
+            table.move_to_files()
             if _is_shared(table) and not was_shared:
                 sharing.share(table)
                 table.refuses_training = SHARED
+
+    def _make_real(self, device: torch.device) -> None:
+        """Give a weight on the meta device memory, for the caller to fill."""
+        table = table_of(self)
+        rows = space.allocate(table.store.values.shape, table.store.values.dtype, device, table.folder)
+        self.weight = nn.Parameter(holding(self.weight, rows), self.weight.requires_grad)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)  # for what a subclass adds
         guard_checkpoints()
         # A copy, unlike torch's: rows change hands, so a view would come to disagree with the ids.
         state = transfer.state_of(table_of(self), copy=not keep_vars) | (
-            {"weight": self.weight} if keep_vars else {}
+            {"weight": self.weight}
+            if keep_vars and transfer.saved_length(table_of(self)) == self.capacity
+            else {}
         )
         destination.update({prefix + name: value for name, value in state.items()})
 
@@ -274,9 +325,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         except ValueError as error:
             raise ValueError(f"cannot load {prefix.rstrip('.') or type(self).__name__}: {error}") from None
         if self.weight.is_meta and assign:
-            like = table_of(self).store.values
-            real = holding(self.weight, empty_table(like.shape, like.dtype, checked.vectors.device))
-            self.weight = nn.Parameter(real, self.weight.requires_grad)
+            self._make_real(checked.vectors.device)
         transfer.install(table_of(self), checked)
 
 

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from lowprec.compat.ddp import offer_models
 from lowprec.compat.tensors import no_subclass_functions
-from lowprec.kernels.memory import CHUNK_ELEMENTS
+from lowprec.kernels.memory import CHUNK_ELEMENTS, mark_changed
 from lowprec.rows.channel import Form
 from lowprec.rows.guard import exclusively
 from lowprec.rows.pins import Pins
@@ -104,7 +104,9 @@ class ZCHReplicas(Replicas):
             }
         for tensor in state.values():
             channel.broadcast_(tensor, rank)
-        super().copy_table(number, rank)  # in place, since there may be no room for a second table
+        table.reserve(rows := len(state["ids"]))
+        channel.broadcast_(table.store.values[:rows], rank)  # in place: there may be no room for a second
+        mark_changed(table.store.weight)
         if reports[channel.rank][0] != digests:
             transfer.take_ids(table, state)
         return None
@@ -296,13 +298,15 @@ def _stamp(table: MappedTable) -> tuple[int, int]:
 
 def _index_state(table: MappedTable) -> dict[str, Tensor]:
     with table.guard.lock:
+        table.fill_free_rows(table.extent, rows := transfer.needed_length(table))
         table.finish_change()
-        return checkpoint.describe(table.index)
+        return checkpoint.describe(table.index, rows)
 
 
 def _digests(table: MappedTable, state: dict[str, Tensor]) -> tuple[int, int]:
     """Return checksums of a table's index, given its saved form, and of its vectors."""
-    return _checksum([state[name] for name in sorted(state)]), _checksum([table.store.values])
+    vectors = table.store.values[: len(state["ids"])]
+    return _checksum([state[name] for name in sorted(state)]), _checksum([vectors])
 
 
 def _checksum(tensors: list[Tensor]) -> int:

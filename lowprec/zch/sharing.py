@@ -16,6 +16,7 @@ from torch import Tensor
 
 from lowprec.compat.hooks import once
 from lowprec.rows.guard import exclusively, is_stepping_elsewhere
+from lowprec.zch.forks import ChildsWords, Handovers
 
 _TABLES: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _FORKING = threading.local()
@@ -32,11 +33,22 @@ def share(table: Any) -> Tensor | None:
 
     def move() -> Tensor:
         table.finish_change()
+        prepare(table)
         table.store.weight.share_memory_()
         table.index.share_memory_()
         return table.guard.share()
 
     return None if table.store.values.is_meta else exclusively([table.guard], move)
+
+
+def prepare(table: Any) -> None:
+    """Fill a table that is about to be shared, since a shared index cannot grow. One in files raises."""
+    if table.folder is not None and table.folder.holds(table.store.values):
+        raise RuntimeError(
+            "a ZCH table with storage= cannot move to shared memory, as it would to reach a spawned process; "
+            "fork the workers, or have each load a saved copy"
+        )
+    table.fill_all("sharing it between processes", "fork the workers, or have each load a saved copy")
 
 
 class Link:
@@ -76,6 +88,11 @@ def _before_fork() -> None:
     for table in tables:
         if (values := table.store.values).is_cpu and values.is_shared():
             share(table)
+        elif table.folder is not None and values.is_cpu and not table.guard.is_guest:
+            table.finish_change()
+            table.handovers = table.handovers or Handovers()
+            table.handovers.before_fork(table.extent)
+            table.guard.share()
 
 
 def _release() -> None:
@@ -92,3 +109,5 @@ def _in_child() -> None:
     for table in _TABLES.values():
         table.guard.lock, table.guard.stepper = threading.RLock(), None
         table.guard.is_guest = table.guard.shared is not None
+        if table.handovers is not None:
+            table.guard.words, table.handovers = ChildsWords(table, table.handovers), None

@@ -1,27 +1,40 @@
 """A ZCH table: an id index beside a row store. Modules and shards each hold one."""
 
+import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lowprec import init
 from lowprec._checks import warn
+from lowprec.kernels import groups
+from lowprec.kernels.descriptors import NewRows
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.streams import Purpose, derive
+from lowprec.rows import space
+from lowprec.rows.disk import Folder
 from lowprec.rows.guard import Guard, reading
+from lowprec.rows.paging import check_fits, mapping_of
 from lowprec.rows.pins import Pins
+from lowprec.rows.signals import uninterrupted
+from lowprec.rows.state import plain
 from lowprec.rows.store import Reuse, RowStore, start_rows
 from lowprec.zch import sharing
+from lowprec.zch.forks import Handovers
 from lowprec.zch.index import moved, new_index
 from lowprec.zch.index.interface import COUNTERS, Change, IdIndex, Policies, find
 
 OnMiss = Literal["zeros", "fallback", "error"]
 
 _STEPS_PER_CHECK = 256  # how often optimizer steps ask a device whether its table is full
+_RUN = 2**18
+_USE_FILES = "give the table storage=FOLDER"
 
 Start = tuple[RowStore, Tensor, Tensor, int, list[float]]
 
@@ -37,12 +50,24 @@ class Options(NamedTuple):
 
 
 class MappedTable:
-    """Gives each id a row of ``weight``, and gives a row fresh values whenever it goes to a new id."""
+    """Gives each id a row of ``weight``, and gives a row fresh values whenever it goes to a new id.
+
+    The free rows below ``extent`` hold the starting values of their own numbers, which a fallback reads.
+    Those from ``extent`` on have never been touched, and what a fallback would find there is worked out.
+    """
 
     spare = 0  # how many of a shard's rows are beyond an even share of the whole table's
     withheld = 0  # how many of its last rows it may not give out for now
+    handovers: Handovers | None = None  # once a table in files has forked
 
-    def __init__(self, weight: Tensor, policies: Policies, options: Options, on_miss: OnMiss) -> None:
+    def __init__(
+        self,
+        weight: Tensor,
+        policies: Policies,
+        options: Options,
+        on_miss: OnMiss,
+        folder: Folder | None = None,
+    ) -> None:
         self.store, self.policies, self.options, self.on_miss = (
             RowStore.of(weight),
             policies,
@@ -51,11 +76,13 @@ class MappedTable:
         )
         self.refuses_training = ""  # or else, why
         self._bounds = init._bounds(options.init_range, self.store.dtype)
+        self.folder, self._first_extent = folder, 0 if self.is_paged else self.capacity
         self._begin(Guard())
-        self.fill_free_rows(0)
+        self.fill_free_rows(0, self._first_extent)
 
     def _begin(self, guard: Guard) -> None:
         self.guard, self.reuse = guard, Reuse(self.capacity, guard)
+        self.reuse.table = weakref.ref(self)
         self.unfinished: Change | None = None  # what a training lookup is doing, or was when it was stopped
         self._warned: set[str] = set()
         self._steps = 0
@@ -64,7 +91,7 @@ class MappedTable:
 
     def __getstate__(self) -> dict[str, Any]:
         self.finish_change()
-        made = ("guard", "reuse", "unfinished", "_warned", "_steps")
+        made = ("guard", "reuse", "unfinished", "_warned", "_steps", "handovers")
         rest = {name: value for name, value in vars(self).items() if name not in made}
         return {"link": sharing.Link(self), **rest}  # the link goes first, to share the rest under the lock
 
@@ -73,6 +100,7 @@ class MappedTable:
         vars(self).update(state, refuses_training=state["refuses_training"] if shared is not None else "")
         self._begin(Guard(shared))
         self.follow_weight()
+        self.move_to_files()
 
     @property
     def capacity(self) -> int:
@@ -81,7 +109,20 @@ class MappedTable:
     @cached_property
     def index(self) -> IdIndex:
         """It is made at its first use, so that a huge table on the meta device costs nothing."""
-        return new_index(self.capacity, self.policies, self.store.values.device)
+        if not self.is_paged:  # it may have been when it was built
+            self.fill_free_rows(self._first_extent, self.capacity)
+        extent = self._first_extent if self.is_paged else None
+        return new_index(self.capacity, self.policies, self.store.values.device, extent=extent)
+
+    @property
+    def is_paged(self) -> bool:
+        """Whether rows may be left untouched until they are given out."""
+        values = self.store.values
+        return space.is_paged(values.shape, values.dtype, values.device)
+
+    @property
+    def extent(self) -> int:
+        return self.index.extent if "index" in vars(self) else self._first_extent
 
     @property
     def num_ids(self) -> int:
@@ -92,7 +133,7 @@ class MappedTable:
         num_ids, capacity, index = self.num_ids, self.capacity, self.index
         sizes = {"num_ids": num_ids, "capacity": capacity, "load": num_ids / capacity}
         counters = dict(zip(COUNTERS, index.counters, strict=True))
-        return {**counters, **sizes, "bytes": self.store.values.nbytes + index.nbytes}
+        return {**counters, **sizes, "bytes": self.store.values[: index.extent].nbytes + index.nbytes}
 
     def contains(self, ids: Tensor) -> Tensor:
         rows = reading([self.guard], lambda: find(self.index, ids))
@@ -116,7 +157,9 @@ class MappedTable:
     def follow_weight(self) -> None:
         """Bring the index, if it has been made, to the device of the weight."""
         if "index" in vars(self):
-            self.index = moved(self.index, self.store.values.device)
+            first, self.index = self.index.extent, moved(self.index, self.store.values.device)
+            if first < self.index.capacity and not self.is_paged:
+                self._fill_from(first)
         if self.store.reuse() is self.reuse:
             self.claim_store()
 
@@ -125,9 +168,9 @@ class MappedTable:
         self.check_real()
         if self.guard.is_guest:
             raise RuntimeError(
-                "this ZCH table is in shared memory, and belongs to the process that shared it: two that "
-                "changed it would give one row to different ids. Put it in eval mode to fix its ids, or "
-                "change a copy.deepcopy of it."
+                "this ZCH table is in shared memory or in files, and belongs to the process that shared it: "
+                "two that changed it would give one row to different ids. Put it in eval mode to fix its "
+                "ids, or change a copy.deepcopy of it."
             )
 
     def check_real(self) -> torch.device:
@@ -139,6 +182,8 @@ class MappedTable:
     def replace_index(self, index: IdIndex, pins: Pins | None = None) -> None:
         """Take another set of ids. The lookups made before can have no backward pass."""
         old = vars(self).get("index")
+        if pins is None and self.handovers is not None:
+            self.handovers.note(None)
         if type(old) is type(index) and (old.capacity, old.device) == (index.capacity, index.device):
             old.become(index)
         else:
@@ -152,13 +197,75 @@ class MappedTable:
         self.reuse.pins.is_replaced = True
         self.reuse.pins = pins
 
-    def fill_free_rows(self, first: int) -> None:
-        """Fill rows from ``first`` on, so that a fallback to one reads an ordinary starting vector."""
-        self.store.fill_from(first, derive(self.policies.seed, Purpose.INIT, 1), self._bounds)
+    def reserve(self, rows: int) -> None:
+        """Have disk space for ``rows`` rows and their state, if they are in files, or raise ``OSError``."""
+        if self.folder is not None and not self.guard.is_guest:
+            self.folder.reserve(min(rows, self.capacity))
+
+    def new_state(self, shape: Sequence[int], dtype: torch.dtype, used: int) -> Tensor:
+        """Return a tensor for ``lowprec.optim``'s state, whose first ``used`` rows the caller fills."""
+        device, folder = self.store.values.device, None if self.guard.is_guest else self.folder
+        self.reserve(used)
+        if folder is None and device.type == "cpu":
+            check_fits(used * math.prod(shape[1:]) * dtype.itemsize, "the optimizer's state", _USE_FILES)
+        state = space.allocate(shape, dtype, device, folder)
+        return state if mapping_of(state) is not None else state.zero_()
+
+    def move_to_files(self) -> None:
+        """Put the rows in the table's folder, if it has one and they have come to be elsewhere."""
+        values, weight = self.store.values, self.store.weight
+        if self.folder is not None and not values.is_meta and not self.folder.holds(values):
+            plain(weight).data = space.copied(values, len(values), self.extent, self.folder)
+
+    def fill_free_rows(self, first: int, end: int, copy: Tensor | None = None) -> None:
+        """Fill free rows, or those of a ``copy``, so that a fallback to one reads a starting vector."""
+        if not (values := self.store.values if copy is None else copy).is_meta and first < end:
+            self.reserve(end if copy is None else 0)
+            for rows in row_runs(first, end, values.device):
+                self._start_free(values, rows, rows)
+
+    def fill_all(self, cause: str, way_out: str) -> None:
+        """Fill the rows that have never been used, and their state, for something that touches them all."""
+        if self.extent < self.capacity and not (values := self.store.values).is_meta:
+            with self.guard.lock:
+                if values.is_cpu and self.folder is None:
+                    check_fits(values[self.extent :].nbytes, f"filling the unused rows for {cause}", way_out)
+                uninterrupted(lambda: self._fill_from(self.index.extent))
+
+    def _fill_from(self, first: int) -> None:
+        index = self.index
+        index.reserve(index.capacity)
+        self.fill_free_rows(first, index.capacity)
+        self.reset_state(first, index.capacity)
+        index.extent = index.capacity
+
+    def reset_state(self, first: int, end: int, but: Optimizer | None = None) -> None:
+        """Return a range of rows to the state that they would have in new optimizers."""
+        for rows in row_runs(first, end, torch.device("cpu")):
+            self.store.reset_state(rows, but)
+
+    def read(self, rows: Tensor) -> Tensor:
+        """Return stored rows as a fallback finds them, touching none that has never been used."""
+        values, is_used = self.store.values, rows < self.extent
+        if is_used.all():
+            return self.store.read(rows)
+        found, places = values.new_empty((len(rows), values.shape[1])), (~is_used).nonzero().view(-1)
+        found[is_used] = values[rows[is_used]]
+        self._start_free(found, places, rows[places])
+        return found
+
+    def _start_free(self, target: Tensor, places: Tensor, rows: Tensor) -> None:
+        key, width = derive(self.policies.seed, Purpose.INIT, 1), self.store.weight.shape[1]
+        groups.start_rows_([NewRows(target, places, rows, key, self._bounds, (), width)])
 
     def restart(self, rows: Tensor, ids: Tensor | None) -> Start:
         """Note that free ``rows`` start afresh, for ``ids`` or for none. Return what ``start_rows`` needs."""
         (seed, eviction, _), reuse = self.policies, self.reuse
+        if self.folder is not None:
+            self.folder.fetch(rows, is_lookup=False)
+            if self.handovers is not None:
+                self.handovers.note(rows)
+                self.guard.count_again()
         reuse.unstepped.add(rows)
         reuse.pins.on_reuse(self.store.weight, rows, eviction is not None or ids is None)
         if ids is None:
@@ -173,7 +280,8 @@ class MappedTable:
             self.guard.count_change()
             for rows, ids in ((change.freed, None), (change.new_rows, change.new_ids)):
                 if rows is not None:
-                    is_free = (rows >= 0) & ~self.index.occupied()[rows]
+                    occupied = F.pad(self.index.occupied(), (0, 1))  # a new row may be past its end
+                    is_free = (rows >= 0) & ~occupied[rows.clamp(max=len(occupied) - 1)]
                     start_rows([self.restart(rows[is_free], None if ids is None else ids[is_free])])
 
     def warn_full(self) -> None:
@@ -205,6 +313,12 @@ def table_of(module: Any) -> MappedTable:
     if table.store.weight is not weight:
         table.take_weight(weight)
     return table
+
+
+def row_runs(first: int, end: int, device: torch.device) -> Iterator[Tensor]:
+    """Yield the rows from ``first`` to ``end``, some at a time."""
+    for start in range(first, end, _RUN):
+        yield torch.arange(start, min(start + _RUN, end), device=device)
 
 
 def _after_step(reference: "Callable[[], MappedTable | None]") -> None:

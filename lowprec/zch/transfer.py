@@ -5,7 +5,9 @@ single one to other threads, other processes and signal handlers.
 """
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -15,15 +17,16 @@ from torch.optim import Optimizer
 from lowprec._checks import positive_int
 from lowprec.kernels.reference.scaled import is_scaled
 from lowprec.kernels.streams import SEED
+from lowprec.rows import space
 from lowprec.rows.bags import check_ids
 from lowprec.rows.guard import exclusively, reading
-from lowprec.rows.state import is_per_row, reset, resized, trainer_of
+from lowprec.rows.paging import check_fits, pieces
+from lowprec.rows.state import holding, is_per_row, plain, reset, resized, trainer_of
 from lowprec.rows.store import start_rows
 from lowprec.tensor.packing import (
     check_values,
     converted,
     decode_rows,
-    loaded,
     saved_form,
     saved_packing,
     saved_rows,
@@ -35,7 +38,11 @@ from lowprec.zch import checkpoint, eviction, files
 from lowprec.zch.index import new_index
 from lowprec.zch.index.interface import MAX_CAPACITY, IdIndex, find, flat_ids
 from lowprec.zch.lookup import check_not_reentered
-from lowprec.zch.table import MappedTable
+from lowprec.zch.table import MappedTable, row_runs
+
+_INDEX_BYTES = 17  # a saved row's id, score and flag
+_USE_SAVE = "use table.save(path) or lowprec.torchrec.save, which write only the rows in use"
+_LENGTHS: ContextVar[Mapping[MappedTable, int] | None] = ContextVar("saved_lengths", default=None)
 
 
 class Checked(NamedTuple):
@@ -55,13 +62,56 @@ def state_of(table: MappedTable, copy: bool = True) -> dict[str, Tensor]:
         if values.is_meta:
             state = {"weight": values, **checkpoint.describe_meta(len(values), table.policies)}
         else:
-            table.finish_change()
-            state = {"weight": values.clone() if copy else values, **checkpoint.describe(table.index)}
+            rows = saved_length(table)
+            state = {
+                "weight": _saved_weight(table, values[:rows], copy),
+                **checkpoint.describe(table.index, rows),
+            }
         if saved_packing(values):
             state["format_version"].fill_(checkpoint.PACKED_VERSION)
         return state
 
     return reading([table.guard], describe, locked=True)
+
+
+def _saved_weight(table: MappedTable, values: Tensor, copy: bool) -> Tensor:
+    rows, used = len(values), min(len(values), table.extent)
+    if values.is_cpu:
+        new = values if copy else values[used if table.folder is None else rows :]
+        check_fits(new.nbytes + _INDEX_BYTES * rows, f"a state dict of all {rows:,} rows", _USE_SAVE)
+    if not copy:
+        table.fill_free_rows(used, rows)
+    table.finish_change()
+    if not copy:
+        return values
+    weight = torch.empty_like(values)
+    weight[:used] = values[:used]
+    table.fill_free_rows(used, rows, weight.flatten(1))
+    return weight
+
+
+@contextmanager
+def shortened(lengths: Mapping[MappedTable, int]) -> Iterator[None]:
+    """Have these tables' saved forms stop at so many rows, as those of smaller tables would."""
+    token = _LENGTHS.set(lengths)
+    try:
+        yield
+    finally:
+        _LENGTHS.reset(token)
+
+
+def saved_length(table: MappedTable) -> int:
+    """Return how many rows a table's saved form has."""
+    return (_LENGTHS.get() or {}).get(table, table.capacity)
+
+
+def needed_length(table: MappedTable) -> int:
+    """Return how many rows a file needs. Those after them hold what a load would put there."""
+    if table.extent == table.capacity or table.store.values.is_meta:
+        return table.capacity
+    last_first = table.index.occupied().numpy()[::-1]
+    end = len(last_first) - int(last_first.argmax()) if last_first.any() else 0
+    return min(max(end, 2), table.capacity)  # with one, state by column would look like state by row
 
 
 def save(table: MappedTable, path: str | os.PathLike[str], optimizer: Optimizer | None) -> None:
@@ -70,12 +120,13 @@ def save(table: MappedTable, path: str | os.PathLike[str], optimizer: Optimizer 
     table.check_real()
 
     def write() -> None:
-        state = state_of(table, copy=table.guard.is_guest)  # an owner does not wait long for a guest
+        with shortened({table: needed_length(table)}):
+            state = state_of(table, copy=table.guard.is_guest)  # an owner does not wait long for a guest
         if isinstance(weight, SRTensor):
             state["rng_state"] = weight._stream
         if optimizer is not None:
             meet(table, optimizer)
-            state |= checkpoint.describe_optimizer(optimizer, weight)
+            state |= checkpoint.describe_optimizer(optimizer, weight, len(state["ids"]))
         files.write(path, state)
 
     exclusively([table.guard], write)
@@ -99,7 +150,8 @@ def check(table: MappedTable, state: Mapping[str, Tensor]) -> Checked:
         if values.is_meta and "weight" in state
         else values.device
     )
-    index, moves = checkpoint.restore(state, len(values), table.policies, device)
+    used = table.extent if space.is_paged(values.shape, values.dtype, device) else None
+    index, moves = checkpoint.restore(state, len(values), table.policies, device, used)
     vectors, width = saved_rows(checkpoint.saved_vectors(state, "weight", len(state["ids"])))
     if width != table.store.weight.shape[1]:
         raise ValueError(
@@ -107,9 +159,8 @@ def check(table: MappedTable, state: Mapping[str, Tensor]) -> Checked:
             f"{table.store.weight.shape[1]}; build the table with embedding_dim={width}"
         )
     check_values("the checkpoint's weight", vectors, width, table.store.dtype)
-    if is_scaled(vectors) or is_scaled(values):  # floats are rounded as they are written, with no copy
-        vectors = converted(vectors, width, table.store.dtype)
     stream = files.field(state, "rng_state", torch.int64, 4) if "rng_state" in state else None
+    table.reserve(index.extent)
     return Checked(vectors, index, moves, stream)
 
 
@@ -118,11 +169,13 @@ def install(table: MappedTable, checked: Checked, then: Callable[[], None] = lam
     (vectors, index, (sources, targets), stream), store = checked, table.store
 
     def replace() -> None:
-        store.write(slice(len(vectors)), vectors[: table.capacity])
-        store.write(targets, vectors[sources])
+        for place, piece in pieces(vectors[: table.capacity]):
+            store.write(place, _as_stored(table, piece))
+        for place, some in pieces(sources):
+            store.write(targets[place], _as_stored(table, vectors[some]))
         store.weight.grad = None
         table.replace_index(index)
-        table.fill_free_rows(len(vectors))
+        table.fill_free_rows(len(vectors), index.extent)
         if isinstance(store.weight, SRTensor):
             store.weight._stream[SEED] = index.policies.seed
             if stream is not None:
@@ -134,36 +187,58 @@ def install(table: MappedTable, checked: Checked, then: Callable[[], None] = lam
 
 def load(table: MappedTable, state: Mapping[str, Tensor], optimizer: Optimizer | None) -> None:
     """See ``ZCHEmbedding.load``."""
-    weight, rows = table.store.weight, torch.arange(table.capacity, device="cpu")
+    weight, capacity, unwritten = table.store.weight, table.capacity, []
     trainer = None if optimizer is None else trainer_of(optimizer, weight)
     checked = check(table, state)
-    own = {} if optimizer is None else checkpoint.restore_optimizer(state, optimizer, weight, checked.moves)
+
+    def place(saved: Tensor) -> Tensor:
+        """Our state is written only once the old has been let go of. Until then it takes no memory."""
+        if optimizer is None or not checkpoint.is_ours(optimizer) or saved.is_sparse:
+            return resized(saved.to(weight.device), capacity, checked.moves)
+        used = 0 if optimizer.state.get(weight) else min(len(saved), capacity)
+        unwritten.append((table.new_state((capacity, *saved.shape[1:]), saved.dtype, used), saved))
+        return unwritten[-1][0]
+
+    own = {} if optimizer is None else checkpoint.restore_optimizer(state, optimizer, weight, place)
 
     def replace_state() -> None:
         # What other optimizers remember belongs to the ids that had these rows before.
-        table.store.reset_state(rows, but=optimizer)
+        table.reset_state(0, table.extent, but=optimizer)
         if optimizer is not None and trainer is not None:
-            optimizer.state[weight] = own
+            optimizer.state[weight], (sources, targets) = own, checked.moves
+            for new, saved in unwritten:
+                for rows, piece in pieces(saved[:capacity]):
+                    new[rows] = piece
+                new[targets] = saved[sources].to(new.device)
             meet(table, optimizer)
-            reset(trainer, weight, rows[len(checked.vectors) :])
+            for free in row_runs(len(checked.vectors), table.extent, torch.device("cpu")):
+                reset(trainer, weight, free)
 
     install(table, checked, replace_state)
 
 
 def take_ids(table: MappedTable, state: Mapping[str, Tensor]) -> None:
     """Replace all but the vectors with those of a replica, which has the same capacity and policies."""
-    index, _ = checkpoint.restore(state, table.capacity, table.policies, table.store.values.device)
-    _change(table, lambda: table.replace_index(index))
+    used = table.extent if table.is_paged else None
+    index, _ = checkpoint.restore(state, table.capacity, table.policies, table.store.values.device, used)
+
+    def replace() -> None:
+        table.replace_index(index)
+        table.fill_free_rows(len(state["ids"]), index.extent)
+
+    _change(table, replace)
 
 
 def clear(table: MappedTable) -> None:
     """See ``ZCHEmbedding.reset_parameters``."""
 
     def forget() -> None:
-        table.replace_index(new_index(table.capacity, table.policies, table.store.values.device))
-        table.fill_free_rows(0)
+        used = table.extent if table.is_paged else table.capacity
+        table.reserve(used)
+        table.replace_index(new_index(table.capacity, table.policies, table.store.values.device, extent=used))
+        table.fill_free_rows(0, used)
         table.store.weight.grad = None
-        table.store.reset_state(torch.arange(table.capacity, device="cpu"))
+        table.reset_state(0, used)
 
     if not table.store.values.is_meta:
         _change(table, forget)
@@ -180,32 +255,48 @@ def grow(table: MappedTable, capacity: int, optimizer: Optimizer | None) -> None
     if optimizer is not None:
         meet(table, optimizer)
 
+    def wider(tensor: Tensor, is_ours: bool = True) -> Tensor:
+        if not is_ours or tensor.is_sparse:
+            return resized(tensor, capacity)
+        return holding(tensor, space.widened(plain(tensor).detach(), capacity, table.extent, table.folder))
+
     def enlarge() -> None:
         check_replaceable("the table's weight", weight)
         store.catch_up()
-        index, _ = checkpoint.restore(
-            checkpoint.describe(table.index), capacity, table.policies, store.values.device
-        )
-        states = [
-            own.state.get(weight, {}) for each in list(store.trainers.values()) if (own := each.optimizer())
-        ]
+        values, index = store.values, table.index
+        if hasattr(index, "enlarged") and space.is_paged(
+            (capacity, values.shape[1]), values.dtype, values.device
+        ):
+            index = index.enlarged(capacity)
+        else:
+            index, _ = checkpoint.restore(checkpoint.describe(index), capacity, table.policies, values.device)
+        optimizers = [own for each in list(store.trainers.values()) if (own := each.optimizer())]
         larger = [
-            {n: resized(v, capacity) for n, v in own.items() if is_per_row(v, weight.shape)} for own in states
+            {
+                name: wider(value, checkpoint.is_ours(own))
+                for name, value in own.state.get(weight, {}).items()
+                if is_per_row(value, weight.shape)
+            }
+            for own in optimizers
         ]
+        new = nn.Parameter(wider(weight), weight.requires_grad)
+        if table.folder is not None:
+            table.folder.reserve(index.extent)
         table.reuse.pins.before_step(weight)
         pins = table.reuse.pins.successor(capacity)
         grad = None if weight.grad is None else resized(weight.grad, capacity)
-        replace_(weight, nn.Parameter(resized(weight, capacity), weight.requires_grad))
+        replace_(weight, new)
         weight.grad = grad
         table.replace_index(index, pins)
-        table.fill_free_rows(before)
-        for state, values in zip(states, larger, strict=True):
-            state.update(values)
-        store.reset_state(torch.arange(before, capacity, device="cpu"))
+        table.fill_free_rows(before, index.extent)
+        for own, state in zip(optimizers, larger, strict=True):
+            own.state.get(weight, {}).update(state)
+        table.reset_state(before, index.extent)
 
     if capacity > before:
         _change(table, enlarge, needs_rows=False)
-        table.guard.unshare()  # guests keep the smaller table, which no longer changes
+        if table.folder is None:  # guests keep the smaller table, which no longer changes
+            table.guard.unshare()
         table.refuses_training = ""
 
 
@@ -245,15 +336,16 @@ def write_rows(
         )
     if saved_shape(vectors) != (len(ids), width):
         raise ValueError(f"vectors must have shape {(len(ids), width)}, got {saved_shape(vectors)}")
-    # A copy, since they may be the table's own rows.
-    vectors = loaded("vectors", saved_form(vectors), store.dtype).to(store.values.device, copy=True)
+    vectors, _ = saved_rows(saved_form(vectors))
+    check_values("vectors", vectors, width, store.dtype)
+    _as_stored(table, vectors[:1]).to(store.values.device)  # what cannot be read must fail before the change
+    if vectors.untyped_storage().data_ptr() == store.values.data_ptr():  # they are the table's own rows
+        vectors = vectors.clone()
     ids, removed = flat_ids(ids, index.device), flat_ids(removed, index.device)
-    ordered = torch.cat([ids, removed]).sort().values
-    if (is_repeat := ordered[1:] == ordered[:-1]).any():
-        raise ValueError(f"id {int(ordered[1:][is_repeat][0])} appears more than once")
+    _check_distinct(torch.cat([ids, removed]))
     rows, freed = find(index, ids), find(index, removed)
     freed = freed[freed >= 0]
-    if (needed := index.size - len(freed) + int((rows < 0).sum())) > index.capacity:
+    if (needed := index.size - len(freed) + int((rows < 0).count_nonzero())) > index.capacity:
         raise ValueError(
             f"the table would hold {needed:,} ids but its capacity is {index.capacity:,}; "
             f"grow it to {needed:,} or more"
@@ -262,17 +354,33 @@ def write_rows(
     tick = None if policy is None else eviction.tick(policy, index.times, None, steps=0)
 
     def write() -> None:
-        own = index.exchange(freed, ids, rows, tick)
+        table.reserve(needed)
+        index.reserve(needed)
+        index.exchange(freed, ids[:0], rows[:0], None)
         start_rows([table.restart(freed, None)])
-        store.write(own, vectors)
-        store.reset_state(own)
-        table.reuse.unstepped.add(own)
-        table.reuse.pins.on_reuse(store.weight, own, True)
+        for place, piece in pieces(vectors):
+            rows[place] = index.exchange(freed[:0], ids[place], rows[place], tick)
+            store.write(rows[place], _as_stored(table, piece))
+        for _, some in pieces(rows):
+            store.reset_state(some)
+        table.reuse.unstepped.add(rows)
+        table.reuse.pins.on_reuse(store.weight, rows, True)
         if len(freed):  # a gradient that is still to come may be for an id that has gone
             table.replace_pins(table.reuse.pins.successor(index.capacity))
         index.last_delta = position
 
     _change(table, write)
+
+
+def _as_stored(table: MappedTable, vectors: Tensor) -> Tensor:
+    return converted(vectors, table.store.weight.shape[1], table.store.dtype)
+
+
+def _check_distinct(ids: Tensor) -> None:
+    ordered = ids.cpu().numpy()
+    ordered.sort()  # in place, where torch's would take three times the memory
+    if len(repeats := ordered[1:][ordered[1:] == ordered[:-1]]):
+        raise ValueError(f"id {repeats[0]} appears more than once")
 
 
 def _change(table: MappedTable, work: Callable[[], None], needs_rows: bool = True) -> None:

@@ -1,5 +1,7 @@
 """Each figure of a plan, against what training allocates or a sum done by hand."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -120,3 +122,16 @@ def test_bytes_sent_follow_the_sharding_and_not_the_dtype(sharding, sent):
 def test_a_rank_with_no_rows_holds_nothing_and_only_sends():
     last = estimate([(5, 8)], ranks=4).ranks[3]
     assert last.bytes_sent > 0 and last._replace(bytes_sent=0) == Cost()
+
+
+def test_a_table_costs_the_ids_that_it_holds_in_memory_or_in_files():
+    table = ZCHEmbeddingBag(2 * 10**9, 64)
+    for ids in torch.arange(30_000).split(1000):
+        table(ids[None])
+    planned = Table(2 * 10**9, 64, held=30_000)
+    (cost,), stored = estimate([planned]).ranks, estimate([replace(planned, storage=True)])
+    assert 1 <= (cost.weights + cost.zch_index) / table.stats()["bytes"] < 1.05
+    assert (cost.weights, cost.state) == (30_000 * 128, 30_000 * 4)
+    assert stored.disk == (cost.weights + cost.state,)
+    assert stored.ranks[0].total == cost.total - stored.disk[0]
+    assert estimate([planned], gradients="dense").ranks[0].weights == 2 * 10**9 * 128

@@ -135,7 +135,7 @@ def test_a_newer_format_and_a_folder_that_save_did_not_write_are_refused(tmp_pat
     with pytest.raises(ValueError, match=r"not written by lowprec\.torchrec\.save"):
         load(tmp_path / "plain", model)
     with monkeypatch.context() as patch:
-        patch.setattr("lowprec.torchrec.checkpoint._FORMAT_VERSION", 2)
+        patch.setattr("lowprec.torchrec.checkpoint.FORMAT_VERSION", 2)
         save(tmp_path / "newer", model)
     with pytest.raises(ValueError, match=r"format_version 2.*upgrade"):
         load(tmp_path / "newer", model)

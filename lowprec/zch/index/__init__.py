@@ -13,11 +13,18 @@ from lowprec.zch.index.interface import Contents, IdIndex, Policies
 
 @torch.inference_mode(False)  # it may be trained with later
 def new_index(
-    capacity: int, policies: Policies, device: torch.device, contents: Contents | None = None
+    capacity: int,
+    policies: Policies,
+    device: torch.device,
+    contents: Contents | None = None,
+    extent: int | None = None,
 ) -> IdIndex:
-    """Return the index of a table on ``device``: empty, or with ``contents``."""
+    """Return the index of a table on ``device``: empty, or with ``contents``. By default no row is unused."""
     name, place = _home(device)
-    index = import_module(f"{__name__}.{name}").Index(capacity, policies, place)  # Numba is slow to import
+    kind = import_module(f"{__name__}.{name}").Index  # Numba is slow to import
+    if contents is not None and name == "device":
+        contents = contents.padded(capacity)
+    index = kind(capacity, policies, place, capacity if extent is None else extent)
     if contents is not None:
         index.load(contents)
     return index
@@ -27,7 +34,7 @@ def moved(index: IdIndex, device: torch.device) -> IdIndex:
     """Return ``index`` if it suits a table on ``device``, and otherwise a copy that does."""
     if (type(index).__module__.rpartition(".")[2], index.device) == _home(device):
         return index
-    return new_index(index.capacity, index.policies, device, index.contents())
+    return new_index(index.capacity, index.policies, device, index.contents(), index.extent)
 
 
 def index_bytes(capacity: int, eviction: Eviction | None, admission: Admission | None) -> int:

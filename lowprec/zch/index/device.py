@@ -120,7 +120,8 @@ class Index:
 
     batch: Any = staticmethod(_batch)
 
-    def __init__(self, capacity: int, policies: Policies, device: torch.device) -> None:
+    def __init__(self, capacity: int, policies: Policies, device: torch.device, _: int = 0) -> None:
+        self.extent = capacity  # a device's memory is all taken at once
         self.capacity, self.policies = capacity, policies
         self.last_delta: tuple[int, ...] = (0, 0)
         self.times = [] if policies.eviction is None else start_times(policies.eviction)
@@ -203,6 +204,9 @@ class Index:
         self.lookups, *totals = contents.counters
         self.totals, self._has_had_ids = self.totals.new_tensor([*totals, 0]), bool(contents.occupied.any())
         self.times, self.last_delta = list(contents.times), contents.last_delta
+
+    def reserve(self, rows: int) -> None:
+        """It has room for every row already."""
 
     def become(self, other: Self) -> None:
         vars(self).update(vars(other))

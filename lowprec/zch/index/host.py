@@ -1,6 +1,8 @@
 """The id index on the CPU. Each change to it is one kernel call, so no signal sees a part of one."""
 
+import copy
 import math
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +11,8 @@ from torch import Tensor
 
 from lowprec.kernels import index_layout as at
 from lowprec.kernels.cpu import idmap, launch
-from lowprec.kernels.memory import CHUNK_ELEMENTS, empty_table
+from lowprec.kernels.memory import empty_table
+from lowprec.rows.signals import uninterrupted
 from lowprec.zch.adaptive import set_back_
 from lowprec.zch.admission import MinCount, sketch_size
 from lowprec.zch.eviction import Tick, start_times
@@ -17,20 +20,20 @@ from lowprec.zch.index.host_batch import HostBatch, insert_parts, remove_parts
 from lowprec.zch.index.interface import Contents, Policies, check_found
 from lowprec.zch.index.victims import Victims
 
+_LEAST_ROOM, _PIECE = 2**12, 2**16
+
 
 class Index:
-    """See ``IdIndex``. ``kernels.index_layout`` shows what is in ``memory``."""
+    """See ``IdIndex``. ``kernels.index_layout`` shows ``memory``, which is laid out for ``room`` rows."""
 
     batch: Any = HostBatch
 
-    def __init__(self, capacity: int, policies: Policies, device: torch.device) -> None:
+    def __init__(self, capacity: int, policies: Policies, device: torch.device, extent: int) -> None:
         self.capacity, self.policies = capacity, policies
         self.last_delta: tuple[int, ...] = (0, 0)
         self.times = [] if policies.eviction is None else start_times(policies.eviction)
-        self._layout = at.header(capacity, policies.eviction is not None)
-        self.memory = empty_table([self._layout[at.END]], torch.int64, device).zero_()
-        self.memory[: len(self._layout)] = self.memory.new_tensor(self._layout)
-        self.scores.fill_(math.inf)
+        self.extent = extent
+        self._lay_out(max(extent, 1), device)
         self.victims: Victims | None = None
         self.sketch = None
         if isinstance(policies.admission, MinCount):
@@ -79,42 +82,65 @@ class Index:
 
     def occupied(self) -> Tensor:
         bits = self._part(at.OCCUPIED).cpu().numpy().view(np.uint8)
-        return torch.from_numpy(np.unpackbits(bits, count=self.capacity, bitorder="little").view(np.bool_))
+        return torch.from_numpy(np.unpackbits(bits, count=self.extent, bitorder="little").view(np.bool_))
 
     def ids_of(self, rows: Tensor | slice) -> Tensor:
-        return self._part(at.IDS)[rows]
+        return self._part(at.IDS)[: self.extent][rows]
 
     def contents(self) -> Contents:
-        ids, scores, sketch = (
-            None if part is None or not len(part) else part.to("cpu", copy=True)
-            for part in (self._part(at.IDS), self.scores, self.sketch)
-        )
-        assert ids is not None
+        ids = self.ids_of(slice(None)).to("cpu", copy=True)
+        scores = self.scores[: self.extent].to("cpu", copy=True) if len(self.scores) else None
+        sketch = None if self.sketch is None else self.sketch.to("cpu", copy=True)
         rest = list(self.times), sketch, self.sketch_in_use, self.counters, self.last_delta
         return Contents(ids, self.occupied(), scores, *rest)
 
     def load(self, contents: Contents) -> None:
-        for rows in contents.occupied.nonzero().view(-1).split(CHUNK_ELEMENTS):
-            ids = contents.ids[rows]
-            # Repeats have distinct rows, so both find a slot. A later search sees only one of them.
-            launch.run(*insert_parts([(self.memory.data_ptr(), ids, rows, 0.0)]))
-        for rows in contents.occupied.nonzero().view(-1).split(CHUNK_ELEMENTS):
-            check_found(self, contents.ids[rows], rows)
-        if contents.scores is not None:
-            self.scores.copy_(contents.scores)
+        # Repeats have distinct rows, so both find a slot. A later search sees only one of them.
+        self._insert(contents.ids, contents.occupied, contents.scores)
+        for rows in _rows_in(contents.occupied):
+            check_found(self, self.ids_of(rows), rows)
         if contents.sketch is not None and self.sketch is not None:
             self.sketch.copy_(contents.sketch)
         totals = [contents.sketch_in_use, *contents.counters]
         self.memory[at.SKETCH_IN_USE : at.EVICTIONS + 1] = self.memory.new_tensor(totals)
         self.times, self.last_delta = list(contents.times), contents.last_delta
 
+    @torch.inference_mode(False)
+    def reserve(self, rows: int) -> None:
+        """Have room for ``rows`` rows. A search that is under way keeps the memory that it began with."""
+
+        def move() -> None:
+            larger = copy.copy(self)
+            larger._lay_out(min(max(rows, self.room * 3 // 2, _LEAST_ROOM), self.capacity), self.device)
+            larger._insert(self._part(at.IDS), self.occupied(), self.scores if len(self.scores) else None)
+            totals = slice(at.SKETCH_IN_USE, at.EVICTIONS + 1)
+            larger.memory[totals] = self.memory[totals]
+            vars(self).update(vars(larger))
+
+        if rows > self.room:
+            uninterrupted(move)
+
+    def enlarged(self, capacity: int) -> Self:
+        """Return the index of the table once it has grown. It takes ``memory``, unless guests have it."""
+        larger = type(self)(capacity, self.policies, self.device, 0)
+        memory, sketch = self.memory.clone() if self.memory.is_shared() else self.memory, larger.sketch
+        if sketch is not None and self.sketch is not None and len(sketch) == len(self.sketch):
+            sketch.copy_(self.sketch)
+        elif sketch is not None:  # one of another size starts empty
+            memory = memory.clone()
+            memory[at.SKETCH_IN_USE] = 0
+        vars(larger).update(vars(self), capacity=capacity, memory=memory, sketch=sketch, victims=None)
+        return larger
+
     def become(self, other: Self) -> None:
         memory = self.memory.copy_(other.memory) if self.memory.is_shared() else other.memory
         vars(self).update(vars(other), memory=memory)
 
     def exchange(self, freed: Tensor, ids: Tensor, rows: Tensor, tick: Tick | None) -> Tensor:
-        header, is_new, self.victims = self.memory.data_ptr(), rows < 0, None
+        is_new, self.victims = rows < 0, None
         new_ids = ids[is_new]
+        self.reserve(end := self.size - len(freed) + len(new_ids))
+        header, self.extent = self.memory.data_ptr(), max(self.extent, end)
         added = torch.empty_like(new_ids)
         launch.run(*remove_parts([(header, freed, 0)]))
         idmap.lowest_free([(1, 0, header, added.data_ptr(), len(added))])
@@ -147,5 +173,23 @@ class Index:
             self.sketch >>= 1
             self.memory[at.SKETCH_IN_USE] = self.sketch.count_nonzero()
 
+    def _lay_out(self, room: int, device: torch.device) -> None:
+        self.room, self._layout = room, at.header(room, self.policies.eviction is not None)
+        self.memory = empty_table([self._layout[at.END]], torch.int64, device).zero_()
+        self.memory[: len(self._layout)] = self.memory.new_tensor(self._layout)
+        self.scores.fill_(math.inf)
+
+    def _insert(self, ids: Tensor, occupied: Tensor, scores: Tensor | None) -> None:
+        for rows in _rows_in(occupied):
+            own = ids[rows]
+            launch.run(*insert_parts([(self.memory.data_ptr(), own, rows, 0.0)]))
+            if scores is not None:
+                self.scores[rows] = scores[rows]
+
     def _part(self, start: int) -> Tensor:
         return self.memory[self._layout[start] : self._layout[start + 1]]
+
+
+def _rows_in(occupied: Tensor) -> Iterator[Tensor]:
+    for first in range(0, len(occupied), _PIECE):
+        yield occupied[first : first + _PIECE].nonzero().view(-1) + first

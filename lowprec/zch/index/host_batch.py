@@ -27,7 +27,7 @@ _LADDER, _ = LADDER.buffer_info()
 class _Plan:
     """What is to happen to one table. ``rows`` has ``num_free`` free rows, and then ``evictions`` victims."""
 
-    wanted = num_free = inserts = evictions = 0
+    wanted = num_free = inserts = evictions = extent = 0
     most = heap_size = 0  # the most victims that it may take, and the least size of its next heap
     heap: Any = None
     pinned: Tensor | None = None
@@ -144,6 +144,7 @@ class HostBatch:
                 )
             ]
             if plan.inserts:
+                index.extent = plan.extent if plan.extent > index.extent else index.extent
                 gains += [(header, plan.new_ids, plan.new_rows, 0.0 if adds else value)]
                 if plan.heap is not None:
                     offers += [
@@ -213,8 +214,17 @@ class HostBatch:
         for plan, wanted, free, is_crowded in zip(
             plans, report[::3], report[1::3], report[2::3], strict=True
         ):
-            free -= plan.request.withheld
+            index = plan.index
+            size = index.room - free
+            free = index.capacity - size - plan.request.withheld
             plan.wanted, plan.num_free = wanted, wanted if wanted < free else free
+            plan.extent = size + plan.num_free  # if it takes a row never used, there is no gap below
+            if plan.extent > index.room:
+                index.reserve(plan.extent)
+                self._memories[plan.number], self._headers[plan.number] = (
+                    index.memory,
+                    index.memory.data_ptr(),
+                )
             if is_crowded:
                 uninterrupted(plan.index.fade)
 
@@ -231,9 +241,7 @@ class HostBatch:
                     [*takers, plan],
                 )
                 if plan.heap is None:
-                    size = max(
-                        plan.heap_size, heap_share(plan.index.capacity), 2 * (plan.wanted - plan.num_free)
-                    )
+                    size = max(plan.heap_size, heap_share(plan.index.room), 2 * (plan.wanted - plan.num_free))
                     plan.heap = Victims(self._headers[plan.number], plan.index.scores, size)
                     new += [plan.heap]
         if new:

@@ -1,16 +1,19 @@
 """What every id index does. It decides which id has which row, and calls nobody back."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from lowprec.rows.paging import MAX_ROWS
 from lowprec.rows.pins import Pins
 from lowprec.zch.admission import Admission
 from lowprec.zch.eviction import Eviction, Tick
 
-MAX_CAPACITY = 2**31 - 1  # a row and a part of its id's hash share 32 bits
+MAX_CAPACITY = MAX_ROWS  # a row and a part of its id's hash share 32 bits
 COUNTERS = ("lookups", "hits", "inserts", "misses", "evictions")
 
 
@@ -33,6 +36,17 @@ class Contents(NamedTuple):
     sketch_in_use: int
     counters: list[int]
     last_delta: tuple[int, ...]
+
+    def padded(self, rows: int) -> "Contents":
+        """Return the same with this many rows."""
+        if not (more := rows - len(self.ids)):
+            return self
+        if self.occupied[rows:].any():
+            raise RuntimeError("a ZCH table took in new ids while it was being saved; save between steps")
+        scores = None if self.scores is None else F.pad(self.scores, (0, more), value=math.inf)
+        return self._replace(
+            ids=F.pad(self.ids, (0, more)), occupied=F.pad(self.occupied, (0, more)), scores=scores
+        )
 
 
 class Request(NamedTuple):
@@ -81,6 +95,7 @@ class IdIndex(Protocol):
     """Ids and rows are flat, contiguous int64 tensors on ``device``. Every int64 is a valid id."""
 
     capacity: int
+    extent: int  # no row from here on has ever been used. What is kept by row stops there.
     policies: Policies
     times: list[float]  # the eviction policy's clocks
     last_delta: tuple[int, ...]  # the log and number of the last delta taken, for each shard that it follows
@@ -135,6 +150,9 @@ class IdIndex(Protocol):
 
     def load(self, contents: Contents) -> None:
         """Fill an empty index. If an id is repeated, raise ``ValueError``."""
+
+    def reserve(self, rows: int) -> None:
+        """Take the memory for ``rows`` rows, as must be done before ``extent`` is raised by hand."""
 
     def become(self, other: Self) -> None:
         """Take over all that an index of the same size holds, in the memory that guests see."""

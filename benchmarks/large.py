@@ -1,0 +1,168 @@
+"""Large tables, on synthetic ids: what a high ceiling costs, a table in files, and peak memory. Linux only.
+
+python benchmarks/large.py ceiling hashing peaks
+python benchmarks/large.py files --folder /fast/disk --gib 36
+"""
+
+import argparse
+import copy
+import mmap
+import os
+import re
+import statistics
+import tempfile
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+import lowprec
+from lowprec.rows.paging import mapping_of
+from lowprec.zch import LRU, DeltaLog
+
+WIDTH, BAGS, BAG = 64, 4096, 20
+_ROW_BYTES = 2 * WIDTH + 4
+_RANDOM = np.random.default_rng(0)
+
+
+class Job:
+    """A bf16 table with LRU, and row-wise Adagrad."""
+
+    def __init__(self, capacity: int, storage: Path | None = None) -> None:
+        self.table = lowprec.ZCHEmbeddingBag(
+            capacity, WIDTH, mode="sum", eviction=LRU(), seed=0, storage=storage
+        )
+        self.optimizer = lowprec.optim.RowwiseAdagrad(self.table.parameters(), sparse_step=True)
+
+    def fill(self, count: int) -> "Job":
+        """Take in the ids below ``count``, and write the state of each."""
+        for first in range(0, count, BAGS * BAG):
+            self.step(torch.arange(first, first + BAGS * BAG).clamp_(max=count - 1))
+        return self
+
+    def step(self, ids: Tensor) -> None:
+        self.optimizer.zero_grad()
+        self.table(ids.view(BAGS, BAG)).sum().backward()
+        self.optimizer.step()
+
+    def drop_cache(self, folder: Path) -> None:
+        """Write the table's files out, and have the system forget their pages."""
+        for tensor in (self.table.weight.data, self.optimizer.state[self.table.weight]["sum"]):
+            if (mapping := mapping_of(getattr(tensor, "stored", tensor))) is not None:
+                mapping.madvise(mmap.MADV_DONTNEED)
+        for path in folder.iterdir():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def ceiling(options: Any) -> None:
+    count, jobs = options.ids, []
+    Job(count).fill(BAGS)  # loads the kernels
+    for capacity in (count, 2_000_000_000):
+        before, start = _memory("VmRSS"), options.clock()
+        jobs.append(Job(capacity))
+        built = f"built in {1e3 * (options.clock() - start):.1f} ms and {_mb(_memory('VmRSS') - before)}"
+        jobs[-1].fill(count)
+        print(f"capacity {capacity:,}: {built}; {_mb(_memory('VmRSS') - before)} with {count:,} ids")
+    exact, high = _step_times(jobs, lambda: torch.randint(count, (BAGS * BAG,)), options)
+    print(f"a step takes {exact:.1f} and {high:.1f} ms: {high / exact:.2f} times")
+
+
+def files(options: Any) -> None:
+    count, folder = int(options.gib * 2**30 / _ROW_BYTES), options.folder / "rows"
+
+    def zipf() -> Tensor:
+        """An id's chance is in proportion to one over its rank, and popular ids lie all over the table."""
+        ranks = np.exp(_RANDOM.random(BAGS * BAG) * np.log(count)).astype(np.int64)
+        return torch.from_numpy(ranks * 2_654_435_761 % count)
+
+    jobs = [Job(count, folder).fill(count)]
+    if 4 * count * _ROW_BYTES < os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
+        jobs.append(Job(count).fill(count))
+        on_disk, in_memory = _step_times(jobs, zipf, options)
+        print(f"cached: {on_disk:.1f} ms, and in memory {in_memory:.1f} ms: {on_disk / in_memory:.2f} times")
+    jobs[0].drop_cache(folder)
+    times = [_timed(jobs[0], zipf(), time.perf_counter) for _ in range(1 + 2 * options.steps)]
+    warm = statistics.median(times[-options.steps :])
+    print(f"{count:,} ids in {options.gib} GiB of files: cold {times[0]:.0f} ms, warm {warm:.1f} ms")
+
+
+def peaks(options: Any) -> None:
+    count, path, base = options.ids, options.folder / "table", options.folder / "base"
+    job = Job(count).fill(count)
+    size = int(job.table.stats()["bytes"]) + 4 * count
+    fresh, serving, log = Job(count), Job(count).table, DeltaLog(job.table)
+    copy.deepcopy(job.table).grow(count + 1)  # loads the kernels
+    for name, call in {
+        "save": lambda: job.table.save(path, job.optimizer),
+        "load into a new table": lambda: fresh.table.load(path, fresh.optimizer),
+        "load over a full table": lambda: fresh.table.load(path, fresh.optimizer),
+        "grow": lambda: fresh.table.grow(2 * count, fresh.optimizer),
+        "make a base delta": lambda: log.next(base),
+        "apply a base delta": lambda: serving.apply_delta(base),
+    }.items():
+        before = _memory("VmRSS")
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        result = call()
+        extra = _memory("VmHWM") - max(before, _memory("VmRSS"))
+        print(f"{name}: {extra / size:.2f} times the table's {_mb(size)}, beyond its result")
+        del result
+
+
+def hashing(options: Any) -> None:
+    words, uuids = [f"user:{n}@example.com" for n in range(200_000)], [uuid.uuid4() for _ in range(200_000)]
+    forms = {"list": words, "NumPy": np.array(words), "Arrow": pa.array(words), "UUIDs": uuids}
+    for name, values in (forms | {"Arrow UUIDs": pa.array([u.bytes for u in uuids], pa.uuid())}).items():
+        start = options.clock()
+        lowprec.hash_ids(values)
+        print(f"hash_ids, {name}: {len(values) / (options.clock() - start) / 1e6:.1f} million a second")
+
+
+def _step_times(jobs: list[Job], draw: Callable[[], Tensor], options: Any) -> list[float]:
+    """Return each job's median step, taking turns on the same ids."""
+    rounds = [
+        [_timed(job, ids, options.clock) for job in jobs] for ids in (draw() for _ in range(options.steps))
+    ]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def _timed(job: Job, ids: Tensor, clock: Callable[[], float]) -> float:
+    start = clock()
+    job.step(ids)
+    return 1e3 * (clock() - start)
+
+
+def _memory(name: str) -> int:
+    return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def _mb(size: int) -> str:
+    return f"{size / 1e6:.0f} MB"
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (ceiling, files, peaks, hashing)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--ids", type=int, default=1_000_000, help="for ceiling and peaks")
+    parser.add_argument("--gib", type=float, default=0.25, help="the size of the table in files")
+    parser.add_argument("--folder", type=Path, help="where files go; it should be on a disk")
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with one thread")
+    options = parser.parse_args()
+    options.clock = time.process_time if options.cpu_time else time.perf_counter
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        options.folder = Path(folder)
+        for name in options.parts:
+            parts[name](options)
+
+
+if __name__ == "__main__":
+    main()

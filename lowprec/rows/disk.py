@@ -1,0 +1,224 @@
+"""A table's rows and state in files, with the system's page cache as their cache.
+
+A tensor starts as untouched memory, and its file is mapped over the front of it as blocks are allocated.
+So no write can land on a part of a file that has no block, which on a full disk would be a bus error.
+"""
+
+import ctypes
+import errno
+import math
+import mmap
+import os
+import socket
+import tempfile
+import weakref
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lowprec.compat.hooks import once
+from lowprec.rows.paging import NO_RESERVE, Mapping, mapping_of
+
+_FIXED = 0x10  # MAP_FIXED, on Linux, macOS and the BSDs
+_LEAST_GROWTH = 2**20
+_SAMPLE = 8  # rows of a batch that are asked for, to tell whether it is cached
+
+_FILES: "weakref.WeakSet[_File]" = weakref.WeakSet()
+
+
+class Folder:
+    """One table's files. Each has blocks for ``rows`` rows, and is deleted with its last tensor."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if not isinstance(path, (str, os.PathLike)):
+            raise TypeError(f"storage must be the path of a folder, got {path!r}")
+        if os.name != "posix":
+            raise NotImplementedError("storage= needs Linux or macOS")
+        self.path, self.rows = Path(path).absolute(), 0
+        self._files: weakref.WeakSet[_File] = weakref.WeakSet()
+        self._faults, self._was_cold = 0, False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Folder, (self.path,)
+
+    def new(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Return a tensor of zeros in a new file."""
+        file = _File.for_table(shape, dtype)
+        file.create(self.path, math.prod(shape[1:]) * dtype.itemsize)
+        file.reserve(self.rows)
+        self._files.add(file)
+        return file.tensor(shape, dtype)
+
+    def holds(self, table: Tensor) -> bool:
+        """Return whether a plain tensor is in one of the files."""
+        return mapping_of(table) in self._files
+
+    def widened(self, table: Tensor, rows: int) -> Tensor:
+        """Return a tensor of ``rows`` rows on the file of ``table``."""
+        old: Any = mapping_of(table)
+        shape = rows, *table.shape[1:]
+        if rows * old.row_bytes <= len(old):
+            return old.tensor(shape, table.dtype)
+        file = _File.for_table(shape, table.dtype)
+        file.attach(old.file, old.row_bytes)
+        file.reserve(self.rows)
+        self._files.add(file)
+        return file.tensor(shape, table.dtype)
+
+    def reserve(self, rows: int) -> None:
+        """Have blocks for this many rows in every file, or raise ``OSError``."""
+        if rows > self.rows:
+            for file in list(self._files):
+                file.reserve(rows)
+            self.rows = rows
+
+    def fetch(self, rows: Tensor, only: Tensor | None = None, is_lookup: bool = True) -> None:
+        """Have the system read the pages of ``rows`` together: in every file, or ``only`` in that tensor's.
+
+        Asking costs more than a cached step, so it is done only on a sign that pages are missing: a
+        sample of the rows, a wait for a page since the last lookup, or reads that the last one caused.
+        """
+        files = [file for file in self._files if only is None or file is mapping_of(only)]
+        if not files:
+            return
+        own, (faults, reads) = rows.numpy(), _disk_use()
+        widest, sample = max(files, key=attrgetter("row_bytes")), own[:: len(own) // _SAMPLE + 1].tolist()
+        if self._was_cold or faults != self._faults or not widest.has_cached(sample):
+            for file in files:
+                file.fetch(own)
+            if is_lookup:
+                self._faults, self._was_cold = faults, _disk_use()[1] != reads
+
+
+class _Handle:
+    """An open file. Its lock tells other processes that it is in use."""
+
+    def __init__(self, folder: Path) -> None:
+        import fcntl
+
+        folder.mkdir(parents=True, exist_ok=True)
+        prefix = (
+            f"lowprec-{zlib.crc32(socket.gethostname().encode()):08x}-"  # locks may not reach other hosts
+        )
+        for path in folder.glob(f"{prefix}*.rows"):  # those of processes that were killed
+            with suppress(OSError), path.open("r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if os.fstat(file.fileno()).st_size:  # an empty one may be about to be locked
+                    path.unlink()
+        self.descriptor, self.path = tempfile.mkstemp(".rows", prefix, folder)
+        weakref.finalize(self, _delete, self.descriptor, self.path, os.getpid())
+        with suppress(OSError):  # where there are no locks, nothing is swept away either
+            fcntl.flock(self.descriptor, fcntl.LOCK_EX)
+
+    def allocate(self, size: int) -> None:
+        before = os.fstat(self.descriptor).st_size
+        try:
+            if size > before and hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(self.descriptor, before, size - before)
+            while (end := os.fstat(self.descriptor).st_size) < size:
+                os.pwrite(self.descriptor, bytes(min(size - end, _LEAST_GROWTH)), end)
+        except OSError as error:
+            os.ftruncate(self.descriptor, before)
+            reason = f"{error.strerror}: a table's storage needs {size - before:,} more bytes"
+            raise OSError(error.errno, reason, self.path) from None
+
+
+class _File(Mapping):
+    """Addresses whose first ``mapped`` bytes are a file's."""
+
+    file: _Handle
+    row_bytes = mapped = 0
+
+    def create(self, folder: Path, row_bytes: int) -> None:
+        self.attach(_Handle(folder), row_bytes)
+
+    def attach(self, file: _Handle, row_bytes: int) -> None:
+        self.file, self.row_bytes = file, row_bytes
+        once(_watch_forks)
+        _FILES.add(self)
+
+    def reserve(self, rows: int) -> None:
+        if (needed := self._in_pages(rows * self.row_bytes)) <= self.mapped:
+            return
+        size = max(needed, self._in_pages(self.mapped + max(self.mapped // 8, _LEAST_GROWTH)))
+        try:
+            self.file.allocate(size)
+        except OSError:
+            self.file.allocate(size := needed)
+        self.map(self.mapped, size, mmap.MAP_SHARED)
+        self.mapped = size
+
+    def map(self, start: int, end: int, sharing: int) -> None:
+        at, access = self.address + start, mmap.PROT_READ | mmap.PROT_WRITE
+        if (
+            start < end
+            and _libc().mmap(at, end - start, access, sharing | _FIXED, self.file.descriptor, start) != at
+        ):
+            number = ctypes.get_errno() or errno.ENOMEM
+            raise OSError(number, os.strerror(number), self.file.path)
+
+    def has_cached(self, rows: list[int]) -> bool:
+        flag, ask = ctypes.c_ubyte(1), _libc().mincore
+        for row in rows:
+            if 0 <= (at := row * self.row_bytes) < self.mapped:
+                ask(self.address + at - at % mmap.PAGESIZE, 1, ctypes.byref(flag))
+                if not flag.value & 1:
+                    return False
+        return True
+
+    def fetch(self, rows: np.ndarray) -> None:
+        starts = np.sort(rows[(rows >= 0) & (rows * self.row_bytes < self.mapped)]) * self.row_bytes
+        firsts, ends = starts // mmap.PAGESIZE, -(-(starts + self.row_bytes) // mmap.PAGESIZE)
+        gaps = np.flatnonzero(firsts[1:] > ends[:-1])
+        runs = np.concatenate([firsts[:1], firsts[gaps + 1]]), np.concatenate([ends[gaps], ends[-1:]])
+        for first, end in zip(*((pages * mmap.PAGESIZE).tolist() for pages in runs), strict=True):
+            self.madvise(mmap.MADV_WILLNEED, first, end - first)
+
+    def _in_pages(self, size: int) -> int:
+        return min(size + -size % mmap.PAGESIZE, len(self))
+
+
+def _delete(descriptor: int, path: str, process: int) -> None:
+    if os.getpid() == process:
+        Path(path).unlink(missing_ok=True)
+    os.close(descriptor)
+
+
+def _watch_forks() -> None:
+    os.register_at_fork(after_in_child=_make_private)
+
+
+def _make_private() -> None:
+    """Keep a child's writes out of the files. It still sees its parent's."""
+    for file in list(_FILES):
+        file.map(0, file.mapped, mmap.MAP_PRIVATE | NO_RESERVE)
+    _FILES.clear()
+
+
+def _disk_use() -> tuple[int, int]:
+    """Return how often the process has waited for a page, and how many blocks it has read."""
+    import resource
+
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_majflt, usage.ru_inblock
+
+
+@cache
+def _libc() -> Any:
+    libc, pointer, size, word = (
+        ctypes.CDLL(None, use_errno=True),
+        ctypes.c_void_p,
+        ctypes.c_size_t,
+        ctypes.c_int,
+    )
+    libc.mmap.restype, libc.mmap.argtypes = pointer, (pointer, size, word, word, word, ctypes.c_int64)
+    libc.mincore.argtypes = pointer, size, pointer
+    return libc

@@ -1,0 +1,132 @@
+"""Memory that costs nothing until it is touched, and refusing what could never be held.
+
+New ids take the lowest free rows, so the pages past a table's last used row need never be touched.
+"""
+
+import math
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from lowprec.kernels.memory import CHUNK_ELEMENTS, use_huge_pages
+
+PAGED_BYTES = 2**25  # a smaller table is filled when it is built
+MAX_ROWS = 2**31 - 1
+USE_SPARSE_STEP = "make a lowprec.optim optimizer with sparse_step=True, before the first lookup"
+
+# Without this flag, Linux refuses a mapping that is larger than the machine. Python names it from 3.13.
+NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+_HEADROOM = 16  # a table can grow this many times where it lies
+_TRIVIAL_BYTES = 2**26
+_MAPPINGS: "weakref.WeakValueDictionary[int, Mapping]" = weakref.WeakValueDictionary()
+
+
+class TooLargeError(MemoryError, RuntimeError):
+    """Also a ``RuntimeError``, as the refusals of torch's allocator are."""
+
+
+class Mapping(mmap.mmap):
+    """A range of addresses, which its tensors keep alive. It reads as zeros until it is written."""
+
+    address: int
+    is_source = False  # whether it shows a saved file, which is only read
+
+    @classmethod
+    def for_table(cls, shape: Sequence[int], dtype: torch.dtype) -> Self:
+        """Return one for a table of ``shape``, with room to grow where addresses cost nothing."""
+        row = math.prod(shape[1:]) * dtype.itemsize
+        for rows in (min(_HEADROOM * shape[0], MAX_ROWS), shape[0])[not _are_addresses_free() :]:
+            with suppress(OSError, OverflowError):
+                return cls.of_file(-1, -(-rows * row // mmap.PAGESIZE) * mmap.PAGESIZE)
+        raise TooLargeError(
+            f"the system will not set aside {_gib(shape[0] * row)} of addresses for {shape[0]:,} rows; "
+            "lower the capacity, or lift `ulimit -v` and strict overcommit"
+        )
+
+    @classmethod
+    def of_file(cls, descriptor: int, length: int) -> Self:
+        """Return a view of a file, or with -1 of zeros. No write to it reaches the file."""
+        how: Any = (
+            {"flags": mmap.MAP_PRIVATE | NO_RESERVE} if os.name == "posix" else {"access": mmap.ACCESS_COPY}
+        )
+        mapping = cls(descriptor, length, **how)
+        mapping.address = torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()
+        mapping.is_source, _MAPPINGS[mapping.address] = descriptor != -1, mapping
+        return mapping
+
+    def tensor(self, shape: Sequence[int], dtype: torch.dtype, offset: int = 0) -> Tensor:
+        """Return the tensor that starts ``offset`` bytes in."""
+        if not (count := math.prod(shape)):
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.frombuffer(self, dtype=dtype, count=count, offset=offset).view(shape).data
+
+
+def untouched(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Return a CPU tensor of zeros that takes memory only where it is written."""
+    return use_huge_pages(Mapping.for_table(shape, dtype).tensor(shape, dtype))
+
+
+def mapping_of(table: Tensor) -> Mapping | None:
+    """Return the mapping that a plain tensor starts at, if any."""
+    return _MAPPINGS.get(table.data_ptr()) if table.is_cpu and table.is_contiguous() else None
+
+
+def pieces(tensor: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Yield runs of rows with their places. A saved file's pages are let go of as they are passed."""
+    size, start = max(1, CHUNK_ELEMENTS // max(1, math.prod(tensor.shape[1:]))), 0
+    if tensor.is_cpu and tensor.is_contiguous() and hasattr(mmap, "MADV_DONTNEED"):
+        start = tensor.data_ptr()
+    mappings = filter(None, map(weakref.ref.__call__, _MAPPINGS.valuerefs()))
+    source = next((m for m in mappings if m.is_source and 0 <= start - m.address < len(m)), None)
+    for first in range(0, len(tensor), size):
+        piece = tensor[first : first + size]
+        yield slice(first, first + len(piece)), piece
+        if source is not None:
+            skip = (at := piece.data_ptr() - source.address) % mmap.PAGESIZE
+            source.madvise(mmap.MADV_DONTNEED, at - skip, piece.nbytes + skip)
+
+
+def check_fits(nbytes: int, what: str, way_out: str) -> None:
+    """Raise if the machine has less than ``nbytes`` to spare, before the system ends the process."""
+    if nbytes > _TRIVIAL_BYTES and nbytes > (spare := spare_memory()):
+        raise TooLargeError(
+            f"{what} would take {_gib(nbytes)}, but this machine has {_gib(spare)} to spare; {way_out}"
+        )
+
+
+def spare_memory() -> float:
+    """Return the bytes that are free or could be freed, within a container's limit, where the system says."""
+    spare = math.inf
+    with suppress(AttributeError, ValueError, OSError):
+        spare = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, KeyError):
+        sizes = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+        spare = 1024 * (int(sizes["MemAvailable:"]) + int(sizes["SwapFree:"]))
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            spare = min(spare, int(Path("/sys/fs/cgroup", name).read_text()))
+    return spare
+
+
+def _are_addresses_free() -> bool:
+    try:
+        import resource
+
+        is_strict = Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2"
+    except (ImportError, OSError):
+        return False
+    limits = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
+    return not is_strict and limits == {resource.RLIM_INFINITY}
+
+
+def _gib(nbytes: float) -> str:
+    return f"{nbytes / 2**30:,.1f} GiB"

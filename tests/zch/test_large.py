@@ -1,0 +1,208 @@
+"""A table that pays only for its ids gives the bits of one that is filled when it is built."""
+
+import copy
+import pickle
+import sys
+
+import psutil
+import pytest
+import torch
+
+import lowprec
+from lowprec import ZCHEmbedding, ZCHEmbeddingBag
+from lowprec.rows import paging
+from lowprec.zch import LFU, LRU, TTL, Adaptive, DeltaLog, MinCount
+from lowprec.zch.index import host
+from lowprec.zch.table import table_of
+from tests.zch.support import WIDTH, assert_same, at_line, ints, snapshot, train, vectors
+
+HUGE = 2_000_000_000
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems count memory in other ways")
+
+
+def adagrad(table, **options):
+    options = {"sparse_step": True, "initial_accumulator_value": 0.5} | options
+    return lowprec.optim.Adagrad(table.parameters(), lr=0.1, **options)
+
+
+def batches(count, size=40):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randint(30 * (step + 1), (size,), generator=generator) for step in range(count)]
+
+
+def resident():
+    return psutil.Process().memory_info().rss
+
+
+@pytest.fixture(params=["memory", "files"])
+def both(request, monkeypatch, tmp_path):
+    """Return what ``run(**options)`` does for a filled table, and for a small one that is made to page."""
+
+    def compare(run):
+        expected = run()
+        monkeypatch.setattr(paging, "PAGED_BYTES", 0)
+        monkeypatch.setattr(host, "_LEAST_ROOM", 1)
+        assert_same(run(storage=tmp_path / "rows" if request.param == "files" else None), expected)
+
+    return compare
+
+
+@pytest.mark.parametrize(
+    ("dtype", "policies"),
+    [
+        (torch.bfloat16, {"eviction": LRU()}),
+        (torch.float32, {"eviction": TTL(2)}),
+        (torch.float16, {"eviction": LFU(3), "admission": MinCount(2)}),
+        (torch.int8, {"eviction": Adaptive()}),
+        (torch.int4, {"admission": MinCount(2)}),
+    ],
+)
+def test_training_and_fallbacks_give_the_same_bits(both, dtype, policies):
+    def run(**options):
+        table = ZCHEmbeddingBag(
+            150, WIDTH, mode="sum", dtype=dtype, on_miss="fallback", seed=1, **policies, **options
+        )
+        optimizer, seen = adagrad(table), []
+        for ids in batches(10):
+            scales = torch.ones(10, 4, requires_grad=True)
+            optimizer.zero_grad()
+            (table.train()(ids.view(10, 4), per_sample_weights=scales) - 1).square().sum().backward()
+            optimizer.step()
+            seen += [scales.grad, table.eval()(-ids.view(10, 4)).detach(), snapshot(table)]
+        return seen
+
+    both(run)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda table: adagrad(table, sparse_step=False, weight_decay=0.1),
+        lambda table: torch.optim.AdamW(table.parameters(), lr=0.1, weight_decay=0.5),
+    ],
+)
+def test_a_dense_step_reaches_the_rows_that_were_never_used(both, make):
+    def run(**options):
+        table = ZCHEmbedding(150, WIDTH, seed=1, **options)
+        optimizer = make(table)
+        for ids in batches(2):
+            train(table, optimizer, ids)
+        return snapshot(table), optimizer.state_dict()["state"]
+
+    both(run)
+
+
+@pytest.mark.parametrize("capacity", [151, 100_000])
+def test_growing_saving_copying_and_deltas_give_the_same_bits(both, capacity, tmp_path):
+    def run(**options):
+        def build(capacity):
+            table = ZCHEmbedding(capacity, WIDTH, eviction=LRU(), on_miss="fallback", seed=1, **options)
+            return table, adagrad(table)
+
+        (table, optimizer), (resumed, other), (serving, _) = build(150), build(capacity), build(capacity)
+        log, (first, second, third) = DeltaLog(table), batches(3)
+        serving.apply_delta(log.next())
+        train(table, optimizer, first)
+        train(resumed, other, torch.arange(1000, 1100))
+        table.grow(capacity, optimizer)
+        train(table, optimizer, second)
+        table.remove(second[20:])
+        table.save(tmp_path / "table", optimizer)
+        resumed.load(tmp_path / "table", other)
+        copies = copy.deepcopy((table, optimizer)), pickle.loads(pickle.dumps((table, optimizer)))
+        for pair in [(table, optimizer), (resumed, other), *copies]:
+            train(*pair, third)
+            assert_same(snapshot(pair[0]), snapshot(table))
+        serving.apply_delta(log.next())
+        assert vectors(serving) == vectors(table)
+        assert_same(lowprec.freeze(table)(torch.arange(-99, 99)), table.eval()(torch.arange(-99, 99)))
+        shared = {name: value.detach().clone() for name, value in table.state_dict(keep_vars=True).items()}
+        resumed.reset_parameters()
+        return snapshot(table), snapshot(serving)["weight"], snapshot(resumed), shared["weight"].float()
+
+    both(run)
+
+
+def test_a_table_from_the_meta_device_is_the_same(both):
+    def run(**options):
+        table = ZCHEmbedding(150, WIDTH, seed=1, device="meta", **options).to_empty(device="cpu")
+        train(table, adagrad(table), batches(1)[0])
+        return snapshot(table)
+
+    both(run)
+
+
+def test_sharing_a_table_fills_it(monkeypatch):
+    expected = snapshot(ZCHEmbedding(150, WIDTH, seed=1))["weight"]
+    monkeypatch.setattr(paging, "PAGED_BYTES", 0)
+    table = ZCHEmbedding(150, WIDTH, seed=1).share_memory()
+    assert table.weight.is_shared()
+    assert torch.equal(table.weight.stored, expected)
+
+
+def test_an_interrupt_while_the_index_grows_leaves_each_id_its_own_vector(monkeypatch):
+    def stop():
+        raise KeyboardInterrupt
+
+    filled = ZCHEmbedding(50, WIDTH, seed=1)
+    filled(torch.arange(20))
+    monkeypatch.setattr(paging, "PAGED_BYTES", 0)
+    monkeypatch.setattr(host, "_LEAST_ROOM", 1)
+    for line in range(0, 10_000, 7):
+        table = ZCHEmbedding(50, WIDTH, eviction=LRU(), seed=1)
+        table(torch.arange(5))
+        was_stopped = at_line(line, stop, lambda table=table: table(torch.arange(20)))
+        assert table.num_ids in (5, 20)
+        assert vectors(table).items() <= vectors(filled).items()
+        table(torch.arange(20))
+        assert vectors(table) == vectors(filled)
+        if not was_stopped:
+            break
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int8])
+def test_two_billion_rows_cost_what_their_ids_do(dtype, tmp_path):
+    def use(capacity):
+        table, resumed, serving = (
+            ZCHEmbedding(capacity, 64, dtype=dtype, eviction=LRU(), on_miss="fallback", seed=0)
+            for _ in range(3)
+        )
+        optimizer, other = adagrad(table), adagrad(resumed)
+        train(table, optimizer, torch.arange(1000))
+        table.eval()(-torch.arange(1000))
+        table.save(tmp_path / "table", optimizer)
+        resumed.load(tmp_path / "table", other)
+        resumed.grow(capacity + 1, other)
+        serving.apply_delta(DeltaLog(resumed).next())
+        assert_same(copy.deepcopy(serving).export_rows(), table.export_rows())
+        serving.on_miss = "zeros"
+        assert lowprec.freeze(serving).num_ids == 1000
+        return table, resumed, serving, optimizer, other
+
+    use(1000)  # kernels are loaded
+    size, before = (tmp_path / "table").stat().st_size, resident()
+    kept = use(HUGE)
+    assert resident() - before < 50e6
+    assert (tmp_path / "table").stat().st_size == size
+    assert kept[0].stats()["bytes"] < 1e6
+
+
+def test_what_needs_every_row_refuses_and_names_the_way_out():
+    table, sparse = ZCHEmbedding(HUGE, 512), ZCHEmbedding(HUGE, 512, sparse=True)
+    sparse(ints(1)).sum().backward()
+    for call, way_out in [
+        (table.state_dict, "save"),
+        (lambda: lowprec.freeze(ZCHEmbedding(HUGE, 512, on_miss="fallback")), "on_miss"),
+        (lambda: pickle.dumps(table), "save"),
+        (table.share_memory, "fork"),
+        (table(ints(1)).sum().backward, "sparse_step=True"),
+        (lambda: torch.optim.Adagrad(table.parameters()), "sparse_step=True"),
+        (torch.optim.SparseAdam(sparse.parameters()).step, "sparse_step=True"),
+    ]:
+        with pytest.raises(MemoryError, match=f"GiB to spare.*{way_out}"):
+            call()
+    before = vectors(sparse)
+    torch.optim.SGD(sparse.parameters(), lr=1.0).step()
+    assert vectors(sparse) != before
+    assert table_of(table).extent == table_of(sparse).extent == 1

@@ -1,0 +1,159 @@
+"""Tables in files. tests/zch/test_large.py shows that they give the bits of those in memory."""
+
+import copy
+import errno
+import gc
+import multiprocessing
+import os
+import resource
+import sys
+from contextlib import contextmanager
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import torch
+
+import lowprec
+from lowprec import ZCHEmbedding
+from lowprec.rows import disk
+from lowprec.zch import LRU, MinCount
+from tests.zch.support import WIDTH, assert_same, ints, snapshot, train, vectors
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they use Linux's limits and page cache")
+
+
+def build(folder, capacity=10**9, width=WIDTH, **options):
+    table = ZCHEmbedding(capacity, width, dtype=torch.float32, seed=0, storage=folder, **options)
+    return table, lowprec.optim.Adam(table.parameters(), lr=0.1, sparse_step=True)
+
+
+def contents(folder):
+    return [path.read_bytes() for path in sorted(folder.iterdir())]
+
+
+@contextmanager
+def files_of_at_most(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_rows_and_state_are_in_files_of_their_own_that_go_with_the_table(tmp_path):
+    (table, optimizer), (other, _) = build(tmp_path), build(tmp_path)
+    train(table, optimizer, ints(1, 2))
+    twin = copy.deepcopy(table)
+    table.grow(2 * 10**9, optimizer)
+    train(table, optimizer, ints(1, 2))
+    state = optimizer.state[table.weight]
+    for tensor in (table.weight, state["exp_avg"], state["exp_avg_sq"], twin.weight):
+        start = tensor[:2].detach().numpy().tobytes()
+        assert sum(data.startswith(start) for data in contents(tmp_path)) == 1
+    assert sorted(map(len, contents(tmp_path))) == [0] + [2**20] * 4
+    del table, optimizer, other, twin, state, tensor, _
+    gc.collect()
+    assert not contents(tmp_path)
+
+
+def test_the_files_of_a_killed_process_are_swept_away_and_no_others(tmp_path):
+    table, _ = build(tmp_path, 10)
+    (own,) = tmp_path.iterdir()
+    stale, users = own.with_stem(own.stem + "x"), tmp_path / "mine.rows"
+    for path in (stale, users):
+        path.write_bytes(b"rows")
+    build(tmp_path, 10)
+    assert (own.exists(), stale.exists(), users.exists()) == (True, False, True)
+    assert table.num_ids == 0
+
+
+def test_a_full_disk_raises_before_anything_changes(tmp_path):
+    table, optimizer = build(tmp_path / "rows", width=64, eviction=LRU(), admission=MinCount(1, counters=999))
+    large, _ = build(None, width=64)
+    many = torch.arange(10, 10_000)
+    large(many)
+    large.save(tmp_path / "large")
+    train(table, optimizer, ints(1, 2))
+    table.save(tmp_path / "before", optimizer)
+    for call in (
+        lambda: table(many),
+        lambda: table.import_rows(many, torch.ones(len(many), 64)),
+        lambda: table.load(tmp_path / "large"),
+    ):
+        with files_of_at_most(2**20), pytest.raises(OSError, match="storage needs") as caught:
+            call()
+        assert caught.value.errno == errno.EFBIG
+        table.save(tmp_path / "after", optimizer)
+        assert (tmp_path / "after").read_bytes() == (tmp_path / "before").read_bytes()
+    train(table, optimizer, many)
+    assert table.num_ids == len(many) + 2
+
+
+def test_a_step_whose_state_finds_no_room_changes_no_parameter(tmp_path):
+    (table, _), bias = build(tmp_path, 10), torch.nn.Parameter(torch.zeros(WIDTH))
+    optimizer = lowprec.optim.Adam([bias, table.weight], sparse_step=True)
+    (table(ints(1)) + bias).sum().backward()
+    before = snapshot(table)
+    with files_of_at_most(0), pytest.raises(OSError, match="storage needs"):
+        optimizer.step()
+    assert_same(snapshot(table), before)
+    assert not bias.any()
+    assert not any(optimizer.state.values())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_reads_each_ids_own_vector_or_misses_and_cannot_write(tmp_path):
+    table, optimizer = build(tmp_path, 3, eviction=LRU())
+    train(table, optimizer, ints(1, 2, 3))
+    context = multiprocessing.get_context("fork")
+    parent, child = context.Pipe()
+
+    def work():
+        torch.set_num_threads(1)
+        child.recv()
+        child.send(table.eval()(ints(1, 2, 3)).tolist())
+        with pytest.raises(RuntimeError, match="belongs to the process"):
+            table.train()(ints(7))
+        table.weight.data.fill_(9)
+
+    worker = context.Process(target=work)
+    worker.start()
+    table.grow(4, optimizer)
+    train(table, optimizer, ints(2, 3, 4, 5))  # 1 loses its row to 5
+    own, before = vectors(table), contents(tmp_path)
+    parent.send(None)
+    assert parent.poll(60)
+    assert parent.recv() == [[0] * WIDTH, own[2], own[3]]
+    worker.join(60)
+    assert worker.exitcode == 0
+    assert contents(tmp_path) == before
+
+
+def test_a_table_in_files_does_not_leave_them_quietly(tmp_path):
+    table, _ = build(tmp_path, 10)
+    table(ints(1))
+    for call in (table.share_memory, lambda: ForkingPickler.dumps(table)):
+        with pytest.raises(RuntimeError, match="cannot move to shared memory"):
+            call()
+    expected = table.weight.detach().bfloat16()
+    table.bfloat16()
+    assert expected.view(torch.uint8).numpy().tobytes() in b"".join(contents(tmp_path))
+    with pytest.raises(TypeError, match="path of a folder"):
+        build(True)
+
+
+def test_pages_are_asked_for_together_only_when_some_are_missing(tmp_path, monkeypatch):
+    table, _ = build(tmp_path, width=1024)  # a row is a page
+    table(torch.arange(100))
+    asked = []
+    monkeypatch.setattr(disk, "_disk_use", lambda: (0, 0))
+    monkeypatch.setattr(disk._File, "madvise", lambda _, *call: asked.append(call[1:]))
+    table(ints(0))
+    asked.clear()
+    table(ints(7, 50, 8, 7))
+    assert not asked
+    monkeypatch.setattr(disk._File, "has_cached", lambda *_: False)
+    table.eval()(ints(7, 50, 8, 7, -1))
+    if os.sysconf("SC_PAGE_SIZE") == 4096:
+        assert asked == [(7 * 4096, 2 * 4096), (50 * 4096, 4096)]
