@@ -9,6 +9,8 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+import torch
+
 import lowprec
 
 
@@ -18,6 +20,7 @@ def versions() -> dict[str, str]:
     for name in ("torch", "numba", "numpy", "pyarrow", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
+    found["torch"] = str(torch.__version__)  # the package's own record may leave out the build
     processor = _field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
     return {**found, "system": platform.system(), "processor": f"{processor}, {os.cpu_count()} cores"}
 

@@ -1,6 +1,7 @@
 """Hearing of every optimizer that may keep state for a ZCH table's rows, and keeping stock ones quick."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -24,11 +25,33 @@ def watch_optimizers(
     before_step: Callable[[Optimizer], None],
     after_step: Callable[[Optimizer], None],
     after_load: Callable[[Optimizer], None],
+    pause: Callable[[Optimizer], bool],
 ) -> None:
-    """Call these for any optimizer. None can be hooked by itself, since a table is not told of them."""
+    """Call these for any optimizer. None can be hooked by itself, since a table is not told of them.
 
-    def hook(call: Callable[[Optimizer], None]) -> Any:
-        return disable_dynamo(lambda optimizer, *_: call(optimizer))
+    A closure is no part of the step: it may wait for lookups in other threads, which wait for steps. So
+    ``pause`` comes before it and ``before_step`` again after it, if ``pause`` says that there is a table.
+    """
+    leave, rejoin = disable_dynamo(pause), disable_dynamo(before_step)
+
+    def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_positional = len(args) > 1 and _takes_closure_first(type(optimizer))
+        closure: Any = args[1] if is_positional else kwargs.get("closure")
+        has_closure = callable(closure) and pause(optimizer)
+        before_step(optimizer)
+        if not has_closure:
+            return None
+
+        @functools.wraps(closure)
+        def paused(*own: Any, **named: Any) -> Any:
+            leave(optimizer)
+            result = closure(*own, **named)
+            rejoin(optimizer)
+            return result
+
+        if is_positional:
+            return (optimizer, paused, *args[2:]), kwargs
+        return args, {**kwargs, "closure": paused}
 
     def wrapper(method: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(method)
@@ -40,5 +63,10 @@ def watch_optimizers(
 
     # load_state_dict, deepcopy and pickle all end here, and torch has no global hook for them.
     wrap_method(Optimizer, "__setstate__", wrapper, "resetting the state of reused rows")
-    register_optimizer_step_pre_hook(hook(before_step))
-    register_optimizer_step_post_hook(hook(after_step))
+    register_optimizer_step_pre_hook(disable_dynamo(before))
+    register_optimizer_step_post_hook(disable_dynamo(lambda optimizer, *_: after_step(optimizer)))
+
+
+@functools.cache
+def _takes_closure_first(kind: type[Optimizer]) -> bool:
+    return list(inspect.signature(kind.step).parameters)[1:2] == ["closure"]

@@ -108,7 +108,7 @@ class RowStore:
                 "two ZCH tables share one weight, and each would give its rows to different ids; "
                 "use the same module in both places instead"
             )
-        once(watch_optimizers, _before_step, _after_step, _after_load)
+        once(watch_optimizers, _before_step, _after_step, _after_load, _pause)
         self.reuse = weakref.ref(reuse)
         for optimizer in list(_LOADED):
             for store, _, group in _stores_of(optimizer):
@@ -207,6 +207,13 @@ def _after_step(optimizer: Optimizer) -> None:
             reuse.guard.end_step()
         if reuse.on_step is not None:
             reuse.on_step()
+
+
+def _pause(optimizer: Optimizer) -> bool:
+    for _, reuse, _ in (stores := _stores_of(optimizer)):
+        with reuse.guard.lock:
+            reuse.guard.end_step()
+    return bool(stores)
 
 
 def _after_load(optimizer: Optimizer) -> None:

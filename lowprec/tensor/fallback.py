@@ -5,14 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec.compat.aten import written_tensors
 from lowprec.compat.tensors import shares_memory, tree_leaves, tree_map_only
 from lowprec.kernels import ops
 from lowprec.kernels.memory import CHUNK_ELEMENTS, chunk_size, chunks
 from lowprec.kernels.rules import working_dtype
 from lowprec.tensor.subclass import STORAGE_DTYPES, SRTensor, storage_of, store_
-
-__all__ = ["run_wide", "widen", "written_tensors"]
 
 
 def run_wide(

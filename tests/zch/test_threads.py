@@ -130,3 +130,18 @@ def test_an_eval_lookup_reads_an_ids_own_vector_or_misses_while_rows_change_hand
     with beside(read), torch.no_grad():
         for _ in range(300):
             table(torch.randperm(100)[:50])
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_a_steps_closure_may_wait_for_a_training_lookup_in_another_thread(kind, by_name):
+    """As it does on a GPU, where the backward pass of an activation checkpoint has its own thread."""
+    table = ZCHEmbedding(4, WIDTH, dtype=torch.float32, eviction=zch.LRU())
+    optimizer, before = OPTIMIZERS[kind](table.parameters()), table(ints(1, 2)).detach()
+
+    def closure():
+        (loss := elsewhere(lambda: table(ints(1, 2)).sum())).backward()
+        return loss
+
+    loss = optimizer.step(closure=closure) if by_name else optimizer.step(closure)
+    assert loss == before.sum() and torch.equal(table(ints(1, 2)), before - 1)
