@@ -35,7 +35,7 @@ def watch_optimizers(
     leave, rejoin = disable_dynamo(pause), disable_dynamo(before_step)
 
     def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        is_positional = len(args) > 1 and _takes_closure_first(type(optimizer))
+        is_positional = len(args) > 1 and _takes_closure_first(type(optimizer).step)
         closure: Any = args[1] if is_positional else kwargs.get("closure")
         has_closure = callable(closure) and pause(optimizer)
         before_step(optimizer)
@@ -68,5 +68,5 @@ def watch_optimizers(
 
 
 @functools.cache
-def _takes_closure_first(kind: type[Optimizer]) -> bool:
-    return list(inspect.signature(kind.step).parameters)[1:2] == ["closure"]
+def _takes_closure_first(step: Callable[..., Any]) -> bool:
+    return list(inspect.signature(step).parameters)[1:2] == ["closure"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import compress, pairwise
 from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
@@ -39,7 +39,7 @@ from lowprec.rows.store import RowStore
 Pin = tuple[Guard, Pins, Lookup | None]
 
 _weight, _values, _shape, _dtype = (attrgetter(name) for name in ("weight", "values", "shape", "dtype"))
-_requires_grad = attrgetter("requires_grad")
+_requires_grad, _is_given = attrgetter("requires_grad"), partial(is_not, None)
 
 
 class TableGroup(NamedTuple):
@@ -152,6 +152,7 @@ class _Read(torch.autograd.Function):
                     else weights
                 )
             ctx.save_for_backward(scales, *saved)
+            ctx.spent = set()
         return tuple(group._outputs(batch, weights))
 
     @staticmethod
@@ -163,19 +164,25 @@ class _Read(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if are_transforms_active() or any(map(is_batched_gradient, filter(partial(is_not, None), grads))):
+        if are_transforms_active() or any(map(is_batched_gradient, filter(_is_given, grads))):
             raise NotImplementedError(
                 "batched gradients (is_grads_batched, vectorize=True, vmap over autograd.grad) do not work "
                 "through a lowprec lookup; take them one at a time, or for a converted table use torch.func"
             )
-        scales, *saved = ctx.saved_tensors
         (group, batch, trained, pins), layout = ctx.call, ctx.call.group.layout
+        # Each table's outputs may have a backward pass of their own, as if each table had its own node.
+        reached = set(layout.tables if layout.is_joined else compress(layout.tables, map(_is_given, grads)))
+        is_needed = batch.weights is not None or not reached.isdisjoint(ctx.spent)
+        kept: Any = ctx.saved_tensors if is_needed else [None]  # it raises at a second pass
+        scales, *saved = kept
+        if not keeps_graph():
+            ctx.spent |= reached
         widths, is_wanted = [shape[1] for shape in ctx.shapes], list(ctx.needs_input_grad[:1:-1])
         with no_subclass_functions():
             if type(None) in map(type, grads):
                 grads = _with_zeros(grads, ctx.call, widths, is_wanted)
             if pins:
-                _pin(ctx, is_wanted)
+                _pin(ctx, is_wanted, reached)
             # Unbuilt gradients outlive the backward pass, so they copy what the caller may reuse.
             is_lazy = [False] * len(widths) if torch.is_grad_enabled() else ctx.is_lazy
             if torch.is_grad_enabled():
@@ -232,7 +239,7 @@ def _laziness(group: TableGroup) -> list[bool]:
     return is_lazy
 
 
-def _pin(ctx: Any, is_wanted: list[bool]) -> None:
+def _pin(ctx: Any, is_wanted: list[bool], reached: set[int]) -> None:
     """Move each table's pins from its graph to the gradient that it is about to get."""
     is_last, this_pass = not keeps_graph(), _Pass([True])
     after_backward(this_pass.clear)
@@ -240,6 +247,8 @@ def _pin(ctx: Any, is_wanted: list[bool]) -> None:
     for number, ((guard, pins, lookup), store) in enumerate(
         zip(ctx.call.pins, ctx.call.group.stores, strict=True)
     ):
+        if number not in reached:
+            continue
         if pins.is_replaced:
             raise RuntimeError(
                 "a ZCH table was loaded, grown or reset between a lookup and its backward pass, or had "

@@ -1,9 +1,9 @@
 """Keeping threads and processes from seeing a table in the middle of a change.
 
 Whoever changes a table holds its lock, and counts the change in its version. The lock is reentrant,
-so a signal handler may save the table, and is only taken by ``with``, so Ctrl-C cannot leave it held.
-A lookup that changes nothing takes no lock: it reads, and reads again if the version has moved. That
-also serves guests, the other processes that share the table's memory.
+so a signal handler may save the table. The main thread takes it only by ``with``, so Ctrl-C cannot leave
+it held. A lookup that changes nothing takes no lock: it reads, and reads again if the version has moved.
+That also serves guests, the other processes that share the table's memory.
 """
 
 import os
@@ -11,8 +11,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from operator import attrgetter, getitem
-from types import CodeType
+from itertools import takewhile
+from operator import attrgetter, getitem, methodcaller
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -97,7 +98,10 @@ class Guard:
 
 def holding(guards: Sequence[Guard], work: Callable[[], _T]) -> _T:
     """Return ``work()``, done with the lock of each guard. Groups may overlap, so locks have one order."""
-    return _with_locks(sorted(map(attrgetter("lock"), guards), key=id), work)
+    locks = sorted(map(attrgetter("lock"), guards), key=id)
+    if locks[1:] and threading.current_thread() is not threading.main_thread():
+        return _with_all_or_none(locks, work)
+    return _with_locks(locks, work)
 
 
 def exclusively(guards: Sequence[Guard], work: Callable[[], _T]) -> _T:
@@ -121,6 +125,22 @@ def reading(guards: Sequence[Guard], work: Callable[[], _T], locked: bool = Fals
     return holding(guards, (lambda: _as_guest(guests, work)) if guests else work)
 
 
+def without_readers(guard: Guard, work: Callable[[], _T]) -> _T:
+    """Do ``work``, which may free memory that a lookup with no lock is reading. The caller holds the lock."""
+    if guard.shared is not None:  # its memory has moved for the last time
+        return work()
+    before = guard.words[_BUSY_UNTIL]
+    try:
+        guard.count_change(_FOREVER)
+        others = sys._current_frames().keys() - {threading.get_ident()}
+        for thread, frame in [(thread, _frame_of(thread, _attempt.__code__)) for thread in others]:
+            while frame is not None and _frame_of(thread, _attempt.__code__) is frame:
+                time.sleep(_PAUSE)
+        return work()
+    finally:
+        guard.words[_BUSY_UNTIL] = before
+
+
 def is_stepping_elsewhere(guard: Guard) -> bool:
     """Return whether another thread is in an optimizer's step on the table."""
     thread = guard.stepper
@@ -129,10 +149,31 @@ def is_stepping_elsewhere(guard: Guard) -> bool:
 
 def is_running(thread: int, code: CodeType) -> bool:
     """Return whether ``code`` is on a thread's stack. Unlike a flag, an exception cannot leave this stale."""
+    return _frame_of(thread, code) is not None
+
+
+def _frame_of(thread: int, code: CodeType) -> FrameType | None:
     frame = sys._current_frames().get(thread)
     while frame is not None and frame.f_code is not code:
         frame = frame.f_back
-    return frame is not None
+    return frame
+
+
+def _with_all_or_none(locks: list[Any], work: Callable[[], _T]) -> _T:
+    """Never wait with a lock held: a signal handler, which keeps no order, may need that one.
+
+    This is for other threads than the main one, so no interrupt can come between these lines.
+    """
+    while True:
+        taken = list(takewhile(methodcaller("acquire", False), locks))
+        try:
+            if len(taken) == len(locks):
+                return work()
+        finally:
+            for lock in taken:
+                lock.release()
+        with locks[len(taken)]:
+            pass
 
 
 def _with_locks(locks: list[Any], work: Callable[[], _T]) -> _T:

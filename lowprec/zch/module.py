@@ -16,6 +16,7 @@ from lowprec.kernels.streams import new_stream, resolve_seed
 from lowprec.rows import space
 from lowprec.rows.bags import check_ids
 from lowprec.rows.disk import Folder
+from lowprec.rows.guard import without_readers
 from lowprec.rows.paging import check_fits
 from lowprec.rows.state import holding, plain
 from lowprec.tensor.convert import new_parameter
@@ -275,7 +276,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
                     self.weight = weight
                 self._make_real(sample.device)
             else:
-                move()
+                without_readers(table.guard, move)
             table = table_of(self)
             if was_meta and not self.weight.is_meta:
                 self.reset_parameters()

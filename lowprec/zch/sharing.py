@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from lowprec.compat.hooks import once
-from lowprec.rows.guard import exclusively, is_stepping_elsewhere
+from lowprec.rows.guard import exclusively, is_stepping_elsewhere, without_readers
 from lowprec.zch.forks import ChildsWords, Handovers
 
 _TABLES: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -31,14 +31,17 @@ def register(table: Any) -> None:
 def share(table: Any) -> Tensor | None:
     """Move a table to shared memory between two of its changes, and return the tensor of its version."""
 
-    def move() -> Tensor:
-        table.finish_change()
-        prepare(table)
+    def move() -> None:
         table.store.weight.share_memory_()
         table.index.share_memory_()
+
+    def hand_over() -> Tensor:
+        table.finish_change()
+        prepare(table)
+        without_readers(table.guard, move)
         return table.guard.share()
 
-    return None if table.store.values.is_meta else exclusively([table.guard], move)
+    return None if table.store.values.is_meta else exclusively([table.guard], hand_over)
 
 
 def prepare(table: Any) -> None:

@@ -137,7 +137,8 @@ def meet(table: MappedTable, optimizer: Optimizer) -> None:
     with table.guard.lock:
         group = trainer_of(optimizer, table.store.weight).group
         table.claim_store()
-        table.store.add_trainer(optimizer, group)
+        if id(optimizer) not in table.store.trainers:  # a known one may have just stepped the new rows
+            table.store.add_trainer(optimizer, group)
         table.store.catch_up()
         table.finish_change()
 

@@ -203,3 +203,29 @@ def test_a_full_shard_says_what_it_is_at_the_users_line():
     with pytest.warns(UserWarning, match="this rank's shard of a ZCH table is full") as caught:
         loss_of(model(ones(a=range(50))))
     assert [warning.filename for warning in caught if "is full" in str(warning.message)] == [__file__]
+
+
+def test_each_table_of_a_sequence_collection_may_have_one_backward_pass_of_its_own():
+    configs = [EmbeddingConfig(2, 4, name, DataType.FP32, [name]) for name in "ab"]
+    model = ZCHEmbeddingCollection(configs, eviction=LRU())
+    optimizer = lowprec.optim.SGD(model.parameters(), lr=1, sparse_step=True)
+    first, second = (each.values() for each in model(ones(a=[1, 2], b=[1, 2])).values())
+    first.sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    with pytest.warns(UserWarning, match="is full"), torch.no_grad():
+        model(ones(a=[1, 2], b=[3, 4]))  # the rows of "b" still wait for their gradient
+    second.sum().backward()
+    optimizer.step()
+    for before, after in zip((first, second), model(ones(a=[1, 2], b=[1, 2])).values(), strict=True):
+        assert torch.equal(after.values(), before - 1)
+    with pytest.raises(RuntimeError, match="a second time"):
+        first.sum().backward()
+
+
+def test_a_gradient_of_zeros_that_has_no_memory_is_read_as_zeros():
+    model = ZCHEmbeddingBagCollection([EmbeddingBagConfig(2, 4, "a", DataType.BF16, ["a"])])
+    optimizer = lowprec.optim.SGD(model.parameters(), lr=1, sparse_step=True)
+    (before := model(ones(a=[1, 2])).values()).sgn().sum().backward()
+    optimizer.step()
+    assert torch.equal(model(ones(a=[1, 2])).values(), before)

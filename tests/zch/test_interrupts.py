@@ -131,3 +131,12 @@ def test_a_handler_that_changes_the_table_in_mid_lookup_is_refused(monkeypatch):
     monkeypatch.setattr(zch.lookup, "start_rows", lambda _: table.import_rows(ints(7), torch.ones(1, WIDTH)))
     with pytest.raises(RuntimeError, match="cannot change it in mid-lookup"):
         table(NEW)
+
+
+def test_saving_as_a_step_ends_keeps_the_state_of_its_new_ids(checkpoint):
+    (table, optimizer), (other, its_optimizer), saved = build(zch.LRU()), build(zch.LRU()), []
+    optimizer.register_step_post_hook(lambda *_: saved.append(checkpoint(table, optimizer)))
+    train(table, optimizer, NEW)
+    train(other, its_optimizer, NEW)
+    assert saved == [checkpoint(other, its_optimizer)] == [checkpoint(table, optimizer)]
+    assert saved[0][0][10][1] > 0

@@ -3,13 +3,17 @@
 import contextlib
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
 
 import lowprec
 from lowprec import ZCHEmbedding, zch
+from lowprec.kernels import groups
+from lowprec.rows.guard import Guard, holding
 from tests.zch.support import WIDTH, elsewhere, held, ints, vectors
 
 pytestmark = pytest.mark.filterwarnings("ignore:this ZCH")
@@ -145,3 +149,36 @@ def test_a_steps_closure_may_wait_for_a_training_lookup_in_another_thread(kind, 
 
     loss = optimizer.step(closure=closure) if by_name else optimizer.step(closure)
     assert loss == before.sum() and torch.equal(table(ints(1, 2)), before - 1)
+
+
+@pytest.mark.parametrize("share", [ForkingPickler.dumps, ZCHEmbedding.share_memory])
+def test_a_table_moves_to_shared_memory_only_once_the_lookups_under_way_have_ended(share, monkeypatch):
+    table = ZCHEmbedding(4, WIDTH)
+    expected, read, addresses, is_reading = table(ints(1)), groups.read, [], threading.Event()
+
+    def slow_read(tables, *rest):
+        addresses.append(tables[0].data_ptr())
+        is_reading.set()
+        time.sleep(0.2)
+        addresses.append(tables[0].data_ptr())
+        return read(tables, *rest)
+
+    monkeypatch.setattr(groups, "read", slow_read)
+    with ThreadPoolExecutor(1) as pool:
+        served = pool.submit(torch.no_grad()(table.eval()), ints(1))
+        assert is_reading.wait(60)
+        share(table)
+        assert torch.equal(served.result(60), expected)
+    assert addresses[0] == addresses[1] != table.weight.stored.data_ptr()
+
+
+def test_a_thread_that_waits_for_one_table_of_a_group_holds_no_other():
+    """A signal handler that has interrupted work on the second may want to save the first."""
+    first, second = sorted((Guard(), Guard()), key=lambda guard: id(guard.lock))
+    with ThreadPoolExecutor(1) as pool:
+        with second.lock:
+            waiting = pool.submit(holding, [first, second], lambda: "done")
+            time.sleep(0.2)
+            assert first.lock.acquire(timeout=10)
+            first.lock.release()
+        assert waiting.result(60) == "done"

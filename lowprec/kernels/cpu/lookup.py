@@ -81,7 +81,10 @@ def spread(
 ) -> list[Entries]:
     """See ``groups.spread``."""
     rows, offsets, weights, id_starts, bag_starts = batch
-    grads = [grad if grad.stride(1) == 1 and not grad.is_neg() else _in_rows(grad) for grad in grads]
+    grads = [
+        grad if grad.stride(1) == 1 and not grad.is_neg() and grad.data_ptr() else _in_rows(grad)
+        for grad in grads
+    ]
     own_widths, sizes = [widths[table] for table in layout.tables], list(map(sub, bag_starts[1:], bag_starts))
     starts = [0, *accumulate(map(int.__mul__, sizes, own_widths))]
     values = scratch(starts[-1], torch.float32)
@@ -125,6 +128,8 @@ def _split(tensor: Tensor, sizes: list[int]) -> Sequence[Tensor]:
 
 def _in_rows(grad: Tensor) -> Tensor:
     """Return ``grad`` with each row in order in memory. That of a sum has only one row to copy."""
+    if not grad.data_ptr():  # some derivatives, such as that of sgn, are zeros with no memory
+        return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
     return packed(grad) if grad.stride(0) else packed(grad[:1]).expand(grad.shape)
 
 
