@@ -6,13 +6,16 @@ capture a graph. torch cannot forget a device, so ``install`` needs a process of
 """
 
 import ctypes
+import warnings
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from functools import partial
 from numbers import Number
 from unittest import mock
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
@@ -30,6 +33,7 @@ _ALLOCATIONS = {aten.empty, aten.empty_strided}
 # The host needs a value, or a size that depends on values.
 _READS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten.bincount}
 _READS |= {aten._unique2, aten.unique_dim, aten.unique_consecutive, aten.repeat_interleave}
+_COLLECTIVES = "allreduce_", "broadcast_", "allgather_", "_allgather_base_", "alltoall_base_", "barrier"
 _INDEXING = {aten.index, aten.index_put_, aten._index_put_impl_}
 
 _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -87,7 +91,12 @@ def install():
     # torch would build these from other ops, but a GPU has kernels for them.
     for op in (aten.copy_.default, aten.sort.stable, aten.resize_.default, aten._foreach_add_.List):
         each.impl(op, partial(_run, op), "PrivateUse1")
-    _installed.callback(lambda: (everything, each))
+    collectives = torch.library.Library("c10d", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # of replacing torch's own
+        for name in _COLLECTIVES:
+            op = getattr(torch.ops.c10d, name).default
+            collectives.impl(op, partial(_communicate, op), "PrivateUse1")
+    _installed.callback(lambda: (everything, each, collectives))
     _installed.enter_context(interpreted(NAME))
     run = InterpretedFunction.run
 
@@ -97,6 +106,22 @@ def install():
 
     _installed.enter_context(mock.patch.object(InterpretedFunction, "run", launch))
     assert devices.backend_of(torch.device(NAME)) == "triton"
+
+
+def init_process_group(store, rank, size):
+    """Join ranks whose collectives take the stand-in's tensors as well as the CPU's."""
+    from torch.distributed.checkpoint import filesystem
+
+    # It has no streams and no pinned memory, with which a checkpoint would overlap its copies.
+    filesystem._OverlappingCpuLoader = lambda resolve, **_: filesystem._SerialCpuLoader(resolve)
+    dist.init_process_group("gloo", store, timedelta(seconds=90), size, rank)
+
+
+def _communicate(op, *args, **kwargs):
+    """Run a collective through the CPU's back end, on the same memory."""
+    _note(op.overloadpacket.__name__, False)
+    result = op(*tree_map_only(torch.Tensor, _on_host, args), **kwargs)
+    return (args[0], *result[1:]) if isinstance(result, tuple) else result
 
 
 def _run(op, *args, **kwargs):

@@ -3,12 +3,13 @@
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
 import torch
+
+_POOLS = {}
 
 
 def pytest_pyfunc_call(pyfuncitem):
@@ -20,18 +21,26 @@ def pytest_pyfunc_call(pyfuncitem):
     arguments = {
         name: pyfuncitem.funcargs[name] for name in test.__code__.co_varnames[: test.__code__.co_argcount]
     }
-    _pool().submit(_call, test.__module__, test.__name__, arguments).result()
+    pool("tests").submit(_call, test.__module__, test.__name__, arguments).result()
     return True
 
 
 def pytest_sessionfinish():
-    if _pool.cache_info().currsize:
-        _pool().shutdown()
+    for own in _POOLS.values():
+        own.submit(_shut_down).result()  # a test may have started a second rank from there
+    _shut_down()
 
 
-@cache
-def _pool():
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start)
+def pool(name):
+    """Return a process that has the stand-in device. It lasts until the tests end."""
+    if name not in _POOLS:
+        _POOLS[name] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start)
+    return _POOLS[name]
+
+
+def _shut_down():
+    while _POOLS:
+        _POOLS.popitem()[1].shutdown()
 
 
 def _start():
