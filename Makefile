@@ -4,7 +4,10 @@ BIN := .venv/bin
 .PHONY: demo test test-latest lint benchmark tutorials
 
 demo: .venv/library
-	$(BIN)/lowprec bench
+	@printf '\n== A row for each id against modulo hashing, at 32, 16 and 8 bits ==\n\n'
+	$(BIN)/lowprec bench --precisions fp32,bf16-sr,int8-sr
+	@printf '\n== Small steps on large weights, as in fine-tuning: nearest rounding (int8) against stochastic (int8-sr) ==\n\n'
+	$(BIN)/lowprec bench --methods zch --precisions fp32,int8,int8-sr --events 1M --batch-size 2048 --lr 0.003 --init-range 0.5
 
 test: .venv/tools
 	$(BIN)/pytest --numprocesses 2
