@@ -126,6 +126,15 @@ def test_the_state_dict_of_a_managed_collision_module_opens():
     assert module({"a": ids})["a"].values().tolist() == [1, 3, 0]
 
 
+def test_an_adaptive_tables_file_keeps_what_each_row_is_worth():
+    """Release 0.2 looked up 2**62 four times and then -1 once, and took no step."""
+    table = ZCHEmbedding(2, 2, eviction=zch.Adaptive())
+    table.load(SAVED / "table_adaptive.safetensors")
+    assert table.metadata(ints(2**62, -1))["uses"].tolist() == [4, 1]
+    table(ints(7, 7, 7))
+    assert held(table) == {2**62, 7}
+
+
 @pytest.mark.parametrize(("bits", "width"), [(8, 4), (4, 4), (4, 3)])
 def test_each_form_of_packed_rows_opens(bits, width):
     """Release 0.2 imported these vectors, and wrote a table, a delta, a state dict and a pickle."""
