@@ -1,4 +1,4 @@
-"""Train huge embedding tables in 16 bits, with stochastic rounding and no hash collisions."""
+"""Train huge embedding tables in 16, 8 or 4 bits, with stochastic rounding and no hash collisions."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="lowprec",
-        description="Train huge embedding tables in 16 bits, with stochastic rounding and no collisions.",
+        description="Train embedding tables in 16, 8 or 4 bits, with stochastic rounding and no collisions.",
         epilog="`lowprec COMMAND --help` lists a command's options.",
     )
     parser.add_argument("--version", action="version", version=f"lowprec {__version__}")
