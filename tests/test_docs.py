@@ -169,8 +169,10 @@ def test_the_readmes_plot_is_drawn_from_a_sweeps_own_figures():
 
     settings = Settings(methods=["modulo"], precisions=["fp32"], rows=[64, 8])
     summary = compare(synthetic(500), settings)["summary"]
-    (line,) = draw(summary, "").axes[0].lines
-    assert line.get_xydata().tolist() == sorted([row["table_bytes"], row["auc"]] for row in summary)
+    (axes,) = draw(summary, "").axes
+    (line,) = axes.lines
+    assert axes.get_xlabel().endswith("KiB")
+    assert line.get_xydata().tolist() == sorted([row["table_bytes"] / 1024, row["auc"]] for row in summary)
 
 
 def test_no_example_escapes_under_a_language_that_is_not_checked():
