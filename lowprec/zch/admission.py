@@ -11,6 +11,8 @@ from lowprec.kernels.idmaps import hashed
 from lowprec.kernels.rules import MOST_COUNTED, SKETCH_HASHES
 from lowprec.kernels.streams import Purpose, derive
 
+_MOST_COUNTERS = 2**25
+
 
 @dataclass(frozen=True)
 class MinCount:
@@ -50,7 +52,13 @@ Admission = MinCount | Probability
 def sketch_size(policy: MinCount, capacity: int) -> int:
     """Return how many counters a table's sketch has."""
     # Ids land all over it, so unlike the rows it cannot be paid for as it fills.
-    return policy.counters or min(max(4 * capacity, 2**18), 2**25)
+    return policy.counters or min(max(4 * capacity, 2**18), _MOST_COUNTERS)
+
+
+def for_saved_sketch(policy: MinCount, size: int, capacity: int) -> MinCount:
+    """Return the policy that keeps a saved sketch of 0.1.0's default size, which had no limit."""
+    is_kept = policy.counters is None and size == 4 * capacity > _MOST_COUNTERS
+    return MinCount(policy.n, size) if is_kept else policy
 
 
 def counters_of(ids: Tensor, seed: int, size: int) -> Tensor:

@@ -15,7 +15,7 @@ from lowprec.rows.state import is_per_row, plain, resized
 from lowprec.tensor.packing import saved_form, saved_packing, saved_shape
 from lowprec.tensor.subclass import Settings, SRTensor, wrap
 from lowprec.zch import eviction
-from lowprec.zch.admission import MinCount, sketch_size
+from lowprec.zch.admission import MinCount, for_saved_sketch, sketch_size
 from lowprec.zch.files import check_version, field
 from lowprec.zch.index import new_index
 from lowprec.zch.index.interface import COUNTERS, Contents, IdIndex, Policies
@@ -97,7 +97,9 @@ def restore(
     if isinstance(policies.admission, MinCount) and "admission_counts" in state:
         counts = field(state, "admission_counts", torch.uint8, None)
         saved_in_use = int(field(state, "admission_in_use", torch.int64))
-        if len(counts) == sketch_size(policies.admission, capacity):  # one of another size starts empty
+        admits = for_saved_sketch(policies.admission, len(counts), capacity)
+        policies = policies._replace(admission=admits)
+        if len(counts) == sketch_size(admits, capacity):  # one of another size starts empty
             sketch, in_use = counts, saved_in_use
     contents = Contents(ids, occupied, scores, times, sketch, in_use, counters, last_delta)
     try:

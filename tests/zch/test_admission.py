@@ -51,3 +51,14 @@ def test_probability_is_exact_at_its_ends_and_spares_torchs_generator(p, expecte
 def test_bad_policies_are_refused(make):
     with pytest.raises(ValueError, match="must be"):
         make()
+
+
+def test_a_sketch_above_todays_default_size_is_loaded_whole(monkeypatch):
+    """Release 0.1.0 gave every row four counters, however large the table."""
+    old = ZCHEmbedding(2**17, 1, admission=zch.MinCount(2))
+    old(torch.tensor([7]))
+    monkeypatch.setattr(zch.admission, "_MOST_COUNTERS", 2**18)
+    new = ZCHEmbedding(2**17, 1, admission=zch.MinCount(2))
+    new.load_state_dict(old.state_dict())
+    new(torch.tensor([7, 8]))
+    assert new.contains(torch.tensor([7, 8])).tolist() == [True, False]
