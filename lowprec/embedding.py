@@ -11,7 +11,7 @@ from torch import Tensor
 from lowprec.compat.compiler import disable_dynamo
 from lowprec.rows.bags import as_bags, check_ids, check_mode, lone_batch
 from lowprec.rows.group import lone_layout
-from lowprec.tensor.subclass import Rounding
+from lowprec.tensor.dtypes import Rounding
 from lowprec.zch.admission import Admission
 from lowprec.zch.checks import check_not_exported
 from lowprec.zch.eviction import Eviction

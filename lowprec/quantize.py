@@ -21,8 +21,9 @@ from lowprec.compat.torchao import take_over_walk
 from lowprec.compat.transformers import is_loading_with_torchao, take_over_configs
 from lowprec.kernels.streams import SEED, TABLE, new_stream, resolve_seed
 from lowprec.tensor.convert import check_convertible, convert_
+from lowprec.tensor.dtypes import Rounding, check_dtypes, is_nearest
 from lowprec.tensor.modules import attach_hooks_if_converted
-from lowprec.tensor.subclass import Rounding, SRTensor, check_dtypes, is_nearest
+from lowprec.tensor.subclass import SRTensor
 
 
 def stochastic_rounding_config(

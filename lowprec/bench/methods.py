@@ -18,8 +18,9 @@ from lowprec.rows import state
 from lowprec.rows.bags import lone_batch
 from lowprec.rows.group import TableGroup
 from lowprec.rows.store import RowStore
+from lowprec.tensor.dtypes import Rounding, is_nearest
 from lowprec.tensor.packing import converted, new_rows, packing_for, row_form
-from lowprec.tensor.subclass import Rounding, Settings, is_nearest, wrap
+from lowprec.tensor.subclass import Settings, wrap
 from lowprec.zch import LFU, LRU, TTL, Adaptive
 from lowprec.zch.index import index_bytes
 from lowprec.zch.index.interface import find

@@ -26,7 +26,8 @@ from lowprec.optim import capturable
 from lowprec.rows.gradient import RowGradient
 from lowprec.rows.state import PART_OF_ROWS, is_part_of_rows, plain
 from lowprec.rows.store import RowStore
-from lowprec.tensor.subclass import STORAGE_DTYPES, SRTensor, check_state_dtype, packing_of
+from lowprec.tensor.dtypes import STORAGE_DTYPES, check_state_dtype
+from lowprec.tensor.subclass import SRTensor, packing_of
 
 Group = dict[str, Any]
 
@@ -158,7 +159,7 @@ class FusedOptimizer(Optimizer):
 
     def _plan(self, number: int, group: Group, weight: Tensor, updates: dict[Any, Update]) -> _Plan:
         own = weight if isinstance(weight, SRTensor) else local_of(weight)
-        stored = getattr(own, "stored", own)
+        stored = plain(own)
         if type(stored).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # it has no memory of its own
             raise TypeError(
                 f"lowprec.optim cannot update a {type(stored).__name__}; use a torch.optim optimizer"
@@ -193,7 +194,7 @@ class FusedOptimizer(Optimizer):
         for name in update.states:
             states += [state[name] if own is weight else local_of(state[name])]
         # A plain parameter's noise follows from its place and step, so it needs no saving.
-        stored, stream, nearest = getattr(own, "stored", own).data, [_PLAIN_SEED, number, 0, 0], False
+        stored, stream, nearest = plain(own).data, [_PLAIN_SEED, number, 0, 0], False
         if isinstance(own, SRTensor):
             words = own._stream.numpy()
             stream, nearest = words.tolist(), own._settings.nearest

@@ -11,7 +11,7 @@ import torch
 
 from lowprec import optim
 from lowprec._checks import positive_int
-from lowprec.tensor.subclass import TABLE_DTYPES
+from lowprec.tensor.dtypes import TABLE_DTYPES
 from lowprec.zch.admission import Admission
 from lowprec.zch.eviction import Eviction
 

@@ -19,8 +19,9 @@ from lowprec.serving import tables
 from lowprec.serving.contents import Contents, is_zch, plain_copy, read_table
 from lowprec.serving.modules import FrozenTable
 from lowprec.serving.rows import Rows
+from lowprec.tensor.dtypes import TABLE_DTYPES
 from lowprec.tensor.modules import detach_hooks
-from lowprec.tensor.subclass import TABLE_DTYPES, SRTensor
+from lowprec.tensor.subclass import SRTensor
 
 
 def freeze(

@@ -11,8 +11,9 @@ from lowprec.compat.distributed import replicated_parameters
 from lowprec.compat.hooks import once
 from lowprec.compat.tensors import tree_leaves, tree_map_only
 from lowprec.tensor import lineage
+from lowprec.tensor.handlers import implements
 from lowprec.tensor.reads import read
-from lowprec.tensor.subclass import Settings, SRTensor, implements, on_first_use, values_of
+from lowprec.tensor.subclass import Settings, SRTensor, on_first_use, values_of
 
 
 @implements("collective")

@@ -15,8 +15,9 @@ from lowprec.kernels.memory import use_huge_pages
 from lowprec.rows.paging import USE_SPARSE_STEP, check_fits
 from lowprec.tensor import lineage
 from lowprec.tensor.calls import CALL, SHARDING, is_called_by
+from lowprec.tensor.handlers import implements
 from lowprec.tensor.optimizer_state import keeps_16_bit_state, new_state
-from lowprec.tensor.subclass import IS_STATE, SRTensor, implements, wrap
+from lowprec.tensor.subclass import IS_STATE, SRTensor, wrap
 
 aten = torch.ops.aten
 

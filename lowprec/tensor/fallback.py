@@ -9,7 +9,8 @@ from lowprec.compat.tensors import shares_memory, tree_leaves, tree_map_only
 from lowprec.kernels import ops
 from lowprec.kernels.memory import CHUNK_ELEMENTS, chunk_size, chunks
 from lowprec.kernels.rules import working_dtype
-from lowprec.tensor.subclass import STORAGE_DTYPES, SRTensor, storage_of, store_
+from lowprec.tensor.dtypes import STORAGE_DTYPES
+from lowprec.tensor.subclass import SRTensor, storage_of, store_
 
 
 def run_wide(

@@ -14,7 +14,8 @@ from lowprec.compat.tensors import tracing_state
 from lowprec.rows.bags import as_bags, check_ids, checked_rows, lone_batch
 from lowprec.rows.group import TableGroup
 from lowprec.rows.state import is_part_of_rows
-from lowprec.tensor.subclass import SRTensor, overrides
+from lowprec.tensor.handlers import overrides
+from lowprec.tensor.subclass import SRTensor
 
 
 @overrides(F.embedding)

@@ -6,7 +6,8 @@ from lowprec.compat.compiler import never_compile_alone
 from lowprec.compat.distributed import refuse_fsdp1
 from lowprec.compat.hooks import once
 from lowprec.compat.tensors import guard_data_assignment
-from lowprec.tensor.subclass import Settings, SRTensor, on_first_use, overrides
+from lowprec.tensor.handlers import overrides
+from lowprec.tensor.subclass import Settings, SRTensor, on_first_use
 
 _NEVER_MAPPED = 1 << 55
 

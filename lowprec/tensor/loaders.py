@@ -10,17 +10,10 @@ from lowprec.compat.accelerate import is_called_by_setter, outside_caller
 from lowprec.compat.hooks import once
 from lowprec.compat.modules import own_parameters
 from lowprec.tensor import resume
+from lowprec.tensor.handlers import overrides
 from lowprec.tensor.modules import loadable
 from lowprec.tensor.packing import saved_form, saved_packing, saved_shape
-from lowprec.tensor.subclass import (
-    OWN_ATTRIBUTES,
-    Settings,
-    SRTensor,
-    on_first_use,
-    overrides,
-    packing_of,
-    wrap,
-)
+from lowprec.tensor.subclass import OWN_ATTRIBUTES, Settings, SRTensor, on_first_use, packing_of, wrap
 from lowprec.tensor.swap import keep_attributes, replace_
 
 

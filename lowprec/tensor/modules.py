@@ -21,6 +21,7 @@ from lowprec.compat.tensors import can_assign_data, restore_hooks
 from lowprec.compat.transformers import is_asking_for_dtypes
 from lowprec.tensor import resume
 from lowprec.tensor.calls import moving
+from lowprec.tensor.dtypes import REPORTED_DTYPES
 from lowprec.tensor.packing import (
     check_rows,
     loaded,
@@ -30,15 +31,7 @@ from lowprec.tensor.packing import (
     saved_shape,
     width_in,
 )
-from lowprec.tensor.subclass import (
-    REPORTED_DTYPES,
-    Settings,
-    SRTensor,
-    on_first_use,
-    refuse_torchscript,
-    stand_in,
-    wrap,
-)
+from lowprec.tensor.subclass import Settings, SRTensor, on_first_use, refuse_torchscript, stand_in, wrap
 from lowprec.tensor.swap import keep_attributes
 
 

@@ -16,8 +16,9 @@ from lowprec.compat.modules import has_state_dict_hook
 from lowprec.compat.optimizers import allow_foreach
 from lowprec.kernels import ops
 from lowprec.kernels.streams import CHILDREN, Purpose, derive, new_stream
+from lowprec.tensor.dtypes import STORAGE_DTYPES
 from lowprec.tensor.ranges import to_nearest
-from lowprec.tensor.subclass import STORAGE_DTYPES, Settings, SRTensor, on_first_use, wrap
+from lowprec.tensor.subclass import Settings, SRTensor, on_first_use, wrap
 
 _WRITES_PER_STEP = 2**16  # far more than any optimizer makes to one tensor
 

@@ -14,8 +14,9 @@ from lowprec.compat.aten import (
 )
 from lowprec.compat.tensors import sparse_indices, tree_map_only
 from lowprec.kernels.rules import working_dtype
+from lowprec.tensor.handlers import implements
 from lowprec.tensor.shards import watch_dtensors
-from lowprec.tensor.subclass import SRTensor, implements, storage_of, values_of, wrap
+from lowprec.tensor.subclass import SRTensor, storage_of, values_of, wrap
 
 aten = torch.ops.aten
 

@@ -30,6 +30,7 @@ from lowprec.kernels.memory import CHUNK_ELEMENTS, chunk_size
 from lowprec.kernels.rules import working_dtype
 from lowprec.tensor.calls import CALL, SHARDING, is_called_by
 from lowprec.tensor.fallback import run_wide, substitute
+from lowprec.tensor.handlers import handler_of, kind_of
 from lowprec.tensor.packing import Packing, new_rows, within
 from lowprec.tensor.shards import refuse_sharding, watch_dtensors
 from lowprec.tensor.subclass import (
@@ -37,8 +38,6 @@ from lowprec.tensor.subclass import (
     SRTensor,
     decoded,
     for_packed_rows,
-    handler_of,
-    kind_of,
     on_first_use,
     prepare_writes,
     storage_of,

@@ -1,42 +1,39 @@
-"""The tensor subclass, and the tables through which every op on it passes."""
+"""The tensor subclass."""
 
 import copy
 import functools
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from lowprec.compat.aten import is_composite, is_mutable, written_tensors
+from lowprec.compat.aten import is_mutable, written_tensors
 from lowprec.compat.compiler import cache_metadata, key_compiled_graphs
 from lowprec.compat.distributed import local_of
 from lowprec.compat.exporting import before_taking_apart
 from lowprec.compat.hooks import once
 from lowprec.compat.tensors import make_wrapper_subclass, no_subclass_functions, tracing_state
 from lowprec.kernels import ops
-from lowprec.kernels.reference import scaled
 from lowprec.kernels.rules import working_dtype
 from lowprec.kernels.streams import new_stream, resolve_seed
 from lowprec.tensor import lineage
 from lowprec.tensor.calls import CALL
+from lowprec.tensor.dtypes import (
+    REPORTED_DTYPES,
+    STORAGE_DTYPES,
+    Rounding,
+    check_state_dtype,
+    is_nearest,
+)
+from lowprec.tensor.handlers import ATEN_OPS, FUNCTIONS, Handler, handler_of, kind_of
 from lowprec.tensor.packing import Packing, decode_rows, encode_rows_, new_rows, packing_for, width_in, within
 
-STORAGE_DTYPES = (torch.bfloat16, torch.float16)
-TABLE_DTYPES = (*STORAGE_DTYPES, torch.float32, *scaled.DTYPES)
-STATE_DTYPES = (torch.float32, torch.bfloat16)
-REPORTED_DTYPES = (torch.float64, torch.float32, *STORAGE_DTYPES)
-
-Rounding = Literal["stochastic", "nearest"]
-Handler = Callable[..., Any]
 _Constructor = TypeVar("_Constructor", bound=Handler)
 _Class = TypeVar("_Class", bound=type["SRTensor"])
 
-# Keys are overloads, overload packets, or the kinds that `kind_of` gives to all other ops.
-_ATEN_OPS: dict[Any, Handler] = {}
-_FUNCTIONS: dict[Any, Handler] = {}
 
 _PACKED: list[type["SRTensor"]] = []  # the subclass for packed rows, which builds on this module
 _INSTALLERS: list[Callable[["Settings"], None]] = []
@@ -62,7 +59,7 @@ def _or_as_a_parameter(new: _Constructor) -> _Constructor:
     @functools.wraps(new)
     def construct(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         if "requires_grad" in kwargs and args:
-            return _FUNCTIONS[SRTensor](*args, **kwargs)
+            return FUNCTIONS[SRTensor](*args, **kwargs)
         return new(cls, *args, **kwargs)
 
     return cast(_Constructor, construct)
@@ -132,8 +129,8 @@ class SRTensor(Tensor):
         try:
             CALL.function = func
             with no_subclass_functions():
-                if func in _FUNCTIONS:
-                    result = _FUNCTIONS[func](*args, **kwargs or {})
+                if func in FUNCTIONS:
+                    result = FUNCTIONS[func](*args, **kwargs or {})
                     if result is not NotImplemented:
                         return result
                 return func(*args, **kwargs or {})
@@ -146,7 +143,7 @@ class SRTensor(Tensor):
             prepare_writes(func, args, kwargs or {})
             result = handler_of(func)(func, *args, **kwargs or {})
             if result is NotImplemented:
-                result = _ATEN_OPS[kind_of(func)](func, *args, **kwargs or {})
+                result = ATEN_OPS[kind_of(func)](func, *args, **kwargs or {})
             return result
 
     def __tensor_flatten__(self) -> tuple[list[str], Settings]:
@@ -382,16 +379,6 @@ def _refuse_lowering(weight: Tensor) -> None:
         )
 
 
-def implements(*keys: Any) -> Callable[[Handler], Handler]:
-    """Register ``handler(func, *args, **kwargs)``. ``NotImplemented`` passes to the general rule."""
-    return functools.partial(_register, _ATEN_OPS, keys)
-
-
-def overrides(*functions: Any) -> Callable[[Handler], Handler]:
-    """Register an eager stand-in for a torch function. ``NotImplemented`` passes to torch's own."""
-    return functools.partial(_register, _FUNCTIONS, functions)
-
-
 def for_packed_rows(kind: _Class) -> _Class:
     """Register the class that ``wrap`` gives to rows of 8 and 4 bits."""
     _PACKED[:] = [kind]
@@ -412,60 +399,12 @@ def cache_key(tensor: SRTensor) -> str:
     return hashlib.sha256(repr(parts).encode() + _source_digest()).hexdigest()
 
 
-def check_dtypes(dtype: Any, state_dtype: Any) -> None:
-    """Raise unless these are a storage dtype and a state dtype."""
-    if dtype not in (*STORAGE_DTYPES, *scaled.DTYPES):
-        raise ValueError(
-            f"dtype must be torch.bfloat16 or torch.float16, or for packed rows int8 or int4; got {dtype!r}"
-        )
-    check_state_dtype(state_dtype)
-
-
-def check_state_dtype(state_dtype: Any) -> None:
-    """Raise unless optimizer state can be kept in ``state_dtype``."""
-    if state_dtype not in STATE_DTYPES:
-        reason = ": squared gradients underflow in fp16" if state_dtype == torch.float16 else ""
-        raise ValueError(f"state_dtype must be torch.float32 or torch.bfloat16, got {state_dtype!r}{reason}")
-
-
-def is_nearest(rounding: str) -> bool:
-    """Return whether ``rounding`` names nearest rounding, and raise if it names nothing."""
-    if rounding not in ("stochastic", "nearest"):
-        raise ValueError(f"rounding must be 'stochastic' or 'nearest', got {rounding!r}")
-    return rounding == "nearest"
-
-
 def _has_gradient(tensor: Tensor) -> bool:
     return tensor.is_leaf and tensor.grad is not None
 
 
 def _attributes(tensor: SRTensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name not in OWN_ATTRIBUTES}
-
-
-def _register(table: dict[Any, Handler], keys: tuple[Any, ...], handler: Handler) -> Handler:
-    table.update(dict.fromkeys(keys, handler))
-    return handler
-
-
-@functools.cache
-def handler_of(func: Any) -> Handler:
-    """Return what does ``func`` on 16-bit tensors."""
-    return _ATEN_OPS.get(func) or _ATEN_OPS.get(func.overloadpacket) or _ATEN_OPS[kind_of(func)]
-
-
-@functools.cache
-def kind_of(func: Any) -> str:
-    """Return the key of the general rule for ``func``."""
-    if "c10d" in func.namespace:
-        return "collective"
-    if is_composite(func):
-        return "composite"
-    if torch.Tag.inplace_view in func.tags:
-        return "reshape in place"
-    if is_mutable(func):
-        return "write"
-    return "view" if func.is_view else "read"
 
 
 @functools.cache

@@ -17,8 +17,9 @@ from lowprec.kernels import ops
 from lowprec.kernels.rules import Pointwise, Rule, Scalars
 from lowprec.rows.gradient import RowGradient
 from lowprec.tensor.fallback import run_wide, widen
+from lowprec.tensor.handlers import implements
 from lowprec.tensor.reads import read
-from lowprec.tensor.subclass import SRTensor, decoded, implements, storage_of, store_
+from lowprec.tensor.subclass import SRTensor, decoded, storage_of, store_
 
 aten = torch.ops.aten
 

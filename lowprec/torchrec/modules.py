@@ -19,7 +19,7 @@ from torchrec.modules.embedding_configs import pooling_type_to_str
 
 from lowprec.compat.collections import present_as_pooled, present_as_sequence
 from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
-from lowprec.tensor.subclass import Rounding
+from lowprec.tensor.dtypes import Rounding
 from lowprec.torchrec.configs import PerTable, checked_configs, new_tables
 from lowprec.torchrec.features import Schema
 from lowprec.torchrec.lookup import look_up

@@ -20,8 +20,9 @@ from lowprec.rows.guard import without_readers
 from lowprec.rows.paging import check_fits
 from lowprec.rows.state import holding, plain
 from lowprec.tensor.convert import new_parameter
+from lowprec.tensor.dtypes import TABLE_DTYPES, Rounding, check_state_dtype, is_nearest
 from lowprec.tensor.packing import packing_for, row_form
-from lowprec.tensor.subclass import TABLE_DTYPES, Rounding, Settings, check_state_dtype, is_nearest
+from lowprec.tensor.subclass import Settings
 from lowprec.zch import checkpoint, deltas, files, records, sharing, transfer
 from lowprec.zch.admission import Admission
 from lowprec.zch.averaging import Averaged

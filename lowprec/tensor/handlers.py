@@ -1,0 +1,49 @@
+"""The tables through which every op on an ``SRTensor`` passes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lowprec.compat.aten import is_composite, is_mutable
+
+Handler = Callable[..., Any]
+# Keys are overloads, overload packets, or the kinds that `kind_of` gives to all other ops.
+ATEN_OPS: dict[Any, Handler] = {}
+FUNCTIONS: dict[Any, Handler] = {}
+
+
+def implements(*keys: Any) -> Callable[[Handler], Handler]:
+    """Register ``handler(func, *args, **kwargs)``. ``NotImplemented`` passes to the general rule."""
+    return functools.partial(_register, ATEN_OPS, keys)
+
+
+def overrides(*functions: Any) -> Callable[[Handler], Handler]:
+    """Register an eager stand-in for a torch function. ``NotImplemented`` passes to torch's own."""
+    return functools.partial(_register, FUNCTIONS, functions)
+
+
+@functools.cache
+def handler_of(func: Any) -> Handler:
+    """Return what does ``func`` on 16-bit tensors."""
+    return ATEN_OPS.get(func) or ATEN_OPS.get(func.overloadpacket) or ATEN_OPS[kind_of(func)]
+
+
+@functools.cache
+def kind_of(func: Any) -> str:
+    """Return the key of the general rule for ``func``."""
+    if "c10d" in func.namespace:
+        return "collective"
+    if is_composite(func):
+        return "composite"
+    if torch.Tag.inplace_view in func.tags:
+        return "reshape in place"
+    if is_mutable(func):
+        return "write"
+    return "view" if func.is_view else "read"
+
+
+def _register(table: dict[Any, Handler], keys: tuple[Any, ...], handler: Handler) -> Handler:
+    table.update(dict.fromkeys(keys, handler))
+    return handler
