@@ -36,9 +36,12 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def enclosing_node() -> Any:
     """Return the node of the outermost ``autograd.Function`` whose ``forward`` is running, if it has one."""
-    apply, frame, node = vars(torch.autograd.Function)["apply"].__func__.__code__, sys._getframe(), None
+    # From torch 2.14 `apply` is C and has no frame, so a `forward` is known by its name.
+    apply = getattr(getattr(torch.autograd.Function.apply, "__func__", None), "__code__", None)
+    frame, node = sys._getframe(), None
     while frame.f_back is not None:
-        if frame.f_back.f_code is apply:
+        is_forward = frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] != ("self",)
+        if is_forward if apply is None else frame.f_back.f_code is apply:
             values = list(frame.f_locals.values())
             values += [each for value in values if type(value) is tuple for each in value[:1]]  # decorators
             node = next((value for value in values if issubclass(type(value), BackwardCFunction)), node)
