@@ -60,6 +60,17 @@ class Layout(NamedTuple):
     is_joined: bool  # whether the features' outputs are the columns of one tensor
 
 
+class Spill(NamedTuple):
+    """The first ``size`` of some rows, where only a device knows how many. Nearly always there are none."""
+
+    rows: Tensor  # int32
+    size: Tensor
+
+    def listed(self) -> Tensor:
+        """Return them as int64. This waits for the device."""
+        return self.rows[: int(self.size)].long()
+
+
 class NewRows(NamedTuple):
     """Rows that start afresh, with the values of their ids. See ``reference.init_rows_``."""
 
@@ -70,6 +81,7 @@ class NewRows(NamedTuple):
     bounds: list[float]
     states: Sequence[tuple[Tensor, float]] = ()  # tensors with an entry for each row, and its value
     width: int = 0  # of packed rows
+    spill: Spill | None = None  # on a GPU, more rows, each of which is its own id
 
 
 class Step(NamedTuple):

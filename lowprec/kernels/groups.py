@@ -88,7 +88,9 @@ def start_rows_(changes: Sequence[NewRows]) -> None:
     if gpu := _triton_for([x for change in changes for x in change[:3]] + states):
         gpu.start_rows_(changes)
         return
-    for table, rows, ids, key, bounds, own_states, width in changes:
+    for table, rows, ids, key, bounds, own_states, width, spill in changes:
+        if spill is not None:
+            rows = ids = torch.cat([rows, spill.listed()])
         if backend_of(rows.device) != "triton":  # only Triton's kernels pass over a -1
             rows, ids = rows[rows >= 0], ids[rows >= 0]
         ops.init_rows_(table, rows.to(table.device), ids.to(table.device), key, bounds, width)

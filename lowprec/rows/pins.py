@@ -134,6 +134,12 @@ class Pins:
             self._stale.add(rows)
             self.awaits_backward = True
 
+    def on_spill(self, count: Tensor) -> None:
+        """Note that ``count`` free rows have new values. A miss may have fallen back to any of them."""
+        for lookup in self._live():
+            if lookup.borrowed is not None:
+                lookup.is_stale = (count > 0) | lookup.is_stale
+
     def replay(self, ids: Tensor) -> Lookup | None:
         """Return the lookup that an activation checkpoint is redoing.
 

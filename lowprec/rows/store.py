@@ -14,7 +14,7 @@ from lowprec.compat.hooks import once
 from lowprec.compat.optimizers import watch_optimizers
 from lowprec.compat.tensors import no_subclass_functions
 from lowprec.kernels import groups
-from lowprec.kernels.descriptors import NewRows
+from lowprec.kernels.descriptors import NewRows, Spill
 from lowprec.kernels.memory import mark_changed
 from lowprec.rows import state
 from lowprec.rows.gradient import RowGradient
@@ -138,20 +138,24 @@ class RowStore:
                 state.reset(trainer, self.weight, rows)
 
 
-def start_rows(starts: Sequence[tuple[RowStore, Tensor, Tensor, int, list[float]]]) -> None:
+Start = tuple[RowStore, Tensor, Tensor, int, list[float], Spill | None]
+
+
+def start_rows(starts: Sequence[Start]) -> None:
     """Give rows fresh values and state, in one kernel call for all the stores. Doing it again is harmless.
 
-    Each start is a store, its rows, their ids, and the key and bounds of the values.
+    Each start is a store, its rows, their ids, the key and bounds of the values, and ``NewRows.spill``.
     """
     changes, leftovers = [], []
-    for store, rows, ids, key, bounds in starts:
+    for store, rows, ids, key, bounds, spill in starts:
         values, fills = store.values, []
         for trainer in list(store.trainers.values()):
             simple, others = state.split(trainer, store.weight, values)
             fills += simple
             if others:
-                leftovers += [(trainer, store.weight, rows, others)]
-        changes += [NewRows(values, rows, ids, key, bounds, fills, store.weight.shape[1])]
+                every = rows if spill is None else torch.cat([rows, spill.listed()])
+                leftovers += [(trainer, store.weight, every, others)]
+        changes += [NewRows(values, rows, ids, key, bounds, fills, store.weight.shape[1], spill)]
     groups.start_rows_(changes)
     for leftover in leftovers:  # some state starts as a copy of the new values
         state.reset(*leftover)

@@ -148,7 +148,9 @@ def _requests(uses: Sequence[Use], starts: Sequence[int], agreed: Container[Mapp
         if ddp is not None and is_replicated(weight, ddp) and ddp.process_group.size() > 1:
             raise RuntimeError(REPLICATED)
         turnovers = (starts[number + 1] - starts[number]) / (table.index.capacity - table.spare)
-        tick = None if policy is None else eviction.tick(policy, table.index.times, feature, 1, turnovers)
+        tick = (
+            None if policy is None else eviction.tick(policy, table.index.host_times, feature, 1, turnovers)
+        )
         requests += [
             Request(number, tick, table.reuse.pins, weight, table.on_miss == "error", table.withheld)
         ]
@@ -204,10 +206,10 @@ def _start_rows(tables: Sequence[MappedTable], found: IdBatch, changes: Sequence
         tables[change.number].unfinished = change
     found.evict()
     wiped, started = [], []
-    for number, rows, ids, freed, _ in changes:
+    for number, rows, ids, freed, _, spill in changes:
         tables[number].guard.count_change()
         started += [tables[number].restart(rows, ids)]
-        wiped += [] if freed is None else [tables[number].restart(freed, None)]
+        wiped += [] if freed is None else [tables[number].restart(freed, None, spill)]
     if wiped:
         start_rows(wiped)
     start_rows(started)

@@ -281,7 +281,7 @@ def _assign(joints: Sequence[_Joint]) -> None:
             name = sorted(policy.ttl)[feature] if isinstance(policy.ttl, Mapping) else None
             policy = dataclasses.replace(policy, clock=policy.clock and partial(float, time))
         if policy is not None:
-            tick = eviction.tick(policy, table.index.times, name, 1, len(ids) / table.capacity)
+            tick = eviction.tick(policy, table.index.host_times, name, 1, len(ids) / table.capacity)
         requests.append(Request(number, tick, pins, table.store.weight, must_fit, table.withheld))
     tables, sizes = [joint.table for joint in joints], [len(joint.ids) for joint in joints]
     indexes = [table.index for table in tables]

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from lowprec import init
 from lowprec._checks import warn
 from lowprec.kernels import groups
-from lowprec.kernels.descriptors import NewRows
+from lowprec.kernels.descriptors import NewRows, Spill
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.streams import Purpose, derive
 from lowprec.rows import space
@@ -24,7 +24,7 @@ from lowprec.rows.paging import check_fits, mapping_of
 from lowprec.rows.pins import Pins
 from lowprec.rows.signals import uninterrupted
 from lowprec.rows.state import plain
-from lowprec.rows.store import Reuse, RowStore, start_rows
+from lowprec.rows.store import Reuse, RowStore, Start, start_rows
 from lowprec.zch import sharing
 from lowprec.zch.forks import Handovers
 from lowprec.zch.index import moved, new_index
@@ -35,8 +35,6 @@ OnMiss = Literal["zeros", "fallback", "error"]
 _STEPS_PER_CHECK = 256  # how often optimizer steps ask a device whether its table is full
 _RUN = 2**18
 _USE_FILES = "give the table storage=FOLDER"
-
-Start = tuple[RowStore, Tensor, Tensor, int, list[float]]
 
 
 class Options(NamedTuple):
@@ -258,7 +256,7 @@ class MappedTable:
         key, width = derive(self.policies.seed, Purpose.INIT, 1), self.store.weight.shape[1]
         groups.start_rows_([NewRows(target, places, rows, key, self._bounds, (), width)])
 
-    def restart(self, rows: Tensor, ids: Tensor | None) -> Start:
+    def restart(self, rows: Tensor, ids: Tensor | None, spill: Spill | None = None) -> Start:
         """Note that free ``rows`` start afresh, for ``ids`` or for none. Return what ``start_rows`` needs."""
         (seed, eviction, _), reuse = self.policies, self.reuse
         if self.folder is not None:
@@ -268,9 +266,11 @@ class MappedTable:
                 self.guard.count_again()
         reuse.unstepped.add(rows)
         reuse.pins.on_reuse(self.store.weight, rows, eviction is not None or ids is None)
+        if spill is not None:
+            reuse.pins.on_spill(spill.size)
         if ids is None:
-            return self.store, rows, rows, derive(seed, Purpose.INIT, 1), self._bounds
-        return self.store, rows, ids, derive(seed, Purpose.INIT), self._bounds
+            return self.store, rows, rows, derive(seed, Purpose.INIT, 1), self._bounds, spill
+        return self.store, rows, ids, derive(seed, Purpose.INIT), self._bounds, None
 
     def finish_change(self) -> None:
         """Wipe the rows that a training lookup has freed, in case it was stopped before it could."""
@@ -278,7 +278,8 @@ class MappedTable:
             if (change := self.unfinished) is None:
                 return
             self.guard.count_change()
-            for rows, ids in ((change.freed, None), (change.new_rows, change.new_ids)):
+            spilled = None if change.spill is None else change.spill.listed()
+            for rows, ids in ((change.freed, None), (spilled, None), (change.new_rows, change.new_ids)):
                 if rows is not None:
                     occupied = F.pad(self.index.occupied(), (0, 1))  # a new row may be past its end
                     is_free = (rows >= 0) & ~occupied[rows.clamp(max=len(occupied) - 1)]

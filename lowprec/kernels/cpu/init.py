@@ -29,7 +29,7 @@ def start_rows_(
 ) -> None:
     """See ``groups.start_rows_``. ``states`` describes those of all the changes, in order."""
     values, fills, described = [], [], iter(states)
-    for table, (_, rows, ids, key, bounds, own_states, _) in zip(tables, changes, strict=True):
+    for table, (_, rows, ids, key, bounds, own_states, _, _) in zip(tables, changes, strict=True):
         count, rows_at = rows.shape[0], rows.data_ptr()
         values += [(count, 2 * table.width + 32, *table, rows_at, ids.data_ptr(), key, *bounds)]
         for (_, value), state in zip(own_states, described, strict=False):

@@ -30,7 +30,7 @@ _TABLE, _NUM_ROWS, _ROWS, _IDS, _KEY, _LOW, _SPAN, _FLOOR, _CEILING, _NUM_STATES
 def start_rows_(changes: Sequence[NewRows]) -> None:
     """See ``groups.start_rows_``. Tables of one width and format share a launch."""
     described = []
-    for table, rows, ids, key, bounds, states, width in changes:
+    for table, rows, ids, key, bounds, states, width, _ in changes:
         check_indices(rows, ids)
         check_lengths(rows, ids)
         width, others = width_of(table, width), list(states)

@@ -85,7 +85,7 @@ class DeviceBatch:
         uninterrupted(self._insert)
 
     def _evict(self) -> None:
-        for request, (number, new_rows, _, freed, _), *_ in self._plans:
+        for request, (number, new_rows, _, freed, *_), *_ in self._plans:
             own = self._indexes[number].map
             victims = new_rows if freed is None else freed
             self._evictions.append(own.count.new_zeros(()) if request.tick is None else own.remove(victims))
@@ -144,6 +144,10 @@ class Index:
     def nbytes(self) -> int:
         marks = len(self.scores)  # the shortlist's; the list itself is scratch space, sized by the batch
         return self.map.nbytes + self._scores.nbytes + self._sketch.nbytes + marks
+
+    @property
+    def host_times(self) -> list[float] | None:
+        return self.times
 
     @property
     def size(self) -> int:

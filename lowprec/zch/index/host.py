@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
@@ -27,6 +28,7 @@ class Index:
     """See ``IdIndex``. ``kernels.index_layout`` shows ``memory``, which is laid out for ``room`` rows."""
 
     batch: Any = HostBatch
+    host_times: Any = property(attrgetter("times"))
 
     def __init__(self, capacity: int, policies: Policies, device: torch.device, extent: int) -> None:
         self.capacity, self.policies = capacity, policies

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lowprec.kernels.descriptors import Spill
 from lowprec.rows.paging import MAX_ROWS
 from lowprec.rows.pins import Pins
 from lowprec.zch.admission import Admission
@@ -68,6 +69,7 @@ class Change(NamedTuple):
     new_ids: Tensor
     freed: Tensor | None  # rows that lose their ids, and may get no new one
     is_full: bool  # whether an id was admitted but found no room; a device and Adaptive do not say
+    spill: Spill | None = None  # on a GPU, the freed rows for which that list had no room
 
 
 class IdBatch(Protocol):
@@ -108,6 +110,10 @@ class IdIndex(Protocol):
 
     @property
     def nbytes(self) -> int: ...
+
+    @property
+    def host_times(self) -> Any:
+        """What ``eviction.tick`` takes for a training lookup: ``times``, or None if a GPU moves them."""
 
     @property
     def size(self) -> int:
