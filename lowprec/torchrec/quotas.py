@@ -6,7 +6,8 @@ change only in a collective, which a lookup makes when the ids sent since the la
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -32,15 +33,16 @@ class Quotas:
         in_flight: How many it has sent, as a pipeline does, that have yet to be looked up.
     """
 
-    def __init__(self, even: Layout, ranks: Ranks, *, evicts: bool, is_fixed: bool) -> None:
-        self.layout, self._ranks, count = even, ranks, len(even.holders)
-        shares, self.is_fixed = np.array([span.size for span in even.spans]), is_fixed or count == 1
+    def __init__(self, even: Layout, ranks: Ranks, *, evicts: bool, expires: bool = False) -> None:
+        self.layout, self.expires, self._ranks, count = even, expires, ranks, len(even.holders)
+        shares = np.array([span.size for span in even.spans])
         # Bernstein's bound on a binomial count.
-        spare = math.sqrt(2 * _LOG_ODDS * shares[0] * (1 - 1 / count)) + 2 * _LOG_ODDS / 3
-        self.most = shares if self.is_fixed else np.minimum(shares + math.ceil(spare), even.rows)
+        spare = math.ceil(math.sqrt(2 * _LOG_ODDS * shares[0] * (1 - 1 / count)) + 2 * _LOG_ODDS / 3)
+        self.most = np.minimum(shares + spare, even.rows)
         # A shard that evicts must be left some rows, or its ids could never come in.
-        self._least = (shares + 1) // 2 * evicts
-        self._ends = np.zeros_like(shares)  # how far the rows of a checkpoint reached
+        self._least = np.clip(shares - spare, 1, (shares + 1) // 2) * (evicts and not expires)
+        self._quotas = shares
+        self._ends = np.zeros_like(shares)  # how far the rows reached when they were last looked at
         self.allowance: float = math.inf
         self.in_flight = 0
 
@@ -55,7 +57,8 @@ class Quotas:
 
     def forget(self) -> None:
         """Have the next training lookup divide the capacity again, since the shards have been emptied."""
-        self._ends, self.allowance = np.zeros_like(self._ends), 0
+        if self.layout.holders[1:]:
+            self._ends, self.allowance = np.zeros_like(self._ends), 0
 
     def divide(self, sizes: np.ndarray, arrivals: np.ndarray, must_fit: bool = False) -> None:
         """Make the quotas as even as they can be, given how many ids each shard has and is about to get."""
@@ -65,8 +68,26 @@ class Quotas:
         needs = np.clip(sizes + arrivals, floors, self.most)
         quotas = _level(needs, self.most, capacity) if self.fit(needs) else _level(floors, needs, capacity)
         self.layout = Layout(capacity, self.layout.holders, quotas.tolist())
-        slack = max(0, (quotas - sizes - arrivals).min()) // self._ranks.size
-        self.allowance = math.inf if self.is_fixed or sizes.sum() == capacity else slack - self.in_flight
+        self._quotas = quotas
+        self._allow(sizes, arrivals)
+
+    def revise(self, sizes: np.ndarray, arrivals: np.ndarray, find_ends: Callable[[], np.ndarray]) -> None:
+        """As ``divide``, before a lookup.
+
+        Ids that expire leave gaps, and a shard can give up only the rows after its last id. Finding
+        those costs a collective, so it is done only when a shard is short.
+        """
+        if self.expires:
+            if (sizes + arrivals <= self._quotas).all() or sizes.sum() == self.layout.rows:
+                self._allow(sizes, arrivals)
+                return
+            self._ends = find_ends()
+        self.divide(sizes, arrivals)
+
+    def _allow(self, sizes: np.ndarray, arrivals: np.ndarray) -> None:
+        is_settled = len(sizes) == 1 or (sizes.sum() == self.layout.rows and not self.expires)
+        slack = max(0, (self._quotas - sizes - arrivals).min()) // self._ranks.size
+        self.allowance = math.inf if is_settled else slack - self.in_flight
 
     def spend(self, count: int) -> bool:
         """Count the most ids that a request sends to one shard, and return whether any shard may fill."""
@@ -84,7 +105,8 @@ def make_room(shards: Sequence[Any], ids: Sequence[Tensor], ranks: Ranks) -> Non
     counts = census(shards, [own if s.training else own[:0] for s, own in zip(shards, ids, strict=True)])
     everyones = ranks.gather_tensors(torch.tensor(counts, device=ranks.device))
     for shard, found in zip(shards, torch.stack(everyones, 1).cpu().numpy(), strict=True):
-        shard._quotas.divide(*found[list(shard._layout.holders)].T)
+        sizes, arrivals = found[list(shard._layout.holders)].T
+        shard._quotas.revise(sizes, arrivals, partial(_ends_of, shard, ranks))
         shard._follow_quotas()
 
 
@@ -95,6 +117,16 @@ def census(shards: Sequence[Any], ids: Sequence[Tensor]) -> list[tuple[int, int]
     found = indexes[0].batch(indexes, joined, [0, *accumulate(sizes)])
     parts = zip(indexes, found.misses, joined.split(sizes), found.rows.split(sizes), strict=True)
     return [(index.size, missed and _distinct(own[rows < 0])) for index, missed, own, rows in parts]
+
+
+def end_of(occupied: Tensor) -> int:
+    """Return one more than the last row that has an id."""
+    last_first = occupied.cpu().numpy()[::-1]
+    return len(last_first) - int(last_first.argmax()) if last_first.any() else 0
+
+
+def _ends_of(shard: Any, ranks: Ranks) -> np.ndarray:
+    return np.array(ranks.gather(end_of(table_of(shard).index.occupied())))[list(shard._layout.holders)]
 
 
 def _distinct(ids: Tensor) -> int:

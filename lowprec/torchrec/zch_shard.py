@@ -13,8 +13,9 @@ from lowprec.compat.torchrec_shards import ShardedTensor
 from lowprec.rows.bags import check_ids
 from lowprec.tensor.packing import saved_form
 from lowprec.tensor.subclass import Settings, SRTensor
+from lowprec.torchrec import boundaries
 from lowprec.torchrec.ownership import Layout
-from lowprec.torchrec.quotas import Quotas, census
+from lowprec.torchrec.quotas import Quotas, census, end_of
 from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.shards import Shard, shape_of
 from lowprec.torchrec.whole_model import watch_shard
@@ -42,8 +43,7 @@ class ZCHShard(TableModule, Shard):
             admission = dataclasses.replace(admission, counters=max(1, sketch.rows_of(ranks.own)))
         folder = table_of(whole).folder
         settings = getattr(whole.weight, "_settings", Settings())
-        # Under a TTL, rows fall free anywhere, so a shard has no end of its table to give up.
-        quotas = Quotas(layout, ranks, evicts=eviction is not None, is_fixed=isinstance(eviction, TTL))
+        quotas = Quotas(layout, ranks, evicts=eviction is not None, expires=isinstance(eviction, TTL))
         super().__init__(
             dict(zip(layout.holders, quotas.most.tolist(), strict=True)).get(ranks.own, 1),
             whole.embedding_dim,
@@ -115,32 +115,29 @@ class ZCHShard(TableModule, Shard):
         by_row = sorted(key for key in by_row if key in state)
         with ranks.together():
             ids = files.field(state, "ids", torch.int64, None).cpu()
-            rows = files.field(state, "occupied", torch.bool, len(ids)).cpu().nonzero().view(-1)
+            occupied = files.field(state, "occupied", torch.bool, len(ids)).cpu()
+            rows, holders = occupied.nonzero().view(-1), list(self._layout.holders)
             counters = files.field(state, "counters", torch.int64, len(COUNTERS)).clone()
             if uneven := [key for key in by_row if state[key].shape[:1] != ids.shape]:
                 raise ValueError(f"cannot load {name}: its {uneven[0]!r} does not have a row for each id")
             owners = self._layout.owners(ids[rows])
         forms = [(key, state[key].dtype, state[key].shape[1:]) for key in by_row]
-        own = (
-            np.bincount(owners, minlength=ranks.size),
-            _end_of(rows),
-            (owners[1:] >= owners[:-1]).all(),
-            forms,
-        )
-        sent, ends, are_sorted, all_forms = zip(*ranks.gather(own), strict=True)
+        spans = boundaries.spans_in(ids, occupied, rows, owners, holders)
+        own = np.bincount(owners, minlength=ranks.size), end_of(occupied), len(ids), spans, forms
+        sent, ends, lengths, all_spans, all_forms = zip(*ranks.gather(own), strict=True)
         if any(other != forms for other in all_forms):
             raise ValueError(f"cannot load {name}: the ranks were given different kinds of state")
-        counts, holders = np.stack(sent), list(self._layout.holders)
+        counts = np.stack(sent)
         self._check_room(counts.sum(0)[holders], name)
 
-        # Shards with uneven quotas are read back in even parts, and each id then returns to its old row.
-        was_split_alike = all([*are_sorted, *(np.diff(counts.nonzero()[1]) >= 0)])
-        was_split_alike &= is_in_shards and not self._quotas.is_fixed
-        was_split_alike &= counts.sum() >= int(counters[2] - counters[4])  # or else removals left gaps
-        is_in_reach = self._quotas.is_fixed or self._quotas.fit(np.array(ends)[holders])
-        must_travel = counts.sum() > counts.trace()
-        has_moved = not was_split_alike if must_travel else not is_in_reach
-        if must_travel or not is_in_reach:
+        saved = boundaries.saved_shards(lengths, all_spans) if is_in_shards else None
+        if saved is not None and self._quotas.fit(saved[1]):  # every row returns to its place
+            has_moved, parts, shares = False, np.cumsum([0, *lengths]), np.zeros_like(counts)
+            shares[:, holders] = np.diff(saved[0].clip(parts[:-1, None], parts[1:, None]))
+            if shares.sum() > shares.trace():
+                sizes = shares[ranks.own].tolist(), shares[:, ranks.own].tolist()
+                state |= {key: ranks.send_rows(state[key], *sizes) for key in by_row}
+        elif has_moved := counts.sum() > counts.trace() or not self._quotas.fit(np.array(ends)[holders]):
             rows = rows[torch.from_numpy(np.argsort(owners, kind="stable"))]
             sizes = counts[ranks.own].tolist(), counts[:, ranks.own].tolist()
             state |= {key: ranks.send_rows(state[key][rows], *sizes) for key in by_row}
@@ -164,7 +161,7 @@ class ZCHShard(TableModule, Shard):
     def _share_contents(self) -> None:
         """Tell every rank what a load or a removal has left in this shard."""
         index = table_of(self).index
-        own = self._tallies(), (index.size, _end_of(index.occupied().nonzero()))
+        own = self._tallies(), (index.size, end_of(index.occupied()))
         tallies, extents = zip(*self._ranks.gather(own), strict=True)
         self._tallies_elsewhere = sum(tallies) - self._tallies()
         self._quotas.restart(*np.array(extents)[list(self._layout.holders)].T)
@@ -191,6 +188,7 @@ class ZCHShard(TableModule, Shard):
             else:
                 super().import_rows(ids, vectors)  # it says what is wrong
             (own,) = census([self], [ids])
+        self._share_contents()  # under a TTL, the shards' rows end anywhere
         sizes, arrivals = np.array(self._ranks.gather(own))[list(self._layout.holders)].T
         self._check_room(self._quotas.reach(sizes + arrivals), "the table, with these ids,")
         self._quotas.divide(sizes, arrivals, must_fit=True)
@@ -210,8 +208,7 @@ class ZCHShard(TableModule, Shard):
     def reset_parameters(self) -> None:
         """Forget this shard's ids. Call it on every rank."""
         super().reset_parameters()
-        if not self._quotas.is_fixed:
-            self._quotas.forget()
+        self._quotas.forget()
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError(
@@ -225,7 +222,7 @@ class ZCHShard(TableModule, Shard):
         if self._quotas.fit(needed):
             return
         place, total = np.argmax(needed - self._quotas.most), int(needed.sum())
-        if total > self._layout.rows and not self._quotas.is_fixed:
+        if total > self._layout.rows:
             reason, enough = f"but its capacity is {self._layout.rows:,}", total
         else:
             reason = (
@@ -252,6 +249,8 @@ class ZCHShard(TableModule, Shard):
             "eviction_times": clocks.view(torch.float64),
         }
         state |= {name: value.clone() for name, value in shared.items() if name in state}
+        if self._is_holder:
+            boundaries.mark_(state["ids"], state["occupied"], self._number, self._saved_layout())
         for name, value in state.items():
             layout = (
                 self._saved_layout() if name in BY_ROW else self._sketch_layout if name == SKETCH else None
@@ -297,11 +296,6 @@ class ZCHShard(TableModule, Shard):
             else:
                 transfer.install(table_of(self), checked)
         self._share_contents()
-
-
-def _end_of(rows: Tensor) -> int:
-    """Return one more than the last of some rows, which are in order."""
-    return int(rows[-1]) + 1 if len(rows) else 0
 
 
 def _local(value: Tensor, holders: Sequence[int], ranks: Ranks) -> Tensor:

@@ -16,6 +16,7 @@ from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 import lowprec
 from lowprec.torchrec import ZCHEmbeddingBagCollection, load, save, shard
 from lowprec.torchrec.configs import DTYPES
+from lowprec.torchrec.ownership import Layout
 from lowprec.zch import LFU, LRU, TTL, MinCount
 from lowprec.zch.table import table_of
 from tests.torchrec.processes import on_ranks
@@ -215,7 +216,8 @@ def test_ids_that_do_not_fit_are_reported_by_every_rank_and_nothing_changes(tmp_
         return shard(Model(ZCHEmbeddingBagCollection(bag_configs(rows), eviction=eviction)))
 
     full = shard(Model(ZCHEmbeddingBagCollection(bag_configs(60), eviction=eviction)), 0)
-    full(ones(user=range(60), seen=[0] * 60, bought=[0] * 60))  # a TTL's shards have 20 rows each
+    on_one_rank = [id for id, rank in enumerate(Layout(60, range(3)).owners(torch.arange(999))) if not rank]
+    full(ones(user=on_one_rank[:60], seen=on_one_rank[:1] * 60, bought=[0] * 60))
     save(tmp_path, full)
     model = small()
     model(ones(user=[-1], seen=[-2], bought=[-3]))

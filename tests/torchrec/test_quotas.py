@@ -18,7 +18,7 @@ from lowprec.torchrec import exchange, load, save, shard
 from lowprec.torchrec.ownership import Layout
 from lowprec.torchrec.quotas import Quotas
 from lowprec.torchrec.ranks import Ranks
-from lowprec.zch import LFU, LRU, MinCount
+from lowprec.zch import LFU, LRU, TTL, MinCount
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import by_id, everywhere
 
@@ -42,13 +42,30 @@ def train(model, optimizer, ids):
     optimizer.step()
 
 
+def resume(folder, route, first, second):
+    if route == "save":
+        save(folder, *first)
+        load(folder, *second)
+        load(folder, whole := nn.Sequential(ZCHEmbedding(300, 4)))
+        assert by_id(whole[0], whole[0].weight) == contents(first[0])
+    else:
+        dcp.save(first[0].state_dict(), checkpoint_id=folder)
+        torch.save(first[1].state_dict(), file := io.BytesIO())
+        second[1].load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+        dcp.load(state := second[0].state_dict(), checkpoint_id=folder)
+        second[0].load_state_dict(state)
+        lowprec.set_rng_state(second[0].module, lowprec.get_rng_state(first[0].module))
+
+
 @on_ranks(2, 3)
-def test_every_id_of_a_vocabulary_gets_a_row_at_first_sight():
+@pytest.mark.parametrize("eviction", [None, TTL(100), TTL(1)])
+def test_every_id_of_a_vocabulary_gets_a_row_at_first_sight(eviction):
     for size in (1, 4, 27, 1000):
         for ids in (torch.arange(size), vocabulary(size)):
             for batch in (size, size // 4 + 1):
-                whole, (model, _) = ZCHEmbedding(size, 4, seed=0), build(size, on_miss="error")
-                for part in ids.split(batch):
+                whole = ZCHEmbedding(size, 4, seed=0, eviction=eviction)
+                model, _ = build(size, on_miss="error", eviction=eviction)
+                for part in (*ids.split(batch), ids):
                     own = part[dist.get_rank() :: dist.get_world_size()]
                     assert_close(model(own), whole(own), rtol=0, atol=0)
                 assert contents(model).keys() == set(ids.tolist())
@@ -93,21 +110,49 @@ def test_a_resume_with_uneven_quotas_is_exact(tmp_path, route):
     for ids in batches[:5]:
         train(*first, ids)
     assert len(set(everywhere(first[0].module[0].capacity))) > 1
-    if route == "save":
-        save(tmp_path, *first)
-        load(tmp_path, *second)
-        load(tmp_path, whole := nn.Sequential(ZCHEmbedding(300, 4)))
-        assert by_id(whole[0], whole[0].weight) == contents(first[0])
-    else:
-        dcp.save(first[0].state_dict(), checkpoint_id=tmp_path)
-        torch.save(first[1].state_dict(), file := io.BytesIO())
-        second[1].load_state_dict(torch.load(io.BytesIO(file.getvalue())))
-        dcp.load(state := second[0].state_dict(), checkpoint_id=tmp_path)
-        second[0].load_state_dict(state)
-        lowprec.set_rng_state(second[0].module, lowprec.get_rng_state(first[0].module))
+    resume(tmp_path, route, first, second)
     for ids in (*batches[4:], batches[0]):
         for run in (first, second):
             train(*run, ids)
+    assert contents(first[0]) == contents(second[0])
+
+
+def owned(model, rank, count):
+    ids = vocabulary(20 * count)
+    return ids[torch.from_numpy(model.module[0]._layout.owners(ids) == rank)][:count]
+
+
+@on_ranks(2)
+def test_a_shard_gives_up_the_rows_of_ids_that_have_expired():
+    model, optimizer = build(60, eviction=TTL(1), on_miss="error")
+    for rank in (0, 1, 0):
+        train(model, optimizer, ids := owned(model, rank, 50))
+        assert contents(model).keys() == set(ids.tolist())
+        for _ in range(2):
+            train(model, optimizer, ids[:0])
+
+
+@on_ranks(2)
+def test_a_tiny_table_evicts_nothing_before_it_is_full():
+    model, optimizer = build(20, eviction=LRU())
+    train(model, optimizer, ids := torch.cat([owned(model, 0, 18), owned(model, 1, 2)]))
+    assert contents(model).keys() == set(ids.tolist())
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("route", ["save", "state dicts"])
+@pytest.mark.parametrize("gone", [slice(0, 3), slice(25, 40), slice(0, 40), slice(38, 43), slice(40, 50)])
+def test_a_resume_with_uneven_quotas_and_gaps_keeps_each_ids_optimizer_state(tmp_path, route, gone):
+    first, second = (build(60, eviction=TTL(3)) for _ in range(2))
+    ids = torch.cat([owned(first[0], 0, 40), owned(first[0], 1, 10)])
+    kept = torch.cat([ids[: gone.start], ids[gone.stop :]])
+    train(*first, ids.repeat_interleave(2))
+    for _ in range(4):
+        train(*first, kept.repeat_interleave(torch.arange(len(kept)) % 7 + 1))
+    assert contents(first[0]).keys() == set(kept.tolist())
+    resume(tmp_path, route, first, second)
+    for run in (first, second):
+        train(*run, ids)
     assert contents(first[0]) == contents(second[0])
 
 
@@ -151,7 +196,7 @@ def test_a_table_with_ample_room_or_none_needs_no_further_collective():
 def test_spare_rows_are_few_and_enough_for_all_but_one_shard_in_a_billion(capacity, count):
     from scipy.stats import binom
 
-    most = Quotas(Layout(capacity, range(count)), Ranks(), evicts=False, is_fixed=False).most
+    most = Quotas(Layout(capacity, range(count)), Ranks(), evicts=False).most
     assert binom.sf(most.min(), capacity, 1 / count) < 1e-9
     assert most.max() < capacity / count + 7 * np.sqrt(capacity / count) + 16
 
