@@ -67,8 +67,8 @@ class Spill(NamedTuple):
     size: Tensor
 
     def listed(self) -> Tensor:
-        """Return them as int64. This waits for the device."""
-        return self.rows[: int(self.size)].long()
+        """Return them as int64, padded with -1. The list is as long as the table, so kernels do without."""
+        return self.rows.long().where(torch.arange(len(self.rows), device=self.rows.device) < self.size, -1)
 
 
 class NewRows(NamedTuple):

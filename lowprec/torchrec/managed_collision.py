@@ -93,7 +93,7 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
         index, ids = self._map(), torch.cat([flat_ids(feature.values()) for feature in features.values()])
         batch, now = index.batch([index], ids, (0, len(ids))), None
         if self._eviction is not None:
-            now = tick(self._eviction, index.times, None, turnovers=len(ids) / index.capacity)
+            now = tick(self._eviction, index.host_times, None, turnovers=len(ids) / index.capacity)
         changes = batch.assign([Request(0, now, Pins(index.capacity), ids, False)])
         batch.evict()
         if changes and len(

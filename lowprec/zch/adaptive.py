@@ -12,6 +12,7 @@ from array import array
 from torch import Tensor
 
 from lowprec.kernels.rules import MOST_COUNTED
+from lowprec.kernels.scoring import LOWEST
 
 TURNOVERS_PER_HALF_LIFE = 6  # a turnover is as many ids looked up as the table has rows
 ERA = 2.0**51  # the clock goes back by this much before it gets too large to be exact
@@ -19,7 +20,6 @@ ERA = 2.0**51  # the clock goes back by this much before it gets too large to be
 _STEPS_PER_HALF_LIFE = 2**20
 _STEP = MOST_COUNTED + 1
 _LONGEST = 9  # in half-lives: after it, the most used row is worth less than a new one
-_LOWEST = -(2.0**52)
 
 # What each number of uses scores, over the clock.
 LADDER = array("d", (round(_STEPS_PER_HALF_LIFE * math.log2(1 + n)) * _STEP + n for n in range(_STEP)))
@@ -33,7 +33,7 @@ def elapsed(turnovers: float) -> int:
 
 def set_back_(scores: Tensor, time: float) -> Tensor:
     """Change ``scores`` to what they are on a clock that is ``time`` behind."""
-    return scores.sub_(time).clamp_(min=_LOWEST)
+    return scores.sub_(time).clamp_(min=LOWEST)
 
 
 def explain(scores: Tensor, time: float) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lowprec._checks import positive_int
+from lowprec.kernels.scoring import HALF_LIVES_PER_ERA, Advance, Scoring
 from lowprec.zch import adaptive
 
 
@@ -70,9 +71,6 @@ class TTL:
 
 Eviction = Adaptive | LRU | LFU | TTL
 
-# LFU's scores grow instead of decaying. After this many half-lives they are all scaled back.
-_HALF_LIVES_PER_ERA = 256
-
 
 class Tick(NamedTuple):
     """What one training lookup does to the scores."""
@@ -84,6 +82,7 @@ class Tick(NamedTuple):
     rescale: float = 1.0
     ladder: float | None = None  # or the clock that ``adaptive.LADDER`` stands on, as each climbs a rung
     set_back: float = 0.0  # how far that clock goes back, once victims are chosen
+    advance: Advance | None = None  # or, in place of all that, what a GPU works it out from
 
 
 def describe(policy: Eviction | None) -> list[int]:
@@ -113,12 +112,14 @@ def as_saved(policy: Eviction | None, scores: Tensor, times: list[float]) -> tup
 
 
 def tick(
-    policy: Eviction, times: list[float], feature: str | None, steps: int = 1, turnovers: float = 0.0
+    policy: Eviction, times: list[float] | None, feature: str | None, steps: int = 1, turnovers: float = 0.0
 ) -> Tick:
     """Work out a lookup's effect, changing nothing. With ``steps=0``, rows arrive by another way.
 
-    ``turnovers`` is its number of ids over the table's capacity.
+    ``turnovers`` is its number of ids over the table's capacity. ``times`` is None if a GPU keeps them.
     """
+    if times is None:
+        return Tick([], math.nan, advance=_advance(policy, feature, turnovers))
     if isinstance(policy, TTL):
         return _tick_ttl(policy, times, feature, steps)
     if isinstance(policy, Adaptive):
@@ -129,8 +130,8 @@ def tick(
     now = times[0] + steps
     if isinstance(policy, LRU):
         return Tick([now], now)
-    into_era = now % (_HALF_LIVES_PER_ERA * policy.half_life)
-    rescale = 2.0**-_HALF_LIVES_PER_ERA if steps and not into_era else 1.0
+    into_era = now % (HALF_LIVES_PER_ERA * policy.half_life)
+    rescale = 2.0**-HALF_LIVES_PER_ERA if steps and not into_era else 1.0
     return Tick([now], 2.0 ** (into_era / policy.half_life), adds=True, rescale=rescale)
 
 
@@ -145,6 +146,20 @@ def explain(policy: Eviction, scores: Tensor, times: list[float]) -> dict[str, T
     if isinstance(policy.ttl, Mapping):  # a row does not say which feature's TTL it was given
         return {"expires": scores}
     return {"last_seen": scores - policy.ttl, "expires": scores}
+
+
+def _advance(policy: Eviction, feature: str | None, turnovers: float) -> Advance:
+    if isinstance(policy, LRU):
+        return Advance(Scoring.LRU)
+    if isinstance(policy, LFU):
+        return Advance(Scoring.LFU, span=float(policy.half_life))
+    if isinstance(policy, Adaptive):
+        return Advance(Scoring.ADAPTIVE, step=float(adaptive.elapsed(turnovers)), span=adaptive.ERA)
+    first = _tick_ttl(policy, start_times(policy), feature, 1).times  # a new table's show what moves
+    span = float(policy.ttl[feature or ""] if isinstance(policy.ttl, Mapping) else policy.ttl)
+    if policy.clock is None:
+        return Advance(Scoring.TTL, first.index(1), span=span)
+    return Advance(Scoring.TTL, 0, 0.0, first[0], span)
 
 
 def _tick_ttl(policy: TTL, times: list[float], feature: str | None, steps: int) -> Tick:

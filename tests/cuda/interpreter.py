@@ -15,11 +15,12 @@ def interpreted(kind="cpu"):
     from triton.runtime.errors import InterpreterError
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
-    # It patches Triton's whole language again at each call of a helper. Once a launch and module will do.
+    # It patches Triton's whole language again at each call of a helper. Once a launch and package will do.
     run, call, patched = InterpretedFunction.run, InterpretedFunction.__call__, set()
 
     def run_afresh(self, *args, **kwargs):
         patched.clear()
+        patched.add("lowprec")  # by the launch itself
         with np.errstate(all="ignore"):  # lanes that are masked off hold anything
             try:
                 return run(self, *args, **kwargs)
@@ -29,9 +30,10 @@ def interpreted(kind="cpu"):
                 raise
 
     def call_quickly(self, *args, **kwargs):
-        if self.fn.__module__ in patched:
+        package = "lowprec" if self.fn.__module__.startswith("lowprec.") else self.fn.__module__
+        if package in patched:
             return self.rewrite()(*args, **kwargs)
-        patched.add(self.fn.__module__)
+        patched.add(package)
         return call(self, *args, **kwargs)
 
     faster = mock.patch.multiple(InterpretedFunction, run=run_afresh, __call__=call_quickly)

@@ -19,13 +19,15 @@ OPTIMIZERS = {
 }
 
 
-def configs(widths, rows=ROWS):
-    """Return a table for each width, with a feature each. Every other one averages."""
+def configs(widths, rows=ROWS, averages=True, **options):
+    """Return a table for each width, with a feature each. Every other one ``averages``."""
     from torchrec import EmbeddingBagConfig, PoolingType
 
     kinds = PoolingType.SUM, PoolingType.MEAN
     return [
-        EmbeddingBagConfig(rows, width, f"t{n}", feature_names=[f"f{n}"], pooling=kinds[n % 2])
+        EmbeddingBagConfig(
+            rows, width, f"t{n}", feature_names=[f"f{n}"], pooling=kinds[n % 2 * averages], **options
+        )
         for n, width in enumerate(widths)
     ]
 
@@ -41,11 +43,11 @@ def converted(widths, dtypes=None):
     return model
 
 
-def hashed(count, device, eviction):
+def hashed(widths, device, eviction):
     from lowprec.torchrec import ZCHEmbeddingBagCollection
 
     options = {"eviction": eviction, "admission": lowprec.zch.MinCount(1, counters=400), "seed": 1}
-    return ZCHEmbeddingBagCollection(configs([8] * count), device=device, **options)
+    return ZCHEmbeddingBagCollection(configs(widths), device=device, **options)
 
 
 def features(count, size, seed=0, most=ROWS):

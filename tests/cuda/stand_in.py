@@ -39,14 +39,17 @@ _INDEXING = {aten.index, aten.index_put_, aten._index_put_impl_}
 _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-_installed, _logs, _graphs = ExitStack(), [], []
+_installed, _logs, _graphs, _idle = ExitStack(), [], [], []
 
 
 class Log:
-    """The names of the ``calls`` that would launch a kernel or a copy, and of those that ``waits``."""
+    """The names of the ``calls`` that would launch a kernel or a copy, and of those that ``waits``.
+
+    ``sizes`` has each call's grid and the sizes of its tensors, and the size of each allocation.
+    """
 
     def __init__(self):
-        self.calls, self.waits = [], []
+        self.calls, self.waits, self.sizes = [], [], []
 
 
 class Graph(list):
@@ -65,6 +68,16 @@ def counted():
         yield _logs[-1]
     finally:
         _logs.pop()
+
+
+@contextmanager
+def idle():
+    """Run no Triton kernel within. The host never sees their results, so it makes the same calls."""
+    _idle.append(True)
+    try:
+        yield
+    finally:
+        _idle.pop()
 
 
 @contextmanager
@@ -98,11 +111,13 @@ def install():
             collectives.impl(op, partial(_communicate, op), "PrivateUse1")
     _installed.callback(lambda: (everything, each, collectives))
     _installed.enter_context(interpreted(NAME))
+    _installed.enter_context(mock.patch.object(torch.UntypedStorage, "clone", _clone))
     run = InterpretedFunction.run
 
     def launch(kernel, *args, **kwargs):
-        _note(kernel.fn.__name__, False)
-        _keep(partial(run, kernel, *map(_on_host, args), **kwargs))()
+        _note(kernel.fn.__name__, False, args, kwargs["grid"])
+        if not _idle:
+            _keep(partial(run, kernel, *map(_on_host, args), **kwargs))()
 
     _installed.enter_context(mock.patch.object(InterpretedFunction, "run", launch))
     assert devices.backend_of(torch.device(NAME)) == "triton"
@@ -143,9 +158,11 @@ def _run(op, *args, **kwargs):
         own_kwargs["device"] = "cpu"
     if packet in _ALLOCATIONS:
         result = op(*own_args, **own_kwargs)
+        for log in _logs:
+            log.sizes.append((packet.__name__, result.numel()))
         _keep(lambda: result)  # a graph owns its memory
         return _relabelled(result, _DLPACK_OTHER)
-    _note(packet.__name__, _waits(op, args, kwargs))
+    _note(packet.__name__, _waits(op, args, kwargs), given)
     for argument in op._schema.arguments:
         if argument.is_out and not (out := kwargs[argument.name]).numel():  # the op may resize it
             own_kwargs[argument.name] = hosts[id(out)] = hosts[id(out)].clone()
@@ -179,12 +196,13 @@ def _waits(op, args, kwargs):
     return op.overloadpacket in _READS
 
 
-def _note(name, waits):
+def _note(name, waits, arguments=(), grid=()):
     if waits and _graphs:
         raise RuntimeError(f"{name} waits for the device, which a capture does not permit")
     for log in _logs:
         log.calls.append(name)
         log.waits += [name] * waits
+        log.sizes.append((name, *grid, *(x.numel() for x in arguments if isinstance(x, torch.Tensor))))
 
 
 def _keep(call):
@@ -197,6 +215,13 @@ def _redo(call, results):
     for old, new in zip(tree_leaves(results), tree_leaves(call()), strict=True):
         if old is not new:
             old.copy_(new)
+
+
+def _clone(storage, clone=torch.UntypedStorage.clone):
+    """torch has no allocator for the device, so only a tensor can get new memory on it."""
+    if storage.device.type != NAME:
+        return clone(storage)
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
 
 
 def _resize(tensor, shape):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lowprec import zch
+from lowprec.kernels.scoring import powers
 from lowprec.zch import eviction
 from lowprec.zch.index.device import DeviceBatch, Index
 from lowprec.zch.index.interface import Contents, Policies, Request
@@ -28,14 +29,23 @@ def look_up(kind, indexes, ids, pins, withheld=0, must_fit=False, skip=None):
         [],
     )
     for number, index in enumerate(indexes):
-        policy = index.policies.eviction
-        tick = policy and eviction.tick(policy, index.times, None, 1, len(ids[number]) / index.capacity)
+        policy, times = index.policies.eviction, index.times if kind is DeviceBatch else None
+        tick = policy and eviction.tick(policy, times, None, 1, len(ids[number]) / index.capacity)
         requests += [Request(number, tick, Pinned(pins), None, must_fit, withheld)] * (number != skip)
     changes = batch.assign(requests)
     batch.evict()
     batch.insert()
     held = [(*index.contents(), index.size, index.has_turned_away) for index in indexes]
+    for index in indexes:
+        bits = torch.tensor(index.times, dtype=torch.float64).view(torch.int64).tolist()
+        assert torch.cat(index.tallies()).tolist() == [index.size, *index.counters, index.sketch_in_use, *bits]
+    changes = [(*change[:3], change.freed is None or freed(change)) for change in changes]
     return batch.rows, changes, str(batch.refusal), held
+
+
+def freed(change):
+    rows = torch.cat([change.freed, *([change.spill.listed()] if change.spill else [])])
+    return rows[rows >= 0].sort().values
 
 
 def assert_same(first, second):
@@ -93,11 +103,43 @@ def test_a_pass_that_many_programs_share_orders_rows_by_score_and_then_number(de
     assert rows.tolist() == [used, *[row for row in order if row not in (used, pinned)][:30]]
 
 
-def test_a_lookup_reads_no_score_beyond_the_shortlist(device):
-    index = Index(64, Policies(0, zch.LRU(), None), device)
-    index.exchange(
-        torch.arange(0), torch.arange(64), torch.full((64,), -1), eviction.tick(zch.LRU(), [0.0], None, 0)
-    )
+@pytest.mark.parametrize("taken", [30, 60])
+def test_rows_expire_as_in_plain_torch_however_few_of_them_the_shortlist_holds(device, taken, few):
+    chance, now, spilled = random.Random(taken), 0.0, 0
+    policy = zch.TTL(8, lambda: now)
+    pair = [Index(60, Policies(3, policy, None), device) for _ in range(2)]
+    scores = torch.tensor([float(chance.choice([1, 2, 3, 5, 5, 5, 5, 7])) for _ in range(taken)])
+    for index in pair:
+        rows = index.exchange(torch.arange(0), torch.arange(taken), torch.full((taken,), -1), None)
+        index.scores[rows] = scores.double()
+    for step in range(few(300, 9)):
+        now += chance.choice([0, 0.1, 0.1, 0.3] * 9 + [9]) if step > 8 else 1.25
+        ids, pins = [[chance.randrange(99) for _ in range(3)]], [chance.randrange(taken)]
+        results = [
+            look_up(k, [own], ids, pins) for k, own in zip((Index.batch, DeviceBatch), pair, strict=True)
+        ]
+        assert_same(*results)
+        spilled += len(results[0][1][0][3]) > len(pair[0].shortlist.rows) // 2
+    assert spilled and len(pair[0].shortlist.rows) < 30
+
+
+def test_lfus_growing_weight_is_the_cpus_or_seldom_its_neighbour(device):
+    from lowprec.kernels.cuda.launch import launch
+    from tests.cuda.probes import powers_of_two
+
+    exponents = [step / 10_000 for step in range(0, 2_560_000, 625)] + [step / 21 for step in range(4096)]
+    x, constants = (torch.tensor(own, dtype=torch.float64) for own in (exponents, powers()))
+    launch(powers_of_two, 1, x, constants, SIZE=len(x))
+    gaps = (x.view(torch.int64) - x.new_tensor([2.0**own for own in exponents]).view(torch.int64)).abs()
+    assert gaps.max() <= 1 and gaps.sum() < len(x) / 200
+
+
+@pytest.mark.parametrize("policy", [zch.LRU(), zch.TTL(0.5)])
+def test_a_lookup_reads_no_score_beyond_the_shortlist(device, policy):
+    index = Index(64, Policies(0, policy, None), device)
+    rows = index.exchange(torch.arange(0), torch.arange(64), torch.full((64,), -1), None)
+    index.scores[rows] = torch.where(rows < 3, rows / 4, 9).double()
     assert look_up(Index.batch, [index], [[100, 100]], [])[0].tolist() == [0, 0]
     index.scores[63] = -1.0  # which a pass over the table would find
     assert look_up(Index.batch, [index], [[101, 102]], [])[0].tolist() == [1, 2]
+    assert index.occupied()[63]

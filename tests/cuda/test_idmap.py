@@ -39,6 +39,7 @@ def launch_every_kernel():
     kernels.insert_(index, kernels.hash_ids(rows, 5), rows)
     table = ZCHEmbedding(4, 8, eviction=zch.TTL(2), admission=zch.MinCount(1, counters=4))
     table(rows) + table(rows)  # the first one's rows are pinned in the second
+    ZCHEmbedding(4, 8, eviction=zch.LFU())(rows)
     for dtype in (torch.float32, torch.bfloat16):
         kernels.fill_rows_(torch.ones(3, 2, dtype=dtype), rows, 0)
 

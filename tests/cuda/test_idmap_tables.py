@@ -71,6 +71,26 @@ def test_rows_victims_scores_and_counts_are_the_cpus(device, policy, route, monk
         assert_equal(history(table, lookups), expected)
 
 
+def test_rows_that_expire_all_at_once_are_wiped_as_on_the_cpu(device, monkeypatch):
+    def run():
+        now = 0
+        table = ZCHEmbedding(60, WIDTH, eviction=zch.TTL(2, lambda: now), on_miss="fallback", seed=3)
+        optimizer = lowprec.optim.Adagrad(table.parameters(), sparse_step=True)
+        for now, ids in enumerate([range(50), [1], [2], [70, 3], [71]]):  # noqa: B007
+            optimizer.zero_grad()
+            table(ints(*ids)).sum().backward()
+            optimizer.step()
+        assert table.num_ids == 4
+        return table.state_dict(), optimizer.state[table.weight]["sum"]
+
+    monkeypatch.setattr("lowprec.zch.index.device_batch._LEAST_LISTED", 1)
+    for name in ("_OVERSIZE", "_PATIENCE"):  # so that the first lookup's long list is dropped
+        monkeypatch.setattr(f"lowprec.zch.index.device_batch.{name}", 1)
+    with on_the_cpu():
+        expected = run()
+    assert_equal(run(), expected)
+
+
 def saved_and_loaded(table, device, tmp_path):
     table.save(tmp_path / "table")
     other = build("lfu", device=device)

@@ -1,4 +1,4 @@
-"""What a step asks of a device: a few calls for any number of tables, no wait, and all of it replayable."""
+"""What a step asks of a device: a few calls for any number of tables, no wait, and no pass over them."""
 
 from contextlib import nullcontext
 from unittest import mock
@@ -11,9 +11,12 @@ import lowprec
 from lowprec import optim, zch
 from lowprec.kernels import groups, memory
 from tests.cuda import stand_in
-from tests.cuda.models import DEVICE, OPTIMIZERS, assert_same, converted, features, hashed, held, train
+from tests.cuda.models import DEVICE, assert_same, converted, features, hashed, held, train
 
 pytestmark = [pytest.mark.launches, pytest.mark.stand_in, pytest.mark.triton]
+
+IDS = 1024  # of each feature. Fewer take fewer calls.
+EVICTIONS = [zch.LRU(), zch.LFU(), zch.Adaptive(), zch.TTL(1)]
 
 
 def test_the_stand_in_notices_waits_and_mixed_devices():
@@ -36,15 +39,23 @@ def test_the_stand_in_notices_waits_and_mixed_devices():
 
 def counted_step(forward, optimizer):
     """Return the log of a step, without the first one's setting up or any loss."""
-    output = forward()
-    gradient = torch.ones_like(output)
-    output.backward(gradient)
-    optimizer.step()
-    optimizer.zero_grad()
-    with stand_in.counted() as log:
-        forward().backward(gradient)
+    with stand_in.idle():
+        output = forward()
+        gradient = torch.ones_like(output)
+        output.backward(gradient)
         optimizer.step()
+        optimizer.zero_grad()
+        with stand_in.counted() as log:
+            forward().backward(gradient)
+            optimizer.step()
+    assert not log.waits
     return log
+
+
+def collection_step(model, given):
+    optimizer = optim.RowwiseAdagrad(model.parameters(), sparse_step=True, capturable=True)
+    given = given.to(DEVICE)
+    return counted_step(lambda: model(given).values(), optimizer)
 
 
 @pytest.mark.parametrize("mode", [None, "sum", "mean"])
@@ -53,72 +64,37 @@ def test_a_step_of_a_converted_table_makes_at_most_16_calls(mode):
         nn.Embedding(9, 8, padding_idx=2) if mode is None else nn.EmbeddingBag(9, 8, mode=mode, padding_idx=2)
     )
     table.weight = nn.Parameter(lowprec.SRTensor(table.weight.detach().bfloat16().to(DEVICE)))
-    arguments = [torch.arange(40, device=DEVICE) % 9, torch.tensor([0, 30]).to(DEVICE)][: 2 if mode else 1]
+    arguments = [torch.arange(IDS, device=DEVICE) % 9, torch.tensor([0, 30]).to(DEVICE)][: 2 if mode else 1]
     log = counted_step(lambda: table(*arguments), optim.AdamW(table.parameters(), sparse_step=True))
-    assert len(log.calls) <= 15 and not log.waits, vars(log)  # 1,024 ids or more add one
+    assert len(log.calls) <= 16, log.calls
 
 
-def test_a_step_of_a_converted_collection_makes_at_most_16_calls_for_any_number_of_tables():
-    logs = []
-    for count in (1, 6):
-        model, given = converted([8] * count).to(DEVICE), features(count, 40).to(DEVICE)
-        optimizer = optim.RowwiseAdagrad(model.parameters(), sparse_step=True, capturable=True)
-        logs.append(vars(counted_step(lambda: model(given).values(), optimizer)))  # noqa: B023
-    assert logs[0] == logs[1] and len(logs[0]["calls"]) <= 15 and not logs[0]["waits"], logs
+def test_a_step_of_a_converted_collection_makes_at_most_16_calls_for_1_table_or_100():
+    one, many = (collection_step(converted([8] * n).to(DEVICE), features(n, IDS)).calls for n in (1, 100))
+    assert one == many and len(one) <= 16, (one, many)
 
 
-@pytest.mark.parametrize("eviction", [zch.Adaptive(), zch.TTL(1)])
-def test_a_step_of_a_zch_collection_makes_at_most_40_calls_for_any_number_of_tables(eviction):
-    logs = []
-    for count in (1, 3):
-        model, given = hashed(count, DEVICE, eviction), features(count, 40, most=99).to(DEVICE)
-        optimizer = optim.RowwiseAdagrad(model.parameters(), sparse_step=True)
-        logs.append(vars(counted_step(lambda: model(given).values(), optimizer)))  # noqa: B023
-    assert logs[0] == logs[1] and len(logs[0]["calls"]) <= 39 and not logs[0]["waits"], logs
+@pytest.mark.parametrize("eviction", EVICTIONS)
+def test_a_step_of_a_zch_collection_makes_at_most_40_calls_for_1_table_or_100(eviction):
+    with stand_in.idle():
+        one, many = (
+            collection_step(hashed([8] * n, DEVICE, eviction), features(n, IDS)).calls for n in (1, 100)
+        )
+    assert one == many and len(one) <= 40, (one, many)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_replays_of_a_captured_step_equal_eager_steps(name):
-    def start(device, capturable):
-        torch.manual_seed(0)
-        model = converted([8, 8]).to(device)
-        model.scale = nn.Parameter(torch.full((16,), 2.0, device=device))
-        lr = torch.tensor(0.125).to(device)
-        return model, OPTIMIZERS[name](model.parameters(), lr, sparse_step=True, capturable=capturable), lr
+@pytest.mark.parametrize("eviction", [None, *EVICTIONS])
+def test_no_grid_allocation_or_op_of_a_step_grows_with_the_capacity(eviction):
+    def sizes(capacity):
+        with stand_in.idle():
+            table = lowprec.ZCHEmbedding(
+                capacity, 1, eviction=eviction, admission=zch.MinCount(2), on_miss="fallback", device=DEVICE
+            )
+        ids, optimizer = torch.arange(40, device=DEVICE), optim.Adam(table.parameters(), sparse_step=True)
+        return counted_step(lambda: table(ids) + table(ids), optimizer).sizes
 
-    def step(model, optimizer, given):
-        optimizer.zero_grad()
-        (model(given).values() * model.scale).square().sum().backward()
-        optimizer.step()
-
-    batches = [features(2, 6, seed) for seed in range(4)]
-    eager, eager_optimizer, eager_lr = start(DEVICE, False)
-    for number, given in enumerate(batches):
-        eager_lr.fill_(0.125 if number < 3 else 0.25)
-        step(eager, eager_optimizer, given.to(DEVICE))
-
-    model, optimizer, lr = start(DEVICE, True)
-    step(model, optimizer, batches[0].to(DEVICE))
-    static = batches[1].to(DEVICE)
-    with stand_in.captured() as graph:
-        step(model, optimizer, static)
-    for given, rate in zip(batches[2:], (0.125, 0.25), strict=True):
-        static.values().copy_(given.values()), static.lengths().copy_(given.lengths()), lr.fill_(rate)
-        graph.replay()
-    assert_same(held(model, optimizer), held(eager, eager_optimizer))
-
-
-def test_what_a_replay_would_get_wrong_refuses_to_be_captured():
-    table, ids = lowprec.ZCHEmbedding(4, 8, device=DEVICE), torch.arange(2, device=DEVICE)
-    table(ids).sum().backward()
-    plain, new = optim.SGD(table.parameters()), optim.Adam(table.parameters(), capturable=True)
-    for call, message in (
-        (plain.step, "capturable=True"),
-        (new.step, "first step"),
-        (lambda: table(ids), "ZCH"),
-    ):
-        with pytest.raises(RuntimeError, match=message), stand_in.captured():
-            call()
+    small, large = sizes(2**20), sizes(2**20 + 2**18)  # from here on, a rare pass has all of its programs
+    assert small == large and max(size for _, *own in small for size in own) <= 4096
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])

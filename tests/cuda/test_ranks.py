@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.stand_in, pytest.mark.triton]
 
 
 def sharded(device, rank, folder):
-    model = lowprec.torchrec.shard(hashed(1, "meta", zch.LRU()), device=device)
+    model = lowprec.torchrec.shard(hashed([8], "meta", zch.LRU()), device=device)
     optimizer = optim.RowwiseAdagrad(model.parameters(), 0.1, sparse_step=True)
     given = features(1, 4, seed=rank).to(device)
     model(given).values().square().sum().backward()

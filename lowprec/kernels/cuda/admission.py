@@ -9,6 +9,7 @@ from lowprec.kernels.cuda.floats import power
 from lowprec.kernels.cuda.idmap_scan import BINS, TILE, add_up, claim, finish, mix, own_items, span
 from lowprec.kernels.cuda.launch import kernel
 from lowprec.kernels.cuda.records import COUNT, START, double, own_tile, pointer
+from lowprec.kernels.cuda.ticks import tick
 
 MOST_COUNTED = tl.constexpr(rules.MOST_COUNTED)
 
@@ -33,8 +34,11 @@ def sight(
 
     The batch has ``size`` ids, and ``ordered`` and ``places`` are their stable sort. Sorting by turn
     puts each table's ids in the order in which they get rows, and last those that want none.
+    Each table's first program also works out the time.
     """
     record, item, exists, start = own_items(records, num_records, START)
+    if tl.min(item) == 0:
+        tick(record)
     offset = tl.load(record + at.OFFSET)
     own, row = tl.load(ids + offset + item, exists, 0), tl.load(rows + offset + item, exists, -1)
     begin = _search(ordered, places, size, own, offset)
@@ -55,10 +59,12 @@ def sight(
         add_up(record + at.UNKNOWN, is_new)
         is_new &= total >= tl.load(record + at.NEEDED)
     elif double(record + at.DECLINE) > 0:
-        draw = (_hashed(own, tl.load(record + at.KEYS)) >> 10).to(tl.float64) * 2.0**-53
+        lookups = tl.load(pointer(record + at.TOTALS, tl.int64) + at.LOOKUPS)
+        key = mix(tl.load(record + at.KEYS) + lookups)  # as `derive` takes in one more word
+        draw = (_hashed(own, key) >> 10).to(tl.float64) * 2.0**-53
         is_new &= draw >= power(double(record + at.DECLINE), tl.where(is_new, sightings, 0))
 
-    claims = tl.where(tl.load(record + at.LADDER) != 0, tl.minimum(sightings, MOST_COUNTED), 1)
+    claims = tl.where(tl.load(record + at.SCORING) == at.ADAPTIVE, tl.minimum(sightings, MOST_COUNTED), 1)
     number = tl.load(record + at.NUMBER)
     turn = number * BINS + MOST_COUNTED - tl.where(is_new, claims, 0)
     tl.store(turns + start + item, turn.to(tl.int32), exists)

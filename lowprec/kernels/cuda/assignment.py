@@ -1,6 +1,5 @@
 """A training lookup in the id indexes of many tables, in a fixed number of launches and with no wait."""
 
-import math
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -9,18 +8,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lowprec.kernels.cuda import admission, ranking
+from lowprec.kernels.cuda import admission, ranking, ticks
 from lowprec.kernels.cuda import idmap_record as at
 from lowprec.kernels.cuda.admission import MOST_COUNTED
 from lowprec.kernels.cuda.idmap import bucket_of, mend, push
 from lowprec.kernels.cuda.idmap_record import Part
-from lowprec.kernels.cuda.idmap_scan import BINS, FREE, LANES, TAKEN, TILE, add_up, num_shares, own_items
+from lowprec.kernels.cuda.idmap_scan import BINS, FREE, LANES, TAKEN, add_up, num_shares, own_items
 from lowprec.kernels.cuda.launch import kernel
 from lowprec.kernels.cuda.ranking import GREATEST, LEAST
 from lowprec.kernels.cuda.records import COUNT, START, Records, double, pointer
+from lowprec.kernels.cuda.ticks import is_refused
+from lowprec.kernels.descriptors import Spill
+from lowprec.kernels.scoring import Scoring
 
 _ONE = tl.constexpr(1)
-_HITS, _INSERTS, _MISSES, _EVICTIONS, _NO_ROOM = map(tl.constexpr, range(5))
 
 
 class Assignment:
@@ -28,7 +29,8 @@ class Assignment:
 
     Attributes:
         new_rows: For each part, the row that each of its ids is to get, or -1.
-        freed: For each part that has a limit, every row that expires, with -1 for the others.
+        freed: For each part under TTL, the listed rows that expire, with -1 for the others.
+        spills: Likewise, the rows that expire and are not listed.
     """
 
     def __init__(
@@ -42,7 +44,7 @@ class Assignment:
         self._parts, self._ids, self._rows = parts, ids, rows
         self._new_rows, self._firsts = ids.new_empty(sum(counts)), ids.new_empty(sum(counts))
         self.new_rows = self._new_rows.split_with_sizes(counts)
-        self.freed = [ids.new_empty(len(part.ids)) if part.limit < math.inf else None for part in parts]
+        self.freed = [None if part.spill is None else ids.new_empty(len(part.shortlist)) for part in parts]
         leaving = [
             None if part.scores is None else new if freed is None else freed
             for part, new, freed in zip(parts, self.new_rows, self.freed, strict=True)
@@ -64,6 +66,11 @@ class Assignment:
         scratch = ids.new_zeros((len(parts), ranking.SCRATCH_WORDS)).unbind()
         described = [(*own, number, scratch[number]) for number, own in enumerate(described)]
         self._records = Records(counts, described, ids.device)
+        spilled = self._records.words[:, at.SPILLED.value]
+        self.spills = [
+            None if part.spill is None else Spill(part.spill, spilled[number])
+            for number, part in enumerate(parts)
+        ]
 
     def choose(self) -> None:
         """Admit ids, and fill in ``new_rows`` and ``freed``."""
@@ -83,8 +90,6 @@ class Assignment:
         keys = ids.new_empty(self._totals[at.LISTED.value])
         owners = torch.empty_like(keys, dtype=torch.int16 if len(self._parts) < 2**15 else torch.int32)
         self._launch(ranking.make_keys, at.LISTED, LANES, keys, owners)
-        if any(own is not None for own in self.freed):
-            self._launch(ranking.list_expired, at.LEAVING, TILE)
         by_key = keys.argsort(stable=True)
         by_owner = owners[by_key].argsort(stable=True)
         records.launch(
@@ -102,12 +107,13 @@ class Assignment:
 
     def evict(self) -> None:
         """Free the victims' rows, but not in a part that had to fit and did not."""
-        gone = self._ids.new_empty(self._totals[at.LEAVING.value])
-        self._launch(_free, at.LEAVING, LANES, gone)
-        self._launch(_unlink, at.LEAVING, LANES, gone)
+        self._launch(_free, at.LEAVING, LANES)
+        self._launch(_unlink, at.LEAVING, LANES)
 
     def insert(self) -> None:
-        """Give the new ids their rows, and score and count the lookups, in the same parts."""
+        """Give the new ids their rows, score and count the lookups and move the clocks, in the same parts."""
+        if any(part.scoring in (Scoring.LFU, Scoring.ADAPTIVE) for part in self._parts):
+            self._launch(ticks.rebase, at.SHARES, _ONE)
         self._records.launch(_insert, LANES.value, self._ids, self._new_rows)
         self._records.launch(_score, LANES.value, self._rows, self._new_rows, self._firsts)
 
@@ -122,7 +128,8 @@ class Assignment:
 def _keep_pinned(records: tl.tensor, num_records: tl.int64, mark: tl.int64) -> None:
     record, item, exists, _ = own_items(records, num_records, at.PINNED)
     row = tl.load(pointer(record + at.PINNED_ROWS, tl.int64) + item, exists, -1)
-    tl.store(pointer(record + at.KEPT, tl.uint8) + row, tl.cast(mark, tl.uint8), row >= 0)
+    is_row = (row >= 0) & (row < tl.load(record + at.END))
+    tl.store(pointer(record + at.KEPT, tl.uint8) + row, tl.cast(mark, tl.uint8), is_row)
 
 
 @kernel
@@ -146,12 +153,12 @@ def _match(
     key = tl.load(keys + entry, is_listed, GREATEST)
     row = tl.load(pointer(record + at.SHORTLIST, tl.int32) + entry - first, key != GREATEST, -1).to(tl.int64)
     place = tl.load(places + start + rank, exists, 0)
-    if (tl.load(record + at.LADDER) != 0) & (tl.load(record + at.MUST_FIT) == 0):
+    if (tl.load(record + at.SCORING) == at.ADAPTIVE) & (tl.load(record + at.MUST_FIT) == 0):
         # An id must outscore its victim. To be declined is not to lack room.
         is_taken = (row >= 0) & (key != LEAST)
         score = tl.load(pointer(record + at.SCORES, tl.float64) + row, is_taken, 0)
-        clock = double(record + at.CLOCK) + double(record + at.SET_BACK)
-        worth = tl.load(pointer(record + at.LADDER, tl.float64) + claims) + clock
+        clock = double(record + at.NOW) + double(record + at.SET_BACK)
+        worth = tl.load(pointer(record + at.CONSTANTS, tl.float64) + claims) + clock
         row = tl.where(is_taken & (score >= worth), -1, row)
     else:
         is_left_out = (claims > 0) & (row < 0)
@@ -165,40 +172,56 @@ def _match(
 
 
 @kernel
-def _free(records: tl.tensor, num_records: tl.int64, gone: tl.tensor) -> None:
-    record, item, exists, start = own_items(records, num_records, at.LEAVING)
-    row = tl.load(pointer(record + at.LEAVING_ROWS, tl.int64) + item, exists, -1)
-    row = tl.where(_is_refused(record), -1, row)
-    flags = pointer(record + at.FLAGS, tl.uint8) + row
-    is_taken = tl.load(flags, row >= 0, FREE) == TAKEN
-    tl.store(gone + start + item, tl.where(is_taken, row, -1), exists)
-    add_up(pointer(record + at.TOTALS, tl.int64) + _EVICTIONS, is_taken)
-    add_up(pointer(record + at.SIZE, tl.int64), -is_taken.to(tl.int64))
-    tl.debug_barrier()  # every thread has read the flags
-    tl.store(flags, FREE, is_taken)
+def _free(records: tl.tensor, num_records: tl.int64) -> None:
+    record, item, exists, _ = own_items(records, num_records, at.LEAVING)
+    count, spilled = tl.load(record + at.LEAVING + 1), tl.load(record + at.SPILLED)
+    while tl.max((exists & (item < count + spilled)).to(tl.int32)) > 0:
+        row = _leaving(record, item, exists)
+        flags = pointer(record + at.FLAGS, tl.uint8) + row
+        is_taken = tl.load(flags, row >= 0, FREE) == TAKEN
+        add_up(pointer(record + at.TOTALS, tl.int64) + at.EVICTIONS, is_taken)
+        add_up(pointer(record + at.SIZE, tl.int64), -is_taken.to(tl.int64))
+        tl.debug_barrier()  # every thread has read the flags
+        tl.store(flags, FREE, is_taken)
+        item += count
+    tl.store(pointer(record + at.BOUNDS, tl.int64) + at.VALID, 0, spilled > 0)  # it lacks those free rows
 
 
 @kernel
-def _unlink(records: tl.tensor, num_records: tl.int64, gone: tl.tensor) -> None:
-    record, item, exists, start = own_items(records, num_records, at.LEAVING)
-    row = tl.load(gone + start + item, exists, -1)
-    own = tl.load(pointer(record + at.IDS, tl.int64) + row, row >= 0, 0)
-    head = pointer(record + at.HEADS, tl.int32) + bucket_of(own, tl.load(record + at.NUM_BUCKETS))
-    mend(head, pointer(record + at.LINKS, tl.int32), pointer(record + at.FLAGS, tl.uint8), row >= 0)
+def _unlink(records: tl.tensor, num_records: tl.int64) -> None:
+    """Mend the chain of each row's last id. For a row that was free already, that changes nothing."""
+    record, item, exists, _ = own_items(records, num_records, at.LEAVING)
+    count, spilled = tl.load(record + at.LEAVING + 1), tl.load(record + at.SPILLED)
+    while tl.max((exists & (item < count + spilled)).to(tl.int32)) > 0:
+        row = _leaving(record, item, exists)
+        own = tl.load(pointer(record + at.IDS, tl.int64) + row, row >= 0, 0)
+        head = pointer(record + at.HEADS, tl.int32) + bucket_of(own, tl.load(record + at.NUM_BUCKETS))
+        mend(head, pointer(record + at.LINKS, tl.int32), pointer(record + at.FLAGS, tl.uint8), row >= 0)
+        item += count
+
+
+@triton.jit
+def _leaving(record: tl.tensor, item: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    """Return rows that are to be free, or -1. The items past the list's end are those of the spill."""
+    beyond = item - tl.load(record + at.LEAVING + 1)
+    listed = tl.load(pointer(record + at.LEAVING_ROWS, tl.int64) + item, beyond < 0, -1)
+    is_spilled = exists & (beyond >= 0) & (beyond < tl.load(record + at.SPILLED))
+    spilled = tl.load(pointer(record + at.SPILL, tl.int32) + beyond, is_spilled, -1)
+    return tl.where(is_refused(record), -1, tl.maximum(listed, spilled.to(tl.int64)))
 
 
 @kernel
 def _insert(records: tl.tensor, num_records: tl.int64, ids: tl.tensor, new_rows: tl.tensor) -> None:
     record, item, exists, start = own_items(records, num_records, START)
-    row = tl.where(_is_refused(record), -1, tl.load(new_rows + start + item, exists, -1))
+    row = tl.where(is_refused(record), -1, tl.load(new_rows + start + item, exists, -1))
     heads, links = pointer(record + at.HEADS, tl.int32), pointer(record + at.LINKS, tl.int32)
     held, flags = pointer(record + at.IDS, tl.int64), pointer(record + at.FLAGS, tl.uint8)
     own = tl.load(ids + tl.load(record + at.OFFSET) + item, exists, 0)
     push(own, row, heads, links, held, flags, tl.load(record + at.NUM_BUCKETS))
     add_up(pointer(record + at.SIZE, tl.int64), row >= 0)
-    add_up(pointer(record + at.TOTALS, tl.int64) + _INSERTS, row >= 0)
+    add_up(pointer(record + at.TOTALS, tl.int64) + at.INSERTS, row >= 0)
     if tl.load(record + at.SCORES) != 0:
-        score = tl.where(tl.load(record + at.ADDS) != 0, 0.0, double(record + at.VALUE))
+        score = tl.where(tl.load(record + at.SCORING) == at.LFU, 0.0, double(record + at.VALUE))
         tl.store(pointer(record + at.SCORES, tl.float64) + row, score, row >= 0)
 
 
@@ -207,33 +230,31 @@ def _score(
     records: tl.tensor, num_records: tl.int64, rows: tl.tensor, new_rows: tl.tensor, firsts: tl.tensor
 ) -> None:
     record, item, exists, start = own_items(records, num_records, START)
-    if _is_refused(record) == 0:
+    if is_refused(record) == 0:
         own, totals = rows + tl.load(record + at.OFFSET) + item, pointer(record + at.TOTALS, tl.int64)
         first = tl.load(firsts + start + item, exists, 0)
         added = tl.load(new_rows + start + first, exists, -1)
         row, is_first = tl.maximum(tl.load(own, exists, -1), added), first == item
         tl.store(own, row, exists)
-        add_up(totals + _HITS, (row >= 0) & ~(is_first & (added >= 0)))
-        add_up(totals + _MISSES, exists & (row < 0))
-        add_up(totals + _NO_ROOM, tl.where(item == 0, tl.load(record + at.TURNED_AWAY), 0))
+        add_up(totals + at.HITS, (row >= 0) & ~(is_first & (added >= 0)))
+        add_up(totals + at.MISSES, exists & (row < 0))
+        add_up(totals + at.NO_ROOM, tl.where(item == 0, tl.load(record + at.TURNED_AWAY), 0))
+        add_up(totals + at.LOOKUPS, item == 0)
 
         if tl.load(record + at.SCORES) != 0:
+            times = pointer(record + at.TIMES, tl.float64)
+            tl.store(times + tl.load(record + at.CLOCK), double(record + at.NOW))
             scores, value = pointer(record + at.SCORES, tl.float64) + row, double(record + at.VALUE)
-            if tl.load(record + at.ADDS) != 0:
+            if tl.load(record + at.SCORING) == at.LFU:
                 # Every term is the same, so the order of a row's additions cannot change their rounding.
                 tl.atomic_add(scores, tl.broadcast_to(value, row.shape), row >= 0, sem="relaxed")
             else:
                 before = tl.load(scores, is_first & (row >= 0), 0)
                 after = tl.maximum(before, value)
-                if tl.load(record + at.LADDER) != 0:
-                    ladder, clock = pointer(record + at.LADDER, tl.float64), double(record + at.CLOCK)
+                if tl.load(record + at.SCORING) == at.ADAPTIVE:
+                    ladder, clock = pointer(record + at.CONSTANTS, tl.float64), double(record + at.NOW)
                     uses = before.to(tl.int64) & MOST_COUNTED
                     uses += ((before != tl.load(ladder + uses) + clock) & (uses < MOST_COUNTED)).to(tl.int64)
                     after = tl.load(ladder + uses) + clock
                 tl.debug_barrier()  # every thread has read the scores
                 tl.store(scores, after, is_first & (row >= 0))
-
-
-@triton.jit
-def _is_refused(record: tl.tensor) -> tl.tensor:
-    return tl.load(record + at.MUST_FIT) * tl.load(record + at.TURNED_AWAY) != 0

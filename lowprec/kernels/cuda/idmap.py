@@ -4,6 +4,7 @@ None of them reads from the device. They trust ``zch.index``, which keeps rows i
 """
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from operator import sub
 
 import torch
@@ -19,7 +20,7 @@ from lowprec.kernels.reference.idmap import Index
 
 __all__ = ["fill_rows_", "find", "find_all", "hash_ids", "insert_"]
 
-_HEADS, _LINKS, _IDS, _NUM_BUCKETS = fields(4)
+_HEADS, _LINKS, _IDS, _NUM_BUCKETS, _IS_GONE = fields(5)
 
 
 def hash_ids(ids: Tensor, key: int) -> Tensor:
@@ -34,9 +35,15 @@ def find(index: Index, wanted: Tensor) -> Tensor:
     return find_all([index], wanted, (0, len(wanted)))
 
 
-def find_all(indexes: Sequence[Index], wanted: Tensor, starts: Sequence[int]) -> Tensor:
-    """Return the row of each id, or -1. Index ``i`` has those from ``starts[i]`` to ``starts[i + 1]``."""
-    rows, described = torch.empty_like(wanted), [(*index[:3], len(index.heads)) for index in indexes]
+def find_all(
+    indexes: Sequence[Index], wanted: Tensor, starts: Sequence[int], are_gone: Sequence[Tensor] = ()
+) -> Tensor:
+    """Return the row of each id, or -1. Index ``i`` has those from ``starts[i]`` to ``starts[i + 1]``.
+
+    ``are_gone`` has a word for each index, which the kernel asserts to be zero.
+    """
+    rows = torch.empty_like(wanted)
+    described = [(*own[:3], len(own.heads), is_gone) for own, is_gone in zip_longest(indexes, are_gone)]
     Records(list(map(sub, starts[1:], starts)), described, wanted.device).launch(
         _find, LANES.value, rows, wanted
     )
@@ -57,6 +64,10 @@ def _hash(hashes: tl.tensor, ids: tl.tensor, count: tl.int64, key: tl.int64) -> 
 @kernel
 def _find(records: tl.tensor, num_records: tl.int64, rows: tl.tensor, wanted: tl.tensor) -> None:
     record, item, exists, start = own_items(records, num_records, START)
+    is_gone = tl.load(pointer(record + _IS_GONE, tl.int64), tl.load(record + _IS_GONE) != 0, 0)
+    tl.device_assert(
+        is_gone == 0, "a ZCH table was loaded, reset, resized or moved since this graph was captured"
+    )
     links, ids = pointer(record + _LINKS, tl.int32), pointer(record + _IDS, tl.int64)
     own = tl.load(wanted + start + item, exists, 0)
     row = tl.load(

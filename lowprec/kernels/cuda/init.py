@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from lowprec.kernels.cuda.floats import FORMATS, TYPES
 from lowprec.kernels.cuda.idmap_fill import fill_rows_
 from lowprec.kernels.cuda.launch import kernel
 from lowprec.kernels.cuda.noise import word_at
-from lowprec.kernels.cuda.records import Records, by_kind, fields, own_rows, pointer, single
+from lowprec.kernels.cuda.records import COUNT, Records, by_kind, fields, own_rows, pointer, single
 from lowprec.kernels.cuda.scaled import has_kernel, table_tiles, write_rows
 from lowprec.kernels.cuda.tiles import is_packed, packed
 from lowprec.kernels.descriptors import NewRows
@@ -24,24 +25,28 @@ from lowprec.kernels.reference.rows import width_of
 _MOST_STATES = 8
 
 # Each state then has three words: its address, the 16-bit halves in a row of it, and two halves to repeat.
-_TABLE, _NUM_ROWS, _ROWS, _IDS, _KEY, _LOW, _SPAN, _FLOOR, _CEILING, _NUM_STATES, _STATES = fields(11)
+_TABLE, _NUM_ROWS, _ROWS, _IDS, _SPILL, _SPILLED = fields(6)
+_KEY, _LOW, _SPAN, _FLOOR, _CEILING, _NUM_STATES, _STATES = fields(7, 8)
 
 
 def start_rows_(changes: Sequence[NewRows]) -> None:
     """See ``groups.start_rows_``. Tables of one width and format share a launch."""
     described = []
-    for table, rows, ids, key, bounds, states, width, _ in changes:
+    for table, rows, ids, key, bounds, states, width, spill in changes:
         check_indices(rows, ids)
         check_lengths(rows, ids)
-        width, others = width_of(table, width), list(states)
-        if has_kernel(table, width):
-            fills, others = _split(states)
-            low, high, floor, ceiling = np.array(bounds, np.float32)
-            numbers = map(float, (low, high - low, floor, ceiling))
-            record = table, len(table), packed(rows), packed(ids), key, *numbers, len(fills) // 3, *fills
-            described += [((table.device, table.dtype, table.shape[1], width), (width, len(rows), record))]
-        else:
+        width = width_of(table, width)
+        fills, others = _split(states) if has_kernel(table, width) else (None, list(states))
+        if spill is not None and (fills is None or others):
+            rows = ids = torch.cat([rows, spill.listed()])
+            spill = None
+        if fills is None:
             reference.init_rows_(table, rows[rows >= 0], ids[rows >= 0], key, bounds, width)
+        else:
+            low, high, floor, ceiling = np.array(bounds, np.float32)
+            numbers = key, *map(float, (low, high - low, floor, ceiling)), len(fills) // 3
+            record = table, len(table), packed(rows), packed(ids), *(spill or (None, None)), *numbers, *fills
+            described += [((table.device, table.dtype, table.shape[1], width), (width, len(rows), record))]
         for state, value in others:
             fill_rows_(state, rows, value)
     for own in by_kind(described):
@@ -88,28 +93,40 @@ def _start_rows(
     COLUMNS: tl.constexpr,
 ) -> None:
     record, items, exists, columns = own_rows(records, num_records, ROWS, COLUMNS)
-    row, num_rows = (
-        tl.load(pointer(record + _ROWS, tl.int64) + items, exists, -1),
-        tl.load(record + _NUM_ROWS),
-    )
-    tl.device_assert(row < num_rows, "a row is out of range for its table")
-    present = (row >= 0) & (row < num_rows)
-    if tl.max(present.to(tl.int32)) > 0:
-        ids = tl.load(pointer(record + _IDS, tl.int64) + items, exists, 0)
-        blocks = tl.broadcast_to(columns >> 2, (ROWS, COLUMNS))
-        words = word_at(blocks, ids, tl.load(record + _KEY), columns & 3)
-        x = single(record + _LOW) + ((words >> 9).to(tl.float32) + 0.5) * 2.0**-23 * single(record + _SPAN)
-        floor, ceiling = single(record + _FLOOR), single(record + _CEILING)
-        x = tl.where(x < floor, floor, tl.where(x > ceiling, ceiling, x))
-        write_rows(pointer(record + _TABLE, DTYPE), row, columns, present, x, None, None, WIDTH, BITS, True)
+    count, num_rows = tl.load(record + COUNT), tl.load(record + _NUM_ROWS)
+    total = count + tl.load(pointer(record + _SPILLED, tl.int64), tl.load(record + _SPILLED) != 0, 0)
+    while tl.max((exists & (items < total)).to(tl.int32)) > 0:  # the items after the list's are the spill's
+        is_listed, is_spilled = items < count, exists & (items >= count) & (items < total)
+        spilled = tl.load(pointer(record + _SPILL, tl.int32) + items - count, is_spilled, -1).to(tl.int64)
+        row = tl.maximum(tl.load(pointer(record + _ROWS, tl.int64) + items, is_listed, -1), spilled)
+        tl.device_assert(row < num_rows, "a row is out of range for its table")
+        present = (row >= 0) & (row < num_rows)
+        if tl.max(present.to(tl.int32)) > 0:
+            ids = tl.where(is_listed, tl.load(pointer(record + _IDS, tl.int64) + items, is_listed, 0), row)
+            blocks = tl.broadcast_to(columns >> 2, (ROWS, COLUMNS))
+            words = word_at(blocks, ids, tl.load(record + _KEY), columns & 3)
+            unit = ((words >> 9).to(tl.float32) + 0.5) * 2.0**-23
+            x = single(record + _LOW) + unit * single(record + _SPAN)
+            floor, ceiling = single(record + _FLOOR), single(record + _CEILING)
+            x = tl.where(x < floor, floor, tl.where(x > ceiling, ceiling, x))
+            table = pointer(record + _TABLE, DTYPE)
+            write_rows(table, row, columns, present, x, None, None, WIDTH, BITS, True)
+            _fill_states(record, row, columns, present, COLUMNS)
+        items += count
 
-        number = tl.full((), 0, tl.int64)
-        while (number < tl.load(record + _NUM_STATES)) & (tl.program_id(1) == 0):
-            state = record + _STATES + 3 * number
-            size, done = tl.load(state + 1), tl.full((), 0, tl.int64)
-            halves = (tl.load(state + 2) >> (columns & 1) * 16).to(tl.int16)
-            while done < size:
-                at = done + columns
-                tl.store(pointer(state, tl.int16) + row * size + at, halves, present & (at < size))
-                done += COLUMNS
-            number += 1
+
+@triton.jit
+def _fill_states(
+    record: tl.tensor, row: tl.tensor, columns: tl.tensor, present: tl.tensor, COLUMNS: tl.constexpr
+) -> None:
+    """The program with a row's first columns fills all of its state."""
+    number = tl.full((), 0, tl.int64)
+    while (number < tl.load(record + _NUM_STATES)) & (tl.min(columns) == 0):
+        state = record + _STATES + 3 * number
+        size, done = tl.load(state + 1), tl.full((), 0, tl.int64)
+        halves = (tl.load(state + 2) >> (columns & 1) * 16).to(tl.int16)
+        while done < size:
+            at = done + columns
+            tl.store(pointer(state, tl.int16) + row * size + at, halves, present & (at < size))
+            done += COLUMNS
+        number += 1

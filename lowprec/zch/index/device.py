@@ -1,8 +1,7 @@
 """The id index on a device. It takes the CPU's decisions, and takes them without the host.
 
 A lookup does the same work whatever its ids are: lists have an entry for each id, with -1 where
-there is no row, and counts stay in tensors. The policies' clocks follow from the number and
-sizes of lookups, so they alone are on the host.
+there is no row, and counts and clocks stay in tensors.
 
 ``DeviceBatch`` spells a lookup out in plain torch, and ``device_batch`` does the same with Triton.
 """
@@ -15,17 +14,18 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from lowprec.kernels.devices import backend_of, check_not_captured
+from lowprec.kernels.devices import backend_of, check_not_captured, is_captured
 from lowprec.kernels.idmaps import hashed
 from lowprec.kernels.memory import CHUNK_ELEMENTS
 from lowprec.kernels.reference import idmap as reference
 from lowprec.kernels.reference.idmap import Candidates
 from lowprec.kernels.rules import MOST_COUNTED, SKETCH_HASHES
+from lowprec.kernels.scoring import powers
 from lowprec.kernels.streams import Purpose, derive
 from lowprec.rows.signals import uninterrupted
 from lowprec.zch.adaptive import LADDER, set_back_
 from lowprec.zch.admission import MinCount, counters_of, sketch_size
-from lowprec.zch.eviction import Adaptive, Tick, start_times
+from lowprec.zch.eviction import LFU, TTL, Adaptive, Tick, start_times
 from lowprec.zch.index.device_map import IdMap, repeats
 from lowprec.zch.index.interface import Change, Contents, Policies, Request, check_found, no_room_for
 
@@ -54,7 +54,9 @@ class DeviceBatch:
         for request in requests:
             index, span, tick = self._indexes[request.number], self._spans[request.number], request.tick
             check_not_captured(
-                index.device, "a ZCH table's training lookup", "leave its clocks standing still"
+                index.device,
+                "a ZCH training lookup without Triton",
+                "leave its clocks standing still",
             )
             ids, rows, candidates, freed = self._ids[span], self.rows[span], None, None
             firsts, sightings = repeats(ids)
@@ -101,10 +103,11 @@ class DeviceBatch:
                 index.score(request.tick, rows, change.new_rows)
                 index.times = request.tick.times
             misses = (rows < 0).sum()
+            hits = len(rows) - inserts - misses
             index.totals += torch.stack(
-                [len(rows) - inserts - misses, inserts, misses, evictions, is_new.sum() - inserts]
+                [torch.ones_like(hits), hits, inserts, misses, evictions, is_new.sum() - inserts]
             )
-            index.lookups, index.last_delta = index.lookups + 1, (0, 0)
+            index.is_used = True
 
 
 def _batch(indexes: Sequence[Any], ids: Tensor, starts: Sequence[int]) -> Any:
@@ -121,20 +124,27 @@ class Index:
     batch: Any = staticmethod(_batch)
 
     def __init__(self, capacity: int, policies: Policies, device: torch.device, _: int = 0) -> None:
+        check_not_captured(device, "the first use of a ZCH table", "empty it")
         self.extent = capacity  # a device's memory is all taken at once
         self.capacity, self.policies = capacity, policies
-        self.last_delta: tuple[int, ...] = (0, 0)
-        self.times = [] if policies.eviction is None else start_times(policies.eviction)
-        self.map, self.lookups, self._has_had_ids = IdMap(capacity, device), 0, False
-        new_zeros, counts = self.map.count.new_zeros, policies.admission
-        self.totals = new_zeros(5)  # the counters after `lookups`, and then the ids that found no room
+        self._last_delta: tuple[tuple[int, ...], int] = (0, 0), 0  # and the number of lookups before it
+        self.map, self.is_used, self._has_ids = IdMap(capacity, device), False, False
+        new_zeros, (_, evicts, counts) = self.map.count.new_zeros, policies
+        self.totals = new_zeros(6)  # the counters, and then the ids that found no room
         # A spare score at the end is where a row of -1 lands. That of a free row means nothing.
-        self._scores = new_zeros(0 if policies.eviction is None else capacity + 1, dtype=torch.float64)
+        self._scores = new_zeros(0 if evicts is None else capacity + 1, dtype=torch.float64)
         size = sketch_size(counts, capacity) if isinstance(counts, MinCount) else 0
         self._sketch = new_zeros(size + -size % 4, dtype=torch.uint8)[:size]  # a GPU raises it by words
-        self.shortlist: Any = None  # whatever frees a row or lowers a score outside a lookup drops it
         self.counters_in_use = new_zeros(())
-        self.ladder = self._scores.new_tensor(LADDER if isinstance(policies.eviction, Adaptive) else [])
+        self.clocks = self._scores.new_tensor([] if evicts is None else start_times(evicts))
+        constants = LADDER if isinstance(evicts, Adaptive) else powers() if isinstance(evicts, LFU) else []
+        self.constants = self._scores.new_tensor(constants)
+
+        # The rest is for a GPU's kernels, and `kernels.cuda.ranking` describes it.
+        self.shortlist: Any = None
+        self.bounds = new_zeros(4)  # whatever frees a row or lowers a score outside a lookup zeroes them
+        self.kept = None if evicts is None else new_zeros(capacity, dtype=torch.uint8)
+        self.spill = new_zeros(capacity, dtype=torch.int32) if isinstance(evicts, TTL) else None
 
     @property
     def device(self) -> torch.device:
@@ -142,12 +152,30 @@ class Index:
 
     @property
     def nbytes(self) -> int:
-        marks = len(self.scores)  # the shortlist's; the list itself is scratch space, sized by the batch
-        return self.map.nbytes + self._scores.nbytes + self._sketch.nbytes + marks
+        parts = self.map, self._scores, self._sketch, self.kept, self.spill  # the shortlist is scratch space
+        return sum(part.nbytes for part in parts if part is not None)
+
+    @property
+    def times(self) -> list[float]:
+        return self.clocks.tolist()
+
+    @times.setter
+    def times(self, times: list[float]) -> None:
+        self.clocks.copy_(torch.tensor(times, dtype=torch.float64, device="cpu"))
 
     @property
     def host_times(self) -> list[float] | None:
-        return self.times
+        return None if backend_of(self.device) == "triton" else self.times
+
+    @property
+    def last_delta(self) -> tuple[int, ...]:
+        """A training lookup ends a run of deltas, and the host does not hear of those that a graph makes."""
+        position, lookups = self._last_delta
+        return position if self.counters[0] == lookups else (0, 0)
+
+    @last_delta.setter
+    def last_delta(self, position: tuple[int, ...]) -> None:
+        self._last_delta = position, self.counters[0]
 
     @property
     def size(self) -> int:
@@ -155,7 +183,7 @@ class Index:
 
     @property
     def counters(self) -> list[int]:
-        return [self.lookups, *self.totals[:-1].tolist()]
+        return self.totals[:-1].tolist()
 
     @property
     def sketch_in_use(self) -> int:
@@ -163,11 +191,11 @@ class Index:
 
     @property
     def has_turned_away(self) -> bool:
-        return bool(self.totals[-1])
+        return not is_captured(self.device) and bool(self.totals[-1])  # it will be asked again
 
     @property
     def is_untouched(self) -> bool:
-        return not (self._has_had_ids or self.lookups or any(self.last_delta))
+        return not (self._has_ids or self.is_used or any(self._last_delta[0]))
 
     @property
     def scores(self) -> Tensor:
@@ -176,6 +204,10 @@ class Index:
     @property
     def sketch(self) -> Tensor | None:
         return self._sketch if len(self._sketch) else None
+
+    def tallies(self) -> list[Tensor]:
+        """Return views that join into the size, the counters, ``sketch_in_use`` and the times' bits."""
+        return [self.map.count[None], self.totals[:-1], self.counters_in_use[None], self.clocks.view(torch.int64)]
 
     def clear_counters(self, places: Tensor) -> None:
         self.counters_in_use.copy_(self._sketch.index_fill_(0, places, 0).count_nonzero())
@@ -190,11 +222,11 @@ class Index:
         occupied = self.occupied()
         scores = self._scores[:-1].masked_fill(~occupied, math.inf).cpu() if len(self._scores) else None
         sketch = self._sketch.to("cpu", copy=True) if len(self._sketch) else None
-        rest = list(self.times), sketch, self.sketch_in_use, self.counters, self.last_delta
+        rest = self.times, sketch, self.sketch_in_use, self.counters, self.last_delta
         return Contents((self.map.ids * occupied).cpu(), occupied.cpu(), scores, *rest)
 
     def load(self, contents: Contents) -> None:
-        self.shortlist = None
+        self.bounds.zero_()
         pieces = contents.occupied.nonzero().view(-1).split(CHUNK_ELEMENTS)
         for rows in pieces:
             self.map.insert(contents.ids[rows].to(self.device), rows.to(self.device))
@@ -205,8 +237,8 @@ class Index:
         if contents.sketch is not None:
             self._sketch.copy_(contents.sketch)
         self.counters_in_use.fill_(contents.sketch_in_use)
-        self.lookups, *totals = contents.counters
-        self.totals, self._has_had_ids = self.totals.new_tensor([*totals, 0]), bool(contents.occupied.any())
+        self.totals = self.totals.new_tensor([*contents.counters, 0])
+        self.is_used, self._has_ids = contents.counters[0] > 0, bool(contents.occupied.any())
         self.times, self.last_delta = list(contents.times), contents.last_delta
 
     def reserve(self, rows: int) -> None:
@@ -216,11 +248,11 @@ class Index:
         vars(self).update(vars(other))
 
     def exchange(self, freed: Tensor, ids: Tensor, rows: Tensor, tick: Tick | None) -> Tensor:
-        self.shortlist = None
+        self.bounds.zero_()
         self.map.remove(freed)
         added = self.map.rows_for(rows < 0)
         self.map.insert(ids, added)
-        rows, self._has_had_ids = rows.maximum(added), self.size > 0
+        rows, self._has_ids = rows.maximum(added), self.size > 0
         if tick is not None:
             self.score(tick, rows, added)
         return rows
@@ -234,7 +266,7 @@ class Index:
         if policy is None:
             return is_unknown
         if not isinstance(policy, MinCount):
-            draws = (hashed(ids, derive(seed, Purpose.ADMISSION, self.lookups)) >> 10).double() * 2.0**-53
+            draws = (hashed(ids, derive(seed, Purpose.ADMISSION, self.counters[0])) >> 10).double() * 2.0**-53
             return is_unknown & (draws >= torch.pow(1.0 - policy.p, sightings.double()))
         places = counters_of(ids, seed, len(self._sketch))
         before = self._sketch[places]
@@ -260,15 +292,16 @@ class Index:
         """Return a row for each id that has sightings and outscores its victim. Those with most go first."""
         sightings, order = sightings.clamp(max=MOST_COUNTED).sort(descending=True, stable=True)
         rows = self.map.rows_for(sightings > 0, candidates, withheld)
-        is_declined = self.map.is_taken(rows) & (self._scores[rows] >= self.ladder[sightings] + clock)
+        is_declined = self.map.is_taken(rows) & (self._scores[rows] >= self.constants[sightings] + clock)
         return torch.empty_like(rows).index_copy_(0, order, rows.masked_fill_(is_declined, -1))
 
     def rebase(self, tick: Tick) -> None:
         """Bring all the scores down, in the rare lookup after which they would grow too large."""
         if tick.rescale != 1:
-            self._scores, self.shortlist = self._scores.mul_(tick.rescale), None
+            self._scores.mul_(tick.rescale)
         if tick.set_back:
-            self._scores, self.shortlist = set_back_(self._scores, tick.set_back), None
+            set_back_(self._scores, tick.set_back)
+        self.bounds.zero_()
 
     def score(self, tick: Tick, used: Tensor, added: Tensor) -> None:
         """Score the rows that a lookup used, some of which it added."""
@@ -277,8 +310,8 @@ class Index:
         if tick.ladder is not None:
             before = self._scores[used]
             uses = before.long() & MOST_COUNTED
-            uses += (before != self.ladder[uses] + tick.ladder) & (uses < MOST_COUNTED)
-            self._scores[used] = self.ladder[uses] + tick.ladder
+            uses += (before != self.constants[uses] + tick.ladder) & (uses < MOST_COUNTED)
+            self._scores[used] = self.constants[uses] + tick.ladder
         elif tick.adds:
             reference.add_(self._scores, used, tick.value)
         else:

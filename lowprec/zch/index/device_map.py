@@ -18,6 +18,7 @@ class IdMap:
     def __init__(self, capacity: int, device: torch.device) -> None:
         self.capacity = capacity
         self.count = torch.zeros((), dtype=torch.int64, device=device)
+        self.is_gone = torch.zeros_like(self.count)  # see `device_graphs`
         self.tensors = Index(
             heads=self.count.new_full((capacity + capacity // 2 + 1,), -1, dtype=torch.int32),
             links=self.count.new_full((capacity,), -1, dtype=torch.int32),

@@ -1,0 +1,67 @@
+"""ZCH lookups in a CUDA graph, whose replays the host never hears of.
+
+The device keeps all that a step leaves behind. What the host notes in a lookup, such as its pinned rows,
+lasts only until the optimizer's step. So a graph is right if it begins where a step ended.
+"""
+
+import weakref
+from typing import Any
+
+from torch import Tensor
+
+from lowprec.kernels.devices import check_not_captured, is_captured
+from lowprec.rows.store import RowStore
+from lowprec.zch.eviction import TTL
+from lowprec.zch.index.device_map import IdMap
+from lowprec.zch.index.interface import Request
+
+_KEPT: "weakref.WeakKeyDictionary[IdMap, set[Any]]" = weakref.WeakKeyDictionary()
+_WORDS: list[Tensor] = []  # a graph may outlive its table, so these are never freed
+
+
+def check(index: Any, request: Request) -> None:
+    """Raise unless each replay of a training lookup that is being captured would be right."""
+
+    def refuse(lookup: str, replay: str) -> None:
+        check_not_captured(index.device, f"a training lookup in a ZCH table {lookup}", replay)
+
+    policy, store = index.policies.eviction, RowStore.of(request.weight)
+    reuse = store.reuse()
+    if request.must_fit:
+        refuse("with on_miss='error'", "miss without raising")
+    if isinstance(policy, TTL) and policy.clock is not None:
+        refuse("whose TTL has a clock", "reuse one reading of it")
+    if reuse is not None and reuse.guard.shared is not None:
+        refuse("that other processes share", "change it without telling them")
+    if index.shortlist is not None and index.shortlist.was_last_captured:
+        return  # what the host has noted since is part of the capture
+    is_unknown = not store.trainers or any(trainer.is_behind for trainer in store.trainers.values())
+    if request.pins.rows(request.weight, index.device) is not None:
+        cause = "an earlier lookup still awaits its backward pass or its optimizer's step"
+    elif request.weight.requires_grad and is_unknown and reuse is not None and reuse.unstepped.parts:
+        cause = "its optimizer has yet to take a step, so a replay would not reset the state of a reused row"
+    else:
+        return
+    raise RuntimeError(
+        f"a training lookup in a ZCH table cannot be captured in a CUDA graph while {cause}; "
+        "take a whole step just before the capture"
+    )
+
+
+def watch(own: IdMap) -> Tensor:
+    """Return a word that is set once the map is gone, so that a replay fails and reads no freed memory."""
+    if own not in _KEPT:
+        _KEPT[own] = set()
+        _WORDS.append(own.is_gone)
+        weakref.finalize(own, _set, own.is_gone).atexit = False
+    return own.is_gone
+
+
+def keep(own: IdMap, memory: Any) -> None:
+    """Keep ``memory``, which a graph uses, for as long as a watched map lives."""
+    _KEPT[own].add(memory)
+
+
+def _set(word: Tensor) -> None:
+    if not is_captured(word.device):  # the garbage collector may run at any time
+        word.fill_(1)
