@@ -38,7 +38,12 @@ def look_up(kind, indexes, ids, pins, withheld=0, must_fit=False, skip=None):
     held = [(*index.contents(), index.size, index.has_turned_away) for index in indexes]
     for index in indexes:
         bits = torch.tensor(index.times, dtype=torch.float64).view(torch.int64).tolist()
-        assert torch.cat(index.tallies()).tolist() == [index.size, *index.counters, index.sketch_in_use, *bits]
+        assert torch.cat(index.tallies()).tolist() == [
+            index.size,
+            *index.counters,
+            index.sketch_in_use,
+            *bits,
+        ]
     changes = [(*change[:3], change.freed is None or freed(change)) for change in changes]
     return batch.rows, changes, str(batch.refusal), held
 

@@ -207,7 +207,12 @@ class Index:
 
     def tallies(self) -> list[Tensor]:
         """Return views that join into the size, the counters, ``sketch_in_use`` and the times' bits."""
-        return [self.map.count[None], self.totals[:-1], self.counters_in_use[None], self.clocks.view(torch.int64)]
+        return [
+            self.map.count[None],
+            self.totals[:-1],
+            self.counters_in_use[None],
+            self.clocks.view(torch.int64),
+        ]
 
     def clear_counters(self, places: Tensor) -> None:
         self.counters_in_use.copy_(self._sketch.index_fill_(0, places, 0).count_nonzero())
