@@ -18,7 +18,8 @@ MODULES = ["lowprec", *(f"lowprec.{name}" for name in ("init", "zch", "optim", "
 # Members that have no underscore and are still not promised. Any other must have a docstring.
 UNLISTED = {
     # torch or torchrec calls these, or documents them.
-    "SRTensor": "fsdp_pre_all_gather fsdp_post_all_gather is_shared tolist",
+    "SRTensor": "is_shared tolist",
+    "GatheredAsStored": "fsdp_pre_all_gather fsdp_post_all_gather",
     "ZCHEmbeddingBag": "extra_repr",
     "TableModule": "extra_repr",
     "FusedOptimizer": "add_param_group zero_grad",

@@ -17,7 +17,8 @@ from lowprec.tensor import lineage
 from lowprec.tensor.calls import CALL, SHARDING, is_called_by
 from lowprec.tensor.handlers import implements
 from lowprec.tensor.optimizer_state import keeps_16_bit_state, new_state
-from lowprec.tensor.subclass import IS_STATE, SRTensor, wrap
+from lowprec.tensor.pickling import IS_STATE
+from lowprec.tensor.subclass import SRTensor, wrap
 
 aten = torch.ops.aten
 

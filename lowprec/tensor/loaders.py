@@ -13,7 +13,7 @@ from lowprec.tensor import resume
 from lowprec.tensor.handlers import overrides
 from lowprec.tensor.modules import loadable
 from lowprec.tensor.packing import saved_form, saved_packing, saved_shape
-from lowprec.tensor.subclass import OWN_ATTRIBUTES, Settings, SRTensor, on_first_use, packing_of, wrap
+from lowprec.tensor.subclass import Settings, SRTensor, on_first_use, packing_of, wrap
 from lowprec.tensor.swap import keep_attributes, replace_
 
 
@@ -35,7 +35,7 @@ def _rebuild_parameter(values: Tensor, /, *, requires_grad: bool, **attributes: 
         )
     dtype = values.dtype if values.is_floating_point() else old.dtype
     new = _in_place_of(old, as_saved(values, old), dtype, requires_grad)
-    keep_attributes({name: value for name, value in attributes.items() if name not in OWN_ATTRIBUTES}, new)
+    keep_attributes(attributes, new)
     return new
 
 

@@ -9,11 +9,10 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from lowprec.compat.distributed import DTENSOR_PACKAGE, local_of, origin_of, watch_new_dtensors, with_local
+from lowprec.compat.distributed import DTENSOR_PACKAGE, local_of, origin_of, watch_new_dtensors
 from lowprec.compat.hooks import once
-from lowprec.tensor.subclass import SRTensor, cache_key
-
-__all__ = ["local_of", "origin_of", "watch_dtensors", "with_local"]
+from lowprec.tensor.cache_keys import cache_key
+from lowprec.tensor.subclass import SRTensor
 
 
 def watch_dtensors() -> None:

@@ -1,33 +1,23 @@
-"""The tensor subclass."""
+"""The tensor subclass, and the functions through which the rest of lowprec reads and writes its storage."""
 
-import copy
 import functools
-import hashlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from lowprec.compat.aten import is_mutable, written_tensors
-from lowprec.compat.compiler import cache_metadata, key_compiled_graphs
-from lowprec.compat.distributed import local_of
 from lowprec.compat.exporting import before_taking_apart
 from lowprec.compat.hooks import once
 from lowprec.compat.tensors import make_wrapper_subclass, no_subclass_functions, tracing_state
 from lowprec.kernels import ops
 from lowprec.kernels.rules import working_dtype
 from lowprec.kernels.streams import new_stream, resolve_seed
-from lowprec.tensor import lineage
+from lowprec.tensor import lineage, pickling
 from lowprec.tensor.calls import CALL
-from lowprec.tensor.dtypes import (
-    REPORTED_DTYPES,
-    STORAGE_DTYPES,
-    Rounding,
-    check_state_dtype,
-    is_nearest,
-)
+from lowprec.tensor.dtypes import REPORTED_DTYPES, STORAGE_DTYPES, Rounding, check_state_dtype, is_nearest
+from lowprec.tensor.fsdp import GatheredAsStored
 from lowprec.tensor.handlers import ATEN_OPS, FUNCTIONS, Handler, handler_of, kind_of
 from lowprec.tensor.packing import Packing, decode_rows, encode_rows_, new_rows, packing_for, width_in, within
 
@@ -65,7 +55,7 @@ def _or_as_a_parameter(new: _Constructor) -> _Constructor:
     return cast(_Constructor, construct)
 
 
-class SRTensor(Tensor):
+class SRTensor(GatheredAsStored, Tensor):
     """A tensor that stores 16 bits or fewer, reports a wider dtype, and rounds every write stochastically.
 
     Reads give plain tensors of the reported dtype, so gradients and optimizer arithmetic keep
@@ -172,23 +162,10 @@ class SRTensor(Tensor):
         )
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        attributes = _attributes(self)
-        if description := lineage.describe(self._stream, self.requires_grad):
-            attributes[_UNWRITTEN_COPY] = description
-        return _rebuild, (self.stored, self._stream, tuple(self._settings), self.requires_grad, attributes)
+        return _rebuild, pickling.parts_of(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SRTensor":
-        if id(self._stream) not in memo:
-            if vars(self).get(IS_STATE):
-                memo[id(self._stream)] = self._stream.clone()
-            else:
-                memo[id(self._stream)] = (lineage.twinned if self.requires_grad else lineage.forked)(
-                    self._stream
-                )
-        tensor = wrap(copy.deepcopy(self.stored, memo), memo[id(self._stream)], self._settings)
-        vars(tensor).update(copy.deepcopy(_attributes(self), memo))
-        tensor.requires_grad_(self.requires_grad)
-        return tensor
+        return pickling.deep_copy(self, memo, wrap)
 
     @property
     def data(self) -> Tensor:
@@ -255,30 +232,6 @@ class SRTensor(Tensor):
     def is_shared(self) -> bool:
         """Return whether the values are in shared memory."""
         return self.stored.is_shared()
-
-    def fsdp_pre_all_gather(
-        self, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: Any, mp_policy: Any
-    ) -> tuple[tuple[Tensor], None]:
-        """Have FSDP gather the 16 bits, padded to the size of the largest shard."""
-        stored = self.stored
-        missing = -(-outer_size[0] // mesh.size()) - len(stored)
-        if missing > 0:
-            stored = torch.cat([stored, stored.new_zeros(missing, *stored.shape[1:])])
-        return (stored,), None
-
-    def fsdp_post_all_gather(
-        self, outputs: tuple[Tensor], metadata: None, dtype: torch.dtype, *, out: Tensor | None = None
-    ) -> tuple["SRTensor", tuple[()]] | None:
-        """Wrap what FSDP gathered. After the first time, it refills the memory under ``out``."""
-        if out is not None:
-            local_of(out)._stream = self._stream
-            return None
-        return wrap(outputs[0], self._stream, self._settings._replace(dtype=dtype, origin=0)), ()
-
-
-OWN_ATTRIBUTES = ("stored", "_stream", "_settings")
-IS_STATE = "is_optimizer_state"  # a deep copy of a tensor with this attribute goes on with its noise
-_UNWRITTEN_COPY = "lowprec.unwritten_copy"
 
 
 def wrap(stored: Tensor, stream: Tensor, settings: Settings) -> SRTensor:
@@ -393,24 +346,8 @@ def on_first_use(install: Callable[[Settings], None]) -> Callable[[Settings], No
     return install
 
 
-def cache_key(tensor: SRTensor) -> str:
-    """Key torch's cache of compiled graphs, into which this package's handlers are traced."""
-    parts = (cache_metadata(tensor.stored), tensor._settings, tensor.requires_grad)
-    return hashlib.sha256(repr(parts).encode() + _source_digest()).hexdigest()
-
-
 def _has_gradient(tensor: Tensor) -> bool:
     return tensor.is_leaf and tensor.grad is not None
-
-
-def _attributes(tensor: SRTensor) -> dict[str, Any]:
-    return {name: value for name, value in vars(tensor).items() if name not in OWN_ATTRIBUTES}
-
-
-@functools.cache
-def _source_digest() -> bytes:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
 
 
 def _rebuild(
@@ -420,16 +357,10 @@ def _rebuild(
 
     Saved files call ``lowprec.tensor.subclass._rebuild``, so it must never move or change its arguments.
     """
-    if stream.shape != (4,) or stream.dtype != torch.int64:
-        raise ValueError(f"a saved SRTensor has a malformed noise stream: {stream!r}")
-    # `torch.load(map_location=...)` moves the stream too.
-    tensor = wrap(stored, stream.cpu(), Settings(*settings))
-    vars(tensor).update(attributes)
-    lineage.unpickled(tensor._stream, vars(tensor).pop(_UNWRITTEN_COPY, None))
-    tensor.requires_grad_(requires_grad)
+    tensor = wrap(stored, pickling.checked_stream(stream), Settings(*settings))
+    pickling.restore_(tensor, requires_grad, attributes)
     return tensor
 
 
-key_compiled_graphs(SRTensor, cache_key)
 # A file may hold the first SRTensor of a process, so this cannot wait for one.
 torch.serialization.add_safe_globals([_rebuild])

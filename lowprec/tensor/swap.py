@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lowprec.compat.tensors import restore_hooks, use_count
-from lowprec.tensor.subclass import OWN_ATTRIBUTES
+from lowprec.tensor.pickling import foreign_attributes
 
 
 def replace_(parameter: Tensor, new: Tensor) -> None:
@@ -20,9 +20,8 @@ def replace_(parameter: Tensor, new: Tensor) -> None:
 
 def keep_attributes(attributes: dict[str, Any], new: Tensor) -> None:
     """Give ``new`` what others had set on the tensor that it replaces."""
-    for name, value in attributes.items():
-        if name not in OWN_ATTRIBUTES:
-            vars(new).setdefault(name, value)
+    for name, value in foreign_attributes(attributes).items():
+        vars(new).setdefault(name, value)
 
 
 def check_replaceable(name: str, parameter: Any) -> None:
