@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec._checks import positive_int, warn
+from lowprec._checks import positive_int
 from lowprec.compat.distributed import local_of
 from lowprec.kernels.memory import chunks, mark_changed
 from lowprec.kernels.reference import scaled
+from lowprec.tensor.starts import range_bounds
+from lowprec.tensor.subclass import storage_dtype_of
 
 __all__ = ["uniform_", "uniform_range"]
 
@@ -22,9 +24,6 @@ _FLOORS = {
     **dict.fromkeys((torch.bfloat16, torch.float16, *scaled.DTYPES), 1e-3),
     **dict.fromkeys((torch.float32, torch.float64), _WIDE_FLOOR),
 }
-# How far past its row's least or greatest value a decoded one may be, as a share of the row's span.
-_OVERSHOOT = {torch.int8: 2.0**-20, scaled.INT4: 2.0**-6}
-_TOO_MANY_ZEROS = 0.1
 
 
 def uniform_range(num_embeddings: int, dtype: torch.dtype) -> tuple[float, float]:
@@ -54,27 +53,26 @@ def uniform_(tensor: Tensor, num_embeddings: int | None = None) -> Tensor:
     """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"tensor must be a tensor, such as a module's weight; got {type(tensor).__name__}")
-    local = local_of(tensor)
-    stored = getattr(local, "stored", local).detach()
     if num_embeddings is None:
         if tensor.dim() == 0:
             raise ValueError("tensor has no rows to count; pass num_embeddings")
         num_embeddings = max(1, len(tensor))
-    dtype = getattr(local, "storage_dtype", stored.dtype)
     if not tensor.is_floating_point():
         raise ValueError(f"the dtype of tensor must be floating point, got {tensor.dtype}")
-    if dtype in scaled.DTYPES:
-        stored = tensor.detach()  # packed rows are written through their codec
-    low, high, floor, ceiling = _bounds(uniform_range(num_embeddings, dtype), dtype)
+    local, is_sharded = local_of(tensor).detach(), local_of(tensor) is not tensor
+    dtype = storage_dtype_of(local)
+    low, high, floor, ceiling = range_bounds(uniform_range(num_embeddings, dtype), dtype)
     # torch draws 16-bit values from so few random bits that many of them are exactly zero.
-    wide = torch.promote_types(stored.dtype, torch.float32)
-    if local is not tensor:
-        draws = _sharded_like(tensor, stored.new_empty(stored.shape, dtype=wide)).uniform_(low, high)
-        stored.copy_(draws.to_local().clamp_(floor, ceiling))
-    elif not stored.is_meta:
-        for index, _ in chunks(stored.shape):
-            draws = torch.empty_like(stored[index], dtype=wide)
-            stored[index] = draws.uniform_(low, high).clamp_(floor, ceiling)
+    wide = torch.float64 if dtype == torch.float64 else torch.float32
+    # Values that are of the storage's own dtype are stored as they are, so none is rounded out of range.
+    written = wide if dtype in scaled.DTYPES else dtype
+    if is_sharded:
+        draws = _sharded_like(tensor, torch.empty(local.shape, dtype=wide, device=local.device))
+        local.copy_(draws.uniform_(low, high).to_local().clamp_(floor, ceiling).to(written))
+    elif not local.is_meta:
+        for index, _ in chunks(local.shape):
+            draws = torch.empty(local[index].shape, dtype=wide, device=local.device)
+            local[index] = draws.uniform_(low, high).clamp_(floor, ceiling).to(written)
     mark_changed(tensor)
     return tensor
 
@@ -83,40 +81,3 @@ def _sharded_like(table: Any, local: Tensor) -> Any:
     return table.from_local(
         local, table.device_mesh, table.placements, shape=table.shape, stride=table.stride()
     )
-
-
-def _checked_range(init_range: tuple[float, float], dtype: torch.dtype) -> tuple[float, float]:
-    """Return a range that the user set, unchanged, warning if ``dtype`` flushes much of it."""
-    try:
-        low, high = map(float, init_range)
-    except (TypeError, ValueError):
-        raise TypeError(f"init_range must be a pair of numbers (low, high), got {init_range!r}") from None
-    info = torch.finfo(torch.float32 if dtype in scaled.DTYPES else dtype)
-    if not (-info.max <= low <= high <= info.max and high - low <= torch.finfo(torch.float32).max):
-        raise ValueError(f"init_range must have low <= high, within the range of {dtype}; got {init_range!r}")
-    flushed = info.smallest_normal * info.eps / 2
-    lost = (
-        max(0.0, min(high, flushed) - max(low, -flushed)) / (high - low)
-        if high > low
-        else 0 < abs(low) <= flushed
-    )
-    if lost > _TOO_MANY_ZEROS:
-        warn(
-            f"{lost:.0%} of init_range={init_range!r} rounds to zero in {dtype}; widen it, or leave it unset"
-        )
-    return low, high
-
-
-def _bounds(init_range: tuple[float, float], dtype: torch.dtype) -> list[float]:
-    """Return the range, then the least and greatest values within it that ``dtype`` holds."""
-    if dtype in scaled.DTYPES:
-        low, high = init_range
-        margin = (high - low) * _OVERSHOOT[dtype]
-        return [low, high, *_bounds((low + margin, high - margin), torch.float32)[2:]]
-    ends = torch.tensor(init_range, dtype=torch.float64, device="cpu")
-    nearest = ends.to(dtype)
-    inward = torch.nextafter(nearest, nearest.new_tensor([math.inf, -math.inf]))
-    is_outside = (nearest.double() < ends[0]) | (nearest.double() > ends[1])
-    floor, ceiling = torch.where(is_outside, inward, nearest).tolist()
-    is_usable = init_range[0] <= floor <= ceiling <= init_range[1]
-    return [*init_range, *((floor, ceiling) if is_usable else init_range)]

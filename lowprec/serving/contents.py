@@ -6,13 +6,13 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from lowprec import init
 from lowprec.kernels import groups
 from lowprec.kernels.descriptors import NewRows
 from lowprec.kernels.streams import Purpose, derive
 from lowprec.rows.guard import reading
 from lowprec.rows.state import plain
 from lowprec.tensor.packing import new_rows
+from lowprec.tensor.starts import range_bounds
 from lowprec.tensor.subclass import storage_dtype_of
 from lowprec.zch.module import TableModule
 from lowprec.zch.table import MappedTable, table_of
@@ -101,7 +101,7 @@ def starting_rows(module: Any, seed: int, dtype: torch.dtype, first: int, count:
     """Return what some free rows of a ZCH table like ``module`` hold, under ``seed``."""
     width, key = module.embedding_dim, derive(seed, Purpose.INIT, 1)
     rows, places = new_rows((count, width), dtype, "cpu"), torch.arange(count, device="cpu")
-    bounds = init._bounds(module.init_range, dtype)
+    bounds = range_bounds(module.init_range, dtype)
     groups.start_rows_([NewRows(rows, places, places + first, key, bounds, (), width)])
     return rows
 

@@ -22,6 +22,7 @@ from lowprec.rows.state import holding, plain
 from lowprec.tensor.convert import new_parameter
 from lowprec.tensor.dtypes import TABLE_DTYPES, Rounding, check_state_dtype, is_nearest
 from lowprec.tensor.packing import packing_for, row_form
+from lowprec.tensor.starts import checked_range
 from lowprec.tensor.subclass import Settings
 from lowprec.zch import checkpoint, deltas, files, records, sharing, transfer
 from lowprec.zch.admission import Admission
@@ -77,7 +78,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
             torch.float32, state_dtype, is_nearest(rounding), packing=packing_for(dtype, shape[1])
         )
         default_range = init.uniform_range(virtual_size := positive_int("virtual_size", virtual_size), dtype)
-        init_range = default_range if init_range is None else init._checked_range(init_range, dtype)
+        init_range = default_range if init_range is None else checked_range(init_range, dtype)
         policies = Policies(resolve_seed(seed), eviction, admission)
         columns, plain_dtype = row_form(dtype, shape[1])
         folder = None if storage is None else Folder(storage)

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lowprec import init
 from lowprec._checks import warn
 from lowprec.kernels import groups
 from lowprec.kernels.descriptors import NewRows, Spill
@@ -25,6 +24,7 @@ from lowprec.rows.pins import Pins
 from lowprec.rows.signals import uninterrupted
 from lowprec.rows.state import plain
 from lowprec.rows.store import Reuse, RowStore, Start, start_rows
+from lowprec.tensor.starts import range_bounds
 from lowprec.zch import sharing
 from lowprec.zch.forks import Handovers
 from lowprec.zch.index import moved, new_index
@@ -73,7 +73,7 @@ class MappedTable:
             on_miss,
         )
         self.refuses_training = ""  # or else, why
-        self._bounds = init._bounds(options.init_range, self.store.dtype)
+        self._bounds = range_bounds(options.init_range, self.store.dtype)
         self.folder, self._first_extent = folder, 0 if self.is_paged else self.capacity
         self._begin(Guard())
         self.fill_free_rows(0, self._first_extent)
