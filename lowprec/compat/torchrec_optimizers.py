@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torchrec.optim.clipping import GradientClippingOptimizer
 from torchrec.optim.keyed import KeyedOptimizer
 
+from lowprec.compat.distributed import local_of
 from lowprec.compat.hooks import attribute, wrap_method
 from lowprec.compat.names import missing
 
@@ -63,7 +64,8 @@ def around_torchrecs_norm(has_shards: Callable[[list[Tensor]], bool], norm: Call
                 return compute(self)
             order, declared = (attribute(self, name, _CLIPPING) for name in ("_norm_type", "_sharded_params"))
             total = norm(weights, order, declared)
-            return total, [weight.grad for weight in weights if weight.grad is not None] or [total.clone()]
+            grads = [local_of(weight.grad) for weight in weights if weight.grad is not None]
+            return total, grads or [total.clone()]
 
         return computed
 

@@ -90,7 +90,9 @@ def _clip_grad_norm(
     if not _has_shards(weights):  # an empty generator goes on as it is, for torch to warn of
         return original(weights or parameters, max_norm, norm_type, error_if_nonfinite, foreach)
     total = _checked(_gradient_norm(weights, float(norm_type), {}), error_if_nonfinite)
-    nn.utils.clip_grads_with_norm_(weights, max_norm, total, foreach)
+    for is_plain in (True, False):  # a foreach op refuses a list that has both plain tensors and DTensors
+        if own := [weight for weight in weights if (local_of(weight) is weight) == is_plain]:
+            nn.utils.clip_grads_with_norm_(own, max_norm, total, foreach)
     return total
 
 
@@ -115,9 +117,11 @@ def _get_total_norm(
             "whole model's norm and takes max_norm=math.inf"
         )
     parts: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
-    for tensor, shard in zip(tensors, shards, strict=True):
+    # The others go first, since which shards have a gradient, and so their order, may differ by rank.
+    for tensor, shard in sorted(zip(tensors, shards, strict=True), key=lambda pair: pair[1] is not None):
         if shard is None:
-            parts[()].append(tensor)
+            groups, local = _spread(tensor)
+            parts[groups].append(local)
         else:
             parts[(shard._ranks.group,)].extend([tensor] * shard._is_holder)
     return _checked(_norm(parts, float(norm_type), found[0].weight), error_if_nonfinite)
@@ -128,12 +132,24 @@ def _gradient_norm(weights: Sequence[Tensor], order: float, declared: Mapping[An
     shards = _shards_among(weights)
     groups = {id(weight): own for own, members in declared.items() for weight in members}
     groups |= {id(shard.weight): (shard._ranks.group,) for shard in shards}
-    parts: dict[tuple[Any, ...], list[Tensor]] = {}
-    for weight in weights:  # a rank that has no gradient for a table still takes part
-        own = parts.setdefault(groups.get(id(weight), ()), [])
-        if weight.grad is not None:
-            own.append(local_of(weight.grad))
+    parts: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+    for weight in weights:
+        if id(weight) in groups:  # a rank that has no gradient for a table still takes part
+            parts[groups[id(weight)]] += [] if weight.grad is None else [local_of(weight.grad)]
+        elif weight.grad is not None:
+            own, local = _spread(weight.grad)
+            parts[own].append(local)
     return _norm(parts, order, shards[0].weight)
+
+
+def _spread(tensor: Any) -> tuple[tuple[Any, ...], Tensor]:
+    """Return the process groups over which a tensor that is no table's is spread, and this rank's part."""
+    if local_of(tensor) is tensor:
+        return (), tensor
+    if any(placement.is_partial() for placement in tensor.placements):
+        return (), tensor.full_tensor()
+    split = [axis for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()]
+    return tuple(map(tensor.device_mesh.get_group, split)), local_of(tensor)
 
 
 @torch.no_grad()

@@ -135,6 +135,34 @@ def test_fsdp_cannot_train_a_sharded_table():
 
 
 @on_ranks(2)
+@pytest.mark.parametrize("sparse_step", [True, False])
+def test_clipping_counts_all_of_the_layers_that_fsdp_shards_beside_the_tables(sparse_step):
+    def grads(model):
+        return [weight.grad for weight in model.parameters() if weight.grad is not None]
+
+    def clip_as_torchrec(model):
+        keyed = KeyedOptimizerWrapper(dict(model.named_parameters()), lambda p: torch.optim.SGD(p, lr=0))
+        clipper = GradientClippingOptimizer(keyed, GradientClipping.NORM, 0.25)
+        clipper.step()
+        return clipper.last_total_grad_norm
+
+    whole = Model(ZCHEmbeddingBagCollection(bag_configs(data_type=DataType.FP32)))
+    model = copy.deepcopy(whole)
+    model.tables = shard(model.tables).module
+    mesh = dist.init_device_mesh("cpu", (2,))
+    fully_shard(model, mesh=mesh, ignored_params=set(model.tables.parameters()))
+    _optimizers = [lowprec.optim.SGD(m.tables.parameters(), sparse_step=sparse_step) for m in (whole, model)]
+    backward(whole, model)
+    for norm in (
+        lambda m: get_total_norm(grads(m)),
+        lambda m: clip_grad_norm_(m.parameters(), 0.5),
+        clip_as_torchrec,
+    ):
+        assert_close(norm(model), norm(whole))
+        assert_close(model.head.weight.grad.full_tensor(), whole.head.weight.grad)
+
+
+@on_ranks(2)
 def test_fsdp1_says_what_to_use_unless_it_ignores_the_table():
     converted = nn.Embedding(8, 4)
     quantize_(converted, lowprec.stochastic_rounding_config())
