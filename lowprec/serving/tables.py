@@ -12,8 +12,7 @@ from lowprec.serving.index import FallbackIndex, HashIndex, RowNumbers
 from lowprec.serving.modules import FrozenEmbedding, FrozenEmbeddingBag, FrozenTable
 from lowprec.serving.perfect_hash import scratch
 from lowprec.serving.rows import Rows
-from lowprec.tensor.packing import new_rows, row_form
-from lowprec.tensor.ranges import check_range
+from lowprec.tensor.packing import check_values, new_rows, row_form
 
 
 def frozen_index(table: Any, contents: Contents) -> HashIndex | RowNumbers:
@@ -40,10 +39,8 @@ def frozen_rows(
     dtype, width, by_id = dtype or contents.dtype, contents.width, type(index) is HashIndex
     count = len(index.ids) - 1 if type(index) is HashIndex else contents.num_rows
     if contents.device.type == "cpu" and type(index) is FallbackIndex:
-        (columns, plain), way_out = (
-            row_form(dtype, width),
-            "set another on_miss, which keeps only rows with ids",
-        )
+        columns, plain = row_form(dtype, width)
+        way_out = "set another on_miss, which keeps only rows with ids"
         check_fits(count * columns * plain.itemsize, f"all the rows that {name} may fall back to", way_out)
     stored = new_rows((count + 1, width), dtype, contents.device)
     stored[-1] = 0
@@ -70,9 +67,6 @@ def frozen_table(table: Any, index: HashIndex | RowNumbers, rows: Rows, mode: st
 
 
 def _encoded(name: str, values: Tensor, dtype: torch.dtype) -> Tensor:
-    if dtype not in scaled.DTYPES:
-        check_range(name, values, dtype)
-        return values.to(dtype)
-    return scaled.encode(
-        values, dtype
-    )  # the reference, since loading a kernel can take more memory than a table
+    check_values(name, values, values.shape[1], dtype)
+    # The reference encodes them, since loading a kernel can take more memory than a table.
+    return scaled.encode(values, dtype) if dtype in scaled.DTYPES else values.to(dtype)

@@ -11,7 +11,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 
 from lowprec._checks import positive_int, warn
-from lowprec.compat.torchrec import children
+from lowprec.compat.modules import children
 from lowprec.kernels.streams import derive, resolve_seed
 from lowprec.tensor.subclass import SRTensor
 from lowprec.torchrec import guards
@@ -125,6 +125,7 @@ def _inherited(tables: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "sparse": {name: table.sparse for name, table in tables.items()},
         "state_dtype": {name: weight._settings.state_dtype for name, weight in converted.items()},
+        "rounding": {name: "nearest" for name, weight in converted.items() if weight._settings.nearest},
     }
 
 

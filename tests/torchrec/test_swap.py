@@ -49,6 +49,13 @@ def test_keep_values_leaves_the_outputs_as_they_were(pooled):
     assert_close(vectors(ours(features)), vectors(stock(features)))
 
 
+def test_a_baseline_that_rounds_to_nearest_still_does():
+    stock = EmbeddingBagCollection(bag_configs(20, DataType.FP32))
+    quantize_(stock, lowprec.stochastic_rounding_config(rounding="nearest"))
+    for weight in adapt(stock, keep_values=False).parameters():
+        assert (weight.detach().fill_(1).add_(0.003) == 1).all()
+
+
 def test_dropping_values_is_not_silent():
     with pytest.warns(UserWarning, match="keep_values"):
         adapt(EmbeddingBagCollection(bag_configs()))
