@@ -7,6 +7,7 @@ with ``--stop-at`` and saved can go on from ``--load`` on any number of ranks.
 """
 
 import argparse
+import gc
 import logging
 import os
 
@@ -17,8 +18,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 
-import lowprec
-from lowprec.bench import DataError, read, synthetic
+import lowprec.torchrec
+from lowprec.bench import DataError, Events, read, synthetic
 
 FEATURES = ["user", "item"]
 
@@ -58,6 +59,12 @@ def main() -> None:
     logging.getLogger("torch.fx._symbolic_trace").addFilter(lambda record: "is_fx_tracing" not in record.msg)
 
     dist.init_process_group("gloo")
+    train(events, options)
+    gc.collect()  # the model holds the group, whose threads must end before Python does
+    dist.destroy_process_group()
+
+
+def train(events: Events, options: argparse.Namespace) -> None:
     rank, size = dist.get_rank(), dist.get_world_size()
     say = print if rank == 0 else lambda *_: None
     ids = torch.from_numpy(np.stack([events.ids(name) for name in events.features[:2]]))
@@ -100,7 +107,6 @@ def main() -> None:
     if options.save:
         lowprec.torchrec.save(options.save, model, optimizer, extra=position)
         say(f"saved to {options.save}")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

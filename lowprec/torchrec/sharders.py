@@ -8,6 +8,10 @@ from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
+
+# torchrec would import this as it shards. It would then keep the live process group as a default argument,
+# so that the group's threads outlived destroy_process_group, and could abort the process as it exits.
+import torch.distributed.optim
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.distributed import DistributedModelParallel
