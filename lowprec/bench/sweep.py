@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import logging
 import os
 import sys
 import warnings
@@ -159,12 +160,19 @@ def _blank(events: Events, task: Task, settings: Settings, ranks: Ranks) -> dict
 
 @contextlib.contextmanager
 def _isolated(threads: int) -> Iterator[None]:
-    """Leave the caller's generator and threads as they were."""
-    before = torch.get_num_threads()
+    """Leave the caller's generator and threads as they were, and hide notices that a user cannot act on."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "is_fx_tracing" not in str(record.msg)  # torch 2.14 says it of any JaggedTensor
+
+    before, tracer_log = torch.get_num_threads(), logging.getLogger("torch.fx._symbolic_trace")
     torch.set_num_threads(threads)
+    tracer_log.addFilter(is_news)
     try:
         with torch.random.fork_rng(devices=[]), torch.enable_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"this ZCH\w+ is full")  # the miss rate says so
+            warnings.filterwarnings("ignore", "`torch.jit.script` is")  # torchrec's baselines use it
             yield
     finally:
+        tracer_log.removeFilter(is_news)
         torch.set_num_threads(before)
