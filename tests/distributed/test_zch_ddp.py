@@ -2,12 +2,9 @@
 
 import contextlib
 import copy
-import gc
 import itertools
 import warnings
-from unittest import mock
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -19,93 +16,22 @@ from torch.utils.checkpoint import checkpoint
 import lowprec
 from lowprec.rows.gradient import RowGradient
 from lowprec.zch import LFU, LRU, TTL, Adaptive, MinCount, Probability
-from lowprec.zch.table import table_of
 from tests.distributed.ranks import WORLD, from_all, on_every_rank
+from tests.distributed.zch_support import (
+    RANKS,
+    Model,
+    assert_close,
+    assert_identical,
+    batch,
+    contents,
+    everyone,
+    sgd,
+    step,
+    traffic,
+    wrapped,
+    zch,
+)
 from tests.tensor.drift import converted
-
-RANKS = range(WORLD)
-
-
-def zch(capacity=64, kind=lowprec.ZCHEmbedding, **options):
-    return kind(capacity, 4, **{"dtype": torch.float32, "init_range": (-1, 1), **options})
-
-
-class Model(nn.Module):
-    """It returns a loss that adds up over ids, so a batch may be split among ranks in any way."""
-
-    def __init__(self, **tables):
-        super().__init__()
-        self.tables, self.head = nn.ModuleDict(tables), nn.Linear(4, 1)
-
-    def forward(self, **ids):
-        vectors = [self.look_up(self.tables[name], each) for name, each in ids.items()]
-        return self.head(torch.cat([torch.zeros(0, 4), *vectors])).sin().sum()
-
-    def look_up(self, table, ids):
-        if isinstance(table, lowprec.ZCHEmbeddingBag | nn.EmbeddingBag):
-            return table(ids.view(-1, 2))
-        return table(ids)
-
-
-def batch(rank, step, most=6, vocabulary=200):
-    """Pairs of ids, in a number that differs by rank and is often none."""
-    generator = torch.Generator().manual_seed(1000 * step + rank)
-    size = 2 * int(torch.randint(most, (), generator=generator))
-    return torch.randint(vocabulary, (size,), generator=generator)
-
-
-def everyone(step, **options):
-    return torch.cat([batch(rank, step, **options) for rank in RANKS])
-
-
-def contents(model):
-    state = {name: getattr(value, "stored", value) for name, value in model.state_dict().items()}
-    return {name: value.contiguous().view(-1).view(torch.uint8).tolist() for name, value in state.items()}
-
-
-def assert_identical(model):
-    first, *others = from_all((contents(model), lowprec.get_rng_state(model)))
-    for state, noise in others:
-        assert state == first[0]
-        assert all(torch.equal(words, first[1][name]) for name, words in noise.items())
-
-
-def assert_close(model, alone):
-    torch.testing.assert_close(model.state_dict(), alone.state_dict(), atol=2e-5, rtol=1e-4)
-
-
-def wrapped(model, **options):
-    """Return the model under DDP, and a copy of it that no DDP knows of."""
-    ddp = DDP(model, **options)
-    return ddp, copy.deepcopy(model)
-
-
-def sgd(model, **options):
-    return lowprec.optim.SGD(model.parameters(), lr=0.1, momentum=0.5, **options)
-
-
-def step(optimizer, loss):
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-
-
-@contextlib.contextmanager
-def traffic():
-    """Yield a list of the sizes in bytes of what this rank sends from Python. None of it may be sparse."""
-    sizes = []
-
-    def spy(name, place):
-        def call(*args, **kwargs):
-            assert args[place].layout == torch.strided
-            sizes.append(args[place].nbytes)
-            return real(*args, **kwargs)
-
-        real = getattr(dist, name)
-        return mock.patch.object(dist, name, call)
-
-    with spy("all_gather", 1), spy("all_reduce", 0), spy("broadcast", 0):
-        yield sizes
 
 
 @on_every_rank
@@ -237,88 +163,6 @@ def test_the_first_rank_s_table_is_copied_and_its_checkpoint_is_the_whole_table(
     assert contents(loaded) == contents(model.tables.a)
 
 
-@on_every_rank
-def test_a_change_on_one_rank_raises_on_all_until_it_is_made_on_all(rank, _):
-    model = Model(a=zch(eviction=LRU()))
-    ddp, table, ids = DDP(model), model.tables.a, torch.tensor([1, 2])
-    optimizer = sgd(ddp, sparse_step=True)
-    step(optimizer, ddp(a=ids))
-    for change in (
-        lambda: table.import_rows(ids, torch.ones(2, 4)),
-        lambda: table(ids),  # it moves no id, but scores them
-        table.reset_parameters,
-    ):
-        saved = copy.deepcopy(model.state_dict())
-        if rank == 1:
-            change()
-        with pytest.raises(RuntimeError, match=r"tables\.a\.weight is no longer the same on every rank"):
-            ddp(a=batch(rank, 0))
-        model.load_state_dict(saved)
-        optimizer = sgd(ddp, sparse_step=True)
-        step(optimizer, ddp(a=batch(rank, 0)))
-    table.grow(100, optimizer)
-    step(optimizer, ddp(a=batch(rank, 1, most=20)))
-    assert_identical(model)
-    with pytest.raises(RuntimeError, match="inside the forward pass"):
-        (ddp(a=ids) + table(ids + 500 + rank).sum()).backward()
-
-
-@on_every_rank
-def test_eval_needs_no_other_rank_and_nor_does_a_table_outside_its_wrapper(rank, _):
-    model = Model(a=zch(eviction=LRU()))
-    ddp = DDP(model)
-    optimizer = sgd(ddp)
-    for number in range(3):
-        step(optimizer, ddp(a=batch(rank, number)))
-        if rank == 1:
-            with torch.no_grad(), traffic() as sent:
-                ddp.eval()(a=torch.arange(200))
-                copy.deepcopy(model).train()(a=torch.arange(8)), ddp.state_dict()
-            assert not sent
-            ddp.train()
-    assert_identical(model)
-    del ddp
-    gc.collect()
-    if rank == 0:
-        step(optimizer, model(a=torch.tensor([-5])))
-        assert model.tables.a.contains(torch.tensor([-5]))
-
-
-@on_every_rank
-def test_an_error_on_one_rank_reaches_all_and_training_goes_on(rank, _):
-    model = Model(a=zch(), b=zch(8, on_miss="error"))
-    ddp, good = DDP(model), torch.tensor([rank])
-    optimizer = sgd(ddp)
-    for name in ("a", "b", "unknown"):
-        error, text = ((TypeError, KeyError), None) if rank == 2 else (RuntimeError, "an error on rank 2")
-        with pytest.raises(error, match=text):
-            ddp(**{"a": good, "b": good} | ({name: good.float()} if rank == 2 else {}))
-    with pytest.raises(KeyError, match="no room"):
-        ddp(b=torch.arange(100, 120) if rank == 2 else good)
-    model.tables.train(rank != 3)  # one rank brings no ids
-    step(optimizer, ddp(a=good + 10, b=good))
-    assert_identical(model)
-
-
-@on_every_rank
-def test_tables_that_cannot_be_replicas_are_refused_before_any_weight_changes(rank, _):
-    torch.manual_seed(rank)
-    for table in (
-        zch(64 + (rank == 1)),
-        zch(eviction=LRU() if rank else None),
-        zch(init_range=(0, 1 + rank)),
-    ):
-        model = Model(a=table)
-        before = contents(model)
-        with pytest.raises(RuntimeError, match="needs the same tables"):
-            DDP(model)
-        assert contents(model) == before
-    model = Model(a=zch())
-    delayed = {"delay_all_reduce_named_params": [("head.bias", model.head.bias)]}
-    with pytest.raises(RuntimeError, match="with delay_all_reduce_named_params"):
-        DDP(model, param_to_hook_all_reduce=model.head.weight, **delayed)
-
-
 class Checkpointed(Model):
     is_reentrant = False
 
@@ -377,19 +221,6 @@ def test_traffic_follows_the_batch_and_is_never_sparse(rank, _):
             totals.append(sum(sent))
             assert ddp._get_ddp_logging_data()["total_parameter_size_bytes"] == 5 * 4  # the head's
         assert 0 < totals[0] == totals[1] < 1000
-
-
-@on_every_rank
-def test_no_table_is_locked_during_a_collective(rank, _):
-    ddp, real = DDP(zch(16, eviction=LRU())), dist.all_gather
-
-    def checked(*args, **kwargs):
-        assert not table_of(ddp.module).guard.lock._is_owned()
-        return real(*args, **kwargs)
-
-    with mock.patch.object(dist, "all_gather", checked), warnings.catch_warnings(action="ignore"):
-        for number in range(3):
-            ddp(batch(rank, number)).sum().backward()
 
 
 @on_every_rank
