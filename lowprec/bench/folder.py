@@ -106,8 +106,7 @@ class Folder:
     def _finished(self, results: Record) -> list[Record]:
         try:
             saved = json.loads((self.path / _RESULTS).read_text(encoding="utf-8"))
-            saved["settings"] = {"task": "click", "epochs": 1} | saved["settings"]  # 0.1.0 had no others
-            before, runs = _conditions(saved), [{"task": "click"} | run for run in saved["runs"]]
+            before, runs = _conditions(saved), saved["runs"]
         except (ValueError, KeyError, TypeError):
             raise ValueError(
                 f"cannot resume: {self.path / _RESULTS} is not a result of this testbed"

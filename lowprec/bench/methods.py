@@ -18,9 +18,10 @@ from lowprec.rows import state
 from lowprec.rows.bags import lone_batch
 from lowprec.rows.group import TableGroup
 from lowprec.rows.store import RowStore
+from lowprec.tensor import subclass
+from lowprec.tensor.convert import new_parameter
 from lowprec.tensor.dtypes import Rounding, is_nearest
 from lowprec.tensor.packing import converted, new_rows, packing_for, row_form
-from lowprec.tensor.subclass import Settings, wrap
 from lowprec.zch import LFU, LRU, TTL, Adaptive
 from lowprec.zch.index import index_bytes
 from lowprec.zch.index.interface import find
@@ -110,10 +111,12 @@ class RowTable(Table):
         stored = new_rows((spec.rows, spec.dim), spec.dtype, "cpu")
         for chunk in stored.split(1 << 14):
             chunk.copy_(self._drawn(len(chunk)))
-        packing = packing_for(spec.dtype, spec.dim)
-        settings = Settings(torch.float32, torch.float32, is_nearest(spec.rounding), packing=packing)
-        is_plain = spec.dtype == torch.float32
-        self._weight = nn.Parameter(stored if is_plain else wrap(stored, new_stream(spec.seed), settings))
+        if spec.dtype == torch.float32:
+            self._weight = nn.Parameter(stored)
+        else:
+            packing = packing_for(spec.dtype, spec.dim)
+            settings = subclass.Settings(nearest=is_nearest(spec.rounding), packing=packing)
+            self._weight = new_parameter(stored, new_stream(spec.seed), settings)
 
     def insert(self, ids: Tensor) -> Tensor | None:
         """See a step's ids before they are looked up. Return any rows that should start afresh."""

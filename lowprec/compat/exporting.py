@@ -25,12 +25,10 @@ def describe_fused_bag(in_plain_ops: Callable[..., Tensor]) -> None:
     ``in_plain_ops(packed, rows, offsets, weights)`` must sum bags whose offsets end with ``len(rows)``.
     """
     once(_register_fused_bag, in_plain_ops)
-    if os.getenv(
-        "CI"
-    ):  # there alone, Inductor will not call an op that has a decomposition, unless it is listed
-        private("torch._inductor.lowering.FALLBACK_ALLOW_LIST", "compiling a frozen int8 table").add(
-            _FUSED_BAG
-        )
+    # Under CI alone, Inductor will not call an op that has a decomposition, unless it is listed.
+    if os.getenv("CI"):
+        allowed = private("torch._inductor.lowering.FALLBACK_ALLOW_LIST", "compiling a frozen int8 table")
+        allowed.add(_FUSED_BAG)
 
 
 def _register_fused_bag(in_plain_ops: Callable[..., Tensor]) -> None:

@@ -44,11 +44,8 @@ class LocalContents:
     """The rows of a table that is not sharded."""
 
     def __init__(self, weight: Tensor, table: MappedTable | None = None) -> None:
-        self._stored, self._table, self._index = (
-            stored_rows(weight),
-            table,
-            None if table is None else table.index,
-        )
+        self._stored, self._table = stored_rows(weight), table
+        self._index = None if table is None else table.index
         self.dtype, self.width, self.device = storage_dtype_of(weight), weight.shape[1], weight.device
         self.num_rows = len(weight)
         self.shard_starts: Sequence[int] = [0, len(weight)]

@@ -120,15 +120,15 @@ def _place(members: np.ndarray, is_taken: np.ndarray, random: np.random.Generato
         trials = random.integers(-(2**63), 2**63, (len(waiting), repeats))
         wanted = _slots(torch.from_numpy(members[:, waiting, None] ^ trials), len(is_taken)).numpy()
         fits = ~is_taken[wanted].any(0)
-        (lucky,) = fits.any(1).nonzero()
-        chosen = fits[lucky].argmax(1)
-        claims = wanted[:, lucky, chosen].T
+        (hopeful,) = fits.any(1).nonzero()
+        chosen = fits[hopeful].argmax(1)
+        claims = wanted[:, hopeful, chosen].T
         # Of all the claims on a slot, the first wins. A bucket is placed if all of its claims do.
         is_first = np.zeros(claims.size, bool)
         is_first[np.unique(claims.reshape(-1), return_index=True)[1]] = True
         wins = is_first.reshape(-1, size).all(1)
         is_taken[claims[wins]] = True
-        pilots[waiting[lucky[wins]]] = trials[lucky[wins], chosen[wins]]
-        if not len(waiting := np.delete(waiting, lucky[wins])):
+        pilots[waiting[hopeful[wins]]] = trials[hopeful[wins], chosen[wins]]
+        if not len(waiting := np.delete(waiting, hopeful[wins])):
             return pilots
     return None

@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
-from lowprec.compat.torchrec import children, has_optimizer_in_backward
+from lowprec.compat.modules import children
+from lowprec.compat.torchrec import has_optimizer_in_backward
 from lowprec.torchrec.modules import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, tables_of
 from lowprec.zch.module import TableModule
 

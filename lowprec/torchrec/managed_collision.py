@@ -96,9 +96,8 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
             now = tick(self._eviction, index.host_times, None, turnovers=len(ids) / index.capacity)
         changes = batch.assign([Request(0, now, Pins(index.capacity), ids, False)])
         batch.evict()
-        if changes and len(
-            rows := changes[0].new_rows
-        ):  # the lowest free row goes first, so all below a mark were used
+        # The lowest free row goes first, so all the rows below a mark have been used.
+        if changes and len(rows := changes[0].new_rows):
             self._reused.append(rows[rows < self._rows_used])
             self._rows_used = max(self._rows_used, int(rows.max()) + 1)
         batch.insert()
