@@ -101,6 +101,11 @@ class GroupedForward:
             return None
         if type(given.batch.ids) is not Tensor or [weight.shape[1] for weight in weights] != schema.widths:
             return None
+        if members is not schema.members and backend_of(device) == "triton":
+            # Joining each table's gradients would take a GPU several calls.
+            members = schema.members
+            modules = [tables[member.table] for member in members]
+            weights = list(map(_weight, modules))
         layout = layout_of(members, schema.is_pooled and given.inverse is None)
         group = TableGroup(list(map(RowStore.of, weights)), layout, list(map(_sparse, modules)))
         return schema.output(given, group.read(given.batch._replace(ids=_rows(given.batch, weights))))

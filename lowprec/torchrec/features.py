@@ -119,14 +119,18 @@ class Input:
                 f"the input has {len(self.lengths)} lengths, but its features have {firsts[-1]} bags"
             )
         counts = features.length_per_key_or_none() if backend_of(values.device) == "triton" else None
-        offsets, starts = self._offsets(firsts) if counts is None else self._offsets_on_device(firsts, counts)
+        offsets, starts = self._offsets(firsts) if counts is None else (None, self._starts(counts))
         if starts[-1] != len(values):
             raise ValueError(f"the input's lengths add up to {starts[-1]}, but it has {len(values)} values")
         self.id_counts = [end - start for start, end in pairwise(starts)]
         whole = Batch(values.long().contiguous(), None, weights, starts, starts)
-        if schema.is_pooled:
-            whole = whole._replace(offsets=offsets.to(values.device), bag_starts=firsts)
-        self.batch = selected(whole, self.places)
+        if offsets is None:
+            whole, lengths = whole._replace(bag_starts=firsts), self.lengths.to(values.device)
+            self.batch = ops.load("triton").arranged(whole, lengths, self.places, schema.is_pooled)
+        else:
+            if schema.is_pooled:
+                whole = whole._replace(offsets=offsets.to(values.device), bag_starts=firsts)
+            self.batch = selected(whole, self.places)
         self.inverse = self._checked_inverse(features, schema) if schema.is_pooled else None
 
     def _offsets(self, firsts: list[int]) -> tuple[Tensor, list[int]]:
@@ -137,12 +141,11 @@ class Input:
         offsets = offsets_of(sizes.astype(np.int64))
         return torch.from_numpy(offsets), offsets[firsts].tolist()
 
-    def _offsets_on_device(self, firsts: list[int], counts: list[int]) -> tuple[Tensor, list[int]]:
-        """Take the input's word for the latter, so as not to wait, and have the device check it."""
-        if len(counts) != len(firsts) - 1 or min(counts, default=0) < 0:
+    def _starts(self, counts: list[int]) -> list[int]:
+        """Take the input's word for the latter, so as not to wait. The device checks it."""
+        if len(counts) != len(self.bag_counts) or min(counts, default=0) < 0:
             raise ValueError(f"length_per_key must hold each feature's number of ids, got {counts}")
-        starts = [0, *accumulate(counts)]
-        return ops.load("triton").offsets_of(self.lengths.to(self.values.device), firsts, starts), starts
+        return [0, *accumulate(counts)]
 
     def _checked_inverse(self, features: KeyedJaggedTensor, schema: Schema) -> dict[str, Tensor] | None:
         counts = dict(zip(schema.features, map(self.bag_counts.__getitem__, self.places), strict=True))

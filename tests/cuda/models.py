@@ -1,5 +1,6 @@
 """Small models and batches for the tests on the stand-in device."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -32,25 +33,28 @@ def configs(widths, rows=ROWS, averages=True, **options):
     ]
 
 
-def converted(widths, dtypes=None):
+def converted(tables, dtypes=(torch.bfloat16,), **options):
     from torchrec import EmbeddingBagCollection
 
-    model = EmbeddingBagCollection(configs(widths))
-    for table, dtype in zip(
-        model.embedding_bags.values(), dtypes or [torch.bfloat16] * len(widths), strict=True
-    ):
-        quantize_(model, lowprec.stochastic_rounding_config(dtype, seed=1), lambda m, _: m is table)  # noqa: B023
+    model = EmbeddingBagCollection(
+        [replace(table, data_type=type(table.data_type).FP32) for table in tables], **options
+    )
+    for n, table in enumerate(model.embedding_bags.values()):
+        config = lowprec.stochastic_rounding_config(dtypes[n % len(dtypes)], seed=1)
+        quantize_(model, config, lambda m, _: m is table)  # noqa: B023
     return model
 
 
-def hashed(widths, device, eviction):
+def hashed(tables, device, eviction, **options):
     from lowprec.torchrec import ZCHEmbeddingBagCollection
 
-    options = {"eviction": eviction, "admission": lowprec.zch.MinCount(1, counters=400), "seed": 1}
-    return ZCHEmbeddingBagCollection(configs(widths), device=device, **options)
+    admission = lowprec.zch.MinCount(1, counters=400)
+    return ZCHEmbeddingBagCollection(
+        tables, device=device, eviction=eviction, admission=admission, seed=1, **options
+    )
 
 
-def features(count, size, seed=0, most=ROWS):
+def features(count, size, seed=0, most=ROWS, is_weighted=False):
     """Return ``size`` ids for each feature, in three bags."""
     from torchrec import KeyedJaggedTensor
 
@@ -58,7 +62,19 @@ def features(count, size, seed=0, most=ROWS):
     first = torch.randint(size, (count,), generator=chance)
     lengths = torch.stack([first, first * 0, size - first], 1).view(-1)
     ids = torch.randint(most, (count * size,), generator=chance)
-    return KeyedJaggedTensor([f"f{n}" for n in range(count)], ids, lengths=lengths).sync()
+    weights = torch.rand(len(ids), generator=chance) if is_weighted else None
+    return KeyedJaggedTensor([f"f{n}" for n in range(count)], ids, weights, lengths).sync()
+
+
+def assorted(count):
+    """Return tables of five widths and three formats, with two features each, in no order."""
+    from torchrec import DataType
+
+    tables = configs([(8, 12, 64, 3, 300)[n % 5] for n in range(count)], averages=False)
+    for n, table in enumerate(tables):
+        table.feature_names = [f"f{2 * count - 1 - n}", f"f{n}"]
+        table.data_type = (DataType.BF16, DataType.INT8, DataType.FP16)[n % 3]
+    return tables
 
 
 def train(model, optimizer, batches):

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from lowprec.kernels import ops
-from lowprec.kernels.descriptors import Batch, Layout
+from lowprec.kernels.descriptors import Batch, Entries, Layout, NewRows
 from lowprec.kernels.device_steps import Clock, DeviceStep
 from lowprec.kernels.rules import Pointwise, Rule, Scalars
 from lowprec.kernels.streams import new_stream
@@ -47,6 +47,9 @@ def launch_every_kernel():
     for mean in (False, True):
         ops.bag_entries(rows, offsets, mean)
 
+    from lowprec.kernels import cuda
+
+    steps = []  # which share one kernel
     for rule, dtype, state_dtype, nearest in [
         (Rule.SGD, BF16, FP32, True),
         (Rule.MOMENTUM, FP32, FP32, False),
@@ -55,14 +58,18 @@ def launch_every_kernel():
         (Rule.ADAM, BF16, BF16, False),
     ]:
         weight, *states = [ones(dtype, 3, 64), *(ones(state_dtype, 3, 64) for _ in range(rule.num_states))]
-        ops.dense_step_(weight, states, ones(FP32, 3, 64), rule, SCALARS, STREAM, nearest)
+        steps += [DeviceStep(weight, states, ones(FP32, 3, 64), rule, Scalars(0.1), [0] * 4, nearest)]
+    cuda.step_(steps)
     rest = (Rule.ROWWISE_ADAGRAD, SCALARS, STREAM, False)
     ops.dense_step_(ones(FP32, 3, 300), [ones(BF16, 3, 1)], ones(FP32, 3, 300), *rest)
-    ops.sparse_step_(ones(BF16, 3, 64), [ones(FP32, 3, 1)], rows, ones(FP32, 3, 64), rows, weights, *rest)
-    states, rest = [ones(FP32, 3, 8) for _ in range(3)], (Rule.AMSGRAD, SCALARS, STREAM, False)
-    ops.sparse_step_(ones(BF16, 3, 8), states, rows, ones(FP32, 40, 8), None, None, *rest)
-
-    from lowprec.kernels import cuda
+    rowwise = ones(BF16, 3, 64), [ones(FP32, 3, 1)], Entries(rows, ones(FP32, 3, 64), rows, weights), rest[0]
+    amsgrad = (
+        ones(BF16, 3, 8),
+        [ones(FP32, 3, 8) for _ in range(3)],
+        Entries(rows, ones(FP32, 40, 8)),
+        Rule.AMSGRAD,
+    )
+    cuda.step_([DeviceStep(*own, Scalars(0.1), [0] * 4, False) for own in (rowwise, amsgrad)])
 
     clock = Clock(torch.tensor(0), 0.1, 0.0, 0.9, 0.99, 0.0, False)
     step = (Rule.SGD, Scalars(0.1), [0] * 4, False, clock)
@@ -70,15 +77,27 @@ def launch_every_kernel():
     cuda.sum_rows(torch.zeros(1024, dtype=torch.int64), ones(BF16, 1024, 1), None, None, 1)
     batch = Batch(rows, offsets, weights, (0, 40), (0, 1))
     cuda.spread([8], Layout((0, 1), (0,), (False,), False), batch, rows, [ones(FP32, 1, 8)])
-    cuda.checked_rows(rows, 3), cuda.closed_offsets(offsets, 40, True), cuda.offsets_of(rows, [0], [0])
+    (
+        cuda.checked_rows(rows, 3),
+        cuda.closed_offsets(offsets, 40, True),
+        cuda.arranged(batch, offsets[1:], [0], True),
+    )
 
-    for size, width, nearest in [(64 + 8, 64, False), (34 + 8, 67, False), (4 + 8, 8, True)]:
-        table, values = ones(torch.uint8, 3, size), ones(FP32, 3, width)
-        ops.scatter_(table, rows[:3], values, STREAM, 0, nearest)
-        if not nearest:
-            ops.pool(table, rows, offsets, None, False, width)
-            ops.init_rows_(table, rows[:3], rows[:3], 1, [0, 1, 0, 1], width)
-            ops.dense_step_(table, [ones(FP32, 3, 1)], values, Rule.ROWWISE_ADAGRAD, SCALARS, STREAM, False)
+    widths = [64, 67]
+    tables = [ones(torch.uint8, 3, size) for size in (64 + 8, 34 + 8)]
+    for table, width, nearest in [
+        *zip(tables, widths, (False, False), strict=True),
+        (ones(torch.uint8, 3, 12), 8, True),
+    ]:
+        ops.scatter_(table, rows[:3], ones(FP32, 3, width), STREAM, 0, nearest)
+    both = Batch(rows, torch.tensor([0, 9, 40]), None, (0, 9, 40), (0, 1, 2))
+    cuda.read(tables, widths, Layout((0, 1, 2), (0, 1), (False, False), False), both)
+    pairs = list(zip(tables, widths, strict=True))
+    cuda.start_rows_(
+        [NewRows(table, rows[:3], rows[:3], 1, [0, 1, 0, 1], (), width) for table, width in pairs]
+    )
+    step = Rule.ROWWISE_ADAGRAD, Scalars(0.1), [0] * 4, False
+    cuda.step_([DeviceStep(table, [ones(FP32, 3, 1)], ones(FP32, 3, width), *step) for table, width in pairs])
 
 
 @pytest.fixture(scope="module")

@@ -42,8 +42,8 @@ def ids(*values):
 def test_replays_of_a_converted_collections_step_equal_eager_steps(name):
     def start(device, capturable):
         torch.manual_seed(0)
-        model = converted([8, 8]).to(device)
-        model.scale = nn.Parameter(torch.full((16,), 2.0, device=device))
+        model = converted(configs([8, 4])).to(device)
+        model.scale = nn.Parameter(torch.full((12,), 2.0, device=device))
         lr = torch.tensor(0.125).to(device)
         return model, OPTIMIZERS[name](model.parameters(), lr, sparse_step=True, capturable=capturable), lr
 

@@ -1,6 +1,5 @@
 """What a step asks of a device: a few calls for any number of tables, no wait, and no pass over them."""
 
-from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -11,11 +10,12 @@ import lowprec
 from lowprec import optim, zch
 from lowprec.kernels import groups, memory
 from tests.cuda import stand_in
-from tests.cuda.models import DEVICE, assert_same, converted, features, hashed, held, train
+from tests.cuda.models import DEVICE, assert_same, assorted, configs, converted, features, hashed, held, train
 
 pytestmark = [pytest.mark.launches, pytest.mark.stand_in, pytest.mark.triton]
 
 IDS = 1024  # of each feature. Fewer take fewer calls.
+FORMATS = torch.bfloat16, torch.int8, torch.float16
 EVICTIONS = [zch.LRU(), zch.LFU(), zch.Adaptive(), zch.TTL(1)]
 
 
@@ -69,17 +69,23 @@ def test_a_step_of_a_converted_table_makes_at_most_16_calls(mode):
     assert len(log.calls) <= 16, log.calls
 
 
-def test_a_step_of_a_converted_collection_makes_at_most_16_calls_for_1_table_or_100():
-    one, many = (collection_step(converted([8] * n).to(DEVICE), features(n, IDS)).calls for n in (1, 100))
+def test_a_step_of_a_converted_collection_makes_at_most_16_calls_for_1_table_or_100_assorted_ones():
+    def calls(count):
+        model = converted(assorted(count), FORMATS, is_weighted=True).to(DEVICE)
+        return collection_step(model, features(2 * count, IDS, is_weighted=True)).calls
+
+    one, many = calls(1), calls(100)
     assert one == many and len(one) <= 16, (one, many)
 
 
 @pytest.mark.parametrize("eviction", EVICTIONS)
-def test_a_step_of_a_zch_collection_makes_at_most_40_calls_for_1_table_or_100(eviction):
-    with stand_in.idle():
-        one, many = (
-            collection_step(hashed([8] * n, DEVICE, eviction), features(n, IDS)).calls for n in (1, 100)
-        )
+def test_a_step_of_a_zch_collection_makes_at_most_40_calls_for_1_table_or_100_assorted_ones(eviction):
+    def calls(count):
+        with stand_in.idle():
+            model = hashed(assorted(count), DEVICE, eviction, is_weighted=True)
+        return collection_step(model, features(2 * count, IDS, is_weighted=True)).calls
+
+    one, many = calls(1), calls(100)
     assert one == many and len(one) <= 40, (one, many)
 
 
@@ -129,13 +135,40 @@ def test_a_fused_stock_step_widens_a_table_in_a_few_large_pieces():
     torch.testing.assert_close(*results, atol=2**-8, rtol=0)
 
 
-def test_tables_that_share_launches_get_the_bits_that_each_gets_alone():
+@pytest.mark.parametrize("most_forms", [16, 2])
+def test_tables_that_share_launches_get_the_bits_that_each_gets_alone(most_forms):
     results = []
-    for route in (nullcontext(), mock.patch.object(groups, "_triton_for", lambda *_: None)):
+    for route in (
+        mock.patch("lowprec.kernels.cuda.records._MOST_FORMS", most_forms),
+        mock.patch.object(groups, "_triton_for", lambda *_: None),
+    ):
         torch.manual_seed(0)
-        model = converted([8, 4, 8, 12], [torch.bfloat16, torch.float16, torch.bfloat16, torch.int8])
+        model = (
+            converted(configs([8, 3, 300, 12], 2), FORMATS)
+            if most_forms == 16
+            else hashed(assorted(3), DEVICE, None)
+        )
         optimizer = optim.Adam(model.to(DEVICE).parameters(), 0.1, sparse_step=True)
         with route:
-            train(model, optimizer, [features(4, 7).to(DEVICE)])
+            train(model, optimizer, [features(6, 70 if most_forms == 16 else 2, most=2).to(DEVICE)])
         results.append(held(model, optimizer))
     assert_same(*results)
+
+
+@pytest.mark.parametrize("is_pooled", [True, False])
+def test_features_in_any_order_become_the_batch_that_they_do_on_the_cpu(is_pooled):
+    from torchrec import KeyedJaggedTensor
+
+    from lowprec.torchrec.features import Schema
+
+    tables = assorted(2)
+    schema = Schema(tables, dict.fromkeys(["t0", "t1"]), is_pooled=is_pooled, is_weighted=is_pooled)
+    lengths = torch.tensor([2, 0, 0, 0, 1030, 1, 1, 1, 0, 3])
+    ids, keys = torch.randperm(int(lengths.sum())), ["f1", "f3", "f0", "unused", "f2"]
+    given = KeyedJaggedTensor(keys, ids, torch.rand(len(ids)), lengths).sync()
+    on_device, on_cpu = (schema.read(given.to(own), torch.device(own)).batch for own in (DEVICE, "cpu"))
+    torch.testing.assert_close(on_device, on_cpu, rtol=0, atol=0, check_device=False)
+    for wrong in ([3, -1, 0, 0, 1030, 1, 1, 1, 0, 3], [2, 0, 0, 1, 1029, 1, 1, 1, 0, 3]):
+        given.lengths().copy_(torch.tensor(wrong))
+        with pytest.raises(RuntimeError, match="add up to length_per_key"):
+            schema.read(given.to(DEVICE), torch.device(DEVICE))

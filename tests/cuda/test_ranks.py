@@ -8,13 +8,13 @@ from torch import nn
 import lowprec
 from lowprec import optim, zch
 from tests.cuda import stand_in, worker
-from tests.cuda.models import DEVICE, features, hashed
+from tests.cuda.models import DEVICE, configs, features, hashed
 
 pytestmark = [pytest.mark.stand_in, pytest.mark.triton]
 
 
 def sharded(device, rank, folder):
-    model = lowprec.torchrec.shard(hashed([8], "meta", zch.LRU()), device=device)
+    model = lowprec.torchrec.shard(hashed(configs([8]), "meta", zch.LRU()), device=device)
     optimizer = optim.RowwiseAdagrad(model.parameters(), 0.1, sparse_step=True)
     given = features(1, 4, seed=rank).to(device)
     model(given).values().square().sum().backward()

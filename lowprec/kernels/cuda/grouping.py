@@ -11,6 +11,7 @@ A span has 32 entries. Blocks of 32 spans are then summed in the same way.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate, islice
 from typing import Any
 
 import torch
@@ -23,14 +24,26 @@ from lowprec.kernels.cuda.checks import check_indices, check_lengths
 from lowprec.kernels.cuda.clock import AFTER_NUMBERS, NO_NUMBERS, tick
 from lowprec.kernels.cuda.floats import FORMATS, TYPES, read
 from lowprec.kernels.cuda.launch import kernel
-from lowprec.kernels.cuda.records import COUNT, START, Records, fields, own_rows, own_tile, pointer
+from lowprec.kernels.cuda.records import (
+    COUNT,
+    START,
+    Records,
+    Tiling,
+    fields,
+    own_form,
+    own_rows,
+    own_tile,
+    pointer,
+)
 from lowprec.kernels.cuda.tiles import packed, row_tiles
 from lowprec.kernels.descriptors import Entries
 
 _SPAN, _BLOCK, _KEYS = tl.constexpr(32), tl.constexpr(32 * 32), tl.constexpr(512)
 
 # The key of an entry is its row plus `_BASE`, so that each table's entries stay together.
-_ROWS, _VALUES, _SOURCES, _SCALES, _NUM_VALUES, _NUM_ROWS, _BASE, AFTER_ENTRIES = fields(8, AFTER_NUMBERS)
+_ROWS, _VALUES, _SOURCES, _SCALES, _NUM_VALUES, _NUM_ROWS, _BASE = fields(7, AFTER_NUMBERS)
+SUMS, _SPANS, _BLOCKS, AFTER_ENTRIES = fields(4, _BASE.value + 1)  # each has float32 rows
+_BY_SPAN, _BY_BLOCK, _BY_RUN, OWN_TILING = range(4)
 
 
 def sum_rows(
@@ -41,41 +54,55 @@ def sum_rows(
         return reference.sum_rows(rows, values, sources, scales, num_rows)
     _, distinct, sums = padded_sums([Entries(rows, values, sources, scales)], [num_rows], [NO_NUMBERS], [()])
     places = (distinct >= 0).nonzero().squeeze(1)
-    return distinct[places], sums[places]
+    return distinct[places], sums[: len(rows) * values.shape[1]].view(-1, values.shape[1])[places]
 
 
 def padded_sums(
-    gradients: Sequence[Entries], sizes: Sequence[int], numbers: Sequence[Any], rest: Sequence[Any]
+    gradients: Sequence[Entries],
+    sizes: Sequence[int],
+    numbers: Sequence[Any],
+    rest: Sequence[Any],
+    *tilings: Tiling,
 ) -> tuple[Records, Tensor, Tensor]:
     """Return each gradient's ``sum_rows``, with a place for each entry. A spare place has row -1 and no sum.
 
-    The gradients have one width and dtype, and their tables have ``sizes`` rows. Their records, which
-    are returned too, begin with ``numbers``, whose clocks are ticked, and end with ``rest``.
+    Their tables have ``sizes`` rows. Their records, which are returned too, begin with ``numbers``, whose
+    clocks are ticked, and end with ``rest``. Each has the address of its sums, in the flat tensor returned.
     """
-    own, base, like = [], 1, gradients[0].values
+    like, counts = gradients[0].values, [len(entries.rows) for entries in gradients]
+    shares = [  # of the sums, the spans and the blocks, in whole units of 16 bytes
+        -(-(count // size * entries.values.shape[1]) // 4) * 4
+        for entries, count in zip(gradients, counts, strict=True)
+        for size in (1, _SPAN.value, _BLOCK.value)
+    ]
+    sums = like.new_empty(sum(shares), dtype=torch.float32)
+    places = accumulate((4 * share for share in shares), initial=sums.data_ptr())
+    own, base = [], 1
     for entries, size, before, after in zip(gradients, sizes, numbers, rest, strict=True):
-        own.append((*before, *_checked(*entries), len(entries.values), size, base, *after))
+        own.append(
+            (*before, *_checked(*entries), len(entries.values), size, base, *islice(places, 3), *after)
+        )
         base += size + 1
-    counts = [len(entries.rows) for entries in gradients]
-    records = Records(counts, own, like.device)
-    count, width = records.total, like.shape[1]
+    by_size = [[_form(entries, size) for entries in gradients] for size in (_SPAN.value, _BLOCK.value, 1)]
+    records = Records(counts, own, like.device, *by_size, *tilings)
 
     # A radix sort takes half as many passes over narrow keys.
-    keys = like.new_empty(count, dtype=torch.int32 if base < 2**31 else torch.int64)
+    keys = like.new_empty(records.total, dtype=torch.int32 if base < 2**31 else torch.int64)
     records.launch(_make_keys, _KEYS.value, keys)
     keys, order = keys.sort(stable=True)
 
-    spans, blocks, sums = (
-        like.new_empty((count // size, width), dtype=torch.float32) for size in (_SPAN.value, _BLOCK.value, 1)
-    )
-    (_, across), tile = row_tiles(count, width)
-    constants = {**tile, "DTYPE": TYPES[like.dtype], "ALIGNED": records.is_aligned, "across": across}
-    for out, parts, size in (spans, None, _SPAN.value), (blocks, spans, _BLOCK.value):
-        if max(counts) >= size:
-            records.launch(_sum_spans, tile["ROWS"] * size, out, parts, keys, order, SIZE=size, **constants)
+    for tiling, length in (_BY_SPAN, _SPAN.value), (_BY_BLOCK, _BLOCK.value):
+        records.launch_tiles(_sum_spans, tiling, keys, order, SIZE=length, ALIGNED=records.is_aligned)
     distinct = torch.empty_like(order)
-    records.launch(_sum_runs, tile["ROWS"], distinct, sums, spans, blocks, keys, order, **constants)
+    records.launch_tiles(_sum_runs, _BY_RUN, distinct, keys, order, ALIGNED=records.is_aligned)
     return records, distinct, sums
+
+
+def _form(entries: Entries, size: int) -> tuple[tuple[Any, ...], int]:
+    """Return ``DTYPE, WIDTH, ROWS, COLUMNS``, and the number of tiles with a row for ``size`` entries."""
+    width = entries.values.shape[1]
+    (down, across), tile = row_tiles(len(entries.rows) // size, width)
+    return (TYPES[entries.values.dtype], width, tile["ROWS"], tile["COLUMNS"]), down * across
 
 
 def _checked(rows: Tensor, values: Tensor, sources: Tensor | None, scales: Tensor | None) -> tuple[Any, ...]:
@@ -107,34 +134,18 @@ def _make_keys(records: tl.tensor, num_records: tl.int64, keys: tl.tensor) -> No
 def _sum_spans(
     records: tl.tensor,
     num_records: tl.int64,
-    out: tl.tensor,
-    spans: tl.tensor,
     keys: tl.tensor,
     order: tl.tensor,
     SIZE: tl.constexpr,
-    DTYPE: tl.constexpr,
     ALIGNED: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    TILING: tl.constexpr,
+    FORMS: tl.constexpr,
 ) -> None:
-    """Sum spans from their entries, or blocks from their ``spans``."""
-    record, first = own_tile(records, num_records, ROWS * SIZE)
-    start = tl.load(record + START)
-    end = start + tl.load(record + COUNT)
-    at = start + first + tl.arange(0, ROWS)[:, None] * SIZE
-    columns = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    key = tl.load(keys + at, at < end, 0)
-    is_whole = _has_key(keys, at + SIZE - 1, key >= tl.load(record + _BASE), end, key)
-    if tl.max(is_whole.to(tl.int32)) > 0:
-        mask = is_whole & (columns < WIDTH)
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for place in range(_SPAN):
-            if spans is None:
-                total += _term(record, order, at + place, is_whole, columns, DTYPE, ALIGNED, WIDTH)
-            else:
-                total += tl.load(spans + (at // _SPAN + place) * WIDTH + columns, mask, 0.0)
-        tl.store(out + at // SIZE * WIDTH + columns, total, mask)
+    """Sum spans from their entries, or blocks from their spans."""
+    record, tile, form = own_form(records, num_records, TILING)
+    for number in tl.static_range(len(FORMS)):
+        if form == number:
+            _sum_tile_of_spans(record, tile, keys, order, SIZE, ALIGNED, *FORMS[number])
 
 
 @kernel
@@ -142,18 +153,63 @@ def _sum_runs(
     records: tl.tensor,
     num_records: tl.int64,
     distinct: tl.tensor,
-    sums: tl.tensor,
-    spans: tl.tensor,
-    blocks: tl.tensor,
     keys: tl.tensor,
     order: tl.tensor,
-    DTYPE: tl.constexpr,
     ALIGNED: tl.constexpr,
+    TILING: tl.constexpr,
+    FORMS: tl.constexpr,
+) -> None:
+    record, tile, form = own_form(records, num_records, TILING)
+    for number in tl.static_range(len(FORMS)):
+        if form == number:
+            _sum_tile_of_runs(record, tile, distinct, keys, order, ALIGNED, *FORMS[number])
+
+
+@triton.jit
+def _sum_tile_of_spans(
+    record: tl.tensor,
+    tile: tl.tensor,
+    keys: tl.tensor,
+    order: tl.tensor,
+    SIZE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    DTYPE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    record, items, exists, columns = own_rows(records, num_records, ROWS, COLUMNS)
+    items, _exists, columns = own_rows(record, tile, WIDTH, ROWS, COLUMNS)
+    start, spans = tl.load(record + START), pointer(record + _SPANS, tl.float32, True)
+    at, end = start + items * SIZE, start + tl.load(record + COUNT)
+    key = tl.load(keys + at, at < end, 0)
+    is_whole = _has_key(keys, at + SIZE - 1, key >= tl.load(record + _BASE), end, key)
+    if tl.max(is_whole.to(tl.int32)) > 0:
+        mask = is_whole & (columns < WIDTH)
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for place in range(_SPAN):
+            if SIZE == _SPAN:
+                total += _term(record, order, at + place, is_whole, columns, DTYPE, ALIGNED, WIDTH)
+            else:
+                total += tl.load(spans + (items * _SPAN + place) * WIDTH + columns, mask, 0.0)
+        out = spans if SIZE == _SPAN else pointer(record + _BLOCKS, tl.float32, True)
+        tl.store(out + items * WIDTH + columns, total, mask)
+
+
+@triton.jit
+def _sum_tile_of_runs(
+    record: tl.tensor,
+    tile: tl.tensor,
+    distinct: tl.tensor,
+    keys: tl.tensor,
+    order: tl.tensor,
+    ALIGNED: tl.constexpr,
+    DTYPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    items, exists, columns = own_rows(record, tile, WIDTH, ROWS, COLUMNS)
+    spans, blocks = pointer(record + _SPANS, tl.float32, True), pointer(record + _BLOCKS, tl.float32, True)
     start, is_inside = tl.load(record + START), columns < WIDTH
     first, end = start + items, start + tl.load(record + COUNT)
     key = tl.load(keys + first, exists, 0)
@@ -161,15 +217,16 @@ def _sum_runs(
     is_first = (row >= 0) & (key != tl.load(keys + first - 1, exists & (items > 0), 0))
     at, is_open, total = first, is_first, tl.zeros((ROWS, COLUMNS), tl.float32)
     while tl.max(is_open.to(tl.int32)) > 0:
-        is_block = _has_key(keys, at + _BLOCK - 1, is_open & ((at - start) % _BLOCK == 0), end, key)
-        is_span = _has_key(keys, at + _SPAN - 1, is_open & ((at - start) % _SPAN == 0), end, key)
-        total += tl.load(blocks + at // _BLOCK * WIDTH + columns, is_block & is_inside, 0.0)
-        total += tl.load(spans + at // _SPAN * WIDTH + columns, is_span & ~is_block & is_inside, 0.0)
+        place = at - start
+        is_block = _has_key(keys, at + _BLOCK - 1, is_open & (place % _BLOCK == 0), end, key)
+        is_span = _has_key(keys, at + _SPAN - 1, is_open & (place % _SPAN == 0), end, key)
+        total += tl.load(blocks + place // _BLOCK * WIDTH + columns, is_block & is_inside, 0.0)
+        total += tl.load(spans + place // _SPAN * WIDTH + columns, is_span & ~is_block & is_inside, 0.0)
         total += _term(record, order, at, is_open & ~is_span, columns, DTYPE, ALIGNED, WIDTH)
         at += tl.where(is_block, _BLOCK, tl.where(is_span, _SPAN, 1))
         is_open = _has_key(keys, at, is_open, end, key)
-    tl.store(sums + first * WIDTH + columns, total, is_first & is_inside)
-    if tl.program_id(1) == 0:
+    tl.store(pointer(record + SUMS, tl.float32, True) + items * WIDTH + columns, total, is_first & is_inside)
+    if tl.min(columns) == 0:
         tl.store(distinct + first, tl.where(is_first, row, -1), exists)
 
 

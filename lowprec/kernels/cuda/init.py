@@ -12,12 +12,21 @@ from torch import Tensor
 
 from lowprec.kernels import reference
 from lowprec.kernels.cuda.checks import check_indices, check_lengths
-from lowprec.kernels.cuda.floats import FORMATS, TYPES
+from lowprec.kernels.cuda.floats import FORMATS
 from lowprec.kernels.cuda.idmap_fill import fill_rows_
 from lowprec.kernels.cuda.launch import kernel
 from lowprec.kernels.cuda.noise import word_at
-from lowprec.kernels.cuda.records import COUNT, Records, by_kind, fields, own_rows, pointer, single
-from lowprec.kernels.cuda.scaled import has_kernel, table_tiles, write_rows
+from lowprec.kernels.cuda.records import (
+    COUNT,
+    Records,
+    by_launch,
+    fields,
+    own_form,
+    own_rows,
+    pointer,
+    single,
+)
+from lowprec.kernels.cuda.scaled import has_kernel, table_form, write_rows
 from lowprec.kernels.cuda.tiles import is_packed, packed
 from lowprec.kernels.descriptors import NewRows
 from lowprec.kernels.reference.rows import width_of
@@ -30,7 +39,7 @@ _KEY, _LOW, _SPAN, _FLOOR, _CEILING, _NUM_STATES, _STATES = fields(7, 8)
 
 
 def start_rows_(changes: Sequence[NewRows]) -> None:
-    """See ``groups.start_rows_``. Tables of one width and format share a launch."""
+    """See ``groups.start_rows_``. The tables share a launch."""
     described = []
     for table, rows, ids, key, bounds, states, width, spill in changes:
         check_indices(rows, ids)
@@ -42,20 +51,17 @@ def start_rows_(changes: Sequence[NewRows]) -> None:
             spill = None
         if fills is None:
             reference.init_rows_(table, rows[rows >= 0], ids[rows >= 0], key, bounds, width)
-        else:
+        elif width and len(rows):
             low, high, floor, ceiling = np.array(bounds, np.float32)
             numbers = key, *map(float, (low, high - low, floor, ceiling)), len(fills) // 3
             record = table, len(table), packed(rows), packed(ids), *(spill or (None, None)), *numbers, *fills
-            described += [((table.device, table.dtype, table.shape[1], width), (width, len(rows), record))]
+            form, tiles = table_form(table, len(rows), width)
+            described += [(table.device, form, (len(rows), record, (form, tiles)))]
         for state, value in others:
             fill_rows_(state, rows, value)
-    for own in by_kind(described):
-        (width, *_), counts, listed = zip(*own, strict=True)
-        table = listed[0][0]
-        if width and any(counts):
-            (_, across), tile = table_tiles(table, 0, width)
-            records = Records(counts, listed, table.device)
-            records.launch(_start_rows, tile["ROWS"], across=across, DTYPE=TYPES[table.dtype], **tile)
+    for own in by_launch(described):
+        counts, listed, tiling = zip(*own, strict=True)
+        Records(counts, listed, listed[0][0].device, tiling).launch_tiles(_start_rows, 0)
 
 
 def init_rows_(
@@ -83,16 +89,24 @@ def _halves(value: float, dtype: torch.dtype) -> int:
 
 
 @kernel
-def _start_rows(
-    records: tl.tensor,
-    num_records: tl.int64,
+def _start_rows(records: tl.tensor, num_records: tl.int64, TILING: tl.constexpr, FORMS: tl.constexpr) -> None:
+    record, tile, form = own_form(records, num_records, TILING)
+    for number in tl.static_range(len(FORMS)):
+        if form == number:
+            _start_tile(record, tile, *FORMS[number])
+
+
+@triton.jit
+def _start_tile(
+    record: tl.tensor,
+    tile: tl.tensor,
     DTYPE: tl.constexpr,
     WIDTH: tl.constexpr,
     BITS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    record, items, exists, columns = own_rows(records, num_records, ROWS, COLUMNS)
+    items, exists, columns = own_rows(record, tile, WIDTH, ROWS, COLUMNS)
     count, num_rows = tl.load(record + COUNT), tl.load(record + _NUM_ROWS)
     total = count + tl.load(pointer(record + _SPILLED, tl.int64), tl.load(record + _SPILLED) != 0, 0)
     while tl.max((exists & (items < total)).to(tl.int32)) > 0:  # the items after the list's are the spill's

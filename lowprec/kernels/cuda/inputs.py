@@ -1,17 +1,21 @@
 """Checking a lookup's input on the device, a launch for each tensor, so that the host need not wait."""
 
-from array import array
 from collections.abc import Sequence
+from itertools import accumulate
+from operator import sub
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from lowprec.kernels.cuda.launch import kernel, launch
-from lowprec.kernels.cuda.records import sent
+from lowprec.kernels.cuda.records import Records, fields, own_tile
 from lowprec.kernels.cuda.tiles import packed
+from lowprec.kernels.descriptors import Batch
 
 _TILE = tl.constexpr(1024)
+
+_FROM_BAG, _TO_BAG, _NUM_BAGS, _FROM_ID, _TO_ID, _NUM_IDS = fields(6)
 
 
 def checked_rows(ids: Tensor, num_rows: int) -> Tensor:
@@ -29,14 +33,26 @@ def closed_offsets(offsets: Tensor, count: int, include_last_offset: bool) -> Te
     return bounds
 
 
-def offsets_of(lengths: Tensor, bag_starts: Sequence[int], id_starts: Sequence[int]) -> Tensor:
-    """Return where each bag starts and the last ends. Assert that features start where they should."""
-    offsets = lengths.new_empty(len(lengths) + 1, dtype=torch.int64)
-    torch.cumsum(lengths, 0, dtype=torch.int64, out=offsets[1:])
-    starts = sent(torch.frombuffer(array("q", [*bag_starts, *id_starts]), dtype=torch.int64), lengths.device)
-    programs = -(-max(len(offsets), len(id_starts)) // _TILE.value)
-    launch(_check_lengths, programs, offsets, packed(lengths), len(lengths), starts, len(id_starts))
-    return offsets
+def arranged(whole: Batch, lengths: Tensor, features: Sequence[int], is_pooled: bool) -> Batch:
+    """Return ``rows.bags.selected`` of a batch that has ``lengths`` in place of offsets.
+
+    Assert that they add up to the number of ids that the batch gives for each feature.
+    """
+    ids, _, weights, id_starts, bag_starts = whole
+    num_ids, num_bags = ([starts[f + 1] - starts[f] for f in features] for starts in (id_starts, bag_starts))
+    to_ids, to_bags = [0, *accumulate(num_ids)], [0, *accumulate(num_bags)]
+    new_ids, offsets = ids.new_empty(to_ids[-1]), ids.new_empty(to_bags[-1] + 1)
+    described = [
+        (bag_starts[f], to_bags[n], num_bags[n], id_starts[f], to_ids[n], num_ids[n])
+        for n, f in enumerate(features)
+    ]
+    counts = [max(bags + 1, own) for bags, own in zip(num_bags, num_ids, strict=True)]
+    ends = lengths.cumsum(0, dtype=torch.int64)
+    Records(counts, described, ids.device).launch(_arrange, _TILE.value, new_ids, offsets, packed(ids), ends)
+    if weights is not None and list(features) != list(range(len(id_starts) - 1)):  # they may need a gradient
+        parts = weights.split_with_sizes(list(map(sub, id_starts[1:], id_starts)))
+        weights = torch.cat([parts[f] for f in features])
+    return Batch(new_ids, offsets if is_pooled else None, weights, to_ids, to_bags if is_pooled else to_ids)
 
 
 @kernel
@@ -63,14 +79,31 @@ def _close(bounds: tl.tensor, size: tl.int64, offsets: tl.tensor, given: tl.int6
 
 
 @kernel
-def _check_lengths(
-    offsets: tl.tensor, lengths: tl.tensor, count: tl.int64, starts: tl.tensor, num_starts: tl.int64
+def _arrange(
+    records: tl.tensor,
+    num_records: tl.int64,
+    new_ids: tl.tensor,
+    offsets: tl.tensor,
+    ids: tl.tensor,
+    ends: tl.tensor,
 ) -> None:
-    at = tl.program_id(0).to(tl.int64) * _TILE + tl.arange(0, _TILE)
-    bag = tl.load(starts + at, at < num_starts, 0)
-    agrees = tl.load(offsets + bag, bag > 0, 0) == tl.load(starts + num_starts + at, at < num_starts, 0)
-    tl.device_assert(
-        agrees & (tl.load(lengths + at, at < count, 0) >= 0),
-        "lengths must not be negative, and must add up to length_per_key",
+    """An item is an id, and also the start of a bag or the end of the feature's last."""
+    record, first = own_tile(records, num_records, _TILE)
+    at, num_bags, num_ids = (
+        first + tl.arange(0, _TILE),
+        tl.load(record + _NUM_BAGS),
+        tl.load(record + _NUM_IDS),
     )
-    tl.store(offsets + at, 0, at == 0)
+    bag, from_id, to_id = (
+        tl.load(record + _FROM_BAG) + at,
+        tl.load(record + _FROM_ID),
+        tl.load(record + _TO_ID),
+    )
+    tl.store(new_ids + to_id + at, tl.load(ids + from_id + at, at < num_ids), at < num_ids)
+    start = tl.load(ends + bag - 1, (at <= num_bags) & (bag > 0), 0) - from_id
+    end = tl.load(ends + bag, at < num_bags, 0) - from_id
+    is_right = tl.where(at < num_bags, start <= end, start == num_ids) & ((at > 0) | (start == 0))
+    tl.device_assert(
+        is_right | (at > num_bags), "lengths must not be negative, and must add up to length_per_key"
+    )
+    tl.store(offsets + tl.load(record + _TO_BAG) + at, to_id + start, at <= num_bags)

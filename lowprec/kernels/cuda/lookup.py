@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from itertools import pairwise
 from operator import sub
-from typing import Any
 
 import torch
 import triton
@@ -12,10 +11,18 @@ from torch import Tensor
 
 from lowprec.kernels import reference
 from lowprec.kernels.cuda.checks import check_indices, check_lengths
-from lowprec.kernels.cuda.floats import TYPES
 from lowprec.kernels.cuda.launch import kernel
-from lowprec.kernels.cuda.records import COUNT, Records, by_kind, fields, own_rows, own_tile, pointer
-from lowprec.kernels.cuda.scaled import has_kernel, read_rows, table_tiles
+from lowprec.kernels.cuda.records import (
+    COUNT,
+    Records,
+    by_launch,
+    fields,
+    own_form,
+    own_rows,
+    own_tile,
+    pointer,
+)
+from lowprec.kernels.cuda.scaled import has_kernel, read_rows, table_form
 from lowprec.kernels.cuda.tiles import packed
 from lowprec.kernels.descriptors import Batch, Entries, Layout
 from lowprec.kernels.reference.rows import width_of
@@ -27,7 +34,7 @@ _GRAD, _DOWN, _ACROSS, _WIDTH, _VALUES, _FIRST_SOURCE = fields(6, _TABLE)
 
 
 def read(tables: Sequence[Tensor], widths: Sequence[int], layout: Layout, batch: Batch) -> list[Tensor]:
-    """See ``groups.read``. Tables of one width and format share a launch. A bag is added in its order."""
+    """See ``groups.read``. The tables share a launch. A bag is added in its order."""
     rows, offsets, weights, _, starts = batch
     check_indices(rows, offsets)
     check_lengths(rows, weights)
@@ -41,18 +48,16 @@ def read(tables: Sequence[Tensor], widths: Sequence[int], layout: Layout, batch:
     parts = outputs[0].split_with_sizes(sizes, 1) if layout.is_joined else outputs
     inputs = packed(rows), *(None if x is None else packed(x) for x in (offsets, weights))
 
-    forms = [(table.dtype, table.shape[1], width) for table, width in zip(tables, widths, strict=True)]
-    for own in by_kind((forms[t], (f, t)) for f, t in enumerate(layout.tables) if parts[f].numel()):
+    tiles = [table_form(tables[t], count, widths[t]) for t, count in zip(layout.tables, counts, strict=True)]
+    for own in by_launch((None, tiles[f][0], (f, t)) for f, t in enumerate(layout.tables) if sizes[f]):
         places = [(parts[f].data_ptr(), parts[f].stride(0)) for f, _ in own]
         described = [
             (starts[f], layout.means[t], tables[t], len(tables[t]), *place)
             for (f, t), place in zip(own, places, strict=True)
         ]
-        records, first = Records([counts[f] for f, _ in own], described, rows.device), own[0][1]
+        records = Records([counts[f] for f, _ in own], described, rows.device, [tiles[f] for f, _ in own])
         is_aligned = records.is_aligned and not any(at % 16 or stride % 4 for at, stride in places)
-        (_, across), tile = table_tiles(tables[first], 0, widths[first])
-        constants: dict[str, Any] = {**tile, "DTYPE": TYPES[tables[first].dtype], "ALIGNED": is_aligned}
-        records.launch(_read, tile["ROWS"], *inputs, len(rows), across=across, **constants)
+        records.launch_tiles(_read, 0, *inputs, len(rows), ALIGNED=is_aligned)
     return outputs
 
 
@@ -126,14 +131,32 @@ def _read(
     offsets: tl.tensor,
     weights: tl.tensor,
     count: tl.int64,
-    DTYPE: tl.constexpr,
     ALIGNED: tl.constexpr,
+    TILING: tl.constexpr,
+    FORMS: tl.constexpr,
+) -> None:
+    record, tile, form = own_form(records, num_records, TILING)
+    for number in tl.static_range(len(FORMS)):
+        if form == number:
+            _read_tile(record, tile, rows, offsets, weights, count, ALIGNED, *FORMS[number])
+
+
+@triton.jit
+def _read_tile(
+    record: tl.tensor,
+    tile: tl.tensor,
+    rows: tl.tensor,
+    offsets: tl.tensor,
+    weights: tl.tensor,
+    count: tl.tensor,
+    ALIGNED: tl.constexpr,
+    DTYPE: tl.constexpr,
     WIDTH: tl.constexpr,
     BITS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    record, items, exists, columns = own_rows(records, num_records, ROWS, COLUMNS)
+    items, exists, columns = own_rows(record, tile, WIDTH, ROWS, COLUMNS)
     table, num_rows = pointer(record + _TABLE, DTYPE, ALIGNED), tl.load(record + _NUM_ROWS)
     bags = tl.load(record + _FIRST_BAG) + items
     if offsets is None:

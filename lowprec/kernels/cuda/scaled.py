@@ -3,12 +3,14 @@
 A tile has a row of the table in each of its rows. ``BITS`` is 8 or 4 for packed rows, else 0.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lowprec.kernels.cuda.floats import FORMATS, read, write, write_rounded
+from lowprec.kernels.cuda.floats import FORMATS, TYPES, read, write, write_rounded
 from lowprec.kernels.cuda.tiles import is_packed, row_tiles
 from lowprec.kernels.reference import scaled
 
@@ -33,6 +35,12 @@ def table_tiles(table: Tensor, count: int, width: int) -> tuple[tuple[int, int],
     )
     grid, tile = row_tiles(count, width, whole_rows=bits > 0)
     return grid, {**tile, "BITS": bits}
+
+
+def table_form(table: Tensor, count: int, width: int) -> tuple[tuple[Any, ...], int]:
+    """Return ``DTYPE, WIDTH, BITS, ROWS, COLUMNS``, and the number of tiles that cover ``count`` rows."""
+    (down, across), tile = table_tiles(table, count, width)
+    return (TYPES[table.dtype], width, tile["BITS"], tile["ROWS"], tile["COLUMNS"]), down * across
 
 
 @triton.jit

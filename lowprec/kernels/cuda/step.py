@@ -3,31 +3,30 @@
 from collections.abc import Sequence
 from typing import Any
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from lowprec.kernels import reference
 from lowprec.kernels.cuda.checks import check_indices
-from lowprec.kernels.cuda.clock import AFTER_NUMBERS, numbers_in, numbers_of, tick_all
-from lowprec.kernels.cuda.floats import FORMATS, TYPES, read, write, write_rounded
-from lowprec.kernels.cuda.grouping import AFTER_ENTRIES, padded_sums
+from lowprec.kernels.cuda.clock import numbers_of, tick_all
+from lowprec.kernels.cuda.floats import FORMATS, TYPES, read
+from lowprec.kernels.cuda.grouping import AFTER_ENTRIES, OWN_TILING, padded_sums
 from lowprec.kernels.cuda.launch import kernel, launch
 from lowprec.kernels.cuda.noise import draws_at
-from lowprec.kernels.cuda.records import COUNT, START, Records, by_kind, fields, own_rows, own_tile, pointer
+from lowprec.kernels.cuda.records import (
+    Records,
+    Tiling,
+    by_launch,
+    own_form,
+)
 from lowprec.kernels.cuda.scaled import has_kernel, read_rows, table_tiles, write_rows
-from lowprec.kernels.cuda.tiles import BLOCKS, packed, row_tile
+from lowprec.kernels.cuda.step_tiles import SIZE, step_tile, step_tile_of_rows
+from lowprec.kernels.cuda.tiles import flat_programs, packed, row_tile
 from lowprec.kernels.descriptors import Entries
 from lowprec.kernels.device_steps import DeviceStep
 from lowprec.kernels.reference.scaled import is_scaled
-from lowprec.kernels.rules import STATE_MULTIPLIERS, Rule, Scalars
+from lowprec.kernels.rules import Rule, Scalars
 from lowprec.kernels.streams import key_for
-
-_FIRST, _SECOND, _THIRD = map(tl.constexpr, STATE_MULTIPLIERS)
-
-# A record has the numbers, the gradient's entries or else its address and blocks, and then the tables.
-_GRAD, _SIZE = fields(2, AFTER_NUMBERS)
-_WEIGHT, _STATES, _, _ = fields(4, AFTER_ENTRIES)
 
 
 def can_step(step: DeviceStep) -> bool:
@@ -37,10 +36,12 @@ def can_step(step: DeviceStep) -> bool:
 
 
 def step_(steps: Sequence[DeviceStep]) -> None:
-    """Take steps whose shapes have been checked. Those that one compiled kernel serves share its launches."""
-    described = [(_kind(step), (step, numbers_of(step))) for step in steps]
+    """Take steps whose shapes have been checked. Sparse ones share their launches, and so do dense ones."""
+    described = [
+        (_kind(step), form[0], (step, numbers_of(step), form)) for step in steps for form in [_form(step)]
+    ]
     shares_memory = len({step.table.untyped_storage().data_ptr() for step in steps}) < len(steps)
-    for own in [[pair] for _, pair in described] if shares_memory else by_kind(described):
+    for own in [[own] for *_, own in described] if shares_memory else by_launch(described):
         _step_alike(*zip(*own, strict=True))
 
 
@@ -109,69 +110,53 @@ def _is_flat(step: DeviceStep) -> bool:
 
 
 def _kind(step: DeviceStep) -> tuple[Any, ...]:
-    table, values = step.table, _values(step)
-    shape = None if _is_flat(step) else (type(step.gradient), table.shape[1], values.shape[1])
-    return table.device, shape, step.rule, step.nearest, *(x.dtype for x in (table, values, *step.states))
+    return step.table.device, _is_flat(step), isinstance(step.gradient, Entries)
 
 
-def _step_alike(steps: Sequence[DeviceStep], numbers: Sequence[tuple[Any, ...]]) -> None:
+def _form(step: DeviceStep) -> tuple[tuple[Any, ...], int]:
+    """Return the constants that follow ``ALIGNED`` in the function of a step's tiles, and how many it has."""
+    table, grad = step.table, _values(step)
+    dtypes = [TYPES[x.dtype] for x in (grad, table, *step.states, table, table, table)]
+    shared = *dtypes[:5], int(step.rule), step.nearest
+    if _is_flat(step):
+        return (*shared, not grad.numel() % 8), flat_programs(grad.numel())
+    count = len(step.gradient.rows if isinstance(step.gradient, Entries) else grad)
+    (down, across), tile = table_tiles(table, count, grad.shape[1])
+    return (*shared, tile["WIDTH"], tile["BITS"], tile["ROWS"], tile["COLUMNS"]), down if across else 0
+
+
+def _step_alike(steps: Sequence[DeviceStep], numbers: Sequence[tuple[Any, ...]], tiling: Tiling) -> None:
     like, tables = steps[0], [(step.table, *step.states) for step in steps]
-    weight, width, rows, sums = like.table, _values(like).shape[1], None, None
     if isinstance(like.gradient, Entries):
         gradients: list[Any] = [step.gradient for step in steps]
-        records, rows, sums = padded_sums(gradients, [len(step.table) for step in steps], numbers, tables)
-    else:
-        grads, blank = (
-            [packed(_values(step)) for step in steps],
-            (0,) * (AFTER_ENTRIES.value - _SIZE.value - 1),
-        )
-        counts = [-(-grad.numel() // 8) if _is_flat(like) else len(grad) for grad in grads]
-        described = zip(numbers, grads, tables, strict=True)
-        records = Records(
-            counts, [(*n, g, g.numel(), *blank, *own) for n, g, own in described], weight.device
-        )
-        if any(step.clock for step in steps):
-            launch(tick_all, len(steps), records.words)
-    dtypes = [TYPES[x.dtype] for x in (_values(like), weight, *like.states, weight, weight, weight)]
-    constants: dict[str, Any] = dict(zip(("GRAD", "DTYPE", "FIRST", "SECOND", "THIRD"), dtypes, strict=False))
-    constants.update(RULE=Rule(like.rule).name, NEAREST=like.nearest, ALIGNED=records.is_aligned)
+        sizes = [len(step.table) for step in steps]
+        records, rows, _sums = padded_sums(gradients, sizes, numbers, tables, tiling)
+        records.launch_tiles(_step_rows, OWN_TILING, rows, ALIGNED=records.is_aligned)
+        return
+    grads, blank = [packed(_values(step)) for step in steps], (0,) * (AFTER_ENTRIES.value - SIZE.value - 1)
+    counts = [-(-grad.numel() // 8) if _is_flat(like) else len(grad) for grad in grads]
+    described = [(*n, g, g.numel(), *blank, *own) for n, g, own in zip(numbers, grads, tables, strict=True)]
+    records = Records(counts, described, like.table.device, tiling)
+    if any(step.clock for step in steps):
+        launch(tick_all, len(steps), records.words)
     if _is_flat(like):
-        records.launch(_step_all, BLOCKS.value, EVEN=not any(grad.numel() % 8 for grad in grads), **constants)
-    elif width:
-        _, tile = table_tiles(weight, 0, width)
-        records.launch(_step_rows, tile["ROWS"], rows, sums, **constants, **tile)
+        records.launch_tiles(_step_all, 0, ALIGNED=records.is_aligned)
+    else:
+        records.launch_tiles(_step_rows, 0, None, ALIGNED=records.is_aligned)
 
 
 @kernel
 def _step_all(
     records: tl.tensor,
     num_records: tl.int64,
-    GRAD: tl.constexpr,
-    DTYPE: tl.constexpr,
-    FIRST: tl.constexpr,
-    SECOND: tl.constexpr,
-    THIRD: tl.constexpr,
-    RULE: tl.constexpr,
-    NEAREST: tl.constexpr,
     ALIGNED: tl.constexpr,
-    EVEN: tl.constexpr,
+    TILING: tl.constexpr,
+    FORMS: tl.constexpr,
 ) -> None:
-    """An item is a Philox block of 8 elements. If all are whole, or ``EVEN``, each is one wide access."""
-    record, block = own_tile(records, num_records, BLOCKS)
-    blocks, lanes = block + tl.arange(0, BLOCKS)[:, None], tl.arange(0, 8)[None, :]
-    at = blocks * 8 + lanes
-    mask = at < (tl.load(record + COUNT) * 8 if EVEN else tl.load(record + _SIZE))
-    weight, first, second, third = _tables(record, DTYPE, FIRST, SECOND, THIRD, ALIGNED)
-    key, step, lr, sign, l2, shrink, numbers = numbers_in(record)
-    w = read(weight + at, mask)
-    g = _altered(read(pointer(record + _GRAD, GRAD, ALIGNED) + at, mask), w, sign, l2)
-    draws = draws_at(blocks, lanes, key, step)
-    direction = _direction(g, first, second, third, at, mask, draws, numbers, RULE)
-    w = _moved(w, direction, lr, shrink, RULE)
-    if NEAREST:
-        write(weight + at, w, mask)
-    else:
-        write_rounded(weight + at, w, draws, mask)
+    record, tile, form = own_form(records, num_records, TILING)
+    for number in tl.static_range(len(FORMS)):
+        if form == number:
+            step_tile(record, tile, ALIGNED, *FORMS[number])
 
 
 @kernel
@@ -179,80 +164,15 @@ def _step_rows(
     records: tl.tensor,
     num_records: tl.int64,
     rows: tl.tensor,
-    sums: tl.tensor,
-    GRAD: tl.constexpr,
-    DTYPE: tl.constexpr,
-    FIRST: tl.constexpr,
-    SECOND: tl.constexpr,
-    THIRD: tl.constexpr,
-    RULE: tl.constexpr,
-    NEAREST: tl.constexpr,
     ALIGNED: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BITS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    TILING: tl.constexpr,
+    FORMS: tl.constexpr,
 ) -> None:
     """Step ``rows``, which are distinct and in range or else negative; without them, every row."""
-    record, items, exists, columns = own_rows(records, num_records, ROWS, COLUMNS)
-    weight, first, second, third = _tables(record, DTYPE, FIRST, SECOND, THIRD, ALIGNED)
-    key, step, lr, sign, l2, shrink, numbers = numbers_in(record)
-    if rows is None:
-        row, grad = tl.where(exists, items, -1), pointer(record + _GRAD, GRAD, ALIGNED)
-    else:
-        start = tl.load(record + START)
-        row, grad = tl.load(rows + start + items, exists, -1), sums + start * WIDTH
-    origin = row * WIDTH
-
-    if RULE == "ROWWISE_ADAGRAD":
-        squares = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for left in range(0, WIDTH, COLUMNS):
-            mask = (row >= 0) & (left + columns < WIDTH)
-            w = read_rows(weight, row, left + columns, tl.where(l2 != 0, row, -1) >= 0, WIDTH, BITS)
-            g = _altered(read(grad + items * WIDTH + left + columns, mask), w, sign, l2)
-            squares += g * g
-        total = read(first + row, row >= 0) + tl.div_rn(tl.sum(squares, 1, keep_dims=True), WIDTH * 1.0)
-        # Several threads read a row's state and its weights. None may write until all have.
-        tl.debug_barrier()
-
-    for left in range(0, WIDTH, COLUMNS):
-        at, mask = origin + left + columns, (row >= 0) & (left + columns < WIDTH)
-        w = read_rows(weight, row, left + columns, row >= 0, WIDTH, BITS)
-        g = _altered(read(grad + items * WIDTH + left + columns, mask), w, sign, l2)
-        if WIDTH % 8 == 0:
-            blocks = ((origin + left) >> 3) + tl.arange(0, COLUMNS // 8)[None, :]
-            draws = draws_at(blocks[:, :, None], tl.arange(0, 8)[None, None, :], key, step)
-            draws = tl.reshape(draws, (ROWS, COLUMNS))
-        else:
-            draws = draws_at(at >> 3, at & 7, key, step)
-        if RULE == "ROWWISE_ADAGRAD":
-            direction = tl.div_rn(g, tl.sqrt_rn(total) + numbers[0])
-        else:
-            direction = _direction(g, first, second, third, at, mask, draws, numbers, RULE)
-        moved = _moved(w, direction, lr, shrink, RULE)
-        write_rows(weight, row, left + columns, row >= 0, moved, w, draws, WIDTH, BITS, NEAREST)
-
-    if RULE == "ROWWISE_ADAGRAD":
-        tl.debug_barrier()
-        own = draws_at(origin >> 3, origin & 7, key, step)
-        write_rounded(first + row, total, own * _FIRST & 0xFFFF, row >= 0)
-
-
-@triton.jit
-def _tables(
-    record: tl.tensor,
-    DTYPE: tl.constexpr,
-    FIRST: tl.constexpr,
-    SECOND: tl.constexpr,
-    THIRD: tl.constexpr,
-    ALIGNED: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    weight, first = pointer(record + _WEIGHT, DTYPE, ALIGNED), pointer(record + _STATES, FIRST, ALIGNED)
-    second, third = (
-        pointer(record + _STATES + 1, SECOND, ALIGNED),
-        pointer(record + _STATES + 2, THIRD, ALIGNED),
-    )
-    return weight, first, second, third
+    record, tile, form = own_form(records, num_records, TILING)
+    for number in tl.static_range(len(FORMS)):
+        if form == number:
+            step_tile_of_rows(record, tile, rows, ALIGNED, *FORMS[number])
 
 
 @kernel
@@ -279,54 +199,3 @@ def _scatter(
     before = read_rows(table, row, columns, present, WIDTH, BITS)
     draws = draws_at(at >> 3, at & 7, key, step)
     write_rows(table, row, columns, present, x, before, draws, WIDTH, BITS, NEAREST)
-
-
-@triton.jit
-def _altered(g: tl.tensor, w: tl.tensor, sign: tl.tensor, l2: tl.tensor) -> tl.tensor:
-    return tl.where(l2 != 0, g * sign + w * l2, g * sign)
-
-
-@triton.jit
-def _direction(
-    g: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
-    third: tl.tensor,
-    at: tl.tensor,
-    mask: tl.tensor,
-    draws: tl.tensor,
-    numbers: tl.tuple,
-    RULE: tl.constexpr,
-) -> tl.tensor:
-    """Update state that has the weight's shape, and return what the learning rate multiplies."""
-    eps, keep, gain, square_gain, root_scale = numbers
-    if RULE == "SGD":
-        direction = g
-    else:
-        moment = read(first + at, mask)
-        moment = moment + g * g if RULE == "ADAGRAD" else keep * moment + gain * g
-        if RULE == "MOMENTUM":
-            direction = moment
-        elif RULE == "NESTEROV":
-            direction = g + keep * moment
-        elif RULE == "ADAGRAD":
-            direction = tl.div_rn(g, tl.sqrt_rn(moment) + eps)
-        else:
-            square = read(second + at, mask)
-            square += square_gain * (g * g - square)
-            write_rounded(second + at, square, draws * _SECOND & 0xFFFF, mask)
-            if RULE == "AMSGRAD":
-                square = tl.maximum(read(third + at, mask), square, propagate_nan=tl.PropagateNan.ALL)
-                write_rounded(third + at, square, draws * _THIRD & 0xFFFF, mask)
-            direction = tl.div_rn(moment, tl.sqrt_rn(square) * root_scale + eps)
-        write_rounded(first + at, moment, draws * _FIRST & 0xFFFF, mask)
-    return direction
-
-
-@triton.jit
-def _moved(
-    w: tl.tensor, direction: tl.tensor, lr: tl.tensor, shrink: tl.tensor, RULE: tl.constexpr
-) -> tl.tensor:
-    if RULE == "ADAM" or RULE == "AMSGRAD":
-        w *= shrink
-    return w - lr * direction
