@@ -18,6 +18,7 @@ tree_map_only = private("torch.utils._pytree.tree_map_only", "ops on tensor subc
 tracing_state = private("torch._C._get_tracing_state", "refusing torch.jit.trace")
 shares_memory = private("torch._C._is_alias_of", "writes that may overlap their input")
 can_assign_data = private("torch._has_compatible_shallow_copy_type", "casting a converted model")
+assert_on_device = private("torch._assert_async", "reporting another rank's error on a GPU")
 
 # Unlike the public methods, these read a sparse tensor that is not coalesced.
 sparse_indices = private("torch.Tensor._indices", "sparse gradients")

@@ -64,6 +64,11 @@ def scratch(count: int, dtype: torch.dtype) -> Tensor:
     return torch.from_numpy(lent).view(dtype)
 
 
+def sent_to(numbers: Sequence[int], device: torch.device) -> Tensor:
+    """Return a few integers as a tensor on ``device``, without waiting for it."""
+    return torch.tensor(numbers, dtype=torch.int64, device="cpu").to(device, non_blocking=True)
+
+
 def chunk_size(tensor: Tensor) -> int:
     """Return how many elements to widen at once. The CPU has its cache to mind, and a device its launches."""
     return CHUNK_ELEMENTS if tensor.is_cpu else DEVICE_CHUNK_ELEMENTS

@@ -138,7 +138,8 @@ class Input:
         sizes = self.lengths.cpu().numpy()
         if (shortest := sizes.min(initial=0)) < 0:
             raise ValueError(f"lengths must not be negative, got {shortest}")
-        offsets = offsets_of(sizes.astype(np.int64))
+        offsets = np.zeros(len(sizes) + 1, np.int64)
+        np.cumsum(sizes.astype(np.int64), out=offsets[1:])
         return torch.from_numpy(offsets), offsets[firsts].tolist()
 
     def _starts(self, counts: list[int]) -> list[int]:
@@ -158,13 +159,6 @@ class Input:
             if name not in inverse or ((inverse[name] < 0) | (inverse[name] >= count)).any():
                 raise ValueError(f"inverse_indices must pick among the {count} bags of feature {name!r}")
         return inverse
-
-
-def offsets_of(sizes: np.ndarray) -> np.ndarray:
-    """Return where each of several runs starts, and where the last one ends."""
-    offsets = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, out=offsets[1:])
-    return offsets
 
 
 def _checked_weights(features: KeyedJaggedTensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +17,11 @@ from lowprec.compat.torchrec_shards import (
     TensorProperties,
     from_local_shards,
 )
-from lowprec.kernels.idmaps import hashed
+from lowprec.kernels.memory import sent_to
+from lowprec.rows.bags import checked_rows
 from lowprec.torchrec.ranks import Ranks
 from lowprec.zch.index.interface import flat_ids
-from lowprec.zch.owners import OWNER_KEY
+from lowprec.zch.owners import shards_of
 
 _STRIPE_SHARE = 4
 
@@ -54,16 +55,15 @@ class Layout:
 
     def owners(self, ids: Tensor) -> np.ndarray:
         """Return the rank that owns each id, as 16-bit integers, which NumPy sorts by radix."""
-        if len(self.holders) == 1:
-            return np.full(ids.numel(), self.holders[0], np.uint16)
-        return self._owners_by(hashed(flat_ids(ids), OWNER_KEY))
+        return self.ranks_of(flat_ids(ids)).numpy().astype(np.uint16)
 
-    def _owners_by(self, hashes: Tensor) -> np.ndarray:
-        places = hashes.numpy()
-        places >>= 31  # in place: on a large batch, a new array costs more than the arithmetic
-        places *= len(self.holders)
-        places >>= 32
-        return np.array(self.holders, np.uint16).take(places)
+    def ranks_of(self, ids: Tensor) -> Tensor:
+        """Return the rank that owns each of some flat ids, on their device."""
+        if len(self.holders) == 1:
+            return torch.full_like(ids, self.holders[0])
+        numbers = shards_of(ids, len(self.holders))
+        is_in_order = self.holders == tuple(range(len(self.holders)))
+        return numbers if is_in_order else sent_to(self.holders, ids.device)[numbers]
 
     def part(self, whole: Tensor, rank: int) -> Tensor:
         """Return a copy of the rows of ``whole`` that ``rank`` has."""
@@ -101,38 +101,52 @@ class Stripes(Layout):
             start += length
         return spans
 
-    def owners(self, ids: Tensor) -> np.ndarray:
-        ids = flat_ids(ids)
-        if len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < self.rows:
-            stray = ids[(ids < 0) | (ids >= self.rows)][0]
-            raise IndexError(f"id {stray} is outside a table of {self.rows:,} rows; a ZCH table takes any id")
-        return self._arrays[1][self._spans_at(ids)]
+    def ranks_of(self, ids: Tensor) -> Tensor:
+        return self._at(self.checked(ids), 1)
 
     def local_rows(self, ids: Tensor) -> Tensor:
         """Return the row of each id on its owner."""
-        return ids + torch.from_numpy(self._arrays[2][self._spans_at(flat_ids(ids))]).to(ids.device)
+        return ids + self._at(ids, 2)
 
-    def _spans_at(self, ids: Tensor) -> np.ndarray:
-        return np.searchsorted(self._arrays[0], ids.numpy(), side="right") - 1
+    def checked(self, ids: Tensor) -> Tensor:
+        """Return ``ids``, or raise if one is not a row."""
+        try:
+            return checked_rows(ids, self.rows)
+        except IndexError:
+            stray = ids[(ids < 0) | (ids >= self.rows)][0]
+            raise IndexError(
+                f"id {stray} is outside a table of {self.rows:,} rows; a ZCH table takes any id"
+            ) from None
+
+    def _at(self, ids: Tensor, column: int) -> Tensor:
+        columns = self._columns.to(ids.device, non_blocking=True)
+        return columns[column][torch.searchsorted(columns[0], ids, right=True)]
 
     @cached_property
-    def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        used, shifts = dict.fromkeys(self.holders, 0), []
+    def _columns(self) -> Tensor:
+        """Each span's end, its rank, and what turns its ids into that rank's rows."""
+        used, rows = dict.fromkeys(self.holders, 0), []
         for start, size, rank in self.spans:
-            shifts.append(used[rank] - start)
+            rows.append((start + size, rank, used[rank] - start))
             used[rank] += size
-        starts, _, ranks = zip(*self.spans, strict=True)
-        return np.array(starts, np.int64), np.array(ranks, np.uint16), np.array(shifts, np.int64)
+        return torch.tensor(rows, device="cpu").t().contiguous()
 
 
-def owners_of_all(layouts: Sequence[Layout], ids: Sequence[Tensor]) -> list[np.ndarray]:
-    """Return what each layout's ``owners`` would for its ids, with one kernel call for all the hashes."""
-    pairs = list(enumerate(zip(layouts, ids, strict=True)))
-    spread = {n: flat_ids(own) for n, (layout, own) in pairs if type(layout) is Layout and layout.holders[1:]}
-    if spread:
-        hashes = hashed(torch.cat(list(spread.values())), OWNER_KEY)
-        spread = dict(zip(spread, hashes.split([own.numel() for own in spread.values()]), strict=True))
-    return [layout._owners_by(spread[n]) if n in spread else layout.owners(own) for n, (layout, own) in pairs]
+def owners_of_all(layouts: Sequence[Layout], ids: Tensor, starts: Sequence[int]) -> Tensor:
+    """Return the rank that owns each id. Layout ``i`` has those from ``starts[i]`` to ``starts[i + 1]``."""
+    owners, first = [], 0
+    for _, alike in groupby(layouts, lambda own: own.holders if type(own) is Layout else id(own)):
+        end = first + len(list(alike))
+        owners.append(layouts[first].ranks_of(ids[starts[first] : starts[end]]))
+        first = end
+    return torch.cat(owners) if owners[1:] else owners[0]
+
+
+def check_all(layouts: Sequence[Layout], ids: Tensor, starts: Sequence[int]) -> None:
+    """Raise where ``owners_of_all`` would."""
+    for layout, (first, end) in zip(layouts, pairwise(starts), strict=True):
+        if isinstance(layout, Stripes):
+            layout.checked(ids[first:end])
 
 
 def _even_spans(start: int, rows: int, holders: Sequence[int]) -> list[Span]:

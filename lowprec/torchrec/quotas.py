@@ -8,13 +8,14 @@ change only in a collective, which a lookup makes when the ids sent since the la
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lowprec.kernels.memory import sent_to
 from lowprec.torchrec.ownership import Layout
 from lowprec.torchrec.ranks import Ranks
 from lowprec.zch.index.interface import flat_ids
@@ -29,12 +30,11 @@ class Quotas:
     Attributes:
         most: How many rows each shard has, spare ones included.
         layout: Where the rows within each quota lie in the whole table.
-        allowance: How many more ids this rank may send to any one shard before quotas are looked at again.
-        in_flight: How many it has sent, as a pipeline does, that have yet to be looked up.
+        allowance: How many more ids any one shard may be sent before quotas are looked at again.
     """
 
-    def __init__(self, even: Layout, ranks: Ranks, *, evicts: bool, expires: bool = False) -> None:
-        self.layout, self.expires, self._ranks, count = even, expires, ranks, len(even.holders)
+    def __init__(self, even: Layout, *, evicts: bool, expires: bool = False) -> None:
+        self.layout, self.expires, count = even, expires, len(even.holders)
         shares = np.array([span.size for span in even.spans])
         # Bernstein's bound on a binomial count.
         spare = math.ceil(math.sqrt(2 * _LOG_ODDS * shares[0] * (1 - 1 / count)) + 2 * _LOG_ODDS / 3)
@@ -44,7 +44,6 @@ class Quotas:
         self._quotas = shares
         self._ends = np.zeros_like(shares)  # how far the rows reached when they were last looked at
         self.allowance: float = math.inf
-        self.in_flight = 0
 
     def fit(self, ends: np.ndarray) -> bool:
         """Return whether there are quotas under which the shards may use this many rows."""
@@ -86,37 +85,38 @@ class Quotas:
 
     def _allow(self, sizes: np.ndarray, arrivals: np.ndarray) -> None:
         is_settled = len(sizes) == 1 or (sizes.sum() == self.layout.rows and not self.expires)
-        slack = max(0, (self._quotas - sizes - arrivals).min()) // self._ranks.size
-        self.allowance = math.inf if is_settled else slack - self.in_flight
-
-    def spend(self, count: int) -> bool:
-        """Count the most ids that a request sends to one shard, and return whether any shard may fill."""
-        self.allowance -= count
-        self.in_flight += count
-        return self.allowance < 0
+        self.allowance = math.inf if is_settled else max(0, (self._quotas - sizes - arrivals).min())
 
     def reach(self, sizes: np.ndarray) -> np.ndarray:
         """Return how many rows the shards would span with this many ids, since each takes the lowest free."""
         return np.maximum(sizes, self._ends)
 
 
-def make_room(shards: Sequence[Any], ids: Sequence[Tensor], ranks: Ranks) -> None:
-    """Set the quotas of several tables, given the ids that this rank is about to look up in each."""
-    counts = census(shards, [own if s.training else own[:0] for s, own in zip(shards, ids, strict=True)])
-    everyones = ranks.gather_tensors(torch.tensor(counts, device=ranks.device))
-    for shard, found in zip(shards, torch.stack(everyones, 1).cpu().numpy(), strict=True):
+def make_room(lookups: Sequence[tuple[Any, Tensor, int]], ranks: Ranks) -> None:
+    """Revise quotas if a shard may fill. Each lookup is a shard, its ids, and the most that any rank has."""
+    for shard, _, most in lookups:
+        shard._quotas.allowance -= most
+    if all(shard._quotas.allowance >= 0 for shard, _, _ in lookups):
+        return
+    unsettled: dict[Any, list[Tensor]] = {}
+    for shard, ids, _ in lookups:
+        if shard._quotas.allowance < math.inf:
+            unsettled.setdefault(shard, []).append(ids if shard.training else ids[:0])
+    counts = census(list(unsettled), [torch.cat(ids) if ids[1:] else ids[0] for ids in unsettled.values()])
+    everyones = torch.stack(ranks.gather_tensors(counts.to(ranks.device)), 1).cpu().numpy()
+    for shard, found in zip(unsettled, everyones, strict=True):
         sizes, arrivals = found[list(shard._layout.holders)].T
         shard._quotas.revise(sizes, arrivals, partial(_ends_of, shard, ranks))
         shard._follow_quotas()
 
 
-def census(shards: Sequence[Any], ids: Sequence[Tensor]) -> list[tuple[int, int]]:
-    """Return how many ids each shard has, and how many of its ``ids`` would be new to it."""
-    indexes, sizes = [table_of(shard).index for shard in shards], list(map(len, ids))
+def census(shards: Sequence[Any], ids: Sequence[Tensor]) -> Tensor:
+    """Return a row for each shard: how many ids it has, and how many of its ``ids`` would be new to it."""
+    indexes, starts = [table_of(shard).index for shard in shards], [0, *accumulate(map(len, ids))]
     joined = flat_ids(torch.cat(list(ids)), indexes[0].device)
-    found = indexes[0].batch(indexes, joined, [0, *accumulate(sizes)])
-    parts = zip(indexes, found.misses, joined.split(sizes), found.rows.split(sizes), strict=True)
-    return [(index.size, missed and _distinct(own[rows < 0])) for index, missed, own, rows in parts]
+    is_new = indexes[0].batch(indexes, joined, starts).rows < 0
+    sizes = torch.cat([index.tallies()[0][:1] for index in indexes])
+    return torch.stack([sizes, _count_distinct(joined, is_new, starts)], 1)
 
 
 def end_of(occupied: Tensor) -> int:
@@ -129,9 +129,16 @@ def _ends_of(shard: Any, ranks: Ranks) -> np.ndarray:
     return np.array(ranks.gather(end_of(table_of(shard).index.occupied())))[list(shard._layout.holders)]
 
 
-def _distinct(ids: Tensor) -> int:
-    ordered = np.sort(ids.cpu().numpy())  # several times as fast as torch.unique
-    return len(ordered) - int(np.count_nonzero(ordered[1:] == ordered[:-1]))
+def _count_distinct(ids: Tensor, is_counted: Tensor, starts: Sequence[int]) -> Tensor:
+    """Return how many distinct ids are counted between each start and the next."""
+    if ids.is_cpu:  # NumPy's sort is several times as fast as torch's
+        parts = (np.sort(ids.numpy()[a:b][is_counted.numpy()[a:b]]) for a, b in pairwise(starts))
+        return torch.tensor([len(own) - np.count_nonzero(own[1:] == own[:-1]) for own in parts], device="cpu")
+    ordered, places = ids.sort(stable=True)
+    spans = torch.searchsorted(sent_to(starts[1:], ids.device), places, right=True)
+    is_repeat = (ordered[1:] == ordered[:-1]) & (spans[1:] == spans[:-1])
+    is_first = is_counted[places] & ~torch.cat([is_repeat.new_zeros(len(ids[:1])), is_repeat])
+    return ids.new_zeros(len(starts) - 1).index_add_(0, spans, is_first.long())
 
 
 def _level(floors: np.ndarray, ceilings: np.ndarray, total: int) -> np.ndarray:

@@ -6,7 +6,7 @@ pools its own bags from those vectors. Only their gradient is averaged, so traff
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -19,11 +19,12 @@ from torchrec.distributed.types import LazyAwaitable
 from lowprec import init
 from lowprec.compat.tensors import no_subclass_functions
 from lowprec.kernels.descriptors import Batch
+from lowprec.kernels.groups import share
 from lowprec.rows.bags import checked_rows, lone_batch, selected
 from lowprec.rows.group import TableGroup
 from lowprec.tensor import get_rng_state, set_rng_state
 from lowprec.torchrec.configs import has_default_init
-from lowprec.torchrec.exchange import Context, Deferred, Exchange, shares_of
+from lowprec.torchrec.exchange import Context, Deferred, Exchange
 from lowprec.torchrec.features import Member
 from lowprec.torchrec.lookup import look_up
 from lowprec.torchrec.ranks import Ranks
@@ -76,7 +77,7 @@ class MixedExchange(Exchange):
         def read_sharded() -> Any:
             batch, _, finish = read()
             ctx.own = [
-                bags for bags, flag in zip(shares_of(batch, members), is_shard, strict=True) if not flag
+                bags for bags, flag in zip(_shares_of(batch, members), is_shard, strict=True) if not flag
             ]
             for member, bags in zip(ctx.replicated, ctx.own, strict=True):
                 if not isinstance(table := self.tables[member.table], TableModule):
@@ -149,6 +150,15 @@ class MixedExchange(Exchange):
         summed = member._replace(mode="sum", num_features=1)
         (vectors,), rows = look_up(self.tables, [summed], lone_batch(repeated, offsets, weights), False)
         return vectors, rows[offsets[:-1]] >= 0
+
+
+def _shares_of(batch: Batch, members: Sequence[Member]) -> list[Batch]:
+    """Return the features of each member, as a batch of their own."""
+    shares = []
+    for first, end in pairwise([0, *accumulate(member.num_features for member in members)]):
+        ids, bags = ([at - starts[first] for at in starts[first : end + 1]] for starts in batch[3:])
+        shares.append(Batch(*share(batch, first, end), ids, bags))
+    return shares
 
 
 def _everyones_ids(

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lowprec.compat.torchrec_shards import ShardedTensor
+from lowprec.kernels.memory import sent_to
 from lowprec.rows.bags import check_ids
 from lowprec.tensor.packing import saved_form
 from lowprec.tensor.subclass import Settings, SRTensor
@@ -43,7 +44,7 @@ class ZCHShard(TableModule, Shard):
             admission = dataclasses.replace(admission, counters=max(1, sketch.rows_of(ranks.own)))
         folder = table_of(whole).folder
         settings = getattr(whole.weight, "_settings", Settings())
-        quotas = Quotas(layout, ranks, evicts=eviction is not None, expires=isinstance(eviction, TTL))
+        quotas = Quotas(layout, evicts=eviction is not None, expires=isinstance(eviction, TTL))
         super().__init__(
             dict(zip(layout.holders, quotas.most.tolist(), strict=True)).get(ranks.own, 1),
             whole.embedding_dim,
@@ -67,7 +68,7 @@ class ZCHShard(TableModule, Shard):
         self._follow_quotas()
         place = self._number if self._is_holder else -1, len(layout.holders)
         table.options = table.options._replace(shard=place)
-        self._tallies_elsewhere = np.zeros_like(self._tallies())
+        self._tallies_elsewhere = torch.zeros_like(self._tallies())
         self.weight.requires_grad_(whole.weight.requires_grad)
         self.train(whole.training)
         if ranks.size > 1:
@@ -167,16 +168,8 @@ class ZCHShard(TableModule, Shard):
         self._quotas.restart(*np.array(extents)[list(self._layout.holders)].T)
         self._follow_quotas()
 
-    def _tallies(self) -> np.ndarray:
-        """Return numbers that add up, over ranks, to the whole table's counters, sketch use and clocks.
-
-        A checkpoint keeps any one rank's copy of those, so all ranks must know them.
-        """
-        index, is_first = table_of(self).index, self._is_holder and not self._number
-        lookups, *others = index.counters
-        _, times = as_saved(index.policies.eviction, torch.empty(0), index.times)
-        clocks = np.array(times, np.float64).view(np.int64)
-        return np.concatenate([[lookups * is_first, *others, index.sketch_in_use], clocks * is_first])
+    def _tallies(self) -> Tensor:
+        return tallies_of([self], torch.device("cpu"))[0]
 
     def import_rows(self, ids: Tensor, vectors: Tensor) -> None:
         """Import those of ``ids`` that this rank owns. Every rank calls this, with the same arguments."""
@@ -187,7 +180,7 @@ class ZCHShard(TableModule, Shard):
                 ids, vectors = ids.long()[is_own], vectors[is_own]
             else:
                 super().import_rows(ids, vectors)  # it says what is wrong
-            (own,) = census([self], [ids])
+            (own,) = census([self], [ids]).tolist()
         self._share_contents()  # under a TTL, the shards' rows end anywhere
         sizes, arrivals = np.array(self._ranks.gather(own))[list(self._layout.holders)].T
         self._check_room(self._quotas.reach(sizes + arrivals), "the table, with these ids,")
@@ -241,12 +234,15 @@ class ZCHShard(TableModule, Shard):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         # A loader writes into these before ids move or are known to fit, so the weight is a copy.
         state = transfer.state_of(table_of(self), copy=not keep_vars)
-        totals = torch.from_numpy(self._tallies() + self._tallies_elsewhere)
-        counters, in_use, clocks = totals.tensor_split([len(COUNTERS), len(COUNTERS) + 1])
+        totals = self._tallies() + self._tallies_elsewhere.cpu()
+        _, counters, in_use, clocks = totals.tensor_split([1, len(COUNTERS) + 1, len(COUNTERS) + 2])
+        _, times = as_saved(
+            table_of(self).policies.eviction, torch.empty(0), clocks.view(torch.float64).tolist()
+        )
         shared = {
             "counters": counters,
             "admission_in_use": in_use[0],
-            "eviction_times": clocks.view(torch.float64),
+            "eviction_times": torch.tensor(times, dtype=torch.float64, device="cpu"),
         }
         state |= {name: value.clone() for name, value in shared.items() if name in state}
         if self._is_holder:
@@ -296,6 +292,22 @@ class ZCHShard(TableModule, Shard):
             else:
                 transfer.install(table_of(self), checked)
         self._share_contents()
+
+
+def tallies_of(shards: Sequence[ZCHShard], device: torch.device) -> tuple[Tensor, list[int]]:
+    """Return numbers that add up, over ranks, to each table's ``IdIndex.tallies``, and how many each has.
+
+    A checkpoint keeps any one rank's copy of those, so all ranks must know them.
+    """
+    parts, is_kept, sizes = [], [], []
+    for shard in shards:
+        parts += (own := table_of(shard).index.tallies())
+        sizes.append(sum(map(len, own)))
+        # Every shard counts each lookup and keeps the clocks, so only the first reports those.
+        is_first, num_clocks = shard._is_holder and not shard._number, sizes[-1] - len(COUNTERS) - 2
+        is_kept += [True, is_first, *[True] * len(COUNTERS), *[is_first] * num_clocks]
+    mask = sent_to(is_kept, device)
+    return torch.cat(parts).to(device) * mask if parts else mask, sizes
 
 
 def _local(value: Tensor, holders: Sequence[int], ranks: Ranks) -> Tensor:

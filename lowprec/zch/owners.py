@@ -11,4 +11,5 @@ OWNER_KEY = derive(int.from_bytes(b"owner"))
 
 def shards_of(ids: Tensor, count: int) -> Tensor:
     """Return the number of each id's shard, among ``count``."""
-    return (hashed(ids, OWNER_KEY) >> 31) * count >> 32
+    # In place, since on a large batch a new tensor costs more than the arithmetic.
+    return hashed(ids, OWNER_KEY).bitwise_right_shift_(31).mul_(count).bitwise_right_shift_(32)

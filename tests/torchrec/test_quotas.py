@@ -14,10 +14,9 @@ from torch.testing import assert_close
 
 import lowprec
 from lowprec import ZCHEmbedding
-from lowprec.torchrec import exchange, load, save, shard
+from lowprec.torchrec import load, quotas, save, shard
 from lowprec.torchrec.ownership import Layout
 from lowprec.torchrec.quotas import Quotas
-from lowprec.torchrec.ranks import Ranks
 from lowprec.zch import LFU, LRU, TTL, MinCount
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import by_id, everywhere
@@ -166,7 +165,7 @@ def test_requests_that_a_pipeline_sends_ahead_are_counted():
             sent.append((context, table.input_dist(context, ids[dist.get_rank() :: 2]).wait().wait()))
         if len(sent) == 2 or ids is None:
             table.compute_and_output_dist(*sent.pop(0))
-    assert sum(everywhere(table.num_ids)) == 600 and table._quotas.in_flight == 0
+    assert sum(everywhere(table.num_ids)) == 600
 
 
 @on_ranks(2)
@@ -185,18 +184,18 @@ def test_a_table_with_ample_room_or_none_needs_no_further_collective():
     ample, full = build(10_000), build(20, eviction=LRU())
     for _ in range(2):
         train(*full, vocabulary(20))
-    with mock.patch.object(exchange, "make_room") as make_room:
+    with mock.patch.object(quotas, "census") as census:
         for size in range(1, 6):
             train(*ample, vocabulary(100 + size))
             train(*full, vocabulary(size))
-    make_room.assert_not_called()
+    census.assert_not_called()
 
 
 @pytest.mark.parametrize(("capacity", "count"), [(100, 2), (10**4, 8), (10**6, 512), (10**9, 64)])
 def test_spare_rows_are_few_and_enough_for_all_but_one_shard_in_a_billion(capacity, count):
     from scipy.stats import binom
 
-    most = Quotas(Layout(capacity, range(count)), Ranks(), evicts=False).most
+    most = Quotas(Layout(capacity, range(count)), evicts=False).most
     assert binom.sf(most.min(), capacity, 1 / count) < 1e-9
     assert most.max() < capacity / count + 7 * np.sqrt(capacity / count) + 16
 

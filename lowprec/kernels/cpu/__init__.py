@@ -3,6 +3,7 @@
 from lowprec.kernels.cpu.init import start_rows_
 from lowprec.kernels.cpu.lookup import read, spread
 from lowprec.kernels.cpu.pointwise import pointwise_, round_
+from lowprec.kernels.cpu.routing import route
 from lowprec.kernels.cpu.single import (
     bag_entries,
     dense_step_,
@@ -25,6 +26,7 @@ __all__ = [
     "pool",
     "read",
     "round_",
+    "route",
     "scatter_",
     "sparse_step_",
     "spread",

@@ -78,6 +78,10 @@ class Index:
         """Each row's score, in place. Without eviction there are none."""
         return self._part(at.SCORES).view(torch.float64)
 
+    def tallies(self) -> list[Tensor]:
+        words = self.memory.numpy()[[at.SIZE, *range(at.LOOKUPS, at.EVICTIONS + 1), at.SKETCH_IN_USE]]
+        return [torch.from_numpy(np.concatenate([words, np.array(self.times, np.float64).view(np.int64)]))]
+
     def clear_counters(self, places: Tensor) -> None:
         assert self.sketch is not None
         self.memory[at.SKETCH_IN_USE] = self.sketch.index_fill_(0, places, 0).count_nonzero()

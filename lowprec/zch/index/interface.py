@@ -142,6 +142,9 @@ class IdIndex(Protocol):
     def sketch(self) -> Tensor | None:
         """The counters of ``MinCount``, in place."""
 
+    def tallies(self) -> list[Tensor]:
+        """Return int64 vectors that together hold its size, counters, sketch use and clocks, with no wait."""
+
     def clear_counters(self, places: Tensor) -> None:
         """Set some of the sketch's counters to zero."""
 
