@@ -64,9 +64,8 @@ class Request:
 
     def announce(self) -> None:
         """Start to send the header."""
-        self._work = dist.all_to_all_single(
-            *self._header.unbind()[::-1], group=self._ranks.group, async_op=True
-        )
+        own, others = self._header.unbind()
+        self._work = dist.all_to_all_single(others, own, group=self._ranks.group, async_op=True)
 
     def send(self) -> None:
         """Read the header, and start to send the messages."""
