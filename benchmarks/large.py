@@ -1,7 +1,7 @@
 """Large tables, on synthetic ids: what a high ceiling costs, a table in files, and peak memory. Linux only.
 
 python benchmarks/large.py ceiling hashing peaks
-python benchmarks/large.py files --folder /fast/disk --gib 36
+python benchmarks/large.py files --folder /fast/disk --gib 36 --width 128
 """
 
 import argparse
@@ -9,6 +9,7 @@ import copy
 import mmap
 import os
 import re
+import resource
 import statistics
 import tempfile
 import time
@@ -26,17 +27,16 @@ import lowprec
 from lowprec.rows.paging import mapping_of
 from lowprec.zch import LRU, DeltaLog
 
-WIDTH, BAGS, BAG = 64, 4096, 20
-_ROW_BYTES = 2 * WIDTH + 4
+BAGS, BAG = 4096, 20
 _RANDOM = np.random.default_rng(0)
 
 
 class Job:
     """A bf16 table with LRU, and row-wise Adagrad."""
 
-    def __init__(self, capacity: int, storage: Path | None = None) -> None:
+    def __init__(self, capacity: int, storage: Path | None = None, width: int = 64) -> None:
         self.table = lowprec.ZCHEmbeddingBag(
-            capacity, WIDTH, mode="sum", eviction=LRU(), seed=0, storage=storage
+            capacity, width, mode="sum", eviction=LRU(), seed=0, storage=storage
         )
         self.optimizer = lowprec.optim.RowwiseAdagrad(self.table.parameters(), sparse_step=True)
 
@@ -76,22 +76,33 @@ def ceiling(options: Any) -> None:
 
 
 def files(options: Any) -> None:
-    count, folder = int(options.gib * 2**30 / _ROW_BYTES), options.folder / "rows"
+    size, folder = int(options.gib * 2**30), options.folder / "rows"
+    count, start = size // (2 * options.width + 4), time.perf_counter()
 
     def zipf() -> Tensor:
         """An id's chance is in proportion to one over its rank, and popular ids lie all over the table."""
         ranks = np.exp(_RANDOM.random(BAGS * BAG) * np.log(count)).astype(np.int64)
         return torch.from_numpy(ranks * 2_654_435_761 % count)
 
-    jobs = [Job(count, folder).fill(count)]
-    if 4 * count * _ROW_BYTES < os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
-        jobs.append(Job(count).fill(count))
-        on_disk, in_memory = _step_times(jobs, zipf, options)
+    job, memory = Job(count, folder, options.width).fill(count), os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    print(
+        f"{count:,} ids in {options.gib} GiB of files, {size / memory:.2f} times the machine's memory: "
+        f"filled in {time.perf_counter() - start:.0f} s, with {_mb(_memory('RssAnon'))} in memory"
+    )
+    if 4 * size < memory:
+        on_disk, in_memory = _step_times([job, Job(count, None, options.width).fill(count)], zipf, options)
         print(f"cached: {on_disk:.1f} ms, and in memory {in_memory:.1f} ms: {on_disk / in_memory:.2f} times")
-    jobs[0].drop_cache(folder)
-    times = [_timed(jobs[0], zipf(), time.perf_counter) for _ in range(1 + 2 * options.steps)]
-    warm = statistics.median(times[-options.steps :])
-    print(f"{count:,} ids in {options.gib} GiB of files: cold {times[0]:.0f} ms, warm {warm:.1f} ms")
+    job.drop_cache(folder)
+    done = 0
+    while done < options.warm_steps:  # the first step is the cold one
+        end, before = min(4 * done or 1, options.warm_steps), _disk_bytes()
+        times = [_timed(job, zipf(), time.perf_counter) for _ in range(done, end)]
+        read, written = map(_mb, (_disk_bytes() - before) / len(times))
+        print(
+            f"steps {done + 1} to {end} from an empty cache: median {statistics.median(times):.0f} ms, "
+            f"mean {statistics.mean(times):.0f} ms; each read {read} and wrote {written}"
+        )
+        done = end
 
 
 def peaks(options: Any) -> None:
@@ -143,7 +154,13 @@ def _memory(name: str) -> int:
     return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def _mb(size: int) -> str:
+def _disk_bytes() -> np.ndarray:
+    """Return how much the process has read from disk, and how much it has left to be written."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return 512 * np.array([usage.ru_inblock, usage.ru_oublock])
+
+
+def _mb(size: float) -> str:
     return f"{size / 1e6:.0f} MB"
 
 
@@ -153,6 +170,8 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--ids", type=int, default=1_000_000, help="for ceiling and peaks")
     parser.add_argument("--gib", type=float, default=0.25, help="the size of the table in files")
+    parser.add_argument("--width", type=int, default=64, help="of the table in files")
+    parser.add_argument("--warm-steps", type=int, default=256, help="steps after its cache is emptied")
     parser.add_argument("--folder", type=Path, help="where files go; it should be on a disk")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with one thread")
