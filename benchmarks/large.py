@@ -1,11 +1,13 @@
 """Large tables, on synthetic ids: what a high ceiling costs, a table in files, and peak memory. Linux only.
 
-python benchmarks/large.py ceiling hashing peaks
+python benchmarks/large.py ceiling hashing peaks shards
 python benchmarks/large.py files --folder /fast/disk --gib 36 --width 128
 """
 
 import argparse
 import copy
+import ctypes
+import gc
 import mmap
 import os
 import re
@@ -14,18 +16,21 @@ import statistics
 import tempfile
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 import lowprec
 from lowprec.rows.paging import mapping_of
 from lowprec.zch import LRU, DeltaLog
+from lowprec.zch.index import index_bytes
 
 BAGS, BAG = 4096, 20
 _RANDOM = np.random.default_rng(0)
@@ -115,16 +120,52 @@ def peaks(options: Any) -> None:
         "save": lambda: job.table.save(path, job.optimizer),
         "load into a new table": lambda: fresh.table.load(path, fresh.optimizer),
         "load over a full table": lambda: fresh.table.load(path, fresh.optimizer),
-        "grow": lambda: fresh.table.grow(2 * count, fresh.optimizer),
+        "grow 2 times": lambda: fresh.table.grow(2 * count, fresh.optimizer),
+        "grow 100 times": lambda: fresh.table.grow(min(200 * count, 2**31 - 1), fresh.optimizer),
         "make a base delta": lambda: log.next(base),
         "apply a base delta": lambda: serving.apply_delta(base),
     }.items():
-        before = _memory("VmRSS")
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        result = call()
-        extra = _memory("VmHWM") - max(before, _memory("VmRSS"))
-        print(f"{name}: {extra / size:.2f} times the table's {_mb(size)}, beyond its result")
-        del result
+        print(f"{name}: {_peak_of(call) / size:.2f} times the table's {_mb(size)}, beyond its result")
+
+
+def shards(options: Any) -> None:
+    """Peak memory of ``lowprec.torchrec``'s save and load, on three gloo ranks."""
+    torch.multiprocessing.spawn(_on_rank, (options.ids, options.folder), 3)
+
+
+def _on_rank(rank: int, count: int, folder: Path) -> None:
+    from lowprec.torchrec import load, save, shard
+
+    def build(ranks: int) -> tuple[Any, Any]:
+        table = lowprec.ZCHEmbeddingBag(2 * 10**9, 64, mode="sum", eviction=LRU(), seed=0)
+        model = shard(table, process_group=groups[ranks]) if ranks > 1 else table
+        return model, lowprec.optim.RowwiseAdagrad(model.parameters(), sparse_step=True)
+
+    def run(total: int, path: Path) -> Iterator[tuple[str, int, Callable[[], Any]]]:
+        if rank < 2:
+            model, optimizer = build(2)
+            for ids in torch.arange(total).split(2 * BAGS):
+                optimizer.zero_grad()
+                model(ids[rank::2, None]).sum().backward()
+                optimizer.step()
+            yield "save on 2 ranks", 2, partial(save, path, model, optimizer)
+        for ranks in (2, 3, 1):
+            dist.barrier()
+            if rank < ranks:
+                call = partial(load, path, *build(ranks))
+                yield f"load into a new table on {ranks}", ranks, call
+                yield f"load over a full table on {ranks}", ranks, call
+
+    dist.init_process_group("gloo", f"file://{folder}/store", world_size=3, rank=rank)
+    groups = {ranks: dist.new_group(list(range(ranks))) for ranks in (2, 3)}
+    for _, _, call in run(BAGS, folder / "warm-up"):
+        call()
+    for name, ranks, call in run(count, folder / "saved"):
+        extra, size = _peak_of(call), (count * (2 * 64 + 4) + index_bytes(count, LRU(), None)) / ranks
+        if rank == 0:
+            print(f"{name}: {extra / size:.2f} times a rank's {_mb(size)}, beyond its result")
+    dist.barrier()
+    dist.destroy_process_group()
 
 
 def hashing(options: Any) -> None:
@@ -150,6 +191,23 @@ def _timed(job: Job, ids: Tensor, clock: Callable[[], float]) -> float:
     return 1e3 * (clock() - start)
 
 
+def _peak_of(call: Callable[[], Any]) -> int:
+    """Return the most memory that ``call`` took, beyond what it left in use or found so."""
+    _trim()
+    before = _memory("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    _result = call()  # it is still in use below
+    peak = _memory("VmHWM")
+    _trim()
+    return peak - max(before, _memory("VmRSS"))
+
+
+def _trim() -> None:
+    """Have the allocator give back what is free, which would otherwise hide a peak."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def _memory(name: str) -> int:
     return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
@@ -165,10 +223,10 @@ def _mb(size: float) -> str:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (ceiling, files, peaks, hashing)}
+    parts = {part.__name__: part for part in (ceiling, files, peaks, shards, hashing)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
-    parser.add_argument("--ids", type=int, default=1_000_000, help="for ceiling and peaks")
+    parser.add_argument("--ids", type=int, default=1_000_000, help="for ceiling, peaks and shards")
     parser.add_argument("--gib", type=float, default=0.25, help="the size of the table in files")
     parser.add_argument("--width", type=int, default=64, help="of the table in files")
     parser.add_argument("--warm-steps", type=int, default=256, help="steps after its cache is emptied")

@@ -10,23 +10,26 @@ import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from lowprec.kernels.memory import CHUNK_ELEMENTS, use_huge_pages
+from lowprec.kernels.memory import use_huge_pages
 
 PAGED_BYTES = 2**25  # a smaller table is filled when it is built
 MAX_ROWS = 2**31 - 1
+HUGE_PAGE = 2**21  # Linux aligns a mapping to this, if its length is a multiple
 USE_SPARSE_STEP = "make a lowprec.optim optimizer with sparse_step=True, before the first lookup"
 
 # Without this flag, Linux refuses a mapping that is larger than the machine. Python names it from 3.13.
 NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
-_HEADROOM = 16  # a table can grow this many times where it lies
+_HEADROOM = 16  # a table can grow this many times where it lies, even once addresses are getting scarce
 _TRIVIAL_BYTES = 2**26
+_PIECE_ELEMENTS = 2**18
 _MAPPINGS: "weakref.WeakValueDictionary[int, Mapping]" = weakref.WeakValueDictionary()
 
 
@@ -44,9 +47,13 @@ class Mapping(mmap.mmap):
     def for_table(cls, shape: Sequence[int], dtype: torch.dtype) -> Self:
         """Return one for a table of ``shape``, with room to grow where addresses cost nothing."""
         row = math.prod(shape[1:]) * dtype.itemsize
-        for rows in (min(_HEADROOM * shape[0], MAX_ROWS), shape[0])[not _are_addresses_free() :]:
+        sizes = [shape[0]]
+        if _are_addresses_free():
+            share = (_address_space() // 2 - sum(map(len, _mappings()))) // 8  # of what is left for tables
+            sizes.insert(0, min(max(_HEADROOM * shape[0], share // row), MAX_ROWS))
+        for rows in sizes:
             with suppress(OSError, OverflowError):
-                return cls.of_file(-1, -(-rows * row // mmap.PAGESIZE) * mmap.PAGESIZE)
+                return cls.of_file(-1, rows * row + -rows * row % HUGE_PAGE)
         raise TooLargeError(
             f"the system will not set aside {_gib(shape[0] * row)} of addresses for {shape[0]:,} rows; "
             "lower the capacity, or lift `ulimit -v` and strict overcommit"
@@ -80,15 +87,19 @@ def mapping_of(table: Tensor) -> Mapping | None:
     return _MAPPINGS.get(table.data_ptr()) if table.is_cpu and table.is_contiguous() else None
 
 
-def pieces(tensor: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Yield runs of rows with their places. A saved file's pages are let go of as they are passed."""
-    size, start = max(1, CHUNK_ELEMENTS // max(1, math.prod(tensor.shape[1:]))), 0
-    if tensor.is_cpu and tensor.is_contiguous() and hasattr(mmap, "MADV_DONTNEED"):
+def piece_length(tensor: Tensor) -> int:
+    """Return how many rows to handle at once. Each may need some 64-bit numbers of its own."""
+    return max(1, _PIECE_ELEMENTS // max(8, math.prod(tensor.shape[1:])))
+
+
+def pieces(tensor: Tensor, end: int | None = None) -> Iterator[tuple[slice, Tensor]]:
+    """Yield runs of rows up to ``end``, with their places. A saved file's pages are then let go of."""
+    size, start, end = piece_length(tensor), 0, len(tensor) if end is None else min(end, len(tensor))
+    if type(tensor) is Tensor and tensor.is_cpu and tensor.is_contiguous() and hasattr(mmap, "MADV_DONTNEED"):
         start = tensor.data_ptr()
-    mappings = filter(None, map(weakref.ref.__call__, _MAPPINGS.valuerefs()))
-    source = next((m for m in mappings if m.is_source and 0 <= start - m.address < len(m)), None)
-    for first in range(0, len(tensor), size):
-        piece = tensor[first : first + size]
+    source = next((m for m in _mappings() if m.is_source and 0 <= start - m.address < len(m)), None)
+    for first in range(0, end, size):
+        piece = tensor[first : min(first + size, end)]
         yield slice(first, first + len(piece)), piece
         if source is not None:
             skip = (at := piece.data_ptr() - source.address) % mmap.PAGESIZE
@@ -115,6 +126,16 @@ def spare_memory() -> float:
         with suppress(OSError, ValueError):
             spare = min(spare, int(Path("/sys/fs/cgroup", name).read_text()))
     return spare
+
+
+def _mappings() -> list[Mapping]:
+    return list(filter(None, map(weakref.ref.__call__, _MAPPINGS.valuerefs())))
+
+
+@cache
+def _address_space() -> int:
+    """Return about how many addresses a process has, given that mappings start near their top."""
+    return Mapping.of_file(-1, mmap.PAGESIZE).address
 
 
 def _are_addresses_free() -> bool:

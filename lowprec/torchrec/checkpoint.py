@@ -9,7 +9,6 @@ The folder is ``torch.distributed.checkpoint``'s, with these keys::
     format_version, fused_optimizer, options, wrappers, extra
 """
 
-import functools
 import os
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,6 +24,7 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.model_parallel import get_unwrapped_module
 from torchrec.distributed.types import ShardedModule
 
+from lowprec.compat.saved_folder import SavedFolder
 from lowprec.compat.torchrec import children, has_optimizer_in_backward, process_group_of, uncompiled
 from lowprec.compat.torchrec_shards import ShardedTensor
 from lowprec.tensor.packing import loaded, saved_form, saved_packing, saved_shape
@@ -32,10 +32,10 @@ from lowprec.torchrec import folder
 from lowprec.torchrec.managed_collision import ZCHManagedCollisionModule
 from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.saved_optimizers import SavedOptimizers
-from lowprec.torchrec.saved_parameter import SavedParameter, outline
+from lowprec.torchrec.saved_parameter import SavedParameter
 from lowprec.torchrec.sharded import ReplicatedTable, ShardedCollection
 from lowprec.torchrec.shards import Shard, outline_of
-from lowprec.zch import files, transfer
+from lowprec.zch import files, gaps
 from lowprec.zch.module import TableModule
 from lowprec.zch.table import MappedTable, table_of
 
@@ -61,8 +61,8 @@ def save(
     """
     model = uncompiled(model)
     ranks = _ranks_of(model)
-    lengths = _saved_lengths(model, ranks)
-    with ranks.together(), transfer.shortened(lengths):
+    parts = _saved_parts(model, ranks)
+    with ranks.together(), gaps.shortened(parts):
         optimizers = SavedOptimizers(optimizer, _root(model))
         state: dict[str, Any] = {"format_version": torch.tensor(FORMAT_VERSION, device="cpu")}
         for parameter in _parameters(model, optimizers.leaves):
@@ -84,50 +84,46 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     """
     model = uncompiled(model)
     ranks = _ranks_of(model)
-    read = functools.partial(folder.read, Path(path), ranks=ranks)
     saved = folder.check(Path(path), ranks)
-    if "format_version" not in saved:
+    if "format_version" not in saved.forms:
         raise ValueError(f"the checkpoint in {path} was not written by lowprec.torchrec.save")
-    version = {"format_version": torch.tensor(0, device="cpu")}
-    read(version)
-    lengths = _saved_lengths(model, ranks)
-    with ranks.together(), transfer.shortened(lengths):
-        files.check_version(version, "format_version", FORMAT_VERSION)
+    large = [table for table in map(table_of, _zch_modules(model)) if table.is_paged]
+    with ranks.together(), gaps.shortened(dict.fromkeys(large, gaps.Part(gaps.LEAST_ROWS, is_outline=True))):
+        files.check_version(
+            {"format_version": saved.read("format_version")}, "format_version", FORMAT_VERSION
+        )
         optimizers = SavedOptimizers(optimizer, _root(model))
         parameters = _parameters(model, optimizers.leaves)
         tables = {key for parameter in parameters for key in parameter.table_keys}
         rest = {key: value for key, value in _model_state(model).items() if key not in tables}
-        recoded = _in_other_precisions(model, rest, saved)
+        recoded = _in_other_precisions(model, rest, saved.forms)
         floats = {
             key: rest[key].dtype
             for key in recoded
             if type(rest[key]) is Tensor and rest[key].is_floating_point()
         }
         rest |= recoded
-        _check_keys(rest, {key: form for key, form in saved.items() if key not in tables})
-        buffers: dict[str, Any] = {key: b"" for key in _PICKLES if key in saved}
+        _check_keys(rest, saved.forms, saved.keys - tables)
+        buffers: dict[str, Any] = {key: b"" for key in _PICKLES if key in saved.keys}
         maps = {
             f"model.{prefix}_output_segments_tensor": module
             for prefix, module in _walk(_root(model))
             if isinstance(module, ZCHManagedCollisionModule)
         }
         buffers |= {key: torch.empty_like(rest[key], device="cpu") for key in maps}
-        index = _by_parameter(saved, parameters)
-        for parameter in parameters:
-            buffers |= parameter.buffers(index[parameter.key])
-    read(buffers)
+    folder.read(saved, buffers, ranks)
     with ranks.together():
         options, wrappers, extra = (pickle.loads(buffers.pop(key, pickle.dumps(None))) for key in _PICKLES)
         for key, module in maps.items():
             module._check_segments(buffers[key])
         optimizers.check(options, wrappers or {})
-    buffers.clear()  # each parameter keeps its own, and lets go of them once its ids have moved
-    installs = [parameter.prepare(ranks) for parameter in parameters]
+    keys = _by_parameter(saved, parameters)
+    installs = [parameter.prepare(saved, keys[parameter.key], ranks) for parameter in parameters]
 
-    # All is checked. What is not a ZCH table is read in place.
+    # All is checked, and the ZCH tables' new indexes are built. Their rows, and the rest, are read in place.
     with ranks.together():
         optimizers.restore_wrappers(wrappers or {})
-    read(rest)
+    folder.read(saved, rest, ranks)
     rest |= {key: loaded(key, rest[key], dtype) for key, dtype in floats.items()}  # a plain module cannot
     own = {key.removeprefix("model."): value for key, value in rest.items() if key.startswith("model.")}
     _root(model).load_state_dict(own, strict=False)
@@ -162,19 +158,26 @@ def _is_ours(module: nn.Module) -> TypeGuard[Any]:
     return isinstance(module, (Shard, ShardedCollection, ReplicatedTable))
 
 
-def _saved_lengths(model: nn.Module, ranks: Ranks) -> dict[MappedTable, int]:
-    """Return how many rows to save of each ZCH table that has some never used. Shards save as many each."""
-    modules = [module for _, module in _walk(_root(model)) if isinstance(module, TableModule)]
+def _zch_modules(model: nn.Module) -> list[TableModule]:
+    return [module for _, module in _walk(_root(model)) if isinstance(module, TableModule)]
+
+
+def _saved_parts(model: nn.Module, ranks: Ranks) -> dict[MappedTable, gaps.Part]:
+    """Return what to save of each ZCH table that need not save every row. Shards save as many each."""
+    modules = _zch_modules(model)
     own = [
-        transfer.needed_length(table_of(module)) if not isinstance(module, Shard) or module._is_holder else 0
+        gaps.need_of(table_of(module))
+        if not isinstance(module, Shard) or module._is_holder
+        else gaps.Need(0, 0)
         for module in modules
     ]
-    lengths = {}
+    parts = {}
     for module, needs in zip(modules, zip(*ranks.gather(own), strict=False), strict=False):
         spans = module._layout.spans if isinstance(module, Shard) else []
-        if max(needs) < min([span.size for span in spans] or [module.capacity]):
-            lengths[table_of(module)] = max(needs)
-    return lengths
+        part = gaps.part_for(table_of(module), needs)
+        if part.length < min([span.size for span in spans] or [module.capacity]):
+            parts[table_of(module)] = part
+    return parts
 
 
 def _parameters(model: nn.Module, optimizers: list[Optimizer]) -> list[SavedParameter]:
@@ -233,7 +236,7 @@ def _model_state(model: nn.Module) -> dict[str, Any]:
 
 
 def _in_other_precisions(
-    model: nn.Module, own: Mapping[str, Any], saved: Mapping[str, Any]
+    model: nn.Module, own: Mapping[str, Any], saved: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     """Return a buffer for each table that is saved in another form than its own, and either is packed."""
     shards = {
@@ -241,9 +244,9 @@ def _in_other_precisions(
     }
     buffers = {}
     for key, value in own.items():
-        if not (key in shards or type(value) is Tensor) or not hasattr(saved.get(key), "size"):
+        if not (key in shards or type(value) is Tensor) or key not in saved:
             continue
-        ours, theirs = outline_of(value), outline(saved[key])
+        ours, theirs = outline_of(value), saved[key]
         if saved_packing(ours) != saved_packing(theirs) and saved_shape(ours) == saved_shape(theirs):
             shard = shards.get(key)
             rows = len(theirs if shard is None else shard.weight)
@@ -252,27 +255,30 @@ def _in_other_precisions(
     return buffers
 
 
-def _by_parameter(saved: Mapping[str, Any], parameters: list[SavedParameter]) -> dict[str, dict[str, Any]]:
-    index: dict[str, dict[str, Any]] = {
-        parameter.key: {name: (key, saved[key]) for key, name in parameter.table_keys.items() if key in saved}
+def _by_parameter(saved: SavedFolder, parameters: list[SavedParameter]) -> dict[str, dict[str, str]]:
+    """Return the key of each name that is saved for each parameter."""
+    index = {
+        parameter.key: {name: key for key, name in parameter.table_keys.items() if key in saved.forms}
         for parameter in parameters
     }
-    for key, form in saved.items():
+    for key in saved.forms:
         owner, _, name = key.partition("/")
         if owner in index:
-            index[owner][name] = key, form
+            index[owner][name] = key
     return index
 
 
-def _check_keys(own: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+def _check_keys(own: Mapping[str, Any], saved: Mapping[str, Tensor], keys: set[str]) -> None:
     for key, value in own.items():
         if isinstance(value, Tensor) and key not in saved:
             raise ValueError(f"the checkpoint has no {key.removeprefix('model.')}; is it another model's?")
-        if isinstance(value, Tensor) and value.size() != saved[key].size:
+        if isinstance(value, Tensor) and value.size() != saved[key].shape:
             raise ValueError(
-                f"the checkpoint's {key.removeprefix('model.')} has shape {tuple(saved[key].size)}, "
+                f"the checkpoint's {key.removeprefix('model.')} has shape {tuple(saved[key].shape)}, "
                 f"but the model's has {tuple(value.size())}"
             )
     nested = tuple(f"{key}." for key, value in own.items() if not isinstance(value, Tensor))
-    if unused := [k for k in saved if k.startswith("model.") and k not in own and not k.startswith(nested)]:
+    if unused := [
+        k for k in sorted(keys - own.keys()) if k.startswith("model.") and not k.startswith(nested)
+    ]:
         raise ValueError(f"the model has no place for the checkpoint's {unused[0].removeprefix('model.')}")

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch.distributed.checkpoint as dcp
 
+from lowprec.compat.saved_folder import CopylessPlanner, SavedFolder, StreamingReader
 from lowprec.torchrec.ranks import Failure, Ranks
 from lowprec.zch.files import sync_folder
 
@@ -37,7 +38,7 @@ def write(target: str | os.PathLike[str], state: dict[str, Any], ranks: Ranks) -
     draft = path / (_DRAFT + ranks.gather(secrets.token_hex(4))[0])
     try:
         with _plain_errors(ranks):
-            dcp.save(state, storage_writer=_Writer(draft), **_group(ranks))
+            dcp.save(state, storage_writer=_Writer(draft), planner=CopylessPlanner(), **_group(ranks))
         with ranks.together():
             seen = os.listdir(draft)
         names = sorted(set().union(*ranks.gather(seen)))
@@ -59,8 +60,8 @@ def write(target: str | os.PathLike[str], state: dict[str, Any], ranks: Ranks) -
                 each.rmdir()
 
 
-def check(path: Path, ranks: Ranks) -> Mapping[str, Any]:
-    """Check every byte of a folder, and only then unpickle its index: the form of each key."""
+def check(path: Path, ranks: Ranks) -> SavedFolder:
+    """Check every byte of a folder, and only then unpickle its index."""
     with ranks.together():
         if not (path / _INDEX).is_file():
             raise FileNotFoundError(f"there is no finished checkpoint in {path}")
@@ -77,13 +78,13 @@ def check(path: Path, ranks: Ranks) -> Mapping[str, Any]:
             if _checksum(path / name) != sums[name]:
                 raise _damaged(path, f"{name} does not match its checksum, or is from another save")
     with ranks.together():
-        return dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+        return SavedFolder(path)
 
 
-def read(path: Path, state: dict[str, Any], ranks: Ranks) -> None:
+def read(saved: SavedFolder, state: dict[str, Any], ranks: Ranks) -> None:
     """Fill ``state`` from a folder that has passed ``check``."""
     with _plain_errors(ranks):
-        dcp.load(state, storage_reader=dcp.FileSystemReader(path), **_group(ranks))
+        dcp.load(state, storage_reader=StreamingReader(saved), **_group(ranks))
 
 
 class _Writer(dcp.FileSystemWriter):

@@ -13,7 +13,6 @@ from torchrec.distributed.types import ShardedModule
 from torchrec.modules.embedding_configs import pooling_type_to_str
 
 from lowprec.compat.exporting import has_forward_hooks, saved_names
-from lowprec.compat.saved_folder import SavedFolder
 from lowprec.serving.contents import Contents, is_zch
 from lowprec.serving.freezing import Freezer, name_of
 from lowprec.serving.modules import FrozenTable
@@ -82,8 +81,7 @@ class FolderFreezer(TorchrecFreezer):
 
     def __init__(self, dtype: torch.dtype | None, path: str | os.PathLike[str]) -> None:
         super().__init__(dtype)
-        check_folder(Path(path), Ranks())
-        self._folder = folder = SavedFolder(path)
+        self._folder = folder = check_folder(Path(path), Ranks())
         # A folder from `dcp.save(model.state_dict())` holds the model alone.
         is_ours = "format_version" in folder.forms and "options" in folder.keys
         if is_ours:

@@ -18,6 +18,7 @@ from torch import Tensor
 from lowprec.kernels.memory import sent_to
 from lowprec.torchrec.ownership import Layout
 from lowprec.torchrec.ranks import Ranks
+from lowprec.zch.gaps import end_of
 from lowprec.zch.index.interface import flat_ids
 from lowprec.zch.table import table_of
 
@@ -117,12 +118,6 @@ def census(shards: Sequence[Any], ids: Sequence[Tensor]) -> Tensor:
     is_new = indexes[0].batch(indexes, joined, starts).rows < 0
     sizes = torch.cat([index.tallies()[0][:1] for index in indexes])
     return torch.stack([sizes, _count_distinct(joined, is_new, starts)], 1)
-
-
-def end_of(occupied: Tensor) -> int:
-    """Return one more than the last row that has an id."""
-    last_first = occupied.cpu().numpy()[::-1]
-    return len(last_first) - int(last_first.argmax()) if last_first.any() else 0
 
 
 def _ends_of(shard: Any, ranks: Ranks) -> np.ndarray:

@@ -1,6 +1,7 @@
 """One parameter's part of a checkpoint of a whole model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -8,13 +9,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lowprec.rows.state import is_per_row, resized
+from lowprec.compat.saved_folder import SavedFolder
+from lowprec.rows import lazy
+from lowprec.rows.state import holding, plain
 from lowprec.tensor.packing import saved_shape
 from lowprec.tensor.subclass import SRTensor
 from lowprec.torchrec.ranks import Ranks
+from lowprec.torchrec.saved_rows import rows_in_layout, rows_of_shard, saved_run
 from lowprec.torchrec.shards import Shard
-from lowprec.torchrec.zch_shard import BY_ROW, SKETCH, ZCHShard
-from lowprec.zch import checkpoint, files, transfer
+from lowprec.torchrec.zch_shard import SKETCH, ZCHShard
+from lowprec.zch import checkpoint, files, gaps, transfer
 from lowprec.zch.module import TableModule
 from lowprec.zch.table import table_of
 
@@ -31,15 +35,14 @@ class SavedParameter:
         self.key = key_of(name)
         prefix = f"model.{name.removesuffix('weight')}"
         self.table_keys = {prefix + own: own for own in checkpoint.KEYS if self.is_zch}
-        self._state: dict[str, Tensor] = {}
-        self._exact: dict[str, Tensor] = {}
-        self._by_row: list[str] = []
 
     def describe(self) -> dict[str, Any]:
         """Return what this rank writes."""
-        state, shard = {}, self.shard
-        rows = transfer.saved_length(table_of(self.module)) if self.is_zch else None
-        shape = self.weight.shape if rows is None else torch.Size([rows, self.weight.shape[1]])
+        state, shard, shape = {}, self.shard, self.weight.shape
+        cut: Callable[[Tensor], Tensor] = Tensor.detach
+        if self.is_zch:
+            part = gaps.saved_part(table_of(self.module))
+            shape, cut = torch.Size([part.length, shape[1]]), partial(part.of, table_of(self.module))
         if shape != self.weight.shape:
             state["capacity"] = torch.tensor(shard._layout.rows if shard else len(self.weight), device="cpu")
         if isinstance(self.weight, SRTensor):
@@ -47,7 +50,7 @@ class SavedParameter:
         if self.optimizer is not None:
             if self.is_zch:
                 transfer.meet(table_of(self.module), self.optimizer)
-            state |= checkpoint.describe_optimizer(self.optimizer, self.weight, rows)
+            state |= checkpoint.describe_optimizer(self.optimizer, self.weight, cut)
             for key in [key for key in state if key.endswith(".sparse")]:  # shards must agree on its shape
                 stem, values = key.removesuffix(".sparse"), state.pop(key)
                 dense = values.new_zeros(shape)
@@ -56,7 +59,7 @@ class SavedParameter:
             return {}
         written: dict[str, Any] = {}
         for key, value in state.items():
-            if shard is not None and _is_by_row(key, value, shape):
+            if shard is not None and checkpoint.is_by_row(key, value, shape):
                 layout = shard._saved_layout() if isinstance(shard, ZCHShard) else shard._layout
                 written[key] = layout.whole(value.detach().contiguous(), shard._ranks)
                 continue
@@ -70,77 +73,96 @@ class SavedParameter:
             written |= {f"{key}/{self._place}": own[key] for key in _SHARD_STATE if key in own}
         return {f"{self.key}/{key}": value for key, value in written.items()}
 
-    def buffers(self, saved: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
-        """Return tensors to read into, by key, given the key and form of each saved name."""
-        if self.is_zch and (absent := [name for name in checkpoint.REQUIRED if name not in saved]):
+    def prepare(self, saved: SavedFolder, keys: Mapping[str, str], ranks: Ranks) -> Callable[[], None]:
+        """Check what is saved for this rank, given the key of each name. Return what installs it."""
+        shard, optimizer = self.shard, self.optimizer
+        with ranks.together():
+            state, exact, by_row = self._read(saved, keys)
+        if isinstance(shard, ZCHShard):
+            state |= rows_of_shard(saved, by_row, shard, self.name.removesuffix(".weight"))
+        with ranks.together():
+            try:
+                if shard is not None:
+                    state |= {
+                        key: shard._own_stream(state[key]) for key in state if key.endswith("rng_state")
+                    }
+                if checkpoint.ROW_NUMBERS in by_row.keys() - state.keys():
+                    state = gaps.unlisted(state)
+                if isinstance(shard, ZCHShard):
+                    state = shard._as_own(state)
+                if shard is None or shard._is_holder:
+                    state |= exact
+                else:
+                    optimizer = None
+                if not self.is_zch:
+                    return self._prepare_plain(state, optimizer)
+                install = transfer.prepare_load(table_of(self.module), state, optimizer)
+            except ValueError as error:
+                raise ValueError(f"cannot load {self.name}: {error}") from None
+        return partial(shard._take, install) if isinstance(shard, ZCHShard) else install
+
+    def _read(
+        self, saved: SavedFolder, keys: Mapping[str, str]
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor], dict[str, str]]:
+        """Return the whole parameter's state, what this very shard saved, and the keys of what is by row.
+
+        Rows are not read yet. A ZCH shard's are left out, since the ranks find those together.
+        """
+        if self.is_zch and (absent := [name for name in checkpoint.REQUIRED if name not in keys]):
             raise ValueError(f"the checkpoint has no ZCH table for {self.name}: it lacks {absent}")
-        shard = self.shard
-        buffers: dict[str, Any] = {}
-        shape = saved_shape(outline(saved["weight"][1])) if self.is_zch else tuple(self.weight.shape)
+        shard, state, exact, by_row = self.shard, {}, {}, {}
+        shape = saved_shape(saved.forms[keys["weight"]]) if self.is_zch else tuple(self.weight.shape)
         if shard is not None and not self.is_zch:
             shape = shard._layout.rows, shape[1]
-        for name, (key, form) in saved.items():
+        for name, key in keys.items():
             name, _, place = name.partition("/")
             if place not in ("", self._place) or (name.startswith("optimizer.") and self.optimizer is None):
                 continue
-            size, dtype = form.size, form.properties.dtype
-            is_by_row = name in BY_ROW or _is_by_row(name, outline(form), shape)
-            if shard is not None and not place and (is_by_row or name == SKETCH):
-                layout = type(shard._layout)(size[0], shard._layout.holders)
-                buffer = torch.empty(layout.rows_of(shard._ranks.own), *size[1:], dtype=dtype)
-                buffers[key] = layout.whole(buffer, shard._ranks)
-                self._by_row += [name] * is_by_row
-            else:
-                buffers[key] = buffer = torch.empty(size, dtype=dtype)
-            (self._exact if place else self._state)[name] = buffer
-        return buffers
+            if place:
+                exact[name] = saved.read(key)
+            elif saved.forms[key].dim() and checkpoint.is_by_row(name, saved.forms[key], shape):
+                by_row[name] = key
+            elif name != SKETCH:
+                state[name] = saved.read(key)
+        for name, key in by_row.items():
+            if shard is None:
+                if name != checkpoint.ROW_NUMBERS or len(saved.starts(key)) == 1:  # each shard has its own
+                    state[name] = saved_run(saved, key)
+            elif not self.is_zch:
+                state[name] = rows_in_layout(saved, key, shard._layout, shard._ranks.own)
+        if SKETCH in keys and "counters" in exact:  # or else it was split in another way
+            key = keys[SKETCH]
+            own = (
+                saved.read(key)
+                if shard is None
+                else rows_in_layout(saved, key, shard._layout, shard._ranks.own)
+            )
+            state[SKETCH] = lazy.fetched(own)
+        return state, exact, by_row
 
-    def prepare(self, ranks: Ranks) -> Callable[[], None]:
-        """Send ids to their owners and check all that was read. Return what installs it."""
-        state, exact, shard, optimizer = self._state, self._exact, self.shard, self.optimizer
-        self._state = {}
-        if shard is not None:
-            state |= {
-                key: shard._own_stream(value) for key, value in state.items() if key.endswith("rng_state")
-            }
-        if "counters" not in exact:  # the sketch was split in another way, or its origin is unknown
-            state.pop(SKETCH, None)
-        if isinstance(shard, ZCHShard):
-            state, _ = shard._receive(state, self._by_row, self.name.removesuffix(".weight"), bool(exact))
-        if shard is None or shard._is_holder:
-            state |= exact
-        else:
-            optimizer = None
+    def _prepare_plain(self, state: dict[str, Tensor], optimizer: Optimizer | None) -> Callable[[], None]:
+        """For a parameter that is no ZCH table. Its values are read with the model's."""
+        weight = self.weight
 
-        with ranks.together():
-            try:
-                if self.is_zch:
-                    transfer.check(table_of(self.module), state)
-                else:
-                    state["weight"] = torch.empty(self.weight.shape or 1, device="meta")
-                if "rng_state" in state:
-                    files.field(state, "rng_state", torch.int64, 4)
-                own = optimizer and checkpoint.restore_optimizer(state, optimizer, self.weight, self._placed)
-            except ValueError as error:
-                raise ValueError(f"cannot load {self.name}: {error}") from None
+        def place(saved: Tensor) -> Callable[[], Tensor]:
+            assert optimizer is not None
+            memory = checkpoint.state_memory(optimizer, weight, saved.shape, plain(saved).dtype)
+            return lambda: holding(saved, lazy.copy_rows_(memory(), plain(saved)))
 
-        if isinstance(shard, ZCHShard):
-            return lambda: shard._take(state, optimizer)
-        if self.is_zch:
-            return lambda: self.module.load(state, optimizer)
-        stream = state.get("rng_state")
+        if "rng_state" in state:
+            files.field(state, "rng_state", torch.int64, 4)
+        state["weight"] = torch.empty(weight.shape or 1, device="meta")
+        give_state = None
+        if optimizer is not None:
+            give_state = checkpoint.restore_optimizer(state, optimizer, weight, place)
 
         def install() -> None:
-            if isinstance(self.weight, SRTensor) and stream is not None:
-                self.weight._stream.copy_(stream)
-            if optimizer is not None:
-                optimizer.state[self.weight] = own
+            if isinstance(weight, SRTensor) and "rng_state" in state:
+                weight._stream.copy_(state["rng_state"])
+            if give_state is not None:
+                give_state()
 
         return install
-
-    def _placed(self, saved: Tensor) -> Tensor:
-        """Return a copy of some saved state. A ZCH table's is only checked here, and copied by its load."""
-        return saved if self.is_zch else resized(saved.to(self.weight.device), len(self.weight))
 
     @property
     def _place(self) -> str:
@@ -149,15 +171,6 @@ class SavedParameter:
         )
 
 
-def outline(form: Any) -> Tensor:
-    """Return a tensor with no memory that has the shape and dtype of a saved one."""
-    return torch.empty(form.size, dtype=form.properties.dtype, device="meta")
-
-
 def key_of(name: str) -> str:
     """Return what a parameter's keys start with."""
     return f"parameter.{quote(name, safe='')}"
-
-
-def _is_by_row(name: str, value: Tensor, shape: Sequence[int]) -> bool:
-    return name.endswith((".tensor", ".rounded")) and bool(shape) and is_per_row(value, shape)

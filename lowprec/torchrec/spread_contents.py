@@ -105,7 +105,9 @@ def folder_contents(folder: SavedFolder, root: str, prefix: str, table: Any) -> 
     saved, rows = folder.forms[key + "weight"], getattr(getattr(table, "_layout", None), "rows", len(weight))
     if is_zch(table):
         version = {"format_version": folder.read(key + "format_version")}
-        files.check_version(version, "format_version", checkpoint.PACKED_VERSION)
+        is_listed = key + checkpoint.ROW_NUMBERS in folder.forms
+        newest = checkpoint.LISTED_VERSION if is_listed else checkpoint.PACKED_VERSION
+        files.check_version(version, "format_version", newest)
         rows = folder.forms[key + "ids"].shape[0]
     if saved_shape(saved) != (rows, weight.shape[1]):
         raise ValueError(
@@ -115,11 +117,26 @@ def folder_contents(folder: SavedFolder, root: str, prefix: str, table: Any) -> 
     dtype, starts = (saved_packing(saved) or saved).dtype, [*folder.starts(key + "weight"), rows]
     sizes = [end - start for start, end in pairwise(starts)]
 
-    def read(own: str, run: Run) -> Tensor:
-        if run.is_free:  # such rows are not saved
-            return starting_rows(table, int(folder.read(key + "seed")), dtype, run.first, run.size)
-        rows = folder.rows(key + own, starts[run.shard] + run.first, run.size)
+    numbers = []  # of each shard's saved rows, if those are listed
+    if key + checkpoint.ROW_NUMBERS in folder.forms:
+        numbers = list(folder.read(key + checkpoint.ROW_NUMBERS).split(sizes))
+        sizes = [int(own[-1]) + 1 for own in numbers]
+
+    def read_saved(own: str, shard: int, first: int, count: int) -> Tensor:
+        rows = folder.rows(key + own, starts[shard] + first, count)
         return rows.flatten(1) if own == "weight" else rows
+
+    def read(own: str, run: Run) -> Tensor:
+        if not (run.is_free or numbers):
+            return read_saved(own, run.shard, run.first, run.size)
+        if own == "weight":  # free rows are not saved
+            rows = starting_rows(table, int(folder.read(key + "seed")), dtype, run.first, run.size)
+        else:
+            rows = torch.zeros(run.size, dtype=folder.forms[key + own].dtype, device="cpu")
+        if not run.is_free:
+            first, end = numbers[run.shard].numpy().searchsorted([run.first, run.first + run.size]).tolist()
+            rows[numbers[run.shard][first:end] - run.first] = read_saved(own, run.shard, first, end - first)
+        return rows
 
     if is_zch(table):
         whole = f"{key_of(prefix + 'weight')}/capacity"  # given where only the rows in use were saved

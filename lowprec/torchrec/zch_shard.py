@@ -1,13 +1,12 @@
 """One rank's share of a ZCH table, and how ids reach their owners when it is sharded or loaded."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from lowprec.compat.torchrec_shards import ShardedTensor
 from lowprec.kernels.memory import sent_to
@@ -16,18 +15,18 @@ from lowprec.tensor.packing import saved_form
 from lowprec.tensor.subclass import Settings, SRTensor
 from lowprec.torchrec import boundaries
 from lowprec.torchrec.ownership import Layout
-from lowprec.torchrec.quotas import Quotas, census, end_of
+from lowprec.torchrec.quotas import Quotas, census
 from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.shards import Shard, shape_of
 from lowprec.torchrec.whole_model import watch_shard
-from lowprec.zch import TTL, MinCount, checkpoint, files, transfer
+from lowprec.zch import TTL, MinCount, checkpoint, files, gaps, transfer
 from lowprec.zch.admission import sketch_size
+from lowprec.zch.checkpoint import BY_ROW, ROW_NUMBERS
 from lowprec.zch.eviction import as_saved
 from lowprec.zch.index.interface import COUNTERS, flat_ids
 from lowprec.zch.module import TableModule
 from lowprec.zch.table import table_of
 
-BY_ROW = ("weight", "ids", "occupied", "eviction_scores")
 SKETCH = "admission_counts"
 
 
@@ -93,7 +92,7 @@ class ZCHShard(TableModule, Shard):
         with self._ranks.together():
             source = self if whole.weight.is_meta else whole
             if is_source:
-                with transfer.shortened({table_of(source): transfer.needed_length(table_of(source))}):
+                with gaps.shortened({table_of(source): gaps.Part(gaps.needed_length(table_of(source)))}):
                     state = transfer.state_of(table_of(source), copy=False)
                 if isinstance(whole.weight, SRTensor):
                     state["rng_state"] = whole.weight._stream
@@ -102,29 +101,31 @@ class ZCHShard(TableModule, Shard):
         state = state if is_source else outline
         if "rng_state" in state:
             state["rng_state"] = self._own_stream(state["rng_state"])
-        self._take(self._receive(state, BY_ROW, "the table")[0])
+        state, _ = self._receive(state, "the table")
+        self._take(lambda: transfer.load(table_of(self), state, None))
 
     def _receive(
-        self, state: Mapping[str, Tensor], by_row: Collection[str], name: str, is_in_shards: bool = False
+        self, state: Mapping[str, Tensor], name: str, is_in_shards: bool = False
     ) -> tuple[dict[str, Tensor], bool]:
         """Send ids to their owners. Return this shard's checkpoint, and whether ids have new rows.
 
-        Every rank calls this with some of the table's rows, and nothing changes yet. ``by_row`` names what
-        goes with an id, and ``is_in_shards`` says that the rows may have been saved by these very shards.
+        Every rank calls this with some of the table's rows, and nothing changes yet. ``is_in_shards`` says
+        that the rows may have been saved by these very shards.
         """
-        ranks, state = self._ranks, dict(state)
-        by_row = sorted(key for key in by_row if key in state)
+        ranks, was_listed = self._ranks, ROW_NUMBERS in state
         with ranks.together():
+            state = gaps.unlisted(state) if was_listed else dict(state)
+            by_row = [key for key in BY_ROW if key in state]
             ids = files.field(state, "ids", torch.int64, None).cpu()
             occupied = files.field(state, "occupied", torch.bool, len(ids)).cpu()
             rows, holders = occupied.nonzero().view(-1), list(self._layout.holders)
-            counters = files.field(state, "counters", torch.int64, len(COUNTERS)).clone()
+            files.field(state, "counters", torch.int64, len(COUNTERS))
             if uneven := [key for key in by_row if state[key].shape[:1] != ids.shape]:
                 raise ValueError(f"cannot load {name}: its {uneven[0]!r} does not have a row for each id")
             owners = self._layout.owners(ids[rows])
         forms = [(key, state[key].dtype, state[key].shape[1:]) for key in by_row]
         spans = boundaries.spans_in(ids, occupied, rows, owners, holders)
-        own = np.bincount(owners, minlength=ranks.size), end_of(occupied), len(ids), spans, forms
+        own = np.bincount(owners, minlength=ranks.size), gaps.end_of(occupied), len(ids), spans, forms
         sent, ends, lengths, all_spans, all_forms = zip(*ranks.gather(own), strict=True)
         if any(other != forms for other in all_forms):
             raise ValueError(f"cannot load {name}: the ranks were given different kinds of state")
@@ -142,27 +143,33 @@ class ZCHShard(TableModule, Shard):
             rows = rows[torch.from_numpy(np.argsort(owners, kind="stable"))]
             sizes = counts[ranks.own].tolist(), counts[:, ranks.own].tolist()
             state |= {key: ranks.send_rows(state[key][rows], *sizes) for key in by_row}
-        # A sketch cannot be taken apart by id, so it is of use only to the shard that made it.
+        if has_moved:  # a sketch cannot be taken apart by id, so it is of use only to the shard that made it
+            state.pop(SKETCH, None)
+        return self._as_own(state), has_moved or was_listed
+
+    def _as_own(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return this shard's checkpoint, given its own rows and sketch beside the whole table's totals."""
+        state, counters = dict(state), files.field(state, "counters", torch.int64, len(COUNTERS)).clone()
         sketch = state.pop(SKETCH, None)
-        size = 0 if self._sketch_layout is None else self._sketch_layout.rows_of(ranks.own)
-        if sketch is not None and not has_moved and 0 < len(sketch) == size:
+        size = 0 if self._sketch_layout is None else self._sketch_layout.rows_of(self._ranks.own)
+        if sketch is not None and 0 < len(sketch) == size:
             state |= {SKETCH: sketch, "admission_in_use": sketch.count_nonzero()}
         # Every shard sees each lookup, and the first has the other totals.
         if self._number or not self._is_holder:
             counters[1:] = 0
         state.pop("last_shard_deltas", None)
-        return state | {"counters": counters, "last_delta": torch.zeros(2, dtype=torch.int64)}, has_moved
+        return state | {"counters": counters, "last_delta": torch.zeros(2, dtype=torch.int64)}
 
-    def _take(self, state: Mapping[str, Tensor], optimizer: Optimizer | None = None) -> None:
-        """Take what ``_receive`` returned. Every rank calls this."""
+    def _take(self, install: Callable[[], None]) -> None:
+        """Have ``install`` replace this shard's contents. Every rank calls this."""
         with self._ranks.together():
-            transfer.load(table_of(self), state, optimizer)
+            install()
         self._share_contents()
 
     def _share_contents(self) -> None:
         """Tell every rank what a load or a removal has left in this shard."""
         index = table_of(self).index
-        own = self._tallies(), (index.size, end_of(index.occupied()))
+        own = self._tallies(), (index.size, gaps.end_of(index.occupied()))
         tallies, extents = zip(*self._ranks.gather(own), strict=True)
         self._tallies_elsewhere = sum(tallies) - self._tallies()
         self._quotas.restart(*np.array(extents)[list(self._layout.holders)].T)
@@ -228,7 +235,7 @@ class ZCHShard(TableModule, Shard):
     def _saved_layout(self) -> Layout:
         """Return where this shard's saved rows lie among those of the whole table."""
         table, holders = table_of(self), self._layout.holders
-        rows = transfer.saved_length(table)
+        rows = gaps.saved_part(table).length
         return self._layout if rows == table.capacity else Layout(rows * len(holders), holders)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -245,7 +252,7 @@ class ZCHShard(TableModule, Shard):
             "eviction_times": torch.tensor(times, dtype=torch.float64, device="cpu"),
         }
         state |= {name: value.clone() for name, value in shared.items() if name in state}
-        if self._is_holder:
+        if self._is_holder and not state["ids"].is_meta:
             boundaries.mark_(state["ids"], state["occupied"], self._number, self._saved_layout())
         for name, value in state.items():
             layout = (
@@ -283,15 +290,13 @@ class ZCHShard(TableModule, Shard):
                 f"cannot load {name}: the ranks have {found:,} of its {total:,} rows between "
                 "them; to change the number of ranks, go through torch.distributed.checkpoint"
             )
-        received, has_moved = self._receive(state, BY_ROW, name, isinstance(own["ids"], ShardedTensor))
+        received, has_moved = self._receive(state, name, isinstance(own["ids"], ShardedTensor))
         with self._ranks.together():
             checked = transfer.check(table_of(self), received)
-        with self._ranks.together():
-            if has_moved or len(checked.moves[0]):
-                transfer.load(table_of(self), received, None)  # ids have changed rows, so state is reset
-            else:
-                transfer.install(table_of(self), checked)
-        self._share_contents()
+        if has_moved or len(checked.moves[0]):  # ids have changed rows, so optimizers' state is reset
+            self._take(lambda: transfer.load(table_of(self), received, None))
+        else:
+            self._take(lambda: transfer.install(table_of(self), checked))
 
 
 def tallies_of(shards: Sequence[ZCHShard], device: torch.device) -> tuple[Tensor, list[int]]:

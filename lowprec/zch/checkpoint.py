@@ -1,7 +1,7 @@
 """A table's saved form: plain tensors, indexed by row. docs/checkpoints.md lists them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,10 @@ from torch.optim import Optimizer
 
 from lowprec._checks import warn
 from lowprec.compat.tensors import sparse_indices, sparse_values
-from lowprec.rows.paging import pieces
+from lowprec.kernels.devices import backend_of
+from lowprec.kernels.memory import empty_table
+from lowprec.rows.lazy import fetched, streamed
+from lowprec.rows.paging import USE_SPARSE_STEP, check_fits, pieces
 from lowprec.rows.state import is_per_row, plain, resized
 from lowprec.tensor.packing import saved_form, saved_packing, saved_shape
 from lowprec.tensor.subclass import Settings, SRTensor, wrap
@@ -20,7 +23,10 @@ from lowprec.zch.files import check_version, field
 from lowprec.zch.index import new_index
 from lowprec.zch.index.interface import COUNTERS, Contents, IdIndex, Policies
 
-FORMAT_VERSION, PACKED_VERSION = 1, 2  # only a table of packed rows needs the second
+# A table is saved in the lowest format that can hold it: the second adds packed rows, and the third a list.
+FORMAT_VERSION, PACKED_VERSION, LISTED_VERSION = 1, 2, 3
+ROW_NUMBERS = "row_numbers"
+BY_ROW = ("weight", "ids", "occupied", "eviction_scores", ROW_NUMBERS)
 
 REQUIRED = ("weight", "format_version", "seed", "ids", "occupied", "counters", "last_delta")
 OPTIONAL = (
@@ -30,6 +36,7 @@ OPTIONAL = (
     "admission_counts",
     "admission_in_use",
     "last_shard_deltas",
+    ROW_NUMBERS,
 )
 KEYS = (*REQUIRED, *OPTIONAL, "rng_state")
 
@@ -37,6 +44,19 @@ KEYS = (*REQUIRED, *OPTIONAL, "rng_state")
 def describe(index: IdIndex, rows: int | None = None) -> dict[str, Tensor]:
     """Return all of a checkpoint but the weight, on the CPU: of ``rows`` rows, or those ever used."""
     return _described(index.contents().padded(index.extent if rows is None else rows), index.policies)
+
+
+def describe_listed(index: IdIndex, numbers: Tensor) -> dict[str, Tensor]:
+    """Return what ``describe`` does, for only the rows that have these ascending ``numbers``."""
+    state = describe(index, max([index.extent, *(numbers[-1:] + 1).tolist()]))
+    state |= {name: state[name][numbers] for name in BY_ROW if name in state}
+    return state | {ROW_NUMBERS: numbers, "format_version": numbers.new_tensor(LISTED_VERSION)}
+
+
+def is_by_row(name: str, value: Tensor, shape: Sequence[int]) -> bool:
+    """Return whether a saved tensor has an entry for each row of a saved table of ``shape``."""
+    is_state = name.endswith((".tensor", ".rounded")) and bool(shape)
+    return name in BY_ROW or (is_state and is_per_row(value, shape))
 
 
 def describe_meta(capacity: int, policies: Policies) -> dict[str, Tensor]:
@@ -70,7 +90,7 @@ def restore(
     is_packed = isinstance(weight, Tensor) and plain(weight).dtype == torch.uint8
     check_version(state, "format_version", PACKED_VERSION if is_packed else FORMAT_VERSION)
     ids = field(state, "ids", torch.int64, None).cpu()
-    occupied = field(state, "occupied", torch.bool, len(ids)).cpu()
+    occupied = fetched(field(state, "occupied", torch.bool, len(ids)).cpu())
     if (count := int(occupied.count_nonzero())) > capacity:
         raise ValueError(
             f"the checkpoint holds {count:,} ids but capacity is {capacity:,}; "
@@ -101,6 +121,9 @@ def restore(
         policies = policies._replace(admission=admits)
         if len(counts) == sketch_size(admits, capacity):  # one of another size starts empty
             sketch, in_use = counts, saved_in_use
+    # Only the CPU's index takes them in pieces.
+    as_taken = streamed if device.type == "cpu" and backend_of(device) == "cpu" else fetched
+    ids, scores = as_taken(ids), None if scores is None else as_taken(scores)
     contents = Contents(ids, occupied, scores, times, sketch, in_use, counters, last_delta)
     try:
         return new_index(
@@ -118,18 +141,20 @@ def saved_vectors(state: Mapping[str, Tensor], name: str, count: int | None) -> 
     return field(saved, name, None, count, None)
 
 
-def describe_optimizer(optimizer: Optimizer, weight: Tensor, rows: int | None = None) -> dict[str, Tensor]:
-    """Return the state for ``weight``, or its first ``rows``, under ``optimizer.CLASS.NAME.FORM``."""
+def describe_optimizer(
+    optimizer: Optimizer, weight: Tensor, cut: Callable[[Tensor], Tensor] = Tensor.detach
+) -> dict[str, Tensor]:
+    """Return the state for ``weight`` under ``optimizer.CLASS.NAME.FORM``. ``cut`` picks the rows."""
     saved: dict[str, Tensor] = {}
     for name, value in optimizer.state.get(weight, {}).items():
         key = f"optimizer.{type(optimizer).__name__}.{name}"
-        part = slice(rows) if rows is not None and is_per_row(value, weight.shape) else ...
+        part = cut if weight.dim() and is_per_row(value, weight.shape) else Tensor.detach
         if isinstance(value, SRTensor):
-            saved |= {f"{key}.rounded": plain(value)[part], f"{key}.rng_state": value._stream}
+            saved |= {f"{key}.rounded": part(plain(value)), f"{key}.rng_state": value._stream}
         elif isinstance(value, Tensor) and value.is_sparse:
             saved |= {f"{key}.sparse": sparse_values(value), f"{key}.rows": sparse_indices(value)[0]}
         elif isinstance(value, Tensor):
-            saved[f"{key}.tensor"] = value[part]
+            saved[f"{key}.tensor"] = part(value)
         elif isinstance(value, (int, float)):
             dtype = torch.int64 if isinstance(value, int) else torch.float64
             saved[f"{key}.number"] = torch.tensor(value, dtype=dtype, device="cpu")
@@ -141,9 +166,16 @@ def describe_optimizer(optimizer: Optimizer, weight: Tensor, rows: int | None = 
 
 
 def restore_optimizer(
-    saved: Mapping[str, Tensor], optimizer: Optimizer, weight: Tensor, place: Callable[[Tensor], Tensor]
-) -> dict[str, Any]:
-    """Return the state that ``optimizer`` should have for ``weight``. ``place`` gets what is by row."""
+    saved: Mapping[str, Tensor],
+    optimizer: Optimizer,
+    weight: Tensor,
+    place: Callable[[Tensor], Callable[[], Tensor]],
+) -> Callable[[], None]:
+    """Check the saved state for ``weight``, and return what gives it to ``optimizer``.
+
+    ``place`` is shown each tensor that is by row, and returns what copies it. That is called once the old
+    state has been let go of, so the two are never in memory together.
+    """
     prefix, shape = f"optimizer.{type(optimizer).__name__}", saved_shape(saved["weight"])
     if prefix not in saved:
         others = {key.split(".")[1] for key in saved if key.startswith("optimizer.")}
@@ -158,6 +190,7 @@ def restore_optimizer(
             "optimizer, whose state_dict() its namesake can then load"
         )
     state: dict[str, Any] = {}
+    by_row = {}
     for key, value in saved.items():
         stem, _, form = key.rpartition(".")
         if not stem.startswith(f"{prefix}.") or form in ("rng_state", "rows"):
@@ -176,12 +209,31 @@ def restore_optimizer(
             )
         name = stem.removeprefix(f"{prefix}.")
         if is_per_row(value, shape):
-            state[name] = place(value)
+            state[name], by_row[name] = None, place(value)
         else:
             # As in torch, only a count of steps that the host reads stays on the CPU.
             device = "cpu" if name == "step" and not _counts_on_device(optimizer, weight) else weight.device
             state[name] = value.item() if form == "number" else value.to(device, copy=True)
-    return state
+
+    def install() -> None:
+        optimizer.state[weight] = state
+        state.update({name: copy() for name, copy in by_row.items()})
+
+    return install
+
+
+def state_memory(
+    optimizer: Optimizer, weight: Tensor, shape: Sequence[int], dtype: torch.dtype
+) -> Callable[[], Tensor]:
+    """Return what gives memory for a piece of state. It is taken now, unless old state will free some."""
+    if optimizer.state.get(weight):
+        return lambda: empty_table(shape, dtype, weight.device)
+    if weight.is_cpu:
+        check_fits(
+            math.prod(shape) * dtype.itemsize, f"the state of {type(optimizer).__name__}", USE_SPARSE_STEP
+        )
+    memory = empty_table(shape, dtype, weight.device)
+    return lambda: memory
 
 
 def _counts_on_device(optimizer: Optimizer, weight: Tensor) -> bool:

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from lowprec.kernels.idmaps import hashed
-from lowprec.kernels.memory import CHUNK_ELEMENTS
 from lowprec.kernels.streams import derive
 from lowprec.rows.guard import exclusively, reading
-from lowprec.rows.paging import check_fits, pieces
+from lowprec.rows.paging import check_fits, piece_length, pieces
 from lowprec.rows.signals import uninterrupted
 from lowprec.tensor.packing import saved_form, saved_packing
 from lowprec.zch import checkpoint, files, transfer
@@ -145,7 +144,7 @@ def _shard_of(delta: Mapping[str, Tensor]) -> tuple[int, int]:
 def _digests(stored: Tensor) -> Tensor:
     """Return the sum of the hashes of each row's 64-bit words, each keyed by its column."""
     digests = torch.empty(len(stored), dtype=torch.int64, device="cpu")
-    size = max(1, CHUNK_ELEMENTS // stored.shape[1])
+    size = piece_length(stored)
     for rows, out in zip(stored.split(size), digests.split(size), strict=True) if len(stored) else ():
         data = rows.cpu().contiguous().view(torch.uint8)
         words = torch.nn.functional.pad(data, (0, -data.shape[1] % 8)).view(torch.int64)

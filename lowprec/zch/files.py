@@ -8,7 +8,7 @@ import os
 import re
 import secrets
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -49,7 +49,9 @@ def write(path: str | os.PathLike[str], tensors: Mapping[str, Tensor]) -> None:
         with draft.open("xb") as file:
             if path.is_file():
                 draft.chmod(path.stat().st_mode)
-            file.writelines([header, *map(_bytes, plain.values())])
+            file.write(header)
+            for tensor in plain.values():
+                file.writelines(_in_pieces(tensor))
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -180,11 +182,12 @@ def _check_seal(path: Path, file: BinaryIO, metadata: Mapping[str, str]) -> None
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
     checksum = 0
     for name in sorted(tensors):
-        for _, piece in paging.pieces(tensors[name].view(-1)):
-            checksum = zlib.crc32(_bytes(piece), checksum)
+        for piece in _in_pieces(tensors[name]):
+            checksum = zlib.crc32(piece, checksum)
     return f"{checksum:08x}"
 
 
-def _bytes(tensor: Tensor) -> memoryview:
-    flat = tensor.cpu().as_strided([tensor.numel()], [1])  # a lone element may have had any stride
-    return flat.view(torch.uint8).numpy().data
+def _in_pieces(tensor: Tensor) -> Iterator[memoryview]:
+    for _, piece in paging.pieces(tensor if tensor.dim() else tensor[None]):
+        flat = piece.as_strided([piece.numel()], [1])  # a lone element may have had any stride
+        yield flat.view(torch.uint8).numpy().data

@@ -24,7 +24,7 @@ from lowprec.tensor.dtypes import TABLE_DTYPES, Rounding, check_state_dtype, is_
 from lowprec.tensor.packing import packing_for, row_form
 from lowprec.tensor.starts import checked_range
 from lowprec.tensor.subclass import Settings
-from lowprec.zch import checkpoint, deltas, files, records, sharing, transfer
+from lowprec.zch import checkpoint, deltas, files, gaps, records, sharing, transfer
 from lowprec.zch.admission import Admission
 from lowprec.zch.averaging import Averaged
 from lowprec.zch.checks import NOT_EXPORTABLE, REPLICATED, SHARED, check_on_miss, check_policies
@@ -300,7 +300,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         # A copy, unlike torch's: rows change hands, so a view would come to disagree with the ids.
         state = transfer.state_of(table_of(self), copy=not keep_vars) | (
             {"weight": self.weight}
-            if keep_vars and transfer.saved_length(table_of(self)) == self.capacity
+            if keep_vars and gaps.saved_part(table_of(self)).length == self.capacity
             else {}
         )
         destination.update({prefix + name: value for name, value in state.items()})

@@ -25,7 +25,7 @@ from lowprec.rows.channel import Form
 from lowprec.rows.guard import exclusively
 from lowprec.rows.pins import Pins
 from lowprec.tensor.replicas import Errand, Header, Replicas, is_converted_table, tables_of
-from lowprec.zch import checkpoint, eviction, lookup, transfer
+from lowprec.zch import checkpoint, eviction, gaps, lookup, transfer
 from lowprec.zch.eviction import TTL
 from lowprec.zch.index.interface import Request
 from lowprec.zch.table import MappedTable, table_of
@@ -298,7 +298,7 @@ def _stamp(table: MappedTable) -> tuple[int, int]:
 
 def _index_state(table: MappedTable) -> dict[str, Tensor]:
     with table.guard.lock:
-        table.fill_free_rows(table.extent, rows := transfer.needed_length(table))
+        table.fill_free_rows(table.extent, rows := gaps.needed_length(table))
         table.finish_change()
         return checkpoint.describe(table.index, rows)
 

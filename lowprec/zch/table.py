@@ -252,6 +252,12 @@ class MappedTable:
         self._start_free(found, places, rows[places])
         return found
 
+    def starting_rows(self, rows: Tensor) -> Tensor:
+        """Return what ``rows`` hold while they are free, unless a dense step has changed them."""
+        found = self.store.values.new_empty((len(rows), self.store.values.shape[1]))
+        self._start_free(found, torch.arange(len(rows), device=rows.device), rows)
+        return found
+
     def _start_free(self, target: Tensor, places: Tensor, rows: Tensor) -> None:
         key, width = derive(self.policies.seed, Purpose.INIT, 1), self.store.weight.shape[1]
         groups.start_rows_([NewRows(target, places, rows, key, self._bounds, (), width)])

@@ -5,9 +5,8 @@ single one to other threads, other processes and signal handlers.
 """
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from torch.optim import Optimizer
 from lowprec._checks import positive_int
 from lowprec.kernels.reference.scaled import is_scaled
 from lowprec.kernels.streams import SEED
-from lowprec.rows import space
+from lowprec.rows import lazy, space
 from lowprec.rows.bags import check_ids
 from lowprec.rows.guard import exclusively, reading
 from lowprec.rows.paging import check_fits, pieces
@@ -34,7 +33,7 @@ from lowprec.tensor.packing import (
 )
 from lowprec.tensor.subclass import SRTensor
 from lowprec.tensor.swap import check_replaceable, replace_
-from lowprec.zch import checkpoint, eviction, files
+from lowprec.zch import checkpoint, eviction, files, gaps
 from lowprec.zch.index import new_index
 from lowprec.zch.index.interface import MAX_CAPACITY, IdIndex, find, flat_ids
 from lowprec.zch.lookup import check_not_reentered
@@ -42,12 +41,13 @@ from lowprec.zch.table import MappedTable, row_runs
 
 _INDEX_BYTES = 17  # a saved row's id, score and flag
 _USE_SAVE = "use table.save(path) or lowprec.torchrec.save, which write only the rows in use"
-_LENGTHS: ContextVar[Mapping[MappedTable, int] | None] = ContextVar("saved_lengths", default=None)
 
 
 class Checked(NamedTuple):
     """A checkpoint that fits its table. ``moves`` has the rows past the capacity, and their new ones."""
 
+    state: Mapping[str, Tensor]
+    was_listed: bool  # if so, the free rows of ``state`` are blank
     vectors: Tensor
     id_index: IdIndex
     moves: tuple[Tensor, Tensor]
@@ -58,17 +58,19 @@ def state_of(table: MappedTable, copy: bool = True) -> dict[str, Tensor]:
     """Return a table's state dict. Without ``copy``, its weight is the table's own memory."""
 
     def describe() -> dict[str, Tensor]:
-        values = saved_form(table.store.weight)
-        if values.is_meta:
+        values, part = saved_form(table.store.weight), gaps.saved_part(table)
+        if values.is_meta or part.is_outline:
+            values = values[: part.length]
             state = {"weight": values, **checkpoint.describe_meta(len(values), table.policies)}
+        elif part.numbers is None:
+            weight = _saved_weight(table, values[: part.length], copy)
+            state = {"weight": weight, **checkpoint.describe(table.index, part.length)}
         else:
-            rows = saved_length(table)
-            state = {
-                "weight": _saved_weight(table, values[:rows], copy),
-                **checkpoint.describe(table.index, rows),
-            }
+            table.fill_free_rows(table.extent, min(part.length, table.capacity))
+            weight = values[part.numbers] if copy else part.of(table, values)
+            state = {"weight": weight, **checkpoint.describe_listed(table.index, part.numbers)}
         if saved_packing(values):
-            state["format_version"].fill_(checkpoint.PACKED_VERSION)
+            state["format_version"].clamp_(min=checkpoint.PACKED_VERSION)
         return state
 
     return reading([table.guard], describe, locked=True)
@@ -90,43 +92,21 @@ def _saved_weight(table: MappedTable, values: Tensor, copy: bool) -> Tensor:
     return weight
 
 
-@contextmanager
-def shortened(lengths: Mapping[MappedTable, int]) -> Iterator[None]:
-    """Have these tables' saved forms stop at so many rows, as those of smaller tables would."""
-    token = _LENGTHS.set(lengths)
-    try:
-        yield
-    finally:
-        _LENGTHS.reset(token)
-
-
-def saved_length(table: MappedTable) -> int:
-    """Return how many rows a table's saved form has."""
-    return (_LENGTHS.get() or {}).get(table, table.capacity)
-
-
-def needed_length(table: MappedTable) -> int:
-    """Return how many rows a file needs. Those after them hold what a load would put there."""
-    if table.extent == table.capacity or table.store.values.is_meta:
-        return table.capacity
-    last_first = table.index.occupied().numpy()[::-1]
-    end = len(last_first) - int(last_first.argmax()) if last_first.any() else 0
-    return min(max(end, 2), table.capacity)  # with one, state by column would look like state by row
-
-
 def save(table: MappedTable, path: str | os.PathLike[str], optimizer: Optimizer | None) -> None:
     """See ``ZCHEmbedding.save``."""
     weight = table.store.weight
     table.check_real()
 
     def write() -> None:
-        with shortened({table: needed_length(table)}):
+        if optimizer is not None:
+            meet(table, optimizer)
+        part = reading([table.guard], lambda: gaps.part_for(table, [gaps.need_of(table)]), locked=True)
+        with gaps.shortened({table: (part := part._replace(may_be_lazy=True))}):
             state = state_of(table, copy=table.guard.is_guest)  # an owner does not wait long for a guest
         if isinstance(weight, SRTensor):
             state["rng_state"] = weight._stream
         if optimizer is not None:
-            meet(table, optimizer)
-            state |= checkpoint.describe_optimizer(optimizer, weight, len(state["ids"]))
+            state |= checkpoint.describe_optimizer(optimizer, weight, partial(part.of, table))
         files.write(path, state)
 
     exclusively([table.guard], write)
@@ -145,7 +125,9 @@ def meet(table: MappedTable, optimizer: Optimizer) -> None:
 
 def check(table: MappedTable, state: Mapping[str, Tensor]) -> Checked:
     """Raise unless ``state`` is a checkpoint that fits ``table``."""
-    values = table.store.values
+    values, is_listed = table.store.values, checkpoint.ROW_NUMBERS in state
+    if is_listed:
+        state = gaps.put_back(state, len(values))
     device = (
         checkpoint.saved_vectors(state, "weight", None).device
         if values.is_meta and "weight" in state
@@ -162,15 +144,15 @@ def check(table: MappedTable, state: Mapping[str, Tensor]) -> Checked:
     check_values("the checkpoint's weight", vectors, width, table.store.dtype)
     stream = files.field(state, "rng_state", torch.int64, 4) if "rng_state" in state else None
     table.reserve(index.extent)
-    return Checked(vectors, index, moves, stream)
+    return Checked(state, is_listed, vectors, index, moves, stream)
 
 
 def install(table: MappedTable, checked: Checked, then: Callable[[], None] = lambda: None) -> None:
     """Replace the table's ids and vectors, and do ``then`` as a part of the same change."""
-    (vectors, index, (sources, targets), stream), store = checked, table.store
+    (_, was_listed, vectors, index, (sources, targets), stream), store = checked, table.store
 
     def replace() -> None:
-        for place, piece in pieces(vectors[: table.capacity]):
+        for place, piece in pieces(vectors, table.capacity):
             store.write(place, _as_stored(table, piece))
         for place, some in pieces(sources):
             store.write(targets[place], _as_stored(table, vectors[some]))
@@ -182,40 +164,68 @@ def install(table: MappedTable, checked: Checked, then: Callable[[], None] = lam
             if stream is not None:
                 store.weight._stream.copy_(stream)
         then()
+        for rows in gaps.free_rows(index.occupied()[: len(vectors)]) if was_listed else ():
+            rows = rows.to(store.values.device)
+            start_rows([table.restart(rows, None)])
+        table.reuse.unstepped.parts = []
 
     _change(table, replace)
 
 
 def load(table: MappedTable, state: Mapping[str, Tensor], optimizer: Optimizer | None) -> None:
     """See ``ZCHEmbedding.load``."""
-    weight, capacity, unwritten = table.store.weight, table.capacity, []
-    trainer = None if optimizer is None else trainer_of(optimizer, weight)
+    prepare_load(table, state, optimizer)()
+
+
+def prepare_load(
+    table: MappedTable, state: Mapping[str, Tensor], optimizer: Optimizer | None
+) -> Callable[[], None]:
+    """Check a load and set its space aside. Return what carries it out, which is not expected to fail."""
+    weight = table.store.weight
+    if optimizer is not None:
+        trainer_of(optimizer, weight)
     checked = check(table, state)
-
-    def place(saved: Tensor) -> Tensor:
-        """Our state is written only once the old has been let go of. Until then it takes no memory."""
-        if optimizer is None or not checkpoint.is_ours(optimizer) or saved.is_sparse:
-            return resized(saved.to(weight.device), capacity, checked.moves)
-        used = 0 if optimizer.state.get(weight) else min(len(saved), capacity)
-        unwritten.append((table.new_state((capacity, *saved.shape[1:]), saved.dtype, used), saved))
-        return unwritten[-1][0]
-
-    own = {} if optimizer is None else checkpoint.restore_optimizer(state, optimizer, weight, place)
+    table.check_owned()
+    if optimizer is not None:
+        place = partial(_placed, table, optimizer, checked.moves)
+        give_state = checkpoint.restore_optimizer(checked.state, optimizer, weight, place)
 
     def replace_state() -> None:
         # What other optimizers remember belongs to the ids that had these rows before.
         table.reset_state(0, table.extent, but=optimizer)
-        if optimizer is not None and trainer is not None:
-            optimizer.state[weight], (sources, targets) = own, checked.moves
-            for new, saved in unwritten:
-                for rows, piece in pieces(saved[:capacity]):
-                    new[rows] = piece
-                new[targets] = saved[sources].to(new.device)
+        if optimizer is not None:
+            give_state()
             meet(table, optimizer)
             for free in row_runs(len(checked.vectors), table.extent, torch.device("cpu")):
-                reset(trainer, weight, free)
+                reset(trainer_of(optimizer, weight), weight, free)
 
-    install(table, checked, replace_state)
+    return partial(install, table, checked, replace_state)
+
+
+def _placed(
+    table: MappedTable, optimizer: Optimizer, moves: tuple[Tensor, Tensor], saved: Tensor
+) -> Callable[[], Tensor]:
+    """Set space aside for a piece of saved state. Return what copies it there."""
+    weight, capacity, (sources, targets), rows = table.store.weight, table.capacity, moves, plain(saved)
+    if saved.is_sparse:
+        return resized(saved.to(weight.device), capacity, moves).detach
+    shape = capacity, *saved.shape[1:]
+    is_large = table.folder is not None or space.is_paged(shape, rows.dtype, weight.device)
+    if is_paged := is_large and checkpoint.is_ours(optimizer):
+        used = 0 if optimizer.state.get(weight) else min(len(saved), capacity)
+        memory: Callable[[], Tensor] = table.new_state(shape, rows.dtype, used).detach
+    else:
+        memory = checkpoint.state_memory(optimizer, weight, shape, rows.dtype)
+
+    def copy() -> Tensor:
+        new = lazy.copy_rows_(memory(), rows)
+        for place, some in pieces(sources):
+            new[targets[place]] = rows[some].to(new.device)
+        if not is_paged:
+            new[len(rows) :] = 0
+        return holding(saved, new)
+
+    return copy
 
 
 def take_ids(table: MappedTable, state: Mapping[str, Tensor]) -> None:

@@ -1,5 +1,8 @@
 """Collections and shards that pay only for their ids, or keep them in files."""
 
+import errno
+import shutil
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -14,12 +17,14 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
 import lowprec
 from lowprec import ZCHEmbedding
-from lowprec.rows import paging
+from lowprec.compat.saved_folder import SavedFolder
+from lowprec.rows import disk, paging
 from lowprec.torchrec import adapt, load, save, shard
-from lowprec.zch import TTL
+from lowprec.zch import LRU, TTL, MinCount, transfer
 from tests.torchrec import seeded_runs
 from tests.torchrec.processes import on_ranks
-from tests.zch.support import assert_same
+from tests.torchrec.samples import by_id
+from tests.zch.support import assert_same, peak_of, train
 
 
 @pytest.mark.filterwarnings("ignore:this ZCH")
@@ -86,6 +91,109 @@ def test_freezing_shards_or_their_short_checkpoint_keeps_the_fallbacks():
         assert_same(lowprec.freeze(model)(ids), expected)
         assert_same(lowprec.freeze(build(1), checkpoint=Path(names[0], "saved"))(ids), expected)
         dist.barrier()
+
+
+def thinned(dtype, sharding="row_wise", count=0):
+    """Return a huge table and its optimizer. It has held ``count`` ids, and holds every tenth of them."""
+    policies = {"eviction": LRU(), "admission": MinCount(2, 10_000), "on_miss": "fallback"}
+    model = nn.Sequential(ZCHEmbedding(2 * 10**9, 16, dtype=dtype, seed=0, **policies))
+    model = model if sharding is None else shard(model, sharding)
+    optimizer, ids = lowprec.optim.Adam(model.parameters(), lr=0.1, sparse_step=True), torch.arange(count)
+    train(model, optimizer, ids.repeat(2))
+    getattr(model, "module", model)[0].remove(ids[ids % 10 > 0])
+    return model, optimizer
+
+
+def by_ids(model, optimizer):
+    table = getattr(model, "module", model)[0]
+    state = optimizer.state[table.weight].get("exp_avg")  # a rank with no rows has none
+    rows = table.eval()(torch.arange(0, 3000, 10)).tolist()
+    return rows, by_id(table.train(), state)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(("dtype", "sharding"), [(torch.bfloat16, "row_wise"), (torch.int8, 1)])
+def test_a_folder_leaves_out_the_rows_that_ids_have_left(tmp_path, dtype, sharding):
+    first, second = thinned(dtype, sharding, 3000), thinned(dtype, sharding, 50)
+    save(tmp_path, *first)
+    assert len(SavedFolder(tmp_path).forms["model.0.weight"]) < 360  # shards save as many rows each
+    expected, ids = by_ids(*first), torch.arange(-100, 3000)
+    for other in (None, "row_wise", 0):
+        load(tmp_path, *(run := thinned(dtype, other)))
+        assert by_ids(*run) == expected
+    small = nn.Sequential(ZCHEmbedding(1, 16, dtype=dtype, device="meta"))
+    frozen = lowprec.freeze(small, checkpoint=tmp_path)
+    torch.testing.assert_close(frozen(ids[100::10]), torch.tensor(expected[0]))
+    load(tmp_path, *second)
+    for run in (first, second):
+        train(*run, ids[::3])
+    assert_same(second[0].eval()(ids).detach(), first[0].eval()(ids).detach())
+
+
+@on_ranks(2)
+def test_a_fallback_frozen_from_listed_rows_reads_what_the_shards_did(tmp_path):
+    def build():
+        return nn.Sequential(ZCHEmbedding(500, 4, on_miss="fallback", seed=0, device="meta"))
+
+    with mock.patch.object(paging, "PAGED_BYTES", 0):
+        model, ids = shard(build()), torch.arange(-500, 500)
+        model(torch.arange(300))
+        model.module[0].remove(torch.arange(1, 300, 2))
+        save(tmp_path, model)
+        assert_same(lowprec.freeze(build(), checkpoint=tmp_path)(ids), model.eval()(ids).detach())
+
+
+@on_ranks(2)
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems count memory in other ways")
+@pytest.mark.parametrize("kind", ["zch", "converted"])
+def test_a_load_takes_little_memory_beyond_its_result(tmp_path, kind):
+    def build(rows, sharding):
+        table = ZCHEmbedding(rows, 1024, dtype=torch.float32) if kind == "zch" else nn.Embedding(rows, 1024)
+        model = nn.Sequential(table) if sharding is None else shard(nn.Sequential(table), sharding)
+        return model, lowprec.optim.Adagrad(model.parameters(), sparse_step=True)
+
+    rows, sharded = 10_000, "row_wise" if kind == "zch" else None
+    first = build(rows, sharded)
+    first[0](torch.arange(rows)).sum().backward()
+    first[1].step()
+    path, size = tmp_path / ("all" if sharded else str(dist.get_rank())), 2 * rows * 1024 * 4
+    assert peak_of(partial(save, path, *first)) < 0.15 * size
+    expected = first[0].eval()(torch.arange(0, rows, 99)).detach()
+    for run, share in [(first, 0.5), (build(rows, sharded and 0), 1), (build(rows, None), 1)]:
+        assert peak_of(partial(load, path, *run)) < 0.3 * share * size
+        assert_same(run[0].eval()(torch.arange(0, rows, 99)).detach(), expected)
+
+
+@on_ranks(2)
+def test_a_load_changes_every_table_or_none(tmp_path):
+    def build(first):
+        tables = [ZCHEmbedding(10**6, 4, storage=storage) for storage in (None, tmp_path / "rows")]
+        model = shard(nn.Sequential(*tables))
+        for table in model.module:
+            table(torch.arange(first, first + 20)).sum().backward()
+        return model, lowprec.optim.Adam(model.parameters(), sparse_step=True)
+
+    def held(model):
+        return [by_id(table, table.weight[:40]) for table in model.module]
+
+    def install_after_deleting(*arguments, install=transfer.install):
+        dist.barrier()
+        shutil.rmtree(tmp_path / "saved", ignore_errors=True)
+        install(*arguments)
+
+    first, second = build(0), build(100)
+    first[1].step()
+    save(tmp_path / "saved", *first)
+    before, full = held(second[0]), OSError(errno.ENOSPC, "No space left on device")
+    failure = (
+        {"side_effect": full} if dist.get_rank() else {"side_effect": disk._Handle.allocate, "autospec": True}
+    )
+    with pytest.raises(OSError, match="No space"), mock.patch.object(disk._Handle, "allocate", **failure):
+        load(tmp_path / "saved", *second)  # the second table's optimizer state needs new files
+    assert held(second[0]) == before
+    with mock.patch.object(transfer, "install", install_after_deleting):
+        load(tmp_path / "saved", *second)
+    assert held(second[0]) == held(first[0])
 
 
 @on_ranks(2)

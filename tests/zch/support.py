@@ -1,8 +1,11 @@
+import ctypes
 import dis
 import itertools
 import linecache
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 
@@ -43,6 +46,19 @@ def train(table, optimizer, ids):
     optimizer.zero_grad()
     (table(ids) - (ids % 7 + 1)[:, None]).square().sum().backward()
     optimizer.step()
+
+
+def peak_of(call):
+    """Return the most bytes that ``call`` took beyond what was in use before or after it, on Linux."""
+
+    def memory(name):
+        ctypes.CDLL(None).malloc_trim(0)  # or else free memory would hide the peak
+        return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    before = memory("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    _result = call()
+    return memory("VmHWM") - max(before, memory("VmRSS"))
 
 
 def elsewhere(call):

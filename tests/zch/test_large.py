@@ -14,7 +14,7 @@ from lowprec.rows import paging
 from lowprec.zch import LFU, LRU, TTL, Adaptive, DeltaLog, MinCount
 from lowprec.zch.index import host
 from lowprec.zch.table import table_of
-from tests.zch.support import WIDTH, assert_same, at_line, ints, snapshot, train, vectors
+from tests.zch.support import WIDTH, assert_same, at_line, ints, peak_of, snapshot, train, vectors
 
 HUGE = 2_000_000_000
 
@@ -186,6 +186,31 @@ def test_two_billion_rows_cost_what_their_ids_do(dtype, tmp_path):
     assert resident() - before < 50e6
     assert (tmp_path / "table").stat().st_size == size
     assert kept[0].stats()["bytes"] < 1e6
+
+
+def test_loading_growing_and_a_base_delta_take_little_memory_beyond_their_results(tmp_path):
+    def build(optimize=adagrad):
+        table = ZCHEmbedding(10_000, 1024, dtype=torch.float32, eviction=LRU())
+        return table, optimize(table)
+
+    def stock(table):
+        return torch.optim.Adagrad(table.parameters())
+
+    (table, optimizer), (fresh, other), (plain, theirs) = build(), build(), build(stock)
+    for ids in torch.arange(10_000).split(2000):
+        train(table, optimizer, ids)
+    table.save(tmp_path / "ours", optimizer)
+    plain.load(tmp_path / "ours")
+    plain.save(tmp_path / "stock", theirs)
+    for call in [
+        lambda: fresh.load(tmp_path / "ours", other),
+        lambda: table.load(tmp_path / "ours", optimizer),
+        lambda: plain.load(tmp_path / "stock", theirs),
+        lambda: table.grow(10**8, optimizer),
+        lambda: DeltaLog(table).next(tmp_path / "base"),
+        lambda: fresh.apply_delta(tmp_path / "base"),
+    ]:
+        assert peak_of(call) < 0.3 * 2 * 10_000 * 1024 * 4
 
 
 def test_what_needs_every_row_refuses_and_names_the_way_out():
