@@ -35,10 +35,8 @@ def hash_ids(values: Any) -> Tensor:
         shape, flat = values.shape, values.reshape(-1)
         pieces = (flat[at : at + _PIECE].tolist() for at in range(0, len(flat), _PIECE))
     elif hasattr(values, "to_pylist"):
-        if getattr(getattr(values, "type", None), "extension_name", None) == "arrow.uuid":
-            values = values.cast(values.type.storage_type)  # making UUID objects takes ten times as long
         shape = (len(values),)
-        pieces = (values[at : at + _PIECE].to_pylist() for at in range(0, len(values), _PIECE))
+        pieces = (_from_arrow(values[at : at + _PIECE]) for at in range(0, len(values), _PIECE))
     elif isinstance(values, Iterable):
         listed = list(values)
         shape, pieces = (len(listed),), (listed[at : at + _PIECE] for at in range(0, len(listed), _PIECE))
@@ -51,6 +49,13 @@ def hash_ids(values: Any) -> Tensor:
             map(xxh3_64_intdigest, _encoded(piece, first)), np.uint64, len(piece)
         )
     return torch.from_numpy(hashes.view(np.int64))
+
+
+def _from_arrow(values: Any) -> list[Any]:
+    if getattr(getattr(values, "type", None), "extension_name", None) != "arrow.uuid":
+        return values.to_pylist()
+    # That would make two Python objects of each UUID on the way to its bytes.
+    return values.cast(values.type.storage_type).to_numpy(zero_copy_only=False).tolist()
 
 
 def _encoded(values: list[Any], first: int) -> Iterable[bytes | bytearray]:

@@ -41,6 +41,10 @@ def test_a_uuid_is_hashed_as_its_sixteen_bytes():
     raw = [value.bytes for value in values]
     for form in (values, np.array(values), np.frombuffer(b"".join(raw), "V16"), pa.array(raw, pa.uuid())):
         assert torch.equal(hash_ids(form), hash_ids(raw))
+    column = pa.chunked_array([pa.array(part, pa.uuid()) for part in (raw[::-1], [raw[1], None])])
+    assert torch.equal(hash_ids(column[1:3]), hash_ids(raw))
+    with pytest.raises(TypeError, match="value 3 is None"):
+        hash_ids(column)
 
 
 def test_an_array_keeps_its_shape_and_order_over_several_pieces():
