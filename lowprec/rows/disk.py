@@ -52,10 +52,8 @@ class Folder:
     def new(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Return a tensor of zeros in a new file."""
         file = _File.for_table(shape, dtype)
-        file.create(self.path, math.prod(shape[1:]) * dtype.itemsize)
-        file.reserve(self.rows)
-        self._files.add(file)
-        return file.tensor(shape, dtype)
+        file.attach(_Handle(self.path), math.prod(shape[1:]) * dtype.itemsize)
+        return self._tensor_in(file, shape, dtype)
 
     def holds(self, table: Tensor) -> bool:
         """Return whether a plain tensor is in one of the files."""
@@ -63,15 +61,18 @@ class Folder:
 
     def widened(self, table: Tensor, rows: int) -> Tensor:
         """Return a tensor of ``rows`` rows on the file of ``table``."""
-        old: Any = mapping_of(table)
-        shape = rows, *table.shape[1:]
-        if rows * old.row_bytes <= len(old):
-            return old.tensor(shape, table.dtype)
-        file = _File.for_table(shape, table.dtype)
-        file.attach(old.file, old.row_bytes)
+        file: Any = mapping_of(table)
+        old, shape = file, (rows, *table.shape[1:])
+        if rows * old.row_bytes > len(old):
+            file = _File.for_table(shape, table.dtype)
+            file.attach(old.file, old.row_bytes)
+        return self._tensor_in(file, shape, table.dtype)
+
+    def _tensor_in(self, file: "_File", shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        file.most = max(file.most, shape[0] * file.row_bytes)
         file.reserve(self.rows)
         self._files.add(file)
-        return file.tensor(shape, table.dtype)
+        return file.tensor(shape, dtype)
 
     def reserve(self, rows: int) -> None:
         """Have blocks for this many rows in every file, or raise ``OSError``."""
@@ -132,13 +133,10 @@ class _Handle:
 
 
 class _File(Mapping):
-    """Addresses whose first ``mapped`` bytes are a file's."""
+    """Addresses whose first ``mapped`` bytes are a file's. Its tensors reach no further than ``most``."""
 
     file: _Handle
-    row_bytes = mapped = 0
-
-    def create(self, folder: Path, row_bytes: int) -> None:
-        self.attach(_Handle(folder), row_bytes)
+    row_bytes = mapped = most = 0
 
     def attach(self, file: _Handle, row_bytes: int) -> None:
         self.file, self.row_bytes = file, row_bytes
@@ -183,7 +181,8 @@ class _File(Mapping):
             self.madvise(mmap.MADV_WILLNEED, first, end - first)
 
     def _in_pages(self, size: int) -> int:
-        return min(size + -size % mmap.PAGESIZE, len(self))
+        size = min(size, self.most)
+        return size + -size % mmap.PAGESIZE
 
 
 def _delete(descriptor: int, path: str, process: int) -> None:

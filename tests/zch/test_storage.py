@@ -57,6 +57,14 @@ def test_rows_and_state_are_in_files_of_their_own_that_go_with_the_table(tmp_pat
     assert not contents(tmp_path)
 
 
+def test_a_file_is_no_larger_than_its_tables_capacity(tmp_path):
+    table, page = build(tmp_path, 3, width=1024)[0], os.sysconf("SC_PAGE_SIZE")
+    for capacity in (3, 300):
+        table.grow(capacity)
+        table(torch.arange(capacity))
+        assert 0 <= len(*contents(tmp_path)) - capacity * 4096 < page
+
+
 def test_the_files_of_a_killed_process_are_swept_away_and_no_others(tmp_path):
     table, _ = build(tmp_path, 10)
     (own,) = tmp_path.iterdir()
