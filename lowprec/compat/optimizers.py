@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from torch.optim import Optimizer
+from torch.optim import Adagrad, Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lowprec.compat.compiler import disable_dynamo
@@ -65,6 +65,20 @@ def watch_optimizers(
     wrap_method(Optimizer, "__setstate__", wrapper, "resetting the state of reused rows")
     register_optimizer_step_pre_hook(disable_dynamo(before))
     register_optimizer_step_post_hook(disable_dynamo(lambda optimizer, *_: after_step(optimizer)))
+
+
+def watch_adagrad(before_state: Callable[[Optimizer], None]) -> None:
+    """Call this whenever torch's Adagrad takes parameters. It alone makes its state before any step."""
+
+    def wrapper(method: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(method)
+        def add_param_group(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            method(optimizer, *args, **kwargs)
+            before_state(optimizer)
+
+        return add_param_group
+
+    wrap_method(Adagrad, "add_param_group", wrapper, "refusing state that cannot fit in memory")
 
 
 @functools.cache

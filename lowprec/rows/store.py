@@ -7,11 +7,11 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lowprec.compat.hooks import once
-from lowprec.compat.optimizers import watch_optimizers
+from lowprec.compat.optimizers import watch_adagrad, watch_optimizers
 from lowprec.compat.tensors import no_subclass_functions
 from lowprec.kernels import groups
 from lowprec.kernels.descriptors import NewRows, Spill
@@ -109,6 +109,8 @@ class RowStore:
                 "use the same module in both places instead"
             )
         once(watch_optimizers, _before_step, _after_step, _after_load, _pause)
+        if type(self.weight) is nn.Parameter:  # an `SRTensor` sees for itself what is made in its shape
+            once(watch_adagrad, _check_new_state)
         self.reuse = weakref.ref(reuse)
         for optimizer in list(_LOADED):
             for store, _, group in _stores_of(optimizer):
@@ -197,10 +199,21 @@ def _before_full_step(store: RowStore, optimizer: Optimizer, is_ours: bool) -> N
     weight, grad = store.weight, store.weight.grad
     if grad is None or not weight.is_cpu or (table := store.table) is None:
         return
-    if not (is_ours or isinstance(optimizer, torch.optim.SGD) or optimizer.state.get(weight)):
-        check_fits(4 * weight.numel(), f"the state of {type(optimizer).__name__}", USE_SPARSE_STEP)
+    if not (is_ours or isinstance(optimizer, torch.optim.SGD)):
+        _check_state_fits(optimizer, weight)
     if grad.is_built if isinstance(grad, RowGradient) else not grad.is_sparse:
         table.fill_all("a dense step", USE_SPARSE_STEP)
+
+
+def _check_new_state(optimizer: Optimizer) -> None:
+    for store, _, _ in _stores_of(optimizer):
+        if type(store.weight) is nn.Parameter and store.weight.is_cpu:
+            _check_state_fits(optimizer, store.weight)
+
+
+def _check_state_fits(optimizer: Optimizer, weight: Tensor) -> None:
+    if not optimizer.state.get(weight):
+        check_fits(4 * weight.numel(), f"the state of {type(optimizer).__name__}", USE_SPARSE_STEP)
 
 
 def _after_step(optimizer: Optimizer) -> None:

@@ -215,6 +215,7 @@ def test_loading_growing_and_a_base_delta_take_little_memory_beyond_their_result
 
 def test_what_needs_every_row_refuses_and_names_the_way_out():
     table, sparse = ZCHEmbedding(HUGE, 512), ZCHEmbedding(HUGE, 512, sparse=True)
+    plain = ZCHEmbedding(HUGE, 512, dtype=torch.float32)
     sparse(ints(1)).sum().backward()
     for call, way_out in [
         (table.state_dict, "save"),
@@ -223,6 +224,7 @@ def test_what_needs_every_row_refuses_and_names_the_way_out():
         (table.share_memory, "fork"),
         (table(ints(1)).sum().backward, "sparse_step=True"),
         (lambda: torch.optim.Adagrad(table.parameters()), "sparse_step=True"),
+        (lambda: torch.optim.Adagrad(plain.parameters()), "sparse_step=True"),
         (torch.optim.SparseAdam(sparse.parameters()).step, "sparse_step=True"),
     ]:
         with pytest.raises(MemoryError, match=f"GiB to spare.*{way_out}"):
