@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -12,10 +13,11 @@ from lowprec.plan.job import OPTIMIZERS, Job, Table
 from lowprec.plan.shards import Shard
 from lowprec.rows.space import is_paged
 from lowprec.tensor.packing import row_form
-from lowprec.zch.admission import Admission
+from lowprec.zch.admission import Admission, MinCount, sketch_size
 from lowprec.zch.eviction import Eviction
 from lowprec.zch.index import index_bytes
 from lowprec.zch.index.interface import MAX_CAPACITY
+from lowprec.zch.owners import spare_rows
 
 _ID = 8  # bytes of an id, a length, a row number, an index slot or an eviction score
 _FLOAT = 4  # pooled vectors and gradients are fp32 whatever the table stores
@@ -27,7 +29,7 @@ class Cost(NamedTuple):
     It is a named tuple. docs/plan.md says how each field is counted.
 
     Attributes:
-        weights: The bytes of the vectors, unless they are in files.
+        weights: The bytes of the vectors, with a ZCH shard's spare rows, unless they are in files.
         state: The bytes of the optimizer's state, likewise.
         gradients: The bytes of the gradients.
         zch_index: The bytes of the ids, their index, and what eviction and admission keep.
@@ -71,16 +73,23 @@ def shard_cost(table: Table, shard: Shard, job: Job) -> Cost:
     """Return the cost of a shard to its own rank, apart from the network."""
     rows, width = shard.shape
     columns, plain = row_form(job.dtype, width)
-    index = _index_bytes(rows, table.eviction, table.admission) if table.zch else 0
+    admission = table.admission
+    if table.zch and rows < table.rows:  # as `lowprec.torchrec.shard` builds it
+        count = min(job.ranks, table.rows)
+        rows = min(rows + spare_rows(table.rows, count), table.rows)
+        if isinstance(admission, MinCount):
+            admission = replace(admission, counters=-(-sketch_size(admission, table.rows) // count))
+    index = _index_bytes(rows, table.eviction, admission) if table.zch else 0
     if table.held and job.gradients != "dense" and is_paged((rows, columns), plain, torch.device("meta")):
-        capacity, rows = rows, -(-table.held * rows // table.rows)
+        capacity, rows = rows, -(-table.held * shard.shape[0] // table.rows)
         room = min(capacity, rows * 3 // 2)  # the index grows by half at a time
         index += _index_bytes(room, table.eviction, None) - _index_bytes(capacity, table.eviction, None)
     weights = rows * columns * plain.itemsize
     state = _state_bytes((rows, width), job.optimizer, job.state_dtype)
 
     ids, bags = (job.ranks * count for count in _share(table, shard, job))
-    touched = min(ids, -rows * math.expm1(ids * math.log1p(-1 / rows)) if rows > 1 else 1)
+    used = min(rows, shard.shape[0])
+    touched = min(ids, -used * math.expm1(ids * math.log1p(-1 / used)) if used > 1 else 1)
     pooled = bags * width * _FLOAT
     gradients = {
         "sparse-step": pooled + 2 * _ID * ids,  # the bags' gradient, and each id's row and bag

@@ -43,8 +43,8 @@ def estimate(
     >>> plan = estimate([(10**10, 64)], ranks=512)
     >>> plan.shards[0]["table0"].shape
     (19531250, 64)
-    >>> plan.ranks[0].weights, plan.fp32[0].weights
-    (2500000000, 5000000000)
+    >>> plan.ranks[0].weights, plan.fp32[0].weights  # 28,438 spare rows included
+    (2503640064, 5007280128)
     """
     check_choice("sharding", sharding, SHARDINGS)
     job = Job(dtype, optimizer, state_dtype, gradients, ranks, batch_size)

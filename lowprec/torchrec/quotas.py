@@ -20,9 +20,8 @@ from lowprec.torchrec.ownership import Layout
 from lowprec.torchrec.ranks import Ranks
 from lowprec.zch.gaps import end_of
 from lowprec.zch.index.interface import flat_ids
+from lowprec.zch.owners import spare_rows
 from lowprec.zch.table import table_of
-
-_LOG_ODDS = math.log(1e9)  # against a shard's ids outnumbering its rows while the table has room
 
 
 class Quotas:
@@ -37,8 +36,7 @@ class Quotas:
     def __init__(self, even: Layout, *, evicts: bool, expires: bool = False) -> None:
         self.layout, self.expires, count = even, expires, len(even.holders)
         shares = np.array([span.size for span in even.spans])
-        # Bernstein's bound on a binomial count.
-        spare = math.ceil(math.sqrt(2 * _LOG_ODDS * shares[0] * (1 - 1 / count)) + 2 * _LOG_ODDS / 3)
+        spare = spare_rows(even.rows, count)
         self.most = np.minimum(shares + spare, even.rows)
         # A shard that evicts must be left some rows, or its ids could never come in.
         self._least = np.clip(shares - spare, 1, (shares + 1) // 2) * (evicts and not expires)

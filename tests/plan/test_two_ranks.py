@@ -18,6 +18,7 @@ from lowprec.plan import Table, estimate
 from tests.kernels.support import BF16, FP16, FP32
 
 ROWS, WIDTH, BATCH, BAG = 20_001, 25, 2048, 3
+ADMISSION = lowprec.zch.MinCount(1)
 HAS_TORCHREC = importlib.util.find_spec("torchrec") is not None
 
 
@@ -53,7 +54,9 @@ def train_with_fsdp(dim, dtype, state_dtype):
 def train_with_torchrec(sharding):
     from lowprec.torchrec import shard
 
-    model = shard(nn.Sequential(lowprec.ZCHEmbeddingBag(ROWS, WIDTH, mode="sum")), sharding)
+    model = shard(
+        nn.Sequential(lowprec.ZCHEmbeddingBag(ROWS, WIDTH, mode="sum", admission=ADMISSION)), sharding
+    )
     table, rank = model.module[0], dist.get_rank()
     optimizer = lowprec.optim.RowwiseAdagrad([table.weight], sparse_step=True)
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
@@ -116,6 +119,7 @@ def check(plan, ranks):
         assert json.loads(json.dumps(shards.get("table0"))) == found.get("shard")
         sizes = {name: size for name, size in found.items() if name != "shard"}
         assert {name: getattr(cost, name) for name in sizes} == pytest.approx(sizes, rel=0.05)
+        assert all(getattr(cost, name) == sizes.get(name, 0) for name in ("weights", "state", "zch_index"))
         assert cost.total == 0 or "weights" in sizes
 
 
@@ -134,5 +138,10 @@ def test_plan_is_within_five_percent_of_a_converted_table_under_fsdp(
 @pytest.mark.skipif(not HAS_TORCHREC, reason="needs torchrec")
 @pytest.mark.parametrize("sharding", ["row", "table"])
 def test_plan_is_within_five_percent_of_a_sharded_zch_table_and_its_messages(runs, sharding):
-    plan = estimate([Table(ROWS, WIDTH, ids_per_example=BAG)], sharding=sharding, ranks=2, batch_size=BATCH)
+    plan = estimate(
+        [Table(ROWS, WIDTH, ids_per_example=BAG, admission=ADMISSION)],
+        sharding=sharding,
+        ranks=2,
+        batch_size=BATCH,
+    )
     check(plan, [run[f"zch {sharding}"] for run in runs])
