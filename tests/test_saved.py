@@ -135,6 +135,40 @@ def test_an_adaptive_tables_file_keeps_what_each_row_is_worth():
     assert held(table) == {2**62, 7}
 
 
+@pytest.mark.usefixtures("device")
+@pytest.mark.parametrize(("name", "rows"), [("shortened", [0, 1]), ("listed", [1, 4])])
+def test_a_large_tables_file_opens_with_each_id_in_its_row(name, rows):
+    """Release 0.2 wrote these from a billion rows. Three more ids had been removed from the second."""
+    table = ZCHEmbedding(6, 2, eviction=zch.LRU())
+    optimizer = lowprec.optim.RowwiseAdagrad(table.parameters())
+    table.load(SAVED / f"table_{name}.safetensors", optimizer)
+    assert vectors(table) == STEPPED
+    assert table.state_dict()["ids"][rows].tolist() == [-1, 2**62]
+    assert optimizer.state[table.weight]["sum"].tolist() == [row in rows for row in range(6)]
+
+
+def test_the_deltas_of_packed_shards_apply():
+    """Release 0.2 wrote these bases from two int8 shards, which held the ids 16 to 19."""
+    table = ZCHEmbedding(4, 2)
+    for shard in range(2):
+        table.apply_delta(SAVED / f"shard_{shard}_delta_int8.safetensors")
+    assert vectors(table) == {id: [0.5, 0.5] for id in range(16, 20)}
+
+
+def test_the_noises_step_and_a_capturable_optimizers_state_dict_open():
+    """Release 0.2 wrote these. A capturable optimizer sets 2**32 steps of noise aside."""
+    saved, model = opened("converted_capturable.pt"), nn.Embedding(2, 2)
+    quantize_(model, lowprec.stochastic_rounding_config(seed=5))
+    optimizer = lowprec.optim.SGD(model.parameters(), momentum=0.5, capturable=True)
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    assert lowprec.get_rng_state(model)["weight"][2] == 2**32 - 1
+    model(ints(0)).sum().backward()
+    optimizer.step()
+    assert first_column(model.weight.stored) == [0.5 - 0.5 * 1.5, 1]
+    assert optimizer.state[model.weight]["step"] == 2
+
+
 @pytest.mark.parametrize(("bits", "width"), [(8, 4), (4, 4), (4, 3)])
 def test_each_form_of_packed_rows_opens(bits, width):
     """Release 0.2 imported these vectors, and wrote a table, a delta, a state dict and a pickle."""

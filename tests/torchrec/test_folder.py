@@ -22,7 +22,7 @@ from lowprec.torchrec import load, save, shard
 from lowprec.torchrec.ranks import Ranks, default_device
 from tests.damage import damaged, handler_at_line, room_for
 from tests.torchrec.processes import on_ranks
-from tests.torchrec.samples import everywhere
+from tests.torchrec.samples import by_id, everywhere
 
 FILES = [".metadata", "__0_0.distcp", "__1_0.distcp", "manifest.lowprec"]
 
@@ -173,6 +173,24 @@ def test_a_saved_example_of_folder_format_2_opens(tmp_path):
     model = build(1.0)
     assert load(unpacked("folder_2.tar.xz", tmp_path), model) == {"step": 3}
     assert values(model) == {0.5}
+
+
+@on_ranks(1, 2)
+@pytest.mark.parametrize(("name", "first"), [("shortened", 0), ("listed", 16)])
+def test_a_saved_example_of_a_large_table_opens(tmp_path, name, first):
+    """Two ranks wrote these from a billion int8 rows. Never write them again.
+
+    Each looked up the ids below 20, which had vectors of 1, and row-wise Adagrad took a step of 0.5.
+    Then the ids below 16 were removed.
+    """
+    path = unpacked("large_tables.tar.xz", tmp_path / str(dist.get_rank())) / name
+    model = shard(nn.Sequential(lowprec.ZCHEmbedding(20, 2, eviction=lowprec.zch.LRU())))
+    table, optimizer = model.module[0], lowprec.optim.RowwiseAdagrad(model.parameters())
+    load(path, model, optimizer)
+    assert by_id(table, table.weight) == {id: [0.5, 0.5] for id in range(first, 20)}
+    assert by_id(table, optimizer.state[table.weight]["sum"]) == dict.fromkeys(range(first, 20), 1)
+    frozen = lowprec.freeze(nn.Sequential(lowprec.ZCHEmbedding(1, 2)), checkpoint=path)
+    assert frozen(torch.arange(20))[:, 0].tolist() == [0] * first + [0.5] * (20 - first)
 
 
 def test_a_newer_folder_format_and_a_url_are_refused(tmp_path, monkeypatch):
