@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torchrec.distributed.dist_data import TensorValuesAllToAll
 
+from lowprec.rows.paging import TooLargeError
+
 
 class Ranks(NamedTuple):
     """The processes that share some tables. With no group, this one is alone."""
@@ -96,6 +98,8 @@ class Failure(NamedTuple):
         kind, text = getattr(builtins, self.kind, RuntimeError), f"on rank {rank}: {self.text}"
         if issubclass(kind, OSError):
             return kind(text) if self.errno is None else kind(self.errno, text)
+        if self.kind in (MemoryError.__name__, TooLargeError.__name__):
+            return TooLargeError(text)
         if kind in (IndexError, KeyError, TypeError, ValueError):
             return kind(text)
         return RuntimeError(f"{self.kind} {text}")

@@ -29,7 +29,9 @@ from lowprec.torchrec.features import Member
 from lowprec.torchrec.lookup import look_up
 from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.shards import Shard
+from lowprec.zch import gaps
 from lowprec.zch.module import TableModule
+from lowprec.zch.table import table_of
 
 
 def replicate(table: Any, config: Any, ranks: Ranks) -> None:
@@ -40,7 +42,9 @@ def replicate(table: Any, config: Any, ranks: Ranks) -> None:
         elif not isinstance(table.to_empty(device=ranks.device), TableModule):
             with torch.no_grad():
                 (init.uniform_ if has_default_init(config) else config.init_fn)(table.weight)
-        state = {name: value.cpu() for name, value in table.state_dict().items()} if ranks.own == 0 else None
+        tables = [table_of(table)] if isinstance(table, TableModule) else []
+        with gaps.shortened({own: gaps.Part(gaps.needed_length(own)) for own in tables}):
+            state = None if ranks.own else {name: value.cpu() for name, value in table.state_dict().items()}
     state, noise = ranks.gather((state, get_rng_state(table)))[0]
     with ranks.together():
         if ranks.own:

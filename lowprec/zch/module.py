@@ -270,6 +270,10 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
                 space.check_on_cpu(sample.device)
             if sample is not None and sample.is_cpu and sample.is_shared():
                 sharing.prepare(table)
+            is_plain = plain(weight) is weight and not was_meta
+            if sample is not None and sample.is_cpu and is_plain and sample.dtype != weight.dtype:
+                way_out = "build the table with that dtype, and cast only the other modules"
+                check_fits(weight.numel() * sample.itemsize, "casting all of the table's rows", way_out)
             if sample is not None and was_meta and sample.is_cpu:  # torch would allocate all of it
                 self.register_parameter("weight", None)
                 try:

@@ -20,6 +20,7 @@ from lowprec import ZCHEmbedding
 from lowprec.compat.saved_folder import SavedFolder
 from lowprec.rows import disk, paging
 from lowprec.torchrec import adapt, load, save, shard
+from lowprec.torchrec.ranks import Ranks
 from lowprec.zch import LRU, TTL, MinCount, transfer
 from tests.torchrec import seeded_runs
 from tests.torchrec.processes import on_ranks
@@ -33,6 +34,12 @@ def test_a_collection_in_files_gives_the_bits_of_one_in_memory(monkeypatch, tmp_
     expected = seeded_runs.run(build())
     monkeypatch.setattr(paging, "PAGED_BYTES", 0)
     assert seeded_runs.run(build(storage=tmp_path)) == expected
+
+
+@on_ranks(2)
+def test_every_rank_hears_that_one_is_out_of_memory():
+    with pytest.raises(MemoryError, match="way out"), Ranks(dist.group.WORLD).together():
+        paging.check_fits(2**60 * dist.get_rank(), "it", "a way out")
 
 
 def test_adapt_gives_files_to_the_tables_that_are_named(tmp_path):
@@ -197,11 +204,12 @@ def test_a_load_changes_every_table_or_none(tmp_path):
 
 
 @on_ranks(2)
-def test_huge_replicas_copy_only_the_first_ranks_rows_in_use_and_remove_alike():
+@pytest.mark.parametrize("replicate", [DistributedDataParallel, partial(shard, sharding="data_parallel")])
+def test_huge_replicas_copy_only_the_first_ranks_rows_in_use_and_remove_alike(replicate):
     rank = dist.get_rank()
     table = ZCHEmbedding(2 * 10**9, 4, on_miss="fallback", seed=rank)
     table(torch.arange(100 * rank))
-    model = DistributedDataParallel(table)
+    model = replicate(table)
     optimizer = lowprec.optim.Adam(model.parameters(), lr=0.1, sparse_step=True)
     for number in range(2):
         optimizer.zero_grad()

@@ -222,6 +222,7 @@ def test_what_needs_every_row_refuses_and_names_the_way_out():
         (lambda: lowprec.freeze(ZCHEmbedding(HUGE, 512, on_miss="fallback")), "on_miss"),
         (lambda: pickle.dumps(table), "save"),
         (table.share_memory, "fork"),
+        (plain.half, "with that dtype"),
         (table(ints(1)).sum().backward, "sparse_step=True"),
         (lambda: torch.optim.Adagrad(table.parameters()), "sparse_step=True"),
         (lambda: torch.optim.Adagrad(plain.parameters()), "sparse_step=True"),
