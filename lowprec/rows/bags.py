@@ -65,7 +65,7 @@ def checked_rows(ids: Tensor, num_rows: int) -> Tensor:
 def check_ids(ids: Tensor, device: torch.device | None, name: str = "input") -> None:
     """Raise unless ``ids`` is a dense integer tensor, on ``device`` if one is given."""
     if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32, torch.uint64):
-        got = getattr(ids, "dtype", type(ids).__name__)
+        got = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
         reason = (
             ": a float cannot hold every id" if isinstance(ids, Tensor) and ids.is_floating_point() else ""
         )
