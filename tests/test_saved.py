@@ -147,6 +147,15 @@ def test_a_large_tables_file_opens_with_each_id_in_its_row(name, rows):
     assert optimizer.state[table.weight]["sum"].tolist() == [row in rows for row in range(6)]
 
 
+def test_a_large_tables_file_with_a_listed_sketch_opens():
+    """Release 0.2 wrote it from a billion rows, after two sightings of 7 and one of 8."""
+    table = ZCHEmbedding(2, 2, admission=zch.MinCount(2, counters=1000))
+    table.load(SAVED / "table_listed_sketch.safetensors")
+    assert held(table) == {7}
+    table(ints(8, 9))
+    assert held(table) == {7, 8}
+
+
 def test_the_deltas_of_packed_shards_apply():
     """Release 0.2 wrote these bases from two int8 shards, which held the ids 16 to 19."""
     table = ZCHEmbedding(4, 2)

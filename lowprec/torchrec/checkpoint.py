@@ -65,9 +65,10 @@ def save(
     with ranks.together(), gaps.shortened(parts):
         optimizers = SavedOptimizers(optimizer, _root(model))
         state: dict[str, Any] = {"format_version": torch.tensor(FORMAT_VERSION, device="cpu")}
-        for parameter in _parameters(model, optimizers.leaves):
+        for parameter in (parameters := _parameters(model, optimizers.leaves)):
             state |= parameter.describe()
-        state |= _model_state(model)
+        unsaved = {key for parameter in parameters for key in parameter.unsaved_keys()}
+        state |= {key: value for key, value in _model_state(model).items() if key not in unsaved}
     wrappers = optimizers.wrappers(ranks)
     with ranks.together():
         if ranks.own == 0:

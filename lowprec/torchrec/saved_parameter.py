@@ -22,7 +22,7 @@ from lowprec.zch import checkpoint, files, gaps, transfer
 from lowprec.zch.module import TableModule
 from lowprec.zch.table import table_of
 
-_SHARD_STATE = ("counters", "eviction_times", "admission_in_use")
+_SHARD_STATE = ("counters", "eviction_times", "admission_in_use", *checkpoint.LISTED_SKETCH)
 
 
 class SavedParameter:
@@ -70,8 +70,14 @@ class SavedParameter:
             written = state
         if self.is_zch:
             own = checkpoint.describe(table_of(self.module).index)
+            own |= checkpoint.list_sketch(own[SKETCH]) if part.lists_sketch else {}
             written |= {f"{key}/{self._place}": own[key] for key in _SHARD_STATE if key in own}
         return {f"{self.key}/{key}": value for key, value in written.items()}
+
+    def unsaved_keys(self) -> list[str]:
+        """Return the keys of the model's state that ``describe`` has in another form."""
+        lists_sketch = self.is_zch and gaps.saved_part(table_of(self.module)).lists_sketch
+        return [key for key, name in self.table_keys.items() if name == SKETCH and lists_sketch]
 
     def prepare(self, saved: SavedFolder, keys: Mapping[str, str], ranks: Ranks) -> Callable[[], None]:
         """Check what is saved for this rank, given the key of each name. Return what installs it."""

@@ -26,6 +26,7 @@ from lowprec.zch.index.interface import COUNTERS, Contents, IdIndex, Policies
 # A table is saved in the lowest format that can hold it: the second adds packed rows, and the third a list.
 FORMAT_VERSION, PACKED_VERSION, LISTED_VERSION = 1, 2, 3
 ROW_NUMBERS = "row_numbers"
+LISTED_SKETCH = ("admission_size", "admission_places", "admission_values")
 BY_ROW = ("weight", "ids", "occupied", "eviction_scores", ROW_NUMBERS)
 
 REQUIRED = ("weight", "format_version", "seed", "ids", "occupied", "counters", "last_delta")
@@ -37,6 +38,7 @@ OPTIONAL = (
     "admission_in_use",
     "last_shard_deltas",
     ROW_NUMBERS,
+    *LISTED_SKETCH,
 )
 KEYS = (*REQUIRED, *OPTIONAL, "rng_state")
 
@@ -51,6 +53,12 @@ def describe_listed(index: IdIndex, numbers: Tensor) -> dict[str, Tensor]:
     state = describe(index, max([index.extent, *(numbers[-1:] + 1).tolist()]))
     state |= {name: state[name][numbers] for name in BY_ROW if name in state}
     return state | {ROW_NUMBERS: numbers, "format_version": numbers.new_tensor(LISTED_VERSION)}
+
+
+def list_sketch(sketch: Tensor) -> dict[str, Tensor]:
+    """Return what format 3 may have in place of ``admission_counts``: only the counters that are in use."""
+    places = sketch.nonzero().view(-1)
+    return dict(zip(LISTED_SKETCH, (places.new_tensor(len(sketch)), places, sketch[places]), strict=True))
 
 
 def is_by_row(name: str, value: Tensor, shape: Sequence[int]) -> bool:
@@ -114,13 +122,12 @@ def restore(
         ids, occupied = resized(ids, capacity, moves), resized(occupied, capacity, moves)
         scores = None if scores is None else resized(scores, capacity, moves)
     sketch, in_use = None, 0
-    if isinstance(policies.admission, MinCount) and "admission_counts" in state:
-        counts = field(state, "admission_counts", torch.uint8, None)
+    if isinstance(policies.admission, MinCount) and (size := _saved_sketch_size(state)) is not None:
         saved_in_use = int(field(state, "admission_in_use", torch.int64))
-        admits = for_saved_sketch(policies.admission, len(counts), capacity)
+        admits = for_saved_sketch(policies.admission, size, capacity)
         policies = policies._replace(admission=admits)
-        if len(counts) == sketch_size(admits, capacity):  # one of another size starts empty
-            sketch, in_use = counts, saved_in_use
+        if size == sketch_size(admits, capacity):  # one of another size starts empty
+            sketch, in_use = _saved_sketch(state, size), saved_in_use
     # Only the CPU's index takes them in pieces.
     as_taken = streamed if device.type == "cpu" and backend_of(device) == "cpu" else fetched
     ids, scores = as_taken(ids), None if scores is None else as_taken(scores)
@@ -269,6 +276,22 @@ def _described(contents: Contents, policies: Policies) -> dict[str, Tensor]:
         state["admission_counts"] = contents.sketch
         state["admission_in_use"] = integers(contents.sketch_in_use)
     return state
+
+
+def _saved_sketch_size(state: Mapping[str, Tensor]) -> int | None:
+    if "admission_size" in state:
+        return int(field(state, "admission_size", torch.int64))
+    return len(field(state, "admission_counts", torch.uint8, None)) if "admission_counts" in state else None
+
+
+def _saved_sketch(state: Mapping[str, Tensor], size: int) -> Tensor:
+    if "admission_size" not in state:
+        return field(state, "admission_counts", torch.uint8, size)
+    places = field(state, "admission_places", torch.int64, None).cpu()
+    values = field(state, "admission_values", torch.uint8, len(places)).cpu()
+    if ((places < 0) | (places >= size)).any():
+        raise ValueError("the checkpoint is damaged: its admission_places are not all in the sketch")
+    return values.new_zeros(size).index_copy_(0, places, values)
 
 
 def _saved_scores(

@@ -73,8 +73,9 @@ class DeltaLog:
 
     def _changes(self, table: MappedTable) -> tuple[dict[str, Tensor], Tensor, Tensor, Tensor]:
         """Return the next delta, and each row's id, whether it has one, and its digest."""
-        index, digests, before = table.index, _digests(table.store.values[: table.extent]), len(self._ids)
+        index, before = table.index, len(self._ids)
         ids, occupied = index.ids_of(slice(None)).to("cpu", copy=True), index.occupied().cpu()
+        digests = _digests(table.store.values, occupied)
         is_kept = self._occupied & occupied[:before] & (self._ids == ids[:before])
         is_changed = occupied.clone()
         is_changed[:before] &= ~(is_kept & (self._digests == digests[:before]))
@@ -141,13 +142,18 @@ def _shard_of(delta: Mapping[str, Tensor]) -> tuple[int, int]:
     return shard, shards
 
 
-def _digests(stored: Tensor) -> Tensor:
-    """Return the sum of the hashes of each row's 64-bit words, each keyed by its column."""
-    digests = torch.empty(len(stored), dtype=torch.int64, device="cpu")
-    size = piece_length(stored)
-    for rows, out in zip(stored.split(size), digests.split(size), strict=True) if len(stored) else ():
-        data = rows.cpu().contiguous().view(torch.uint8)
-        words = torch.nn.functional.pad(data, (0, -data.shape[1] % 8)).view(torch.int64)
-        columns = hashed(torch.arange(words.shape[1], device="cpu"), derive(DELTA_VERSION))
-        torch.sum(hashed((words ^ columns).view(-1), 0).view(words.shape), 1, out=out)
+def _digests(stored: Tensor, occupied: Tensor) -> Tensor:
+    """Return the sum of the hashes of each occupied row's 64-bit words, each keyed by its column."""
+    digests, size = torch.zeros(len(occupied), dtype=torch.int64, device="cpu"), piece_length(stored)
+    for place, piece in pieces(occupied):
+        numbers = piece.nonzero().view(-1) + place.start
+        for rows in numbers.split(size) if len(numbers) else ():
+            digests[rows] = _digests_of(stored.index_select(0, rows.to(stored.device)).cpu())
     return digests
+
+
+def _digests_of(rows: Tensor) -> Tensor:
+    data = rows.view(torch.uint8)
+    words = torch.nn.functional.pad(data, (0, -data.shape[1] % 8)).view(torch.int64)
+    columns = hashed(torch.arange(words.shape[1], device="cpu"), derive(DELTA_VERSION))
+    return hashed((words ^ columns).view(-1), 0).view(words.shape).sum(1)

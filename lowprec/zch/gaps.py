@@ -32,6 +32,7 @@ class Need(NamedTuple):
 
     first: int
     listed: int | None = None  # None if some free row holds more than a load would put there
+    has_thin_sketch: bool = False  # whether listing its counters in use would save more than a list costs
 
 
 class Part(NamedTuple):
@@ -39,6 +40,7 @@ class Part(NamedTuple):
 
     length: int
     numbers: Tensor | None = None
+    lists_sketch: bool = False
     may_be_lazy: bool = False
     is_outline: bool = False  # whether only the names are wanted
 
@@ -92,19 +94,22 @@ def need_of(table: MappedTable) -> Need:
     table.finish_change()
     if not _are_free_rows_fresh(table):
         return Need(length)
-    return Need(_at_least(table, end_of(table.index.occupied())), count)
+    index = table.index
+    has_thin_sketch = index.sketch is not None and 20 * (index.sketch_in_use + count) < len(index.sketch)
+    return Need(_at_least(table, end_of(index.occupied())), count, has_thin_sketch)
 
 
 def part_for(table: MappedTable, needs: Sequence[Need]) -> Part:
     """Return what ``table`` saves, given the needs of all its shards, which save as many rows each."""
     first, listed = max(need.first for need in needs), [need.listed for need in needs]
-    if None in listed or (count := max(each or 0 for each in listed)) >= _FULL_ENOUGH * first:
+    count, lists_sketch = max(each or 0 for each in listed), any(need.has_thin_sketch for need in needs)
+    if None in listed or (count >= _FULL_ENOUGH * first and not lists_sketch):
         return Part(first)
     occupied = table.index.occupied()
     is_saved = occupied.new_zeros(max(len(occupied), min(count, table.capacity)))
     is_saved[: len(occupied)] = occupied
     is_saved[(~is_saved[:count]).nonzero()[: count - table.index.size]] = True
-    return Part(count, is_saved.nonzero().view(-1).cpu())
+    return Part(count, is_saved.nonzero().view(-1).cpu(), lists_sketch)
 
 
 def end_of(occupied: Tensor) -> int:

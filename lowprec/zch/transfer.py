@@ -103,6 +103,8 @@ def save(table: MappedTable, path: str | os.PathLike[str], optimizer: Optimizer 
         part = reading([table.guard], lambda: gaps.part_for(table, [gaps.need_of(table)]), locked=True)
         with gaps.shortened({table: (part := part._replace(may_be_lazy=True))}):
             state = state_of(table, copy=table.guard.is_guest)  # an owner does not wait long for a guest
+        if part.lists_sketch:
+            state |= checkpoint.list_sketch(state.pop("admission_counts"))
         if isinstance(weight, SRTensor):
             state["rng_state"] = weight._stream
         if optimizer is not None:

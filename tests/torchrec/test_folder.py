@@ -181,14 +181,17 @@ def test_a_saved_example_of_a_large_table_opens(tmp_path, name, first):
     """Two ranks wrote these from a billion int8 rows. Never write them again.
 
     Each looked up the ids below 20, which had vectors of 1, and row-wise Adagrad took a step of 0.5.
-    Then the ids below 16 were removed.
+    The second table had ``MinCount``. Its ids below 16 were then removed, and id 99 was seen once.
     """
     path = unpacked("large_tables.tar.xz", tmp_path / str(dist.get_rank())) / name
-    model = shard(nn.Sequential(lowprec.ZCHEmbedding(20, 2, eviction=lowprec.zch.LRU())))
+    admission = lowprec.zch.MinCount(2, counters=1000) if first else None
+    model = shard(nn.Sequential(lowprec.ZCHEmbedding(20, 2, eviction=lowprec.zch.LRU(), admission=admission)))
     table, optimizer = model.module[0], lowprec.optim.RowwiseAdagrad(model.parameters())
     load(path, model, optimizer)
     assert by_id(table, table.weight) == {id: [0.5, 0.5] for id in range(first, 20)}
     assert by_id(table, optimizer.state[table.weight]["sum"]) == dict.fromkeys(range(first, 20), 1)
+    if first and dist.get_world_size() == 2:
+        assert sum(everywhere(table.metadata(torch.tensor(99))["sightings"].item())) == 1
     frozen = lowprec.freeze(nn.Sequential(lowprec.ZCHEmbedding(1, 2)), checkpoint=path)
     assert frozen(torch.arange(20))[:, 0].tolist() == [0] * first + [0.5] * (20 - first)
 

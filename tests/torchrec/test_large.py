@@ -102,11 +102,11 @@ def test_freezing_shards_or_their_short_checkpoint_keeps_the_fallbacks():
 
 def thinned(dtype, sharding="row_wise", count=0):
     """Return a huge table and its optimizer. It has held ``count`` ids, and holds every tenth of them."""
-    policies = {"eviction": LRU(), "admission": MinCount(2, 10_000), "on_miss": "fallback"}
+    policies = {"eviction": LRU(), "admission": MinCount(2, 10**6), "on_miss": "fallback"}
     model = nn.Sequential(ZCHEmbedding(2 * 10**9, 16, dtype=dtype, seed=0, **policies))
     model = model if sharding is None else shard(model, sharding)
     optimizer, ids = lowprec.optim.Adam(model.parameters(), lr=0.1, sparse_step=True), torch.arange(count)
-    train(model, optimizer, ids.repeat(2))
+    train(model, optimizer, torch.cat([ids, ids, -ids[dist.get_rank() :: 2][:50]]))  # the last are seen once
     getattr(model, "module", model)[0].remove(ids[ids % 10 > 0])
     return model, optimizer
 
@@ -124,6 +124,7 @@ def test_a_folder_leaves_out_the_rows_that_ids_have_left(tmp_path, dtype, shardi
     first, second = thinned(dtype, sharding, 3000), thinned(dtype, sharding, 50)
     save(tmp_path, *first)
     assert len(SavedFolder(tmp_path).forms["model.0.weight"]) < 360  # shards save as many rows each
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 400_000  # the sketch has a million bytes
     expected, ids = by_ids(*first), torch.arange(-100, 3000)
     for other in (None, "row_wise", 0):
         load(tmp_path, *(run := thinned(dtype, other)))
@@ -132,6 +133,7 @@ def test_a_folder_leaves_out_the_rows_that_ids_have_left(tmp_path, dtype, shardi
     frozen = lowprec.freeze(small, checkpoint=tmp_path)
     torch.testing.assert_close(frozen(ids[100::10]), torch.tensor(expected[0]))
     load(tmp_path, *second)
+    assert_same(*(run[0].module[0].metadata(ids)["sightings"] for run in (first, second)))
     for run in (first, second):
         train(*run, ids[::3])
     assert_same(second[0].eval()(ids).detach(), first[0].eval()(ids).detach())

@@ -6,7 +6,7 @@ import torch
 import lowprec
 from lowprec import ZCHEmbedding
 from lowprec.rows import lazy, paging
-from lowprec.zch import LRU, TTL, files
+from lowprec.zch import LRU, TTL, MinCount, files
 from tests.zch.support import WIDTH, assert_same, snapshot, train, vectors
 
 KEPT = torch.arange(3, 400, 10)
@@ -57,6 +57,18 @@ def test_a_file_has_only_the_rows_that_a_resume_needs(tmp_path, capacity, option
     for run in (first, second):
         train(*run, torch.arange(0, 600, 3))
     assert_same(snapshot(second[0]), snapshot(first[0]))
+
+
+def test_a_sketch_that_is_nearly_empty_is_saved_as_its_counters_in_use(tmp_path):
+    (first, _), (second, _) = (build(10**9, admission=MinCount(3), on_miss="zeros") for _ in range(2))
+    first(torch.cat([KEPT, KEPT, KEPT[:5]]))
+    first.save(tmp_path / "table")
+    assert (tmp_path / "table").stat().st_size < 5000  # the sketch has 32 MiB
+    second.load(tmp_path / "table")
+    assert second.metadata(KEPT)["sightings"][5:].tolist() == [2] * 35
+    saved = files.read(tmp_path / "table")
+    with pytest.raises(ValueError, match="not all in the sketch"):
+        second.load({**saved, "admission_places": -saved["admission_places"]})
 
 
 @pytest.mark.parametrize("capacity", [40, 41, 200])
