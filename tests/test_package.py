@@ -44,13 +44,14 @@ SIGNATURES = {
 }
 
 
-def test_import_loads_no_heavy_library_and_leaves_torchs_state_alone():
+def test_import_leaves_torchs_state_alone_and_heavy_parts_for_their_first_use():
     script = """
 import sys, torch
 before = torch.get_rng_state(), torch.get_num_threads()
 import lowprec
 assert torch.equal(torch.get_rng_state(), before[0]) and torch.get_num_threads() == before[1]
 print(*{name.partition(".")[0] for name in sys.modules})
+lowprec.plan.estimate, lowprec.bench.Settings  # these load on demand
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
@@ -72,12 +73,6 @@ def test_promised_names_are_exported_and_every_export_is_documented(name):
 def test_promised_arguments_keep_their_defaults(name):
     parameters = inspect.signature(getattr(lowprec, name)).parameters
     assert SIGNATURES[name].items() <= {key: value.default for key, value in parameters.items()}.items()
-
-
-def test_the_planner_and_the_testbed_load_on_demand():
-    script = "import lowprec; lowprec.plan.estimate, lowprec.bench.Settings"
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
-    assert done.returncode == 0, done.stderr
 
 
 def test_an_unknown_name_is_an_attribute_error():

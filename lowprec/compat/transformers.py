@@ -17,7 +17,6 @@ from lowprec.compat.names import missing
 
 _METHOD = "lowprec"
 _BEFORE_LOADING = "_process_model_before_weight_loading"
-_CONFIGS = "transformers.utils.quantization_config"
 _LOADED = "_is_hf_initialized"
 _LOADERS = ("transformers.core_model_loading", "transformers.modeling_utils")
 _TORCHAO_QUANTIZER = "transformers.integrations.torchao"
@@ -27,8 +26,8 @@ def take_over_configs(
     is_ours: Callable[[Any], bool], convert: Callable[[nn.Module, Any, list[str]], None]
 ) -> None:
     """Have ``from_pretrained`` call ``convert(model, config, names to skip)`` where ``is_ours(config)``."""
-    # Before transformers 5, TorchAoConfig was another thing.
-    if _CONFIGS in sys.modules and int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5:
+    version = getattr(sys.modules.get("transformers"), "__version__", "0")
+    if int(version.partition(".")[0]) >= 5:  # before that, TorchAoConfig was another thing
         once(_take_over, is_ours, convert)
 
 

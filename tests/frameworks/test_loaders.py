@@ -2,6 +2,8 @@
 
 import copy
 import json
+import subprocess
+import sys
 
 import accelerate
 import pytest
@@ -122,6 +124,16 @@ def test_torchao_config_gives_a_tied_model_that_trains_and_is_saved_converted(
         assert each.lm_head.weight is each.transformer.wte.weight
         assert same_bits(each.lm_head.weight, plain.lm_head.weight.bfloat16())
         assert_trains(each.transformer.wte)
+
+
+def test_config_is_known_to_transformers_though_it_was_made_before_torchao_config_was_loaded():
+    script = """
+import lowprec, transformers
+config = lowprec.stochastic_rounding_config()
+print(transformers.TorchAoConfig(config).quant_method)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
+    assert done.stdout == "lowprec\n", done.stderr
 
 
 @pytest.mark.parametrize("storage", [torch.int8, torch.int4], ids=str)
