@@ -163,7 +163,7 @@ def test_the_scripts_and_make_targets_that_a_page_names_exist(page):
             assert command.split()[1] in targets
 
 
-def test_the_readmes_plot_is_drawn_from_a_sweeps_own_figures():
+def test_the_plot_of_sizes_is_drawn_from_a_sweeps_own_figures():
     from lowprec.bench import Settings, compare, synthetic
     from scripts.plot_sizes import draw
 
@@ -173,6 +173,22 @@ def test_the_readmes_plot_is_drawn_from_a_sweeps_own_figures():
     (line,) = axes.lines
     assert axes.get_xlabel().endswith("KiB")
     assert line.get_xydata().tolist() == sorted([row["table_bytes"] / 1024, row["auc"]] for row in summary)
+
+
+def test_the_plot_of_precisions_gives_shares_of_fp32s_quality_paired_by_seed():
+    from scripts.plot_precisions import draw
+
+    results = {"fp32": (4096, [0.1, 0.2]), "int8": (1024, [0.05, 0.14]), "int8-sr": (1024, [0.1, 0.16])}
+    runs = [
+        {"precision": precision, "table_bytes": size, "seed": seed, "recall_at_20": recall}
+        for precision, (size, recalls) in results.items()
+        for seed, recall in enumerate(recalls)
+    ]
+    (axes,) = draw(runs, "").axes
+    assert {line.get_label(): line.get_xydata().round(6).tolist() for line in axes.lines} == {
+        "Stochastic rounding": [[1, 0.9], [4, 1]],
+        "Nearest rounding": [[1, 0.6], [4, 1]],
+    }
 
 
 def test_no_example_escapes_under_a_language_that_is_not_checked():

@@ -1,0 +1,62 @@
+"""Draw quality against bytes from a sweep over precisions. docs/testbed-results.md has the command."""
+
+import argparse
+import json
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from lowprec._columns import byte_unit
+
+_ROUNDINGS = {"Stochastic rounding": ("-sr", "#d55e00", "o-"), "Nearest rounding": ("", "#0072b2", "s--")}
+
+
+def draw(runs: list[dict[str, Any]], title: str) -> Figure:
+    """Return each storage's share of fp32's quality, seed by seed, with a line through the means.
+
+    The runs must have one method and size, and fp32 for every seed.
+    """
+    measure, name = ("auc", "AUC") if "auc" in runs[0] else ("recall_at_20", "Recall@20")
+    full = {run["seed"]: run[measure] for run in runs if run["precision"] == "fp32"}
+    shares: dict[str, list[float]] = {}
+    for run in runs:
+        shares.setdefault(run["precision"], []).append(run[measure] / full[run["seed"]])
+    unit, unit_name = byte_unit(min(run["table_bytes"] for run in runs))
+    sizes = {run["precision"].removesuffix("-sr"): run["table_bytes"] / unit for run in runs}
+
+    figure = Figure(figsize=(7.2, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for label, (suffix, colour, style) in _ROUNDINGS.items():
+        points = sorted(
+            (size, shares[precision])
+            for storage, size in sizes.items()
+            if (precision := storage if storage == "fp32" else storage + suffix) in shares
+        )
+        means = [fmean(seeds) for _, seeds in points]
+        axes.plot([size for size, _ in points], means, style, color=colour, markersize=5, label=label)
+        for size, seeds in points:
+            axes.scatter([size] * len(seeds), seeds, s=40, color=colour, marker="_", linewidth=0.8)
+    axes.set_xticks(list(sizes.values()), [f"{size:.1f}\n{storage}" for storage, size in sizes.items()])
+    axes.set(title=title, xlabel=f"Tables with their indexes, {unit_name}", ylabel=f"{name} beside fp32's")
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(color="#e6e6e6")
+    axes.legend(frameon=False, loc="lower right", handlelength=3)
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, help="the sweep's results.json")
+    parser.add_argument("image", type=Path, help="the file to write")
+    parser.add_argument("--title", default="")
+    options = parser.parse_args()
+    runs = json.loads(options.results.read_text(encoding="utf-8"))["runs"]
+    draw(runs, options.title).savefig(options.image, dpi=110)
+
+
+if __name__ == "__main__":
+    main()
