@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests import optional
-from tests.cuda import worker
+from tests.cuda import stand_in, worker
 from tests.cuda.interpreter import interpreted
 
 # Triton reads this when it is imported, so a process either interprets its kernels or compiles them.
@@ -28,7 +28,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stand-in", action="store_true", help="give the tests marked cuda the stand-in device")
+
+
 def pytest_configure(config):
+    if config.getoption("stand_in", False):
+        stand_in.install()
     config.pluginmanager.register(optional)  # as a plugin, it also covers the package's doctests
     config.pluginmanager.register(worker)
 
@@ -39,7 +45,8 @@ def pytest_generate_tests(metafunc):
         return
     marks = {mark.name for mark in metafunc.definition.iter_markers()}
     routes = [] if "triton_only" in marks else ["cpu"]
-    if HAS_GPU and "no_gpu" not in marks:
+    has_gpu = HAS_GPU or metafunc.config.getoption("stand_in", False)
+    if has_gpu and "no_gpu" not in marks and "pool" not in metafunc.fixturenames:  # those ranks are CPUs
         routes.append(pytest.param("cuda", marks=pytest.mark.cuda))
     if marks & {"interpreted", "triton_only"}:
         routes.append(pytest.param("interpreter", marks=pytest.mark.triton))
@@ -54,7 +61,7 @@ def _sets_its_own_device(test):
 def device(request):
     """The device under test, which is also torch's default device meanwhile."""
     if request.param == "cuda":
-        gpu = torch.device("cuda", torch.cuda.current_device())
+        gpu = torch.device("cuda", torch.cuda.current_device()) if HAS_GPU else torch.device(stand_in.NAME, 0)
         with gpu:
             yield gpu
     elif request.param == "interpreter":
@@ -64,6 +71,14 @@ def device(request):
             yield torch.device("cpu")
     else:
         yield torch.device("cpu")
+
+
+@pytest.fixture
+def constants_on_device(device, request, monkeypatch):
+    """Move the tensors that the test's module made when it was imported."""
+    for name, value in vars(request.module).items():
+        if isinstance(value, torch.Tensor):
+            monkeypatch.setattr(request.module, name, value.to(device))
 
 
 @pytest.fixture

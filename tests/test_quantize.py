@@ -14,6 +14,8 @@ from lowprec import SRTensor, is_embedding, stochastic_rounding_config
 from lowprec.compat.torchao import take_over_walk
 from tests.tensor.drift import STORAGES, assert_stored, assert_trains, converted, same_bits, table, ulp
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def recommender():
     return nn.ModuleDict(
@@ -26,11 +28,9 @@ def converted_names(model):
 
 
 @pytest.mark.parametrize("storage", STORAGES, ids=str)
-@pytest.mark.parametrize(
-    "selection", [{}, {"filter_fn": None}, {"filter_fn": is_embedding}, {"device": "cpu"}]
-)
-def test_embeddings_are_converted_and_linear_layers_are_not(storage, selection):
-    model = recommender()
+@pytest.mark.parametrize("selection", [{}, {"filter_fn": None}, {"filter_fn": is_embedding}, {"device": ...}])
+def test_embeddings_are_converted_and_linear_layers_are_not(storage, selection, device):
+    model, selection = recommender(), {"device": device} if "device" in selection else selection
     quantize_(model, stochastic_rounding_config(storage), **selection)
     assert converted_names(model) == ["users.weight", "towers.0.weight"]
     assert isinstance(model.users.weight, nn.Parameter)

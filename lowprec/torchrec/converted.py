@@ -101,8 +101,9 @@ class GroupedForward:
             return None
         if type(given.batch.ids) is not Tensor or [weight.shape[1] for weight in weights] != schema.widths:
             return None
-        if members is not schema.members and backend_of(device) == "triton":
-            # Joining each table's gradients would take a GPU several calls.
+        is_shared = members is not schema.members and backend_of(device) == "triton"
+        if is_shared and all(RowStore.of(weight).stepper() is not None for weight in weights):
+            # Joining the gradients of a table's features would take a GPU several calls for each table.
             members = schema.members
             modules = [tables[member.table] for member in members]
             weights = list(map(_weight, modules))

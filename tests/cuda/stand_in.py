@@ -92,13 +92,18 @@ def captured():
 
 def install():
     """Make ``torch.device(NAME)`` exist."""
+    from torch.distributed.checkpoint import filesystem
     from triton.runtime.interpreter import InterpretedFunction
 
+    if hasattr(torch, NAME):
+        return
     _setup_privateuseone_for_python_backend(NAME)
     module = getattr(torch, NAME)
     module.is_current_stream_capturing = lambda: bool(_graphs)
     module.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     torch.autograd.set_multithreading_enabled(False)
+    # It has no streams and no pinned memory, with which a checkpoint would overlap its copies.
+    filesystem._OverlappingCpuLoader = lambda resolve, **_: filesystem._SerialCpuLoader(resolve)
     everything, each = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     everything.fallback(_run, "PrivateUse1")
     # torch would build these from other ops, but a GPU has kernels for them.
@@ -111,7 +116,7 @@ def install():
             collectives.impl(op, partial(_communicate, op), "PrivateUse1")
     _installed.callback(lambda: (everything, each, collectives))
     _installed.enter_context(interpreted(NAME))
-    _installed.enter_context(mock.patch.object(torch.UntypedStorage, "clone", _clone))
+    _installed.enter_context(mock.patch.multiple(torch.UntypedStorage, clone=_clone, to=_move))
     run = InterpretedFunction.run
 
     def launch(kernel, *args, **kwargs):
@@ -125,10 +130,6 @@ def install():
 
 def init_process_group(store, rank, size):
     """Join ranks whose collectives take the stand-in's tensors as well as the CPU's."""
-    from torch.distributed.checkpoint import filesystem
-
-    # It has no streams and no pinned memory, with which a checkpoint would overlap its copies.
-    filesystem._OverlappingCpuLoader = lambda resolve, **_: filesystem._SerialCpuLoader(resolve)
     dist.init_process_group("gloo", store, timedelta(seconds=90), size, rank)
 
 
@@ -151,7 +152,9 @@ def _run(op, *args, **kwargs):
     hosts = {id(x): _on_host(x) for x in given}
     own_args, own_kwargs = tree_map_only(torch.Tensor, lambda x: hosts[id(x)], (args, kwargs))
     own_args = [  # a number may stand for a tensor, but not in every op's Python binding
-        torch.as_tensor(np.array(x)) if isinstance(x, Number) and str(formal.type) == "Tensor" else x
+        torch.as_tensor(np.array(x), device="cpu")
+        if isinstance(x, Number) and str(formal.type) == "Tensor"
+        else x
         for x, formal in zip(own_args, op._schema.arguments, strict=False)
     ]
     if "device" in own_kwargs:
@@ -181,6 +184,8 @@ def _run(op, *args, **kwargs):
 
 def _check_devices(op, args, kwargs):
     """As on a GPU, only a copy, an index or a scalar may be on the host."""
+    if kwargs.get("generator") is not None:
+        raise RuntimeError(f"{op} expected a generator of the device's, but found the CPU's")
     if op is not aten.copy_.default:
         checked = (args[0], args[2:]) if op.overloadpacket in _INDEXING else (args, kwargs)
         if any(isinstance(x, torch.Tensor) and x.is_cpu and x.dim() for x in tree_leaves(checked)):
@@ -219,9 +224,15 @@ def _redo(call, results):
 
 def _clone(storage, clone=torch.UntypedStorage.clone):
     """torch has no allocator for the device, so only a tensor can get new memory on it."""
-    if storage.device.type != NAME:
-        return clone(storage)
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
+    return _bytes_of(storage).clone().untyped_storage() if storage.device.type == NAME else clone(storage)
+
+
+def _move(storage, *, device, non_blocking=False):
+    return _bytes_of(storage).to(device).untyped_storage()
+
+
+def _bytes_of(storage):
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def _resize(tensor, shape):

@@ -71,7 +71,8 @@ def test_a_step_of_a_converted_table_makes_at_most_16_calls(mode):
 
 def test_a_step_of_a_converted_collection_makes_at_most_16_calls_for_1_table_or_100_assorted_ones():
     def calls(count):
-        model = converted(assorted(count), FORMATS, is_weighted=True).to(DEVICE)
+        with stand_in.idle():
+            model = converted(assorted(count), FORMATS, is_weighted=True, device=DEVICE)
         return collection_step(model, features(2 * count, IDS, is_weighted=True)).calls
 
     one, many = calls(1), calls(100)
@@ -152,6 +153,20 @@ def test_tables_that_share_launches_get_the_bits_that_each_gets_alone(most_forms
         with route:
             train(model, optimizer, [features(6, 70 if most_forms == 16 else 2, most=2).to(DEVICE)])
         results.append(held(model, optimizer))
+    assert_same(*results)
+
+
+def test_a_converted_table_with_two_features_takes_the_cpus_step():
+    results = []
+    for device in (DEVICE, "cpu"):
+        torch.manual_seed(0)
+        model = converted(assorted(2)).to(device)
+        optimizer = optim.SGD(model.parameters(), 0.125, sparse_step=True)
+        (output := model(features(4, 5).to(device)).values()).backward(
+            torch.arange(120.0).view(3, 40).to(device)
+        )
+        optimizer.step()
+        results.append((output.cpu(), held(model, optimizer)))
     assert_same(*results)
 
 

@@ -14,6 +14,8 @@ from tests.tensor.drift import STORAGES, assert_stored, assert_trains, converted
 from tests.tensor.test_modules import swapping, tied
 from tests.tensor.test_subclass import through_torch_save
 
+pytestmark = pytest.mark.usefixtures("device")
+
 BF16 = torch.bfloat16
 
 
@@ -67,6 +69,7 @@ assert saved["optimizer"]["state"][0]["exp_avg"].dtype == torch.bfloat16
 """
 
 
+@pytest.mark.no_gpu
 def test_checkpoint_loads_where_lowprec_cannot_be_imported(tmp_path):
     model = converted(tower(), state_dtype=BF16)
     optimizer = optim.Adam(model.parameters())
@@ -82,7 +85,7 @@ def test_checkpoint_loads_where_lowprec_cannot_be_imported(tmp_path):
 @pytest.mark.parametrize("how", ["copy", "assign", "assign on meta", "swap", "swap and assign"])
 @pytest.mark.parametrize("saved_dtype", [torch.float32, *STORAGES], ids=str)
 def test_plain_checkpoint_loads_to_nearest_and_the_model_stays_converted(storage, how, saved_dtype):
-    with torch.device("meta" if "meta" in how else "cpu"):
+    with torch.device("meta" if "meta" in how else torch.get_default_device()):
         model = converted(tower(), storage)
     state, noise = tower().state_dict(), get_rng_state(model)
     state["0.weight"] = saved = state["0.weight"].to(saved_dtype)
@@ -123,7 +126,8 @@ def test_safetensors_refuses_the_subclass_rather_than_misread_it():
 def train(model, optimizer, steps):
     for step in steps:
         optimizer.zero_grad()
-        ids = torch.randint(256, (200,), generator=torch.Generator().manual_seed(step))
+        chance = torch.Generator("cpu").manual_seed(step)
+        ids = torch.randint(256, (200,), generator=chance, device="cpu").to(torch.get_default_device())
         (model(ids).float() - 1).square().mean().backward()
         optimizer.step()
 

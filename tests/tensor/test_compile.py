@@ -24,6 +24,8 @@ from tests.tensor.test_modules import tied
 from tests.tensor.test_reads import IDS, OFFSETS, twins
 from tests.tensor.test_writes import WRITES
 
+pytestmark = pytest.mark.usefixtures("device", "constants_on_device")
+
 BF16 = torch.bfloat16
 
 

@@ -12,6 +12,8 @@ import lowprec
 from tests.tensor.drift import constant, converted, same_bits, table, ulp
 from tests.test_quantize import assert_independent, noise
 
+pytestmark = pytest.mark.usefixtures("device")
+
 BF16 = torch.bfloat16
 
 
@@ -31,13 +33,15 @@ def assign_data(twin, model):
 COPIES = {
     "clone": lambda m: m.weight.clone().detach(),
     "clone of a clone": lambda m: m.weight.data.clone().clone(),
-    "to": lambda m: m.weight.data.to("cpu", copy=True),
+    "to": lambda m: m.weight.data.to(torch.get_default_device(), copy=True),
     "contiguous": lambda m: m.weight.data.T.contiguous().view(256, 32),
     "empty_like": lambda m: torch.empty_like(m.weight).copy_(m.weight.data),
     "new_zeros": lambda m: m.weight.new_zeros(256, 32).add_(m.weight.data),
     "deepcopy": lambda m: copy.deepcopy(m).weight,
     "deepcopy of the data": lambda m: copy.deepcopy(m.weight.data),
-    "deepcopy, then a cast": lambda m: copy.deepcopy(m).to("cpu").double().float().weight,
+    "deepcopy, then a cast": lambda m: (
+        copy.deepcopy(m).to(torch.get_default_device()).double().float().weight
+    ),
     "deepcopy, then a pickle": lambda m: pickle.loads(pickle.dumps(copy.deepcopy(m))).weight,
     "pickle": lambda m: pickle.loads(pickle.dumps(m)).weight,
     "AveragedModel": lambda m: AveragedModel(m).module.weight,

@@ -15,13 +15,15 @@ from lowprec import dequantize_
 from tests.tensor.drift import STORAGES, assert_stored, assert_trains, converted, same_bits, table, ulp
 from tests.tensor.test_reads import Widest
 
+pytestmark = pytest.mark.usefixtures("device")
+
 CASTS = {
-    "to cpu": (lambda m: m.to("cpu"), torch.float32),
+    "to its device": (lambda m: m.to(torch.get_default_device()), torch.float32),
     "float": (nn.Module.float, torch.float32),
     "half": (nn.Module.half, torch.float16),
     "bfloat16": (nn.Module.bfloat16, torch.bfloat16),
     "double": (nn.Module.double, torch.float64),
-    "to both": (lambda m: m.to("cpu", torch.bfloat16), torch.bfloat16),
+    "to both": (lambda m: m.to(torch.get_default_device(), torch.bfloat16), torch.bfloat16),
     "type": (lambda m: m.type(torch.float64), torch.float64),
     "there and back": (lambda m: m.half().double().bfloat16().float(), torch.float32),
 }
@@ -83,7 +85,7 @@ def test_cast_builds_no_wide_table():
 def test_move_that_changes_nothing_works_between_forward_and_backward():
     module = converted(table())
     loss, view = module(torch.arange(256)).sum(), module.weight[0]
-    module.to("cpu")
+    module.to(torch.get_default_device())
     loss.backward()
     assert (module.weight.grad == 1).all()
     assert view.data_ptr() == module.weight.data_ptr()
@@ -101,12 +103,12 @@ def test_half_warns_of_eps_and_fp8_is_refused():
 @pytest.mark.parametrize("storage", STORAGES, ids=str)
 @pytest.mark.parametrize("built_on_meta", [True, False])
 def test_model_from_the_meta_device_trains_like_one_that_never_was_there(storage, built_on_meta):
-    with torch.device("meta" if built_on_meta else "cpu"):
+    with torch.device("meta" if built_on_meta else torch.get_default_device()):
         model = converted(tied(), storage)
     model[0].weight.note = "kept"
     model.to("meta", torch.float64).float()
     assert model(torch.arange(3, device="meta")).shape == (3, 256)
-    model.to_empty(device="cpu")
+    model.to_empty(device=torch.get_default_device())
     assert model[1].weight is model[0].weight
     assert model[0].weight.note == "kept"
     twin = converted(tied(), storage)
@@ -122,7 +124,7 @@ def test_huge_table_converts_on_the_meta_device():
 
 
 def test_deleted_model_frees_its_table_without_the_garbage_collector():
-    module = converted(table()).to("cpu")
+    module = converted(table()).to(torch.get_default_device())
     stored = weakref.ref(module.weight.stored)
     gc.disable()
     try:

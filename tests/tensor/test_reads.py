@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_leaves
 from lowprec import SRTensor
 from tests.tensor.drift import STORAGES, assert_stored, converted, same_bits, ulp
 
+pytestmark = pytest.mark.usefixtures("device", "constants_on_device")
+
 IDS = torch.tensor([3, 0, 3, 7, 2, 2, 9, 2, 5])
 OFFSETS = torch.tensor([0, 0, 4, 6, 9])  # bags: empty, mixed, only row 2, mixed, empty
 
@@ -133,6 +135,7 @@ def test_lookup_and_sparse_step_never_widen_the_table(route, kind):
 
 @each_route
 @pytest.mark.parametrize("index", [-1, 10])
+@pytest.mark.no_gpu
 def test_index_out_of_range_raises(route, index):
     weight = converted(nn.Embedding(10, 4)).weight
     with ROUTES[route](), pytest.raises(IndexError):

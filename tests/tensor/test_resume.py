@@ -8,6 +8,8 @@ import lowprec
 from tests.tensor.drift import START, assert_follows, converted, same_bits, table, ulp
 from tests.tensor.test_subclass import through_torch_save
 
+pytestmark = pytest.mark.usefixtures("device", "constants_on_device")
+
 BF16, IDS = torch.bfloat16, torch.arange(256)
 
 

@@ -15,7 +15,7 @@ from lowprec.tensor import scaled
 
 TOP = {torch.int8: 255, torch.int4: 15}
 
-pytestmark = pytest.mark.parametrize("dtype", TOP, ids=str)
+pytestmark = [pytest.mark.parametrize("dtype", TOP, ids=str), pytest.mark.usefixtures("device")]
 
 
 def converted(
@@ -44,7 +44,7 @@ def test_conversion_keeps_the_parameter_and_stores_few_bytes(dtype, width):
     assert (weight.shape, weight.dtype, weight.storage_dtype) == ((12, width), torch.float32, dtype)
     assert weight.nbytes == 12 * (8 + (width if dtype == torch.int8 else (width + 1) // 2))
     assert_within_a_step(weight, before, 0.5)
-    assert weight.tolist() == values(weight).tolist() == weight.detach().numpy().tolist()
+    assert weight.tolist() == values(weight).tolist() == weight.detach().cpu().numpy().tolist()
     assert str(dtype) in repr(weight) and f"{weight[2, 0]:.3f}" == f"{values(weight)[2, 0]:.3f}"
 
 
@@ -197,7 +197,7 @@ def test_casts_moves_copies_and_new_data_stay_packed(dtype):
     ):
         assert weight.storage_dtype == dtype and torch.equal(weight.stored, bits)
     assert module(torch.tensor([1])).dtype == torch.bfloat16
-    module.float().to("meta").to_empty(device="cpu")
+    module.float().to("meta").to_empty(device=torch.get_default_device())
     assert module.weight.storage_dtype == dtype and module.weight.stored.shape == bits.shape
     module.weight.data = new = torch.randn(5, 10)
     assert module.weight.shape == (5, 10)
@@ -210,7 +210,7 @@ def test_casts_moves_copies_and_new_data_stay_packed(dtype):
 def test_the_init_policy_holds_at_any_virtual_size(dtype):
     weight = lowprec.init.uniform_(converted(dtype, 400, 33).weight, 2**50)
     assert values(weight).abs().max() <= 1e-3
-    assert values(weight).std() == pytest.approx(1e-3 / 3**0.5, rel=0.03)
+    assert values(weight).std().item() == pytest.approx(1e-3 / 3**0.5, rel=0.03)
 
 
 def test_dequantize_gives_plain_values(dtype):

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lowprec
 from tests.tensor.test_scaled import TOP, assert_within_a_step, converted, values
 
-pytestmark = pytest.mark.parametrize("dtype", TOP, ids=str)
+pytestmark = [pytest.mark.parametrize("dtype", TOP, ids=str), pytest.mark.usefixtures("device")]
 
 DENSE = {
     "SGD": partial(optim.SGD, momentum=0.5),

@@ -10,6 +10,8 @@ from torch import optim
 from lowprec import SRTensor
 from tests.tensor.drift import START, STORAGES, assert_follows, assert_stored, converted, table, ulp
 
+pytestmark = pytest.mark.usefixtures("device")
+
 ROWS, TOUCHED, WIDTH, STEPS = 300, 256, 64, 12
 
 OPTIMIZERS = {
@@ -44,9 +46,10 @@ def train(module, case, mode, lr, after_step=lambda: None):
     options = {**NO_DECAY.get(case, {}), **VARIANTS.get(case, {})}
     options |= {mode: True} if mode in ("foreach", "fused") else {}
     optimizer = OPTIMIZERS[case.split("-")[0]](module.parameters(), lr=lr, **options)
-    generator = torch.Generator().manual_seed(1)
-    slopes = (torch.rand(TOUCHED, WIDTH, generator=generator) + 1) / 2
-    slopes *= torch.randint(2, slopes.shape, generator=generator) * 2 - 1
+    generator = torch.Generator("cpu").manual_seed(1)
+    slopes = (torch.rand(TOUCHED, WIDTH, generator=generator, device="cpu") + 1) / 2
+    slopes *= torch.randint(2, slopes.shape, generator=generator, device="cpu") * 2 - 1
+    slopes = slopes.to(module.weight.device)
     for _ in range(STEPS):
         optimizer.zero_grad()
         vectors = module(torch.arange(TOUCHED))
@@ -57,7 +60,7 @@ def train(module, case, mode, lr, after_step=lambda: None):
 
 
 @functools.cache
-def in_fp32(case, is_sparse, storage):
+def in_fp32(case, is_sparse, storage, _device):
     """Return a rate at which the largest step is 0.4 of the spacing, and where fp32 gets with it."""
     mode, lr = "sparse" if is_sparse else "default", ulp(storage)
     module = table(ROWS, WIDTH, sparse=is_sparse)
@@ -73,7 +76,7 @@ def in_fp32(case, is_sparse, storage):
 @pytest.mark.parametrize("storage", STORAGES, ids=str)
 @pytest.mark.parametrize(("case", "mode"), CASES)
 def test_optimizer_follows_fp32_and_leaves_other_rows_alone(case, mode, storage, state_dtype):
-    lr, expected = in_fp32(case, mode == "sparse", storage)
+    lr, expected = in_fp32(case, mode == "sparse", storage, torch.get_default_device())
     module = converted(table(ROWS, WIDTH, sparse=mode == "sparse"), storage, state_dtype=state_dtype)
     optimizer = train(module, case, mode, lr)
 
@@ -91,7 +94,7 @@ def test_optimizer_follows_fp32_and_leaves_other_rows_alone(case, mode, storage,
 @pytest.mark.parametrize("storage", STORAGES, ids=str)
 @pytest.mark.parametrize(("case", "mode"), [pair for pair in CASES if pair[1] in ("default", "sparse")])
 def test_plain_16_bit_weights_stall_at_the_same_rate(case, mode, storage):
-    lr, expected = in_fp32(case, mode == "sparse", storage)
+    lr, expected = in_fp32(case, mode == "sparse", storage, torch.get_default_device())
     module = table(ROWS, WIDTH, sparse=mode == "sparse").to(storage)
     try:
         train(module, case, mode, lr)

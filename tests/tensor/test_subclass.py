@@ -25,6 +25,8 @@ from tests.tensor.drift import (
     ulp,
 )
 
+pytestmark = pytest.mark.usefixtures("device", "constants_on_device")
+
 BF16, ALL = torch.bfloat16, torch.arange(256)
 
 
@@ -74,7 +76,9 @@ def test_view_shares_the_storage_and_a_clone_does_not():
 
 def test_cast_to_its_own_dtype_is_the_tensor_and_any_other_cast_is_plain():
     weight = constant(4)
-    assert weight.to(weight.dtype) is weight.float() is weight.cpu() is weight.contiguous() is weight
+    assert (
+        weight.to(weight.dtype) is weight.float() is weight.to(weight.device) is weight.contiguous() is weight
+    )
     assert_stored(weight.to(torch.float32, copy=True))
     for dtype in (torch.float64, torch.float16, BF16):
         cast = weight.to(dtype)
@@ -135,6 +139,7 @@ def test_data_ptr_tells_tied_weights_from_separate_ones():
     assert weight.data_ptr() != weight.stored.data_ptr()
 
 
+@pytest.mark.no_gpu
 def test_python_sees_the_values_and_the_true_size():
     weight = constant(2, 3, storage=torch.float16)
     assert (weight.nbytes, weight.element_size(), weight[0, 0].item()) == (12, 2, START)
@@ -182,7 +187,7 @@ def test_autocast_reaches_a_tied_linear_layer_and_the_table_trains(dtype):
     module = converted(table())
 
     def forward(ids):
-        with torch.autocast("cpu", dtype):
+        with torch.autocast(torch.get_default_device().type, dtype):
             scores = nn.functional.linear(torch.eye(32), module.weight)
             assert (scores.dtype, module(ids).dtype) == (dtype, torch.float32)
             return (scores.T + module(ids)) / 2
@@ -194,7 +199,7 @@ def test_autocast_reaches_a_tied_linear_layer_and_the_table_trains(dtype):
 def test_grad_scaler_unscales_steps_and_skips_those_that_overflow(options):
     module = converted(table(sparse="sparse" in options), torch.float16)
     optimizer = torch.optim.SGD(module.parameters(), lr=ulp(torch.float16) / 8, fused=options.get("fused"))
-    scaler = torch.amp.GradScaler("cpu")
+    scaler = torch.amp.GradScaler(torch.get_default_device().type)
     for factor in [1] * 16 + [torch.inf]:
         before = module.weight.stored.clone()
         optimizer.zero_grad()
@@ -233,6 +238,7 @@ def test_inference_mode_reads_views_and_writes_and_training_goes_on():
     assert_trains(module, forward=lambda ids: module(ids[:, None]))
 
 
+@pytest.mark.no_gpu
 def test_share_memory_moves_the_values_and_the_stream():
     module = converted(table()).share_memory()
     assert module.weight.is_shared()

@@ -9,6 +9,8 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from tests.tensor.drift import assert_stored, assert_trains, converted, same_bits
 
+pytestmark = pytest.mark.usefixtures("device", "constants_on_device")
+
 TOKENS = torch.arange(256).view(16, 16)
 
 

@@ -9,14 +9,16 @@ from torch import func, nn
 import lowprec
 from tests.tensor.test_scaled import converted
 
+pytestmark = pytest.mark.usefixtures("device", "constants_on_device")
+
 IDS = torch.tensor([[1, 2, 2], [3, 0, 9]])
 TANGENT = torch.linspace(-1, 1, 40).view(10, 4)
 
 READS = {
-    "index": lambda w, ids=IDS: w[ids],
-    "embedding": lambda w, ids=IDS: F.embedding(ids, w),
-    "view": lambda w, ids=IDS: w.T[1:] * 2,
-    "square": lambda w, ids=IDS: w.clone() * w,
+    "index": lambda w, ids=None: w[IDS if ids is None else ids],
+    "embedding": lambda w, ids=None: F.embedding(IDS if ids is None else ids, w),
+    "view": lambda w, ids=None: w.T[1:] * 2,
+    "square": lambda w, ids=None: w.clone() * w,
 }
 
 

@@ -8,6 +8,8 @@ from lowprec.kernels.memory import CHUNK_ELEMENTS
 from tests.tensor.drift import START, STORAGES, assert_follows, assert_stored, constant, same_bits, ulp
 from tests.tensor.test_reads import Widest
 
+pytestmark = pytest.mark.usefixtures("device", "constants_on_device")
+
 N = 128
 ALL = torch.arange(N)
 
@@ -49,7 +51,9 @@ WRITES = {
     "index_copy_": lambda w, d: w.index_copy_(0, ALL, w + d),
     "scatter_add_": lambda w, d: w.scatter_add_(1, ALL.expand(N, N), full(d)),
     "foreach": lambda w, d: torch._foreach_add_([torch.ones(2), w], [torch.ones(2), full(d)]),
-    "foreach scalars": lambda w, d: torch._foreach_addcmul_([w], [full(1.0)], [full(1.0)], torch.tensor([d])),
+    "foreach scalars": lambda w, d: torch._foreach_addcmul_(
+        [w], [full(1.0)], [full(1.0)], torch.tensor([d], device="cpu")
+    ),
 }
 
 

@@ -13,6 +13,8 @@ from torchrec import DataType, EmbeddingBagCollection, EmbeddingCollection, Pool
 import lowprec
 from tests.torchrec.samples import bag_configs, examples, jagged, loss_of, ones, sequence_configs, vectors
 
+pytestmark = pytest.mark.usefixtures("device")
+
 BUILDS = {
     "sum": lambda: EmbeddingBagCollection(bag_configs(data_type=DataType.FP32)),
     "mean": lambda: EmbeddingBagCollection(bag_configs(data_type=DataType.FP32, pooling=PoolingType.MEAN)),
@@ -42,7 +44,9 @@ def is_grouped(model):
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8], ids=str)
 @pytest.mark.parametrize("kind", BUILDS)
-def test_it_trains_to_the_bits_of_torchrecs_own_forward(kind, dtype, optimizer):
+def test_it_trains_to_the_bits_of_torchrecs_own_forward(kind, dtype, optimizer, device):
+    if device.type != "cpu" and optimizer == "by rows":
+        pytest.skip("a GPU adds up the gradients of a table's features in another order")
     model, stock = converted(kind, dtype), converted(kind, dtype)
     assert type(model) is type(BUILDS[kind]())
     del stock.forward
@@ -73,6 +77,7 @@ def test_options_that_are_set_on_a_table_later_are_obeyed():
 
 
 @pytest.mark.parametrize("stray", [-1, 101])
+@pytest.mark.no_gpu
 def test_an_id_outside_its_table_is_refused(stray):
     with pytest.raises(IndexError, match=str(stray)):
         converted()(ones(user=[1], seen=[2], bought=[stray]))

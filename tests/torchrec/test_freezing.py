@@ -31,6 +31,8 @@ from tests.torchrec.samples import (
     vectors,
 )
 
+pytestmark = pytest.mark.usefixtures("device")
+
 SMALL_IDS = range(101)
 
 
@@ -208,7 +210,7 @@ def test_a_checkpoint_of_another_model_is_refused(tmp_path):
 
 def test_a_frozen_collection_has_torchrecs_accessors():
     frozen = freeze(trained("weighted"))
-    assert frozen.is_weighted() and frozen.device == torch.device("cpu")
+    assert frozen.is_weighted() and frozen.device == torch.get_default_device()
     assert [config.name for config in frozen.embedding_bag_configs()] == ["films", "users"]
     with pytest.raises(ValueError, match="has no weights"):
         frozen(ones(user=[1], seen=[1], bought=[1]))

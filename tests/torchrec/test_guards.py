@@ -12,6 +12,8 @@ import lowprec.torchrec
 from lowprec.compat import torchrec as compat
 from tests.torchrec.samples import bag_configs
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 @pytest.mark.parametrize(
     "error", [ModuleNotFoundError("No module named 'torchrec'"), OSError("libcuda.so.1")]
@@ -57,6 +59,7 @@ assert not set(methods()[0]) & set(before[0]) and methods()[1] == before[1]
 """
 
 
+@pytest.mark.no_gpu
 def test_torchrec_is_left_alone_until_a_table_exists_even_one_that_is_unpickled(tmp_path):
     torch.save(lowprec.SRTensor(torch.ones(2, 2).bfloat16()), tmp_path / "weight.pt")
     command = [sys.executable, "-c", STAGES, tmp_path / "weight.pt"]

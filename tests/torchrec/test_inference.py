@@ -17,6 +17,8 @@ from lowprec.torchrec import ZCHEmbeddingBagCollection, copy_to_stock, shard
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import Model, bag_configs, examples, jagged, sequence_configs, vectors
 
+pytestmark = pytest.mark.usefixtures("device")
+
 TOOLS = {
     "quantize_inference_model": quantize_inference_model,
     "quantize_embeddings": lambda model: quantize_embeddings(model, torch.qint8, inplace=False),
@@ -42,6 +44,7 @@ def stock_model(rows=101):
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int4])
+@pytest.mark.no_gpu
 def test_a_converted_model_is_quantized_as_its_plain_twin_is(tool, build, dtype):
     model = build()
     quantize_(model, lowprec.stochastic_rounding_config(dtype))

@@ -20,6 +20,8 @@ from lowprec.zch import LRU, TTL, MinCount
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import WIDE_IDS, everywhere, examples, jagged, ones
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def rows(module, ids):
     features = {"t": JaggedTensor(torch.tensor(ids), lengths=torch.tensor([len(ids)]))}

@@ -26,6 +26,8 @@ from tests.kernels.support import threads
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import loss_of, ones
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def calls_in_each_step(count, pooled, features=1, prepare=lambda model: model):
     """Count kernel calls while tables fill, find known ids, and evict."""
@@ -54,6 +56,7 @@ def calls_in_each_step(count, pooled, features=1, prepare=lambda model: model):
 
 
 @pytest.mark.parametrize("pooled", [True, False])
+@pytest.mark.no_gpu
 def test_twenty_tables_of_three_features_cost_the_calls_of_one(pooled):
     calls = calls_in_each_step(1, pooled)
     assert 0 < calls[1] <= len(["find", "score", "read", "spread", "deal", "sort", "update"])
@@ -96,10 +99,12 @@ def python_calls(count, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.no_gpu
 def test_each_further_table_costs_at_most_forty_python_calls_and_no_autograd_node(kind):
     assert 0 < (python_calls(26, kind) - python_calls(2, kind)) / 24 <= 40
 
 
+@pytest.mark.no_gpu
 def test_tables_that_step_together_on_threads_get_the_bits_of_tables_that_step_alone():
     configs = [
         EmbeddingBagConfig(3000, 64, "a", DataType.BF16, ["a"]),
@@ -215,6 +220,7 @@ def test_each_table_of_a_sequence_collection_may_have_one_backward_pass_of_its_o
     optimizer.zero_grad()
     with pytest.warns(UserWarning, match="is full"), torch.no_grad():
         model(ones(a=[1, 2], b=[3, 4]))  # the rows of "b" still wait for their gradient
+        model.embeddings["b"].stats()  # a GPU's table warns when it is asked
     second.sum().backward()
     optimizer.step()
     for before, after in zip((first, second), model(ones(a=[1, 2], b=[1, 2])).values(), strict=True):
@@ -223,6 +229,7 @@ def test_each_table_of_a_sequence_collection_may_have_one_backward_pass_of_its_o
         first.sum().backward()
 
 
+@pytest.mark.interpreted
 def test_a_gradient_of_zeros_that_has_no_memory_is_read_as_zeros():
     model = ZCHEmbeddingBagCollection([EmbeddingBagConfig(2, 4, "a", DataType.BF16, ["a"])])
     optimizer = lowprec.optim.SGD(model.parameters(), lr=1, sparse_step=True)

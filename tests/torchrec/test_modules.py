@@ -34,6 +34,8 @@ from tests.torchrec.samples import (
     vectors,
 )
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def renumbered(batch):
     return [{f: [(WIDE_IDS.index(i), w) for i, w in bag] for f, bag in example.items()} for example in batch]
@@ -186,7 +188,9 @@ def test_copies_and_state_dicts_keep_the_ids():
     tables, features = ZCHEmbeddingBagCollection(bag_configs()), jagged(examples(5, 0))
     expected, file = vectors(tables(features)), io.BytesIO()
     torch.save(tables, file)
-    loaded = ZCHEmbeddingBagCollection(bag_configs(), device="meta").to_empty(device="cpu")
+    loaded = ZCHEmbeddingBagCollection(bag_configs(), device="meta").to_empty(
+        device=torch.get_default_device()
+    )
     loaded.load_state_dict(tables.state_dict())
     for twin in (loaded, copy.deepcopy(tables), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
         assert_close(vectors(twin.eval()(features)), expected)

@@ -21,6 +21,8 @@ from tests.torchrec.test_checkpoint import (
     train_and_save,
 )
 
+pytestmark = pytest.mark.usefixtures("device")
+
 INT8, INT4 = DataType.INT8, DataType.INT4
 
 

@@ -12,6 +12,8 @@ from lowprec.torchrec import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, 
 from lowprec.zch import LRU
 from tests.torchrec.samples import bag_configs, examples, jagged, ones, sequence_configs, vectors
 
+pytestmark = pytest.mark.usefixtures("device")
+
 META = torch.device("meta")
 
 

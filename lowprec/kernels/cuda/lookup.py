@@ -66,6 +66,8 @@ def spread(
 ) -> list[Entries]:
     """See ``groups.spread``. One launch copies all the gradients, and says where each id went."""
     rows, offsets, weights, id_starts, starts = batch
+    # Some derivatives, such as that of sgn, are zeros with no memory.
+    grads = [grad if grad.data_ptr() else rows.new_zeros(grad.shape, dtype=grad.dtype) for grad in grads]
     if layout.is_joined:
         grads = grads[0].split_with_sizes([widths[table] for table in layout.tables], 1)
     grads = list(map(Tensor.resolve_neg, grads))
