@@ -1,4 +1,4 @@
-"""A sample of the tests that ``pytest -m cuda`` runs on a GPU. With ``--stand-in`` it runs them all."""
+"""A sample of the tests that ``pytest -m cuda`` runs on a GPU. ``--stand-in`` sends any of them here."""
 
 from pathlib import Path
 
@@ -22,7 +22,10 @@ SAMPLE = {
     "tensor/test_stock_optimizers.py": ["test_repeated_id_gets_its_whole_gradient"],
     "tensor/test_subclass.py": ["test_tensor_itself_loads_with_weights_only"],
     "tensor/test_transforms.py": ["test_vmap_rounds_a_batch_as_one_tensor"],
-    "tensor/test_writes.py": ["test_impossible_write_raises_and_changes_nothing"],
+    "tensor/test_writes.py": [
+        "test_write_is_noticed_by_autograd",
+        "test_plain_tensor_is_written_from_the_values",
+    ],
     "test_quantize.py": [
         "test_fp16_overflow_is_refused_by_name_before_anything_is_converted",
         "test_noise_depends_on_the_seed_and_the_table_but_not_on_torch",

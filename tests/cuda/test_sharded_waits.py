@@ -16,7 +16,7 @@ def two_steps(device, rank, kind, widths):
 
     torch.manual_seed(0)
     if kind == "converted":
-        tables = converted(widths)
+        tables = converted(configs(widths))
     else:
         rows = {"roomy": 200, "filling": 13}[kind]
         tables = ZCHEmbeddingBagCollection(configs(widths, rows), device="meta", eviction=zch.LRU(), seed=1)

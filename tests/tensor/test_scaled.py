@@ -175,6 +175,7 @@ def test_a_view_sees_later_writes(dtype):
     ],
 )
 @pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+@pytest.mark.no_gpu
 def test_what_packed_rows_cannot_do_raises_and_changes_nothing(dtype, op, error, text):
     weight = converted(dtype).weight.detach()
     bits = weight.stored.clone()

@@ -43,9 +43,9 @@ def test_save_pretrained_writes_one_16_bit_table_and_reloads_tied(model, tmp_pat
     model.save_pretrained(tmp_path)
     saved = safetensors.torch.load_file(tmp_path / "model.safetensors")
     assert "lm_head.weight" not in saved
-    assert same_bits(saved["transformer.wte.weight"], model.lm_head.weight)
+    assert same_bits(saved["transformer.wte.weight"], model.lm_head.weight.stored.cpu())
 
-    loaded = GPT2LMHeadModel.from_pretrained(tmp_path)
+    loaded = GPT2LMHeadModel.from_pretrained(tmp_path).to(TOKENS.device)
     assert loaded.lm_head.weight is loaded.transformer.wte.weight
     torch.testing.assert_close(loaded(TOKENS).logits, model(TOKENS).logits)
     assert_trains(converted(loaded).transformer.wte)

@@ -79,6 +79,7 @@ def test_nearest_baseline_loses_the_same_writes(name):
 
 
 @pytest.mark.parametrize("shape", [(1100, 1000), (2, CHUNK_ELEMENTS + 3)], ids=str)
+@pytest.mark.no_gpu
 def test_large_write_goes_in_chunks_and_gives_the_bits_of_a_whole_one(shape):
     start, divisors = torch.randn(shape).bfloat16(), torch.rand(shape[1]) + 1
     chunked, whole = (SRTensor(start.clone(), seed=3) for _ in range(2))
@@ -96,6 +97,7 @@ def test_chunk_does_not_read_what_an_earlier_chunk_wrote():
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adagrad, torch.optim.AdamW])
+@pytest.mark.no_gpu
 def test_fused_step_on_a_large_table_follows_fp32_in_chunks(kind):
     weights = [torch.nn.Parameter(w) for w in (constant(1100, 1000), torch.full((1100, 1000), START))]
     grad = torch.rand(1100, 1000) + 1
@@ -146,6 +148,7 @@ def test_write_is_noticed_by_autograd():
         (lambda w: w.view(torch.int32), r"view its \.stored"),
     ],
 )
+@pytest.mark.no_gpu
 def test_impossible_write_raises_and_changes_nothing(write, error):
     weight = constant(2, 2)
     with pytest.raises((RuntimeError, IndexError, TypeError), match=error):
