@@ -238,6 +238,9 @@ def _write_at_once(func: Any, args: Any, kwargs: Any, start: int, advance: bool 
     if any(wide[key].shape != target.shape for key, target in targets.items()):
         raise RuntimeError(f"{func} would resize an SRTensor; give it an output of the right shape")
     for key, target in targets.items():
+        if len(targets) > 1 and _packing(target).view is not None:  # another may have written to its rows
+            rows[key] = decoded(target, target.stored)
+            within(_packing(target), rows[key]).copy_(wide[key])
         store_(target, target.stored, rows[key], start)
         if advance:
             ops.advance_(target._stream)

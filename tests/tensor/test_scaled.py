@@ -156,6 +156,12 @@ def test_a_write_lands_and_other_rows_keep_their_bits(dtype, write, piece, monke
     assert torch.equal((weight.stored == bits).all(1), (expected == before).all(1))
 
 
+def test_an_op_can_write_to_two_views_of_the_same_rows(dtype):
+    weight, x = converted(dtype, width=8).weight.detach(), torch.randn(12, 4, 5)
+    torch.aminmax(x, dim=2, out=(weight[:, :4], weight[:, 4:]))
+    assert_within_a_step(weight, torch.cat(x.aminmax(dim=2), 1), steps=3)  # the first half is rounded twice
+
+
 def test_a_view_sees_later_writes(dtype):
     weight = converted(dtype).weight.detach()
     column = weight[:, 2]
