@@ -10,7 +10,7 @@ from lowprec.serving.index import HashIndex, RowNumbers
 from lowprec.serving.rows import Rows
 from lowprec.zch import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class FrozenTable(nn.Module):
@@ -19,6 +19,7 @@ class FrozenTable(nn.Module):
     __jit_unused_properties__: ClassVar[list[str]] = ["weight", "num_ids", "num_embeddings"]
 
     frozen_version: Tensor
+    row_format: Tensor  # the width and the bits of a code, which packed rows' size does not tell
     output_like: Tensor  # of the dtype that is returned, so that it follows a cast of the model
     embedding_dim: Final[int]
 
@@ -26,6 +27,7 @@ class FrozenTable(nn.Module):
         super().__init__()
         self.index, self.rows, self.embedding_dim = index, rows, rows.width
         self.register_buffer("frozen_version", torch.tensor(FORMAT_VERSION, device="cpu"))
+        self.register_buffer("row_format", _row_format(rows))
         self.register_buffer(
             "output_like", torch.zeros(1, dtype=output_dtype, device="cpu"), persistent=False
         )
@@ -158,8 +160,15 @@ def _closed(offsets: Tensor, count: int, is_closed: bool) -> Tensor:
     return bounds
 
 
+def _row_format(rows: Rows) -> Tensor:
+    return torch.tensor([rows.width, rows.code_bits], device="cpu")
+
+
 def _fit_saved_sizes(table: FrozenTable, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
     """Check a state dict, and give the buffers its sizes: it may hold any number of ids."""
+    if (version := state.get(prefix + "frozen_version")) is not None and version.tolist() == 1:
+        state[prefix + "frozen_version"] = torch.tensor(FORMAT_VERSION, device="cpu")
+        state[prefix + "row_format"] = _row_format(table.rows)  # format 1 did not record it
     own = {name: buffer for name, buffer in table.named_buffers() if name != "output_like"}
     saved = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
     if not saved:
@@ -182,7 +191,7 @@ def _check_saved(table: FrozenTable, own: dict[str, Tensor], saved: dict[str, Te
             "the state dict is not a frozen model's; load it into the live model, and freeze that"
         )
     files.check_version(saved, "frozen_version", FORMAT_VERSION)
-    remedy = "freeze the model with the dtype and on_miss that the saved one had"
+    remedy = "freeze the model with the width, dtype and on_miss that the saved one had"
     if set(saved) != set(own):
         raise ValueError(f"the state dict has {sorted(saved)}, but this table has {sorted(own)}; {remedy}")
     for name, buffer in own.items():
@@ -191,6 +200,10 @@ def _check_saved(table: FrozenTable, own: dict[str, Tensor], saved: dict[str, Te
             files.field(saved, name, buffer.dtype, *sizes)
         except ValueError as error:
             raise ValueError(f"{error}; {remedy}") from None
+    if (found := saved["row_format"].tolist()) != (wanted := _row_format(table.rows).tolist()):
+        raise ValueError(
+            f"its rows have the width and bits {found}, but this table's have {wanted}; {remedy}"
+        )
     if "index.ids" in own:
         slots, rows = len(saved["index.ids"]), len(saved["rows.stored"])
         fits = int(saved["index.shard_starts"][-1]) < rows if "index.rows" in own else slots == rows

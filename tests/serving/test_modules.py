@@ -176,19 +176,30 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
     state, before = freeze(ZCHEmbedding(5, 4), dtype=torch.int8).state_dict(), frozen(KNOWN)
     for saved, message in [
         (live.state_dict(), "not a frozen model's"),
-        (freeze(live).state_dict(), "with the dtype and on_miss"),
-        (freeze(live, dtype=torch.int4).state_dict(), "with the dtype and on_miss"),
+        (freeze(live).state_dict(), "with the width, dtype and on_miss"),
+        (freeze(live, dtype=torch.int4).state_dict(), "with the width, dtype and on_miss"),
         ({key: value for key, value in state.items() if key != "index.ids"}, "but this table has"),
         (state | {"rows.stored": frozen.rows.stored}, "different tables"),
-        (state | {"frozen_version": torch.tensor(2)}, "upgrade lowprec"),
+        (state | {"frozen_version": torch.tensor(3)}, "upgrade lowprec"),
     ]:
         with pytest.raises(ValueError, match=message):
             frozen.load_state_dict(saved, strict=False)
     assert torch.equal(frozen(KNOWN), before)
 
 
-def test_the_saved_example_opens():
-    saved = load_file(Path(__file__).parents[1] / "saved" / "frozen_1.safetensors")
+@pytest.mark.parametrize(("width", "dtype"), [(4, torch.int8), (7, torch.int4)])
+def test_packed_rows_of_the_same_size_in_another_format_are_refused(width, dtype):
+    saved = freeze(filled(ZCHEmbedding(50, width)), dtype=dtype).state_dict()
+    table = freeze(ZCHEmbedding(50, 8), dtype=torch.int4)
+    assert saved["rows.stored"].shape[1] == table.rows.stored.shape[1]
+    with pytest.raises(ValueError, match=rf"width and bits \[{width}, .\], but this table's have \[8, 4\]"):
+        table.load_state_dict(saved)
+    assert table.num_ids == 0
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_saved_example_opens(version):
+    saved = load_file(Path(__file__).parents[1] / "saved" / f"frozen_{version}.safetensors")
     ids, expected = saved.pop("ids"), saved.pop("outputs")
     tables = nn.ModuleList(
         [
