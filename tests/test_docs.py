@@ -165,18 +165,18 @@ def test_the_scripts_and_make_targets_that_a_page_names_exist(page):
 
 def test_the_plot_of_sizes_is_drawn_from_a_sweeps_own_figures():
     from lowprec.bench import Settings, compare, synthetic
-    from scripts.plot_sizes import draw
+    from scripts.plot_quality import draw_sizes
 
     settings = Settings(methods=["modulo"], precisions=["fp32"], rows=[64, 8])
     summary = compare(synthetic(500), settings)["summary"]
-    (axes,) = draw(summary, "").axes
+    (axes,) = draw_sizes(summary, "").axes
     (line,) = axes.lines
     assert axes.get_xlabel().endswith("KiB")
     assert line.get_xydata().tolist() == sorted([row["table_bytes"] / 1024, row["auc"]] for row in summary)
 
 
 def test_the_plot_of_precisions_gives_shares_of_fp32s_quality_paired_by_seed():
-    from scripts.plot_precisions import draw
+    from scripts.plot_quality import draw_precisions
 
     results = {"fp32": (4096, [0.1, 0.2]), "int8": (1024, [0.05, 0.14]), "int8-sr": (1024, [0.1, 0.16])}
     runs = [
@@ -184,7 +184,7 @@ def test_the_plot_of_precisions_gives_shares_of_fp32s_quality_paired_by_seed():
         for precision, (size, recalls) in results.items()
         for seed, recall in enumerate(recalls)
     ]
-    (axes,) = draw(runs, "").axes
+    (axes,) = draw_precisions(runs, "").axes
     assert {line.get_label(): line.get_xydata().round(6).tolist() for line in axes.lines} == {
         "Stochastic rounding": [[1, 0.9], [4, 1]],
         "Nearest rounding": [[1, 0.6], [4, 1]],
