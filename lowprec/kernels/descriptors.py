@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import zip_longest
+from itertools import chain, pairwise, repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -16,7 +16,9 @@ FP32, BF16, FP16, INT8, INT4 = range(5)
 MAX_SCALED_WIDTH = 8192  # a packed row is encoded from scratch space on the stack
 FORMATS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
 
-_form = attrgetter("dtype", "shape", "is_cpu", "__class__")
+_PLAIN = frozenset([Tensor, torch.nn.Parameter])
+
+_form = attrgetter("dtype", "shape", "is_cpu")
 
 
 class Descriptor(NamedTuple):
@@ -96,33 +98,37 @@ class Step(NamedTuple):
     nearest: bool
 
 
-def describe(tables: Sequence[Tensor], widths: Iterable[int] = ()) -> tuple[Descriptor, ...] | None:
+class Descriptors(tuple[Descriptor, ...]):
+    """Those of several tables."""
+
+    are_apart: bool  # whether no two of them share memory
+
+
+def describe(tables: Sequence[Tensor], widths: Iterable[int] = ()) -> Descriptors | None:
     """Return the descriptors of CPU tables, or None unless kernels can read them all in place.
 
     They are cached under all that they hold, so a table that has moved or grown cannot meet a stale one.
     Packed rows need their ``widths``.
     """
-    forms = tuple(zip_longest(map(_form, tables), widths, fillvalue=0))
-    if not _have_codecs(forms) or not all(map(Tensor.is_contiguous, tables)):
+    if not (_PLAIN.issuperset(map(type, tables)) and all(map(Tensor.is_contiguous, tables))):
         return None
-    return _descriptors(forms, tuple(map(Tensor.data_ptr, tables)))
+    return _descriptors(tuple(map(_form, tables)), tuple(widths), tuple(map(Tensor.data_ptr, tables)))
 
 
 @lru_cache(maxsize=1024)
-def _have_codecs(forms: tuple[Any, ...]) -> bool:
-    return all(
-        (dtype in FORMATS or (dtype == torch.uint8 and 0 < width <= MAX_SCALED_WIDTH))
-        and is_cpu
-        and kind is Tensor
-        for (dtype, _, is_cpu, kind), width in forms
-    )
-
-
-@lru_cache(maxsize=1024)
-def _descriptors(forms: tuple[Any, ...], starts: tuple[int, ...]) -> tuple[Descriptor, ...]:
-    return tuple(
-        Descriptor(start, FORMATS[dtype], shape[0], shape[1:].numel())
-        if dtype in FORMATS
-        else Descriptor(start, INT8 if dtype_of(shape[-1], width) == torch.int8 else INT4, shape[0], width)
-        for ((dtype, shape, *_), width), start in zip(forms, starts, strict=True)
-    )
+def _descriptors(
+    forms: tuple[Any, ...], widths: tuple[int, ...], starts: tuple[int, ...]
+) -> Descriptors | None:
+    described, spans = [], []
+    for (dtype, shape, is_cpu), width, start in zip(forms, chain(widths, repeat(0)), starts, strict=False):
+        if is_cpu and dtype in FORMATS:
+            described += [Descriptor(start, FORMATS[dtype], shape[0], shape[1:].numel())]
+        elif is_cpu and dtype == torch.uint8 and 0 < width <= MAX_SCALED_WIDTH:
+            codec = INT8 if dtype_of(shape[-1], width) == torch.int8 else INT4
+            described += [Descriptor(start, codec, shape[0], width)]
+        else:
+            return None
+        spans += [(start, start + shape.numel() * dtype.itemsize)]
+    result = Descriptors(described)
+    result.are_apart = all(end <= start for (_, end), (start, _) in pairwise(sorted(spans)))
+    return result

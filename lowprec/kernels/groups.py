@@ -6,7 +6,7 @@ place, go through ``ops`` one table after another.
 """
 
 from collections.abc import Sequence
-from itertools import chain, pairwise
+from itertools import pairwise
 from operator import attrgetter, sub
 from typing import Any
 
@@ -15,10 +15,12 @@ from torch import Tensor
 
 from lowprec.compat.engine import num_dispatch_modes
 from lowprec.kernels import ops
-from lowprec.kernels.descriptors import FORMATS, Batch, Entries, Layout, NewRows, Step, describe
+from lowprec.kernels.descriptors import FORMATS, Batch, Descriptors, Entries, Layout, NewRows, Step, describe
 from lowprec.kernels.device_steps import DeviceStep
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.idmaps import idmap_for
+
+_PLAIN = Tensor, torch.nn.Parameter
 
 _dtype, _width = attrgetter("dtype"), attrgetter("width")
 
@@ -28,7 +30,7 @@ def read(tables: Sequence[Tensor], widths: Sequence[int], layout: Layout, batch:
 
     The batch holds rows in place of ids, in contiguous int64 tensors. See ``reference.pool``.
     """
-    if _are_native([batch.ids], [batch.weights]) and (described := describe(tables, widths)):
+    if _are_native(batch.ids, [batch.weights]) and (described := describe(tables, widths)):
         return ops.load("cpu").read(described, layout, batch)
     if (gpu := _triton_for([batch.ids, *tables], [batch.weights])) and all(
         map(gpu.has_kernel, tables, widths)
@@ -56,7 +58,7 @@ def spread(
 
     With ``copy`` the entries have memory of their own. Without it they can be differentiated.
     """
-    if copy and _are_native([trained], [batch.weights, *grads]):
+    if copy and _are_native(trained, [batch.weights, *grads]):
         return ops.load("cpu").spread(widths, layout, batch, trained, grads)
     if copy and (gpu := _triton_for([trained], [batch.weights, *grads])):
         return gpu.spread(widths, layout, batch, trained, grads)
@@ -77,7 +79,7 @@ def spread(
 def start_rows_(changes: Sequence[NewRows]) -> None:
     """Give rows their starting values and state. The rows must be in range, or on a device -1."""
     states = [state for change in changes for state, _ in change.states]
-    if _are_native([changes[0].rows], ()):
+    if _are_native(changes[0].rows, ()):
         tables, described = (
             describe([change.table for change in changes], map(_width, changes)),
             describe(states),
@@ -108,25 +110,9 @@ def fill_rows_(tensor: Tensor, rows: Tensor, value: float) -> None:
 
 def step_rows_(steps: Sequence[Step]) -> None:
     """Take sparse steps, whose shapes have been checked. Tables that share memory step one after another."""
-    tables, states, entries, *_ = zip(*steps, strict=True)
-    rows, values, sources, scales = zip(*entries, strict=True)
-    indices = [*rows, *[each for each in sources if each is not None]]
-    if _are_native(indices, scales) and _are_packed(
-        [*indices, *values, *[s for s in scales if s is not None]]
-    ):
-        described, own = (
-            describe(tables, [each.shape[1] for each in values]),
-            describe(list(chain.from_iterable(states))),
-        )
-        cpu = ops.load("cpu")
-        if described and own is not None and FORMATS.keys() >= set(map(_dtype, values)):
-            memory = set(map(torch.UntypedStorage.data_ptr, map(Tensor.untyped_storage, tables)))
-            if (
-                len(memory) == len(tables)
-                and 0 < min(map(_width, described)) <= max(map(_width, described)) <= cpu.MAX_WIDTH
-            ):
-                cpu.step_rows_(described, own, steps)
-                return
+    if described := _described(steps):
+        ops.load("cpu").step_rows_(*described, steps)
+        return
     on_device = []
     for table, own_states, gradient, rule, scalars, stream, nearest in steps:
         as_tables = [state.view(len(state), -1) for state in own_states]
@@ -157,27 +143,45 @@ def _triton_for(tensors: Sequence[Tensor], reals: Sequence[Tensor | None] = ()) 
     is_plain = (
         backend_of(device) == "triton"
         and not num_dispatch_modes()
-        and all(type(x) in (Tensor, torch.nn.Parameter) and x.device == device for x in (*tensors, *own))
+        and all(type(x) in _PLAIN and x.device == device for x in (*tensors, *own))
         and set(map(_dtype, own)) <= {torch.float32}
     )
     return ops.load("triton") if is_plain else None
 
 
-def _are_native(indices: Sequence[Tensor], reals: Sequence[Tensor | None]) -> bool:
+def _are_native(rows: Tensor, reals: Sequence[Tensor | None]) -> bool:
     """Return whether the CPU's kernels can be given the addresses of these tensors."""
-    tensors: list[Any] = [*indices, *[each for each in reals if each is not None]]
-    return (
-        backend_of(indices[0].device) == "cpu"
-        and not num_dispatch_modes()
-        and set(map(type, tensors)) <= {Tensor, torch.nn.Parameter}
-        and set(map(_dtype, indices)) == {torch.int64}
-        and set(map(_dtype, tensors[len(indices) :])) <= {torch.float32}
-    )
+    for each in reals:
+        if each is not None and (type(each) not in _PLAIN or each.dtype is not torch.float32):
+            return False
+    is_plain = type(rows) in _PLAIN and rows.dtype is torch.int64
+    return is_plain and backend_of(rows.device) == "cpu" and not num_dispatch_modes()
 
 
-def _are_packed(tensors: Sequence[Tensor]) -> bool:
-    is_plain = set(map(type, tensors)) == {Tensor} and not any(map(Tensor.is_neg, tensors))
-    return is_plain and all(map(Tensor.is_contiguous, tensors))
+def _described(steps: Sequence[Step]) -> tuple[Descriptors, Descriptors] | None:
+    """Return the descriptors of the tables and of their state, if the CPU can take all the steps at once."""
+    tables, states, widths, given = [], [], [], []
+    for table, own, (rows, values, sources, scales), _, _, _, _ in steps:
+        tables += [table]
+        states += own
+        widths += [values.shape[1]]
+        given += (rows, values) if sources is None else (rows, values, sources)
+        given += () if scales is None else (scales,)
+        if (
+            rows.dtype is not torch.int64
+            or values.dtype not in FORMATS
+            or (sources is not None and sources.dtype is not torch.int64)
+            or (scales is not None and scales.dtype is not torch.float32)
+        ):
+            return None
+    if not _are_native(given[0], ()) or set(map(type, given)) != {Tensor}:
+        return None
+    if any(map(Tensor.is_neg, given)) or not all(map(Tensor.is_contiguous, given)):
+        return None
+    described, of_states = describe(tables, widths), describe(states)
+    if described is None or of_states is None or not described.are_apart:
+        return None
+    return (described, of_states) if 0 < min(widths) <= max(widths) <= ops.load("cpu").MAX_WIDTH else None
 
 
 def share(batch: Batch, first: int, end: int) -> tuple[Tensor, Tensor | None, Tensor | None]:

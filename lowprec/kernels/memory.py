@@ -16,7 +16,7 @@ CHUNK_ELEMENTS = 2**20
 DEVICE_CHUNK_ELEMENTS = 2**26
 
 _HUGE_PAGE = 2**21
-_LEAST_KEPT, _MOST_KEPT = 2**20, 2**28  # bytes in a block of scratch memory
+LEAST_KEPT, _MOST_KEPT = 2**20, 2**28  # bytes in a block of scratch memory
 
 _blocks: deque[tuple[Tensor, Any]] = deque(maxlen=4)  # each with a weak reference to what last used it
 
@@ -46,9 +46,9 @@ def scratch(count: int, dtype: torch.dtype) -> Tensor:
     filling them. So the last few are kept, and one is used again once no tensor refers to it.
     """
     size = count * dtype.itemsize
-    if not _LEAST_KEPT <= size <= _MOST_KEPT:
+    if not LEAST_KEPT <= size <= _MOST_KEPT:
         vector = torch.empty(count, dtype=dtype, device="cpu")
-        return vector if size < _LEAST_KEPT else use_huge_pages(vector)
+        return vector if size < LEAST_KEPT else use_huge_pages(vector)
     for _ in range(len(_blocks)):
         try:
             block, user = entry = _blocks.popleft()

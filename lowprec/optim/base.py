@@ -21,7 +21,7 @@ from lowprec.kernels.descriptors import Entries, Step
 from lowprec.kernels.device_steps import Clock, DeviceStep
 from lowprec.kernels.memory import empty_table
 from lowprec.kernels.rules import Rule, Scalars, working_dtype
-from lowprec.kernels.streams import SEED, STEP, Purpose, derive, new_stream
+from lowprec.kernels.streams import SEED, STEP, Purpose, derive, new_stream, words_of
 from lowprec.optim import capturable
 from lowprec.rows.gradient import RowGradient
 from lowprec.rows.state import PART_OF_ROWS, is_part_of_rows, plain
@@ -118,9 +118,15 @@ class FusedOptimizer(Optimizer):
         ):
             super().load_state_dict(state_dict)
 
+    @disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         with no_subclass_functions():  # which would cost each converted weight six Python calls
-            super().zero_grad(set_to_none)
+            if not set_to_none:
+                super().zero_grad(False)
+                return
+            for group in self.param_groups:  # torch's own spends longer on a label for the profiler
+                for weight in group["params"]:
+                    weight.grad = None
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -196,8 +202,8 @@ class FusedOptimizer(Optimizer):
         # A plain parameter's noise follows from its place and step, so it needs no saving.
         stored, stream, nearest = plain(own).data, [_PLAIN_SEED, number, 0, 0], False
         if isinstance(own, SRTensor):
-            words = own._stream.numpy()
-            stream, nearest = words.tolist(), own._settings.nearest
+            words = words_of(own._stream)
+            stream, nearest = words[:], own._settings.nearest
         if group.get("capturable"):
             stream[STEP] = capturable.noise_offset(own, state)
             clock = capturable.clock_of(group, state, stored.device, isinstance(grad, Entries))

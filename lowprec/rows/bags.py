@@ -1,7 +1,6 @@
 """Checking the input of a lookup, and bringing bags into one form."""
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate
 from operator import sub
 from typing import Any
@@ -11,13 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lowprec.compat.engine import num_dispatch_modes
 from lowprec.kernels import ops
 from lowprec.kernels.descriptors import Batch
 from lowprec.kernels.devices import backend_of
 
 MODES = ("sum", "mean", "max")
-
-_largest = partial(np.maximum.reduce, axis=None, initial=0)
 
 
 def lone_batch(ids: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None) -> Batch:
@@ -50,16 +48,15 @@ def checked_rows(ids: Tensor, num_rows: int) -> Tensor:
     """Return a copy of int64 ``ids`` that are rows of a table, or raise if one is out of range."""
     if backend_of(ids.device) == "triton":  # asserted on the device, so that the host need not wait
         return ops.load("triton").checked_rows(ids, num_rows)
-    rows = ids.clone()
-    if type(rows) is Tensor and rows.is_cpu and _largest(rows.numpy().view(np.uint64)) < num_rows:
-        pass  # the quick way, in which a negative id is a huge one
-    elif ids.numel():
+    if _suits_kernel(ids) and (rows := ops.load("cpu").copied_rows(ids, num_rows)) is not None:
+        return rows
+    if ids.numel():
         least, most = map(int, ids.aminmax())
         if least < 0 or most >= num_rows:
             raise IndexError(
                 f"index {least if least < 0 else most} is out of range for a table of {num_rows:,} rows"
             )
-    return rows
+    return ids.clone()
 
 
 def check_ids(ids: Tensor, device: torch.device | None, name: str = "input") -> None:
@@ -120,7 +117,11 @@ def _closed(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor:
     """Return a checked copy of ``offsets`` that ends with ``count``."""
     if backend_of(offsets.device) == "triton" and offsets.numel():
         return ops.load("triton").closed_offsets(offsets, count, include_last_offset)
-    given = (offsets if offsets.is_cpu else offsets.cpu()).numpy()  # NumPy is quicker on small arrays
+    if _suits_kernel(offsets):
+        closed = ops.load("cpu").copied_offsets(offsets, count, include_last_offset)
+        if closed is not None:
+            return closed
+    given = offsets.cpu().numpy()
     bounds = np.empty(len(given) + (not include_last_offset), np.int64)
     bounds[-1:] = count
     bounds[: len(given)] = given
@@ -139,7 +140,12 @@ def _closed(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor:
         raise ValueError(
             f"with include_last_offset=True, offsets must end with len(input), {count}; got {given[-1]}"
         )
-    return torch.from_numpy(bounds) if offsets.is_cpu else torch.from_numpy(bounds).to(offsets.device)
+    return torch.from_numpy(bounds).to(offsets.device)
+
+
+def _suits_kernel(values: Tensor) -> bool:
+    is_plain = type(values) is Tensor and values.is_cpu and not num_dispatch_modes()
+    return is_plain and values.dtype is torch.int64 and values.is_contiguous() and not values.is_neg()
 
 
 def _check_weights(weights: Tensor, ids: Tensor, mode: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import compress, pairwise
-from operator import attrgetter, is_not
+from operator import attrgetter, is_not, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -39,7 +39,7 @@ from lowprec.rows.store import RowStore
 Pin = tuple[Guard, Pins, Lookup | None]
 
 _weight, _values, _shape, _dtype = (attrgetter(name) for name in ("weight", "values", "shape", "dtype"))
-_requires_grad, _is_given = attrgetter("requires_grad"), partial(is_not, None)
+_requires_grad, _is_given, _second = attrgetter("requires_grad"), partial(is_not, None), itemgetter(1)
 
 
 class TableGroup(NamedTuple):
@@ -75,15 +75,15 @@ class TableGroup(NamedTuple):
             return [self._greatest(batch, trained, pins)]
         weights = list(map(_weight, self.stores))
         if not torch.is_grad_enabled() and not is_in_dual_level():
-            return self._outputs(batch, weights)
+            return self._outputs(batch, weights, list(map(_second, map(_shape, weights))))
         # A table that comes twice gets its gradients last first, as it would from separate lookups.
-        return list(_Read.apply(_Call(self, batch, trained, pins), batch.weights, *reversed(weights)))
+        return list(_Read.apply((self, batch, trained, pins), batch.weights, *weights[::-1]))
 
-    def _outputs(self, batch: Batch, weights: list[Tensor]) -> list[Tensor]:
+    def _outputs(self, batch: Batch, weights: Sequence[Tensor], widths: list[int]) -> list[Tensor]:
         tables = list(map(_values, self.stores))
         for number, rows in self.stand_ins:
             tables[number] = rows
-        outputs = groups.read(tables, [weight.shape[1] for weight in weights], self.layout, batch)
+        outputs = groups.read(tables, widths, self.layout, batch)
         if set(map(_dtype, weights)) == {torch.float32}:
             return outputs
         return [
@@ -119,11 +119,7 @@ def is_replicated(weight: Tensor, ddp: Any) -> bool:
     return ddp is not None and id(weight) in map(id, replicated_parameters(ddp))
 
 
-class _Call(NamedTuple):
-    group: TableGroup
-    batch: Batch
-    trained: Tensor
-    pins: Sequence[Pin]
+_Call = tuple[TableGroup, Batch, Tensor, Sequence[Pin]]  # the arguments of `read`
 
 
 class _Pass(list[bool]):
@@ -133,15 +129,13 @@ class _Pass(list[bool]):
 class _Read(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, scales: Tensor | None, *last_first: Tensor) -> tuple[Tensor, ...]:
-        (group, batch, trained, _), weights = call, list(reversed(last_first))
+        (group, batch, trained, pins), weights = call, last_first[::-1]
+        widths = list(map(_second, shapes := list(map(_shape, weights))))
         batch = batch if scales is None else batch._replace(weights=scales.detach())
         if any(ctx.needs_input_grad):
             ctx.set_materialize_grads(False)
-            ctx.call, ctx.shapes, ctx.is_lazy = (
-                call._replace(batch=batch),
-                list(map(_shape, weights)),
-                _laziness(group),
-            )
+            ctx.call, ctx.widths, ctx.is_lazy = (group, batch, trained, pins), widths, _laziness(group)
+            ctx.shapes = shapes
             saved: list[Any] = []
             if ctx.needs_input_grad[1]:
                 # A row that is read but not trained is not pinned either, so its vector is copied.
@@ -153,7 +147,7 @@ class _Read(torch.autograd.Function):
                 )
             ctx.save_for_backward(scales, *saved)
             ctx.spent = set()
-        return tuple(group._outputs(batch, weights))
+        return tuple(group._outputs(batch, weights, widths))
 
     @staticmethod
     def jvp(ctx: Any, *_: Any) -> Any:
@@ -169,7 +163,7 @@ class _Read(torch.autograd.Function):
                 "batched gradients (is_grads_batched, vectorize=True, vmap over autograd.grad) do not work "
                 "through a lowprec lookup; take them one at a time, or for a converted table use torch.func"
             )
-        (group, batch, trained, pins), layout = ctx.call, ctx.call.group.layout
+        (group, batch, trained, pins), layout, widths = ctx.call, ctx.call[0].layout, ctx.widths
         # Each table's outputs may have a backward pass of their own, as if each table had its own node.
         reached = set(layout.tables if layout.is_joined else compress(layout.tables, map(_is_given, grads)))
         is_needed = batch.weights is not None or not reached.isdisjoint(ctx.spent)
@@ -177,7 +171,7 @@ class _Read(torch.autograd.Function):
         scales, *saved = kept
         if not keeps_graph():
             ctx.spent |= reached
-        widths, is_wanted = [shape[1] for shape in ctx.shapes], list(ctx.needs_input_grad[:1:-1])
+        is_wanted = list(ctx.needs_input_grad[:1:-1])
         with no_subclass_functions():
             if type(None) in map(type, grads):
                 grads = _with_zeros(grads, ctx.call, widths, is_wanted)
@@ -203,7 +197,7 @@ class _Read(torch.autograd.Function):
 
 def _gradients(ctx: Any, entries: list[Entries], is_wanted: list[bool], is_lazy: list[bool]) -> list[Any]:
     """Return the gradient of each weight, last first."""
-    group = ctx.call.group
+    group = ctx.call[0]
     lazy: dict[RowStore, Contents] = {}
     gradients: list[Any] = [None] * len(entries)
     for place, number in enumerate(reversed(range(len(entries)))):
@@ -245,7 +239,7 @@ def _pin(ctx: Any, is_wanted: list[bool], reached: set[int]) -> None:
     after_backward(this_pass.clear)
     nodes = ctx.next_functions[::-1]
     for number, ((guard, pins, lookup), store) in enumerate(
-        zip(ctx.call.pins, ctx.call.group.stores, strict=True)
+        zip(ctx.call[3], ctx.call[0].stores, strict=True)
     ):
         if number not in reached:
             continue
@@ -291,16 +285,15 @@ def _with_zeros(
     grads: Sequence[Any], call: _Call, widths: list[int], is_wanted: list[bool]
 ) -> tuple[Any, ...]:
     """Fill in the gradients of unused outputs. A table with none but those gets no gradient."""
-    layout, starts = call.group.layout, call.batch.bag_starts
+    group, batch, trained, _ = call
+    layout, starts = group.layout, batch.bag_starts
     if layout.is_joined:
         is_wanted[:] = [False] * len(widths)
-        return (
-            call.trained.new_zeros((starts[1], sum(widths[t] for t in layout.tables)), dtype=torch.float32),
-        )
+        return (trained.new_zeros((starts[1], sum(widths[t] for t in layout.tables)), dtype=torch.float32),)
     for number, (first, end) in enumerate(pairwise(layout.starts)):
         is_wanted[number] &= any(grad is not None for grad in grads[first:end])
     return tuple(
-        call.trained.new_zeros((end - first, widths[table]), dtype=torch.float32) if grad is None else grad
+        trained.new_zeros((end - first, widths[table]), dtype=torch.float32) if grad is None else grad
         for grad, table, (first, end) in zip(grads, layout.tables, pairwise(starts), strict=True)
     )
 

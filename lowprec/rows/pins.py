@@ -26,10 +26,11 @@ _ANY_GRADIENT: Any = object()
 class Lookup:
     """One table's share of a lookup that awaits its backward pass. Its graph keeps it alive."""
 
-    __slots__ = ("__weakref__", "borrowed", "ids", "is_stale", "rows", "thread")
+    __slots__ = ("__weakref__", "borrowed", "ids", "is_stale", "rows", "span", "thread")
 
-    def __init__(self, ids: Tensor, rows: Tensor, borrowed: Tensor | None) -> None:
-        self.ids, self.rows, self.thread = ids, rows, threading.get_ident()
+    def __init__(self, ids: Tensor, span: slice, rows: Tensor, borrowed: Tensor | None) -> None:
+        self.ids, self.span = ids, span  # those of the whole group, and this table's among them
+        self.rows, self.thread = rows, threading.get_ident()
         self.borrowed = borrowed  # the rows that its misses fell back to, and -1 for the rest
         self.is_stale: Any = False  # whether one of those has since gone to a new id
 
@@ -49,9 +50,9 @@ class Pins:
         self._stale = RowSet(capacity)  # rows that went to new ids while `.grad` was this gradient:
         self._stale_in: Tensor | None = None
 
-    def add(self, ids: Tensor, rows: Tensor, borrowed: Tensor | None) -> Lookup:
+    def add(self, ids: Tensor, span: slice, rows: Tensor, borrowed: Tensor | None) -> Lookup:
         """Pin a lookup's rows for as long as the result lives."""
-        lookup = Lookup(ids, rows, borrowed)
+        lookup = Lookup(ids, span, rows, borrowed)
         self.lookups = [*filter(weakref.ref.__call__, self.lookups), weakref.ref(lookup)]
         return lookup
 
@@ -145,7 +146,7 @@ class Pins:
 
         An id that missed then may have been inserted since, and must miss again.
         """
-        same = [lookup for lookup in self._live() if torch.equal(lookup.ids, ids)]
+        same = [lookup for lookup in self._live() if torch.equal(lookup.ids[lookup.span], ids)]
         if not all(torch.equal(lookup.rows, same[0].rows) for lookup in same):
             raise RuntimeError(
                 "the same ids were looked up twice with different outcomes, and an activation checkpoint "

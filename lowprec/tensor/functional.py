@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lowprec.compat.engine import are_transforms_active, is_in_dual_level
 from lowprec.compat.tensors import tracing_state
+from lowprec.kernels.descriptors import Batch
 from lowprec.rows.bags import as_bags, check_ids, checked_rows, lone_batch
 from lowprec.rows.group import TableGroup
 from lowprec.rows.state import is_part_of_rows
@@ -33,7 +34,7 @@ def _embedding(
     check_ids(input, weight.device)
     batch = lone_batch(input)
     rows, unpadded = _rows(batch.ids, weight, padding_idx, max_norm, norm_type)
-    (vectors,) = TableGroup.alone(weight, None, sparse).read(batch._replace(ids=rows), unpadded)
+    (vectors,) = TableGroup.alone(weight, None, sparse).read(Batch(rows, *batch[1:]), unpadded)
     return vectors.view(*input.shape, weight.shape[1])
 
 
@@ -55,7 +56,7 @@ def _embedding_bag(
         return NotImplemented
     bags = as_bags(input, offsets, per_sample_weights, mode, include_last_offset, weight.device)
     _, rows = _rows(bags.ids, weight, padding_idx, max_norm, norm_type)
-    return TableGroup.alone(weight, mode, sparse).read(bags._replace(ids=rows))[0]
+    return TableGroup.alone(weight, mode, sparse).read(Batch(rows, *bags[1:]))[0]
 
 
 def _is_plain_lookup(ids: Tensor, weight: Tensor) -> bool:

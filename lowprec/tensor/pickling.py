@@ -26,7 +26,7 @@ def checked_stream(stream: Tensor) -> Tensor:
     """Return a saved stream on the CPU. ``torch.load(map_location=...)`` moves it with the values."""
     if stream.shape != (4,) or stream.dtype != torch.int64:
         raise ValueError(f"a saved SRTensor has a malformed noise stream: {stream!r}")
-    return stream.cpu()
+    return stream.cpu().contiguous()
 
 
 def restore_(tensor: Any, requires_grad: bool, attributes: dict[str, Any]) -> None:

@@ -91,25 +91,24 @@ def _look_up(
 
     sizes = list(map(int.__sub__, starts[1:], starts))
     read, pins, stand_ins, keeper = found.rows, [], [], _keeper()
-    own_ids, own_rows = ids.split_with_sizes(sizes), found.rows.split_with_sizes(sizes)
+    own_rows = found.rows.split_with_sizes(sizes)
     for number, (table, training, _, _) in enumerate(uses):
         (_, evicts, admits), own, record, borrowed = table.policies, own_rows[number], None, None
+        span = slice(starts[number], starts[number + 1])
         is_tracked = evicts is not None or admits is not None or table.on_miss == "fallback"
-        if is_redoing and is_tracked and (record := _replay(table, training, own_ids[number])):
+        if is_redoing and is_tracked and (record := _replay(table, training, ids[span])):
             own.copy_(record.rows)
         if table.folder is not None:
             table.folder.fetch(own, None if training else table.store.values)
         may_miss = found.misses[number] or record
         if table.on_miss == "fallback" and may_miss:
-            borrowed = (hashed(own_ids[number], 0) % (table.capacity - table.spare)).masked_fill_(
-                own >= 0, -1
-            )
+            borrowed = (hashed(ids[span], 0) % (table.capacity - table.spare)).masked_fill_(own >= 0, -1)
             read = read.clone() if read is found.rows else read
-            read[starts[number] : starts[number + 1]] = own.maximum(borrowed)
+            read[span] = own.maximum(borrowed)
             if indexes[number].extent < indexes[number].capacity:
                 stand_ins += [(number, table.read(own.maximum(borrowed)))]
         elif table.on_miss == "error" and may_miss and (is_redoing or not training) and (own < 0).any():
-            raise KeyError(f"id {own_ids[number][own < 0][0]} is not in the table (on_miss='error')")
+            raise KeyError(f"id {ids[span][own < 0][0]} is not in the table (on_miss='error')")
         if may_miss and not training:
             _warn_if_ids_were_lost(table)
         if (
@@ -117,7 +116,7 @@ def _look_up(
             and record is None
             and (keeper is True or (keeper and training and table.store.weight.requires_grad))
         ):
-            record = table.reuse.pins.add(own_ids[number], own, borrowed)
+            record = table.reuse.pins.add(ids, span, own, borrowed)
             if keeper is not True:
                 keeper(table, record)
         pins += [(table.guard, table.reuse.pins, record)]
@@ -128,7 +127,7 @@ def _look_up(
         places, group = read.clone(), group._replace(stand_ins=stand_ins)
         for number, rows in stand_ins:
             torch.arange(len(rows), out=places[starts[number] : starts[number + 1]])
-    return group.read(batch._replace(ids=places), trained, pins), read
+    return group.read(Batch(places, *batch[1:]), trained, pins), read
 
 
 def _requests(uses: Sequence[Use], starts: Sequence[int], agreed: Container[MappedTable]) -> list[Request]:

@@ -100,7 +100,7 @@ def unlink(first: int, last: int, header: Ints, rows: Ints) -> None:
     index, has_scores = opened(header), header[at.OCCUPIED] > header[at.SCORES]
     for i in range(first, last):
         prefetch(address_of(index.ids) + 8 * rows[min(i + 2 * _AHEAD, last - 1)])
-        prefetch(_line(index, home(mix(index.ids[rows[min(i + _AHEAD, last - 1)]]), index.num_buckets)))
+        fetch_bucket(index, index.ids[rows[min(i + _AHEAD, last - 1)]])
         row = rows[i]
         hashed = mix(index.ids[row])
         bucket, slot = home(hashed, index.num_buckets), _tag(index, hashed) | row + 1
@@ -131,7 +131,7 @@ def link(first: int, last: int, header: Ints, ids: Ints, rows: Ints, score: Doub
     index, has_scores = opened(header), header[at.OCCUPIED] > header[at.SCORES]
     for i in range(first, last):
         ahead = min(i + _AHEAD, last - 1)
-        prefetch(_line(index, home(mix(ids[ahead]), index.num_buckets)))
+        fetch_bucket(index, ids[ahead])
         prefetch(address_of(index.ids) + 8 * rows[ahead])
         prefetch(address_of(index.scores) + 8 * rows[ahead])
         index.ids[rows[i]], hashed = ids[i], mix(ids[i])
@@ -194,6 +194,12 @@ def row_of(index: Index, wanted: int) -> int:
             break
         bucket = _next(index, bucket)
     return -1
+
+
+@inlined
+def fetch_bucket(index: Index, wanted: int) -> None:
+    """Prefetch the bucket in which the search for an id begins."""
+    prefetch(_line(index, home(mix(wanted), index.num_buckets)))
 
 
 @inlined

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import starmap
 from operator import add, itemgetter, mul
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from llvmlite import ir
@@ -33,15 +33,13 @@ _CLAIMS_PER_THREAD = 16
 _THREADS, _END, _LEFT, _MUST_WAIT, _FIRST_PART = range(5)
 _FUNCTION, _LENGTH, _NEXT, _ITEMS, _COST, _ARGUMENTS = range(6)
 
+_ZERO = array("q", [0])
+_HEADER = struct.Struct("q" * _FIRST_PART)
+
 _items, _cost = itemgetter(0), itemgetter(1)
 
 
-class Parts(NamedTuple):
-    """One kernel's share of a call."""
-
-    words: bytes
-    items: int
-    work: int
+Parts = tuple[bytes, int, int]  # one kernel's share of a call: its words, its items and their cost
 
 
 class Kernel:
@@ -61,16 +59,22 @@ class Kernel:
 
     def __call__(self, parts: Sequence[tuple[Any, ...]]) -> None:
         """Run ``parts`` in one call."""
-        run(self.parts(parts))
+        _run(*self.parts(parts))
 
     def parts(self, parts: Sequence[tuple[Any, ...]]) -> Parts:
         """Pack ``parts`` for :func:`run`. The loops are ``map``'s, so a further table costs no Python."""
-        forms = list(map(self._form, parts))
-        for form in set(forms).difference(self._heads):
-            self._heads[form] = self._function(form).address, _ARGUMENTS + len(self._words), 0
-        words = b"".join(starmap(self._pack, map(add, map(self._heads.__getitem__, forms), parts)))
-        items = list(map(_items, parts))
-        return Parts(words, sum(items), sum(map(mul, items, map(_cost, parts))))
+        try:
+            if not parts[1:] and parts:
+                (part,) = parts
+                return self._pack(*self._heads[self._form(part)], *part), part[0], part[0] * part[1]
+            heads = list(map(self._heads.__getitem__, map(self._form, parts)))
+        except KeyError as new:
+            (form,) = new.args
+        else:
+            words, items = b"".join(starmap(self._pack, map(add, heads, parts))), list(map(_items, parts))
+            return words, sum(items), sum(map(mul, items, map(_cost, parts)))
+        self._heads[form] = self._function(form).address, _ARGUMENTS + len(self._words), 0
+        return self.parts(parts)
 
     def _function(self, form: tuple[Any, ...]) -> Any:
         given = dict(zip(self._places, form, strict=False))
@@ -84,17 +88,19 @@ class Kernel:
 def run(*kernels: Parts) -> None:
     """Run all the parts of ``kernels`` in one call. They may run in any order, or at once."""
     words, items, work = zip(*kernels, strict=True)
-    if not (left := sum(items)):
+    _run(b"".join(words), sum(items), sum(work))
+
+
+def _run(words: bytes, items: int, work: int) -> None:
+    if not items:
         return
-    count = threads.team_size() if left > 1 and sum(work) >= 2 * _WORK_PER_CLAIM else 1
-    block = array("q", (count, 0, left, count > 1 and not threads.joins()))
-    block.frombytes(b"".join(words))
-    block[_END] = len(block)
-    function, _ = _driver()
+    count = threads.team_size() if items > 1 and work >= 2 * _WORK_PER_CLAIM else 1
+    must_wait = count > 1 and not threads.joins()
+    block = array("q", _HEADER.pack(count, _FIRST_PART + len(words) // 8, items, must_wait) + words)
     if count == 1:
-        function(block.buffer_info()[0])
+        _driver()[0](block.buffer_info()[0])
     else:
-        threads.run(function, block, count)
+        threads.run(_driver()[0], block, count)
 
 
 def packed(tensor: Tensor) -> Tensor:
@@ -122,7 +128,7 @@ def addresses(tensors: Iterable[Tensor]) -> Iterable[int]:
 
 def results(count: int) -> tuple["array[int]", int]:
     """Return ``count`` zeroed words for kernels to report in, and their address."""
-    words = array("q", bytes(8 * count))
+    words = _ZERO * count
     return words, words.buffer_info()[0]
 
 

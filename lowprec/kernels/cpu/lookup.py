@@ -15,7 +15,7 @@ from lowprec.kernels.cpu.compiler import Constant, Ints, Reals, Width, inlined
 from lowprec.kernels.cpu.launch import Kernel, address, addresses, packed, results, run
 from lowprec.kernels.cpu.simd import LANES, fill, load, prefetch, store
 from lowprec.kernels.descriptors import Batch, Descriptor, Entries, Layout
-from lowprec.kernels.memory import scratch, use_huge_pages
+from lowprec.kernels.memory import LEAST_KEPT, scratch, use_huge_pages
 
 _ROWS_AHEAD = 24
 _GROUP = 4 * LANES  # columns that are summed in registers at once
@@ -81,6 +81,12 @@ def spread(
 ) -> list[Entries]:
     """See ``groups.spread``."""
     rows, offsets, weights, id_starts, bag_starts = batch
+    if not layout.tables[1:] and grads[0].nbytes < LEAST_KEPT:  # one small block needs no plan
+        values = grads[0].clone(memory_format=torch.contiguous_format)
+        if offsets is None:
+            return [Entries(trained, values)]
+        bags, shares = bag_entries(rows, offsets, layout.means[0])
+        return [Entries(trained, values, bags, shares if weights is None else weights.clone())]
     grads = [
         grad if grad.stride(1) == 1 and not grad.is_neg() and grad.data_ptr() else _in_rows(grad)
         for grad in grads
@@ -115,11 +121,20 @@ def spread(
         (size, 1 + count // (size or 1), *shared, end, offsets_at + 8 * bag, mean)
         for size, count, end, bag, mean in zip(num_bags, counts, ids[1:], bags, layout.means, strict=False)
     ]
-    run(copies, number_bags.parts(numbering))
+    run(copies, _number_bags.parts(numbering))
     own_scales: Any = [None] * len(counts) if scales is None else _split(scales, counts)
     if weights is None:
         own_scales = [own if mean else None for own, mean in zip(own_scales, layout.means, strict=True)]
     return list(map(Entries, _split(trained, counts), blocks, _split(sources, counts), own_scales))
+
+
+def bag_entries(rows: Tensor, offsets: Tensor, mean: bool) -> tuple[Tensor, Tensor | None]:
+    """Return each entry's bag and, for a mean, its share of that bag."""
+    count, size, bags = rows.shape[0], offsets.shape[0] - 1, torch.empty_like(rows)
+    shares = torch.empty_like(rows, dtype=torch.float32) if mean else None
+    inputs = rows.data_ptr(), count, offsets.data_ptr(), mean
+    _number_bags([(size, 1 + count // (size or 1), bags.data_ptr(), address(shares), *inputs)])
+    return bags, shares
 
 
 def _split(tensor: Tensor, sizes: list[int]) -> Sequence[Tensor]:
@@ -184,10 +199,9 @@ def _copy(first: int, last: int, target: int, width: Width, source: _Vectors) ->
 
 
 @Kernel
-def number_bags(
+def _number_bags(
     first: int, last: int, bags: Ints, shares: Reals, rows: Ints, count: int, offsets: Ints, mean: Constant
 ) -> None:
-    """Write each entry's bag and, for a mean, its share of that bag."""
     for bag in range(first, last):
         start, stop = _span(offsets, bag, count)
         size = 0

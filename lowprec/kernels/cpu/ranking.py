@@ -11,7 +11,7 @@ from numba import int64
 
 from lowprec.kernels import index_layout as at
 from lowprec.kernels.cpu.compiler import Double, Doubles, Ints, Ints32, inlined
-from lowprec.kernels.cpu.idmap import has, opened, row_of
+from lowprec.kernels.cpu.idmap import fetch_bucket, has, opened, row_of
 from lowprec.kernels.cpu.launch import Kernel
 from lowprec.kernels.cpu.simd import address_of, atomic_add, prefetch, stack
 from lowprec.kernels.rules import MOST_COUNTED
@@ -60,8 +60,11 @@ def record(first: int, last: int, header: Ints, ids: Ints, used: Rows, use: Use)
     index, (rows, count), misses = opened(header), used, 0
     scores, has_scores, end = index.scores, header[at.OCCUPIED] > header[at.SCORES], min(last, count)
     for i in range(first, end):
-        if rows[i] < 0 and use.inserts:
-            rows[i] = row_of(index, ids[i])
+        if use.inserts:
+            ahead = min(i + _AHEAD, end - 1)
+            fetch_bucket(index, ids[ahead] if rows[ahead] < 0 else 0)  # with no branch to mispredict
+            if rows[i] < 0:
+                rows[i] = row_of(index, ids[i])
         row = rows[i]
         misses += row < 0
         if row < 0 or not has_scores:

@@ -35,11 +35,8 @@ def pool(
 
 def bag_entries(rows: Tensor, offsets: Tensor, mean: bool) -> tuple[Tensor, Tensor]:
     """See ``reference.bag_entries``."""
-    rows, offsets, count, size = rows.contiguous(), offsets.contiguous(), rows.numel(), offsets.numel() - 1
-    bags, shares = rows.new_empty(count), rows.new_empty(count if mean else 0, dtype=torch.float32)
-    inputs = address(rows, torch.int64), count, address(offsets, torch.int64), mean
-    lookup.number_bags([(size, 1 + count // max(1, size), address(bags), address(shares), *inputs)])
-    return bags, shares
+    bags, shares = lookup.bag_entries(_indices(rows).view(-1), _indices(offsets), mean)
+    return bags, rows.new_empty(0, dtype=torch.float32) if shares is None else shares
 
 
 def init_rows_(

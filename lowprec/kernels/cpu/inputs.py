@@ -1,0 +1,45 @@
+"""Copying a lookup's input as it is checked. On a small batch, each op of torch or NumPy costs as much."""
+
+import torch
+from numba import uint64
+from torch import Tensor
+
+from lowprec.kernels.cpu.compiler import Ints
+from lowprec.kernels.cpu.launch import Kernel, results
+
+
+def copied_rows(ids: Tensor, num_rows: int) -> Tensor | None:
+    """Return a copy of contiguous int64 ``ids``, or None unless each is at least 0 and below ``num_rows``."""
+    rows, (fault, fault_at) = torch.empty_like(ids), results(1)
+    _copy_rows([(ids.numel(), 1, rows.data_ptr(), ids.data_ptr(), num_rows, fault_at)])
+    return None if fault[0] else rows
+
+
+def copied_offsets(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor | None:
+    """Return a copy of contiguous int64 ``offsets`` that ends with ``count``, if it rises to that from 0."""
+    given, (fault, fault_at) = offsets.shape[0], results(1)
+    size = given + (not include_last_offset)
+    bounds = torch.empty_like(offsets) if include_last_offset else offsets.new_empty(size)
+    _close([(size, 1, bounds.data_ptr(), size, offsets.data_ptr(), given, count, fault_at)])
+    return None if fault[0] or not size else bounds
+
+
+@Kernel
+def _copy_rows(first: int, last: int, rows: Ints, ids: Ints, num_rows: int, fault: Ints) -> None:
+    strays = 0
+    for i in range(first, last):
+        rows[i] = ids[i]
+        strays += uint64(rows[i]) >= uint64(num_rows)
+    if strays:
+        fault[0] = 1
+
+
+@Kernel
+def _close(
+    first: int, last: int, bounds: Ints, size: int, offsets: Ints, given: int, count: int, fault: Ints
+) -> None:
+    for i in range(first, last):
+        own, after = offsets[i] if i < given else count, offsets[i + 1] if i + 1 < given else count
+        bounds[i] = own
+        if own > after or (i == 0 and own != 0) or (i == size - 1 and own != count):
+            fault[0] = 1
