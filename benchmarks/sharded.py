@@ -28,7 +28,7 @@ from torchrec.modules.mc_modules import (
 import lowprec
 from lowprec.torchrec import ZCHEmbeddingBagCollection, shard
 
-NAMES, WIDTH, BATCH, WARM_UP = ["a", "b", "c", "d"], 64, 4096, 3
+NAMES, WIDTH, BATCH = ["a", "b", "c", "d"], 64, 4096
 META = torch.device("meta")
 
 Step = Callable[[KeyedJaggedTensor], None]
@@ -75,7 +75,7 @@ def measure(rank: int, size: int, store: str, options: Any) -> None:
         steps = {"lowprec": ours(options.rows)}
         for interval in options.intervals:
             steps[f"torchrec, eviction_interval={interval}"] = sorted_zch(options.rows, interval)
-        seconds = torch.zeros(WARM_UP + options.steps, len(steps), dtype=torch.float64)
+        seconds = torch.zeros(options.warm_up + options.steps, len(steps), dtype=torch.float64)
         for turn in range(len(seconds)):
             features = batch(generator, options.rows, bag)
             for number, step in list(enumerate(steps.values()))[:: 1 if turn % 2 else -1]:
@@ -85,9 +85,10 @@ def measure(rank: int, size: int, store: str, options: Any) -> None:
                 step(own)
                 seconds[turn, number] = time.perf_counter() - start
         dist.all_reduce(seconds, dist.ReduceOp.MAX)
-        means = seconds[WARM_UP:].mean(0).tolist()
+        means = seconds[options.warm_up :].mean(0).tolist()
         if rank == 0:
             print(f"\n{size} ranks of {torch.get_num_threads()} threads, {BATCH:,} bags of {bag} on each")
+            print(f"  after {options.warm_up} steps")
             for name, mean in zip(steps, means, strict=True):
                 print(f"  {name:<36}{mean * 1e3:9.1f} ms  {mean / means[0]:6.1f}x our time", flush=True)
         del steps, step
@@ -95,7 +96,8 @@ def measure(rank: int, size: int, store: str, options: Any) -> None:
 
 
 def two_ranks() -> None:
-    main(["--ranks", "2", "--bags", "20", "--intervals", "10", "--steps", "30"])
+    for warm_up in ("3", "63"):  # tables that are filling, and full ones
+        main(["--ranks", "2", "--bags", "20", "--intervals", "10", "--steps", "30", "--warm-up", warm_up])
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -107,6 +109,7 @@ def main(arguments: list[str] | None = None) -> None:
     )
     parser.add_argument("--rows", type=int, default=1_000_000, help="in each table")
     parser.add_argument("--steps", type=int, default=10, help="a multiple of every interval")
+    parser.add_argument("--warm-up", type=int, default=3, help="steps that are not timed")
     parser.add_argument("--threads", type=int, default=os.cpu_count(), help="shared among the ranks")
     options = parser.parse_args(arguments)
     if any(options.steps % interval for interval in options.intervals):

@@ -23,7 +23,9 @@ from lowprec.kernels.devices import check_not_captured
 SEED, TABLE, STEP, CHILDREN = range(4)
 
 _MASK = 2**64 - 1
-_WORDS = ctypes.c_int64 * 4
+
+# Given a stream's `data_ptr()`, it returns the four words in place, far more quickly than `numpy()` does.
+words_at = (ctypes.c_int64 * 4).from_address
 
 
 class Purpose(IntEnum):
@@ -39,11 +41,6 @@ class Purpose(IntEnum):
 def new_stream(seed: int, table: int = 0, step: int = 0) -> Tensor:
     """Return the stream of ``table`` under ``seed``."""
     return torch.tensor([seed, table, step, 0], dtype=torch.int64, device="cpu")
-
-
-def words_of(stream: Tensor) -> "ctypes.Array[ctypes.c_int64]":
-    """Return a stream's words in place, for as long as it lives. This is far quicker than ``numpy()``."""
-    return _WORDS.from_address(stream.data_ptr())
 
 
 def resolve_seed(seed: int | None) -> int:

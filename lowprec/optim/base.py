@@ -21,7 +21,7 @@ from lowprec.kernels.descriptors import Entries, Step
 from lowprec.kernels.device_steps import Clock, DeviceStep
 from lowprec.kernels.memory import empty_table
 from lowprec.kernels.rules import Rule, Scalars, working_dtype
-from lowprec.kernels.streams import SEED, STEP, Purpose, derive, new_stream, words_of
+from lowprec.kernels.streams import SEED, STEP, Purpose, derive, new_stream, words_at
 from lowprec.optim import capturable
 from lowprec.rows.gradient import RowGradient
 from lowprec.rows.state import PART_OF_ROWS, is_part_of_rows, plain
@@ -43,8 +43,8 @@ class Update(NamedTuple):
     start: float = 0.0  # the value of state that is new
 
 
-# A parameter's place, group, self and own part, then its gradient, its update and its state.
-_Plan = tuple[int, Group, Tensor, Tensor, Tensor | Entries, Update, dict[str, Any]]
+# A parameter's place, group, self, own part and values, then its gradient, its update and its state.
+_Plan = tuple[int, Group, Tensor, Tensor, Tensor, Tensor | Entries, Update, dict[str, Any]]
 
 
 class FusedOptimizer(Optimizer):
@@ -151,7 +151,7 @@ class FusedOptimizer(Optimizer):
             ]
             fresh = [  # all of it first, since a table's disk may be full
                 (weight, name, _new_state(group, update, weight))
-                for _, group, weight, _, _, update, state in plans
+                for _, group, weight, _, _, _, update, state in plans
                 for name in update.states
                 if name not in state or state[name] is None
             ]
@@ -165,23 +165,19 @@ class FusedOptimizer(Optimizer):
 
     def _plan(self, number: int, group: Group, weight: Tensor, updates: dict[Any, Update]) -> _Plan:
         own = weight if isinstance(weight, SRTensor) else local_of(weight)
-        stored = plain(own)
-        if type(stored).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # it has no memory of its own
+        if (
+            type(stored := plain(own)).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        ):  # it has no memory of its own
             raise TypeError(
                 f"lowprec.optim cannot update a {type(stored).__name__}; use a torch.optim optimizer"
             )
         given = weight.grad
         grad = (given.entries() if type(given) is RowGradient else None) or _gradient(weight)
-        if (
-            not (is_sparse := isinstance(grad, Entries))
-            and group["sparse_step"]
-            and isinstance(own, SRTensor)
-        ):
+        is_sparse = isinstance(grad, Entries)
+        if not is_sparse and group["sparse_step"] and isinstance(own, SRTensor):
             self._explain_dense_step(weight)
         state = self.state.get(weight, {})
-        is_clocked = group.get(
-            "capturable"
-        )  # if so, a `Clock` supplies all that depends on the step and `lr`
+        is_clocked = group.get("capturable")  # a `Clock` then supplies what depends on the step and `lr`
         step = 1 if is_clocked else int(state.get("step", 0)) + 1
         kind = id(group), step, is_sparse, weight.dim() > 1, state.get("momentum_buffer") is None
         if kind not in updates:  # these are all that `_update` asks, so most tables share one answer
@@ -191,18 +187,18 @@ class FusedOptimizer(Optimizer):
         self._check_state(update := updates[kind], weight, state)
         if update.rule == Rule.ROWWISE_ADAGRAD and own is not weight and _splits_rows(weight):
             raise ValueError("RowwiseAdagrad needs whole rows on each rank; shard the weight with Shard(0)")
-        return number, group, weight, own, grad, update, state
+        return number, group, weight, own, stored.data, grad, update, state
 
     def _begin(self, plan: _Plan, on_device: list[DeviceStep]) -> Step | None:
         """Take a parameter's step, unless it can share a kernel call: then return it, or list it."""
-        number, group, weight, own, grad, update, state = plan
+        number, group, weight, own, stored, grad, update, state = plan
         state, states = state or self.state[weight], []
         for name in update.states:
             states += [state[name] if own is weight else local_of(state[name])]
         # A plain parameter's noise follows from its place and step, so it needs no saving.
-        stored, stream, nearest = plain(own).data, [_PLAIN_SEED, number, 0, 0], False
+        stream, nearest = [_PLAIN_SEED, number, 0, 0], False
         if isinstance(own, SRTensor):
-            words = words_of(own._stream)
+            words = words_at(own._stream.data_ptr())
             stream, nearest = words[:], own._settings.nearest
         if group.get("capturable"):
             stream[STEP] = capturable.noise_offset(own, state)

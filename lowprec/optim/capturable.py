@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lowprec.kernels.device_steps import Clock
 from lowprec.kernels.devices import check_not_captured
-from lowprec.kernels.streams import STEP, words_of
+from lowprec.kernels.streams import STEP
 from lowprec.tensor.subclass import SRTensor
 
 _STRETCH = 2**32
@@ -33,7 +33,7 @@ def noise_offset(weight: Tensor, state: dict[str, Any]) -> int:
     """Return what to add to a step's number to get that of its noise. Call this before ``clock_of``."""
     if not isinstance(weight, SRTensor):
         return 0
-    words = words_of(weight._stream)
+    words = weight._stream.numpy()
     if "noise_offset" not in state:
         check_started(weight.device)
         state["noise_offset"] = int(words[STEP]) - int(state.get("step", 0)) - 1

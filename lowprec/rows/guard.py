@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import takewhile
 from operator import attrgetter, getitem, methodcaller
 from types import CodeType, FrameType
@@ -121,8 +122,13 @@ def reading(guards: Sequence[Guard], work: Callable[[], _T], locked: bool = Fals
     """Return ``work()`` as of a moment when no table was changing. Unless ``locked``, it may run twice."""
     if not locked and (outcome := _attempt(guards, work)):
         return outcome[0]
+    return holding(guards, partial(when_settled, guards, work))
+
+
+def when_settled(guards: Sequence[Guard], work: Callable[[], _T]) -> _T:
+    """As ``reading``, for a caller that holds the locks. Those do not stop another process."""
     guests = list(filter(_is_guest, guards))
-    return holding(guards, (lambda: _as_guest(guests, work)) if guests else work)
+    return _as_guest(guests, work) if guests else work()
 
 
 def without_readers(guard: Guard, work: Callable[[], _T]) -> _T:

@@ -24,15 +24,16 @@ _ANY_GRADIENT: Any = object()
 
 
 class Lookup:
-    """One table's share of a lookup that awaits its backward pass. Its graph keeps it alive."""
+    """One table's share of a lookup that awaits its backward pass. It pins its rows while its graph lives."""
 
     __slots__ = ("__weakref__", "borrowed", "ids", "is_stale", "rows", "span", "thread")
 
-    def __init__(self, ids: Tensor, span: slice, rows: Tensor, borrowed: Tensor | None) -> None:
+    def __init__(self, pins: "Pins", ids: Tensor, span: slice, rows: Tensor, borrowed: Tensor | None) -> None:
         self.ids, self.span = ids, span  # those of the whole group, and this table's among them
         self.rows, self.thread = rows, threading.get_ident()
         self.borrowed = borrowed  # the rows that its misses fell back to, and -1 for the rest
         self.is_stale: Any = False  # whether one of those has since gone to a new id
+        pins.lookups = [*filter(weakref.ref.__call__, pins.lookups), weakref.ref(self)]
 
 
 class Pins:
@@ -49,12 +50,6 @@ class Pins:
         self._thread: int | None = None  # the last to have trained
         self._stale = RowSet(capacity)  # rows that went to new ids while `.grad` was this gradient:
         self._stale_in: Tensor | None = None
-
-    def add(self, ids: Tensor, span: slice, rows: Tensor, borrowed: Tensor | None) -> Lookup:
-        """Pin a lookup's rows for as long as the result lives."""
-        lookup = Lookup(ids, span, rows, borrowed)
-        self.lookups = [*filter(weakref.ref.__call__, self.lookups), weakref.ref(lookup)]
-        return lookup
 
     @property
     def may_hold_rows(self) -> bool:

@@ -63,7 +63,10 @@ def split(trainer: Trainer, weight: Tensor, values: Tensor) -> tuple[list[tuple[
         if value.is_sparse or name == _AVERAGE or value.device != values.device:
             others += [name]
         else:
-            fills += [(getattr(value, "stored", value), _start(trainer, name))]
+            start = trainer.group.get(_STARTS[name]) if name in _STARTS else 0.0
+            fills += [
+                (getattr(value, "stored", value), _start(trainer, name) if start is None else float(start))
+            ]
     return fills, others
 
 

@@ -23,7 +23,7 @@ from lowprec.compat.tensors import no_subclass_functions
 from lowprec.kernels.descriptors import Batch, Layout
 from lowprec.kernels.idmaps import hashed
 from lowprec.rows.group import TableGroup, is_replicated
-from lowprec.rows.guard import exclusively, is_running, reading
+from lowprec.rows.guard import exclusively, is_running, reading, when_settled
 from lowprec.rows.pins import Lookup
 from lowprec.rows.store import start_rows
 from lowprec.zch import eviction
@@ -69,7 +69,7 @@ def look_up(
             if (agree := AGREEMENT.get(None)) and backward_pass_id() == -1:
                 spans = pairwise(batch.id_starts[at] for at in layout.starts)
                 work = partial(work, agree(uses, [batch.ids[first:end] for first, end in spans]))
-            return exclusively(guards, partial(reading, guards, work, locked=True))
+            return exclusively(guards, partial(when_settled, guards, work))
         return reading(guards, work, locked=torch.is_grad_enabled())
 
 
@@ -116,7 +116,7 @@ def _look_up(
             and record is None
             and (keeper is True or (keeper and training and table.store.weight.requires_grad))
         ):
-            record = table.reuse.pins.add(ids, span, own, borrowed)
+            record = Lookup(table.reuse.pins, ids, span, own, borrowed)
             if keeper is not True:
                 keeper(table, record)
         pins += [(table.guard, table.reuse.pins, record)]
@@ -133,6 +133,7 @@ def _look_up(
 def _requests(uses: Sequence[Use], starts: Sequence[int], agreed: Container[MappedTable]) -> list[Request]:
     """Check the tables that are training, and work out the time of their lookups. Nothing changes."""
     requests, ddp = [], active_ddp()
+    ticks: dict[Any, eviction.Tick | None] = {}  # tables that keep in step share one
     for number, (table, training, _, feature) in enumerate(uses):
         if not training or table in agreed:
             continue
@@ -147,11 +148,11 @@ def _requests(uses: Sequence[Use], starts: Sequence[int], agreed: Container[Mapp
         if ddp is not None and is_replicated(weight, ddp) and ddp.process_group.size() > 1:
             raise RuntimeError(REPLICATED)
         turnovers = (starts[number + 1] - starts[number]) / (table.index.capacity - table.spare)
-        tick = (
-            None if policy is None else eviction.tick(policy, table.index.host_times, feature, 1, turnovers)
-        )
+        times = table.index.host_times
+        if (kind := (id(policy), feature, turnovers, *times)) not in ticks:
+            ticks[kind] = None if policy is None else eviction.tick(policy, times, feature, 1, turnovers)
         requests += [
-            Request(number, tick, table.reuse.pins, weight, table.on_miss == "error", table.withheld)
+            Request(number, ticks[kind], table.reuse.pins, weight, table.on_miss == "error", table.withheld)
         ]
     return requests
 

@@ -338,7 +338,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
 
 def use_of(module: Any, feature: str | None = None) -> Use:
     """Return what a lookup needs to know of a module."""
-    table = table_of(module)
+    table = module._held if module._held.store.weight is module.weight else table_of(module)
     if module.training and not vars(module).keys().isdisjoint(REPLICA_MARKS):
         raise RuntimeError(REPLICATED)
     return Use(table, module.training, module.sparse, feature)

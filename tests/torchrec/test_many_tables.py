@@ -81,12 +81,16 @@ KINDS = {
 }
 
 
-def python_calls(count, kind):
+def python_calls(count, kind, new_ids):
     names, (data_type, build), calls = [f"t{number}" for number in range(count)], KINDS[kind], []
-    model = build([EmbeddingBagConfig(64, 8, name, data_type, [name]) for name in names])
+    model = build([EmbeddingBagConfig(1000, 8, name, data_type, [name]) for name in names])
     optimizer = lowprec.optim.RowwiseAdagrad(model.parameters(), sparse_step=True)
-    for is_counted in (False, False, True):
-        features = ones(**dict.fromkeys(names, range(16)))
+    if new_ids == "evicting":
+        with torch.no_grad():
+            model(ones(**dict.fromkeys(names, range(-1000, 0))))
+    for step, is_counted in enumerate((False, False, True)):
+        first = 4 * step if new_ids else 0
+        features = ones(**dict.fromkeys(names, range(first, first + 16)))
         sys.setprofile((lambda _, event, __: calls.append(event)) if is_counted else None)
         try:
             optimizer.zero_grad()
@@ -98,10 +102,12 @@ def python_calls(count, kind):
     return calls.count("call")
 
 
-@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.no_gpu
-def test_each_further_table_costs_at_most_forty_python_calls_and_no_autograd_node(kind):
-    assert 0 < (python_calls(26, kind) - python_calls(2, kind)) / 24 <= 40
+@pytest.mark.parametrize(
+    ("kind", "new_ids"), [*[(k, "") for k in KINDS], ("zch", "free"), ("zch", "evicting")]
+)
+def test_each_further_table_costs_at_most_forty_python_calls_and_no_autograd_node(kind, new_ids):
+    assert 0 < (python_calls(26, kind, new_ids) - python_calls(2, kind, new_ids)) / 24 <= 40
 
 
 @pytest.mark.no_gpu
