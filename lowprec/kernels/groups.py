@@ -160,7 +160,8 @@ def _are_native(rows: Tensor, reals: Sequence[Tensor | None]) -> bool:
 
 def _described(steps: Sequence[Step]) -> tuple[Descriptors, Descriptors] | None:
     """Return the descriptors of the tables and of their state, if the CPU can take all the steps at once."""
-    tables, states, widths, given = [], [], [], []
+    tables, states, widths = [], [], []
+    given: list[Tensor] = []
     for table, own, (rows, values, sources, scales), _, _, _, _ in steps:
         tables += [table]
         states += own

@@ -136,7 +136,7 @@ class _Read(torch.autograd.Function):
             ctx.set_materialize_grads(False)
             ctx.call, ctx.widths, ctx.is_lazy = (group, batch, trained, pins), widths, _laziness(group)
             ctx.shapes = shapes
-            saved: list[Any] = []
+            saved: Sequence[Any] = ()
             if ctx.needs_input_grad[1]:
                 # A row that is read but not trained is not pinned either, so its vector is copied.
                 ctx.has_vectors = batch.ids is not trained

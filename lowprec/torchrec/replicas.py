@@ -20,6 +20,7 @@ from lowprec import init
 from lowprec.compat.tensors import no_subclass_functions
 from lowprec.kernels.descriptors import Batch
 from lowprec.kernels.groups import share
+from lowprec.kernels.memory import sent_to
 from lowprec.rows.bags import checked_rows, lone_batch, selected
 from lowprec.rows.group import TableGroup
 from lowprec.tensor import get_rng_state, set_rng_state
@@ -125,9 +126,9 @@ class MixedExchange(Exchange):
         self, ctx: MixedContext, ids: list[tuple[Tensor, int]], ranks: Ranks
     ) -> list[Tensor]:
         found, places = [], []
-        for member, bags, (everyones, start) in zip(ctx.replicated, ctx.own, ids, strict=True):
-            distinct, inverse, counts = everyones.unique(return_inverse=True, return_counts=True)
-            vectors, has_row = self._distinct_vectors(member, distinct, counts)
+        runs = _runs([everyones for everyones, _ in ids])
+        for member, bags, (_, start), (*run, inverse) in zip(ctx.replicated, ctx.own, ids, runs, strict=True):
+            vectors, has_row = self._distinct_vectors(member, *run)
             own = inverse[start : start + len(bags.ids)]
             found.append(vectors)
             places.append(own if has_row is None else own.masked_fill(~has_row[own], -1))
@@ -141,18 +142,18 @@ class MixedExchange(Exchange):
             outputs += pooled.split([end - start for start, end in pairwise(bags.bag_starts)])
         return outputs
 
-    def _distinct_vectors(self, member: Member, ids: Tensor, counts: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Return the vector of each id and, if any may miss, whether it has a row."""
+    def _distinct_vectors(self, member: Member, ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return the vector of each run of equal ids and, if any may miss, whether it has a row."""
         table = self.tables[member.table]
         if not isinstance(table, TableModule):
             with no_subclass_functions():
-                (vectors,) = TableGroup.alone(table.weight, None, table.sparse).read(lone_batch(ids))
+                group = TableGroup.alone(table.weight, None, table.sparse)
+                (vectors,) = group.read(lone_batch(ids[offsets[:-1]]))
             return vectors.float(), None
         # Policies count every sighting, so an id is a bag of its repeats, of which only the first has weight.
-        offsets, repeated = F.pad(counts.cumsum(0), (1, 0)), ids.repeat_interleave(counts)
-        weights = torch.zeros_like(repeated, dtype=torch.float32).index_fill_(0, offsets[:-1], 1)
+        weights = torch.zeros_like(ids, dtype=torch.float32).index_fill_(0, offsets[:-1], 1)
         summed = member._replace(mode="sum", num_features=1)
-        (vectors,), rows = look_up(self.tables, [summed], lone_batch(repeated, offsets, weights), False)
+        (vectors,), rows = look_up(self.tables, [summed], lone_batch(ids, offsets, weights), False)
         return vectors, rows[offsets[:-1]] >= 0
 
 
@@ -165,6 +166,24 @@ def _shares_of(batch: Batch, members: Sequence[Member]) -> list[Batch]:
     return shares
 
 
+def _runs(ids: Sequence[Tensor]) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Return each table's ids in order, the offsets of their runs of equals, and the run of each id as given.
+
+    ``unique`` would wait for a device once for each table, and this does so once for them all.
+    """
+    sorts = [own.sort() for own in ids]
+    numbers = [F.pad((own[1:] != own[:-1]).cumsum(0), (1, 0))[: len(own)] for own, _ in sorts]
+    lasts = torch.stack([F.pad(own[-1:], (1, 0), value=-1)[-1] for own in numbers]).tolist() if ids else []
+    return [
+        (
+            ordered,
+            torch.searchsorted(own, torch.arange(last + 2, device=own.device)),
+            torch.empty_like(own).index_copy_(0, places, own),
+        )
+        for (ordered, places), own, last in zip(sorts, numbers, lasts, strict=True)
+    ]
+
+
 def _everyones_ids(
     own: Sequence[Batch], count: int, error: Exception | None, ranks: Ranks
 ) -> list[tuple[Tensor, int]]:
@@ -173,7 +192,7 @@ def _everyones_ids(
         ranks.raise_any(error)
         return [(bags.ids, 0) for bags in own]
     lengths = [-1] * count if error else [len(bags.ids) for bags in own]
-    sizes = torch.stack(ranks.gather_tensors(torch.tensor(lengths, device=ranks.device))).tolist()
+    sizes = torch.stack(ranks.gather_tensors(sent_to(lengths, ranks.device))).tolist()
     if min(map(min, sizes)) < 0:
         ranks.raise_any(error)
     padded = F.pad(torch.cat([bags.ids for bags in own]), (0, max(1, *map(sum, sizes)) - sum(lengths)))

@@ -133,7 +133,7 @@ def _look_up(
 def _requests(uses: Sequence[Use], starts: Sequence[int], agreed: Container[MappedTable]) -> list[Request]:
     """Check the tables that are training, and work out the time of their lookups. Nothing changes."""
     requests, ddp = [], active_ddp()
-    ticks: dict[Any, eviction.Tick | None] = {}  # tables that keep in step share one
+    ticks: dict[Any, eviction.Tick | None] = {}  # tables in step share one, unless it may read a clock
     for number, (table, training, _, feature) in enumerate(uses):
         if not training or table in agreed:
             continue
@@ -149,7 +149,7 @@ def _requests(uses: Sequence[Use], starts: Sequence[int], agreed: Container[Mapp
             raise RuntimeError(REPLICATED)
         turnovers = (starts[number + 1] - starts[number]) / (table.index.capacity - table.spare)
         times = table.index.host_times
-        if (kind := (id(policy), feature, turnovers, *times)) not in ticks:
+        if (kind := (id(policy), turnovers, *times)) not in ticks or type(policy) is eviction.TTL:
             ticks[kind] = None if policy is None else eviction.tick(policy, times, feature, 1, turnovers)
         requests += [
             Request(number, ticks[kind], table.reuse.pins, weight, table.on_miss == "error", table.withheld)

@@ -18,9 +18,9 @@ def two_steps(device, rank, kind, widths):
     if kind == "converted":
         tables = converted(configs(widths))
     else:
-        rows = {"roomy": 200, "filling": 13}[kind]
+        rows = {"roomy": 200, "filling": 13, "data_parallel": 13}[kind]
         tables = ZCHEmbeddingBagCollection(configs(widths, rows), device="meta", eviction=zch.LRU(), seed=1)
-    model = shard(tables, device=device)
+    model = shard(tables, kind if kind == "data_parallel" else "row_wise", device=device)
     optimizer = optim.SGD(model.parameters(), 0.1, sparse_step=True)
     for seed in (rank, 2 + rank):
         given = features(len(widths), 6, seed).to(device)
@@ -43,9 +43,14 @@ def on_both_devices(rank, folder, *arguments):
 
 @pytest.mark.parametrize(
     ("kind", "widths", "waits"),
-    [("roomy", [8], 1), ("filling", [8, 8, 4], 2), ("converted", [8, 8, 8], 1)],
+    [
+        ("roomy", [8], 1),
+        ("filling", [8, 8, 4], 2),
+        ("converted", [8, 8, 8], 1),
+        ("data_parallel", [8, 8, 8], 2),
+    ],
 )
-def test_a_sharded_step_waits_once_and_again_if_a_shard_may_fill(kind, widths, waits, tmp_path):
+def test_a_sharded_step_waits_at_most_twice_for_all_its_tables(kind, widths, waits, tmp_path):
     other = worker.pool("second rank").submit(on_both_devices, 1, tmp_path, kind, widths)
     for on_device, on_cpu in (on_both_devices(0, tmp_path, kind, widths), other.result()):
         assert len(on_device[2]) == waits, on_device[2]

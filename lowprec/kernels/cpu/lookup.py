@@ -85,8 +85,8 @@ def spread(
         values = grads[0].clone(memory_format=torch.contiguous_format)
         if offsets is None:
             return [Entries(trained, values)]
-        bags, shares = bag_entries(rows, offsets, layout.means[0])
-        return [Entries(trained, values, bags, shares if weights is None else weights.clone())]
+        sources, shares = bag_entries(rows, offsets, layout.means[0])
+        return [Entries(trained, values, sources, shares if weights is None else weights.clone())]
     grads = [
         grad if grad.stride(1) == 1 and not grad.is_neg() and grad.data_ptr() else _in_rows(grad)
         for grad in grads
