@@ -149,7 +149,7 @@ def _requests(uses: Sequence[Use], starts: Sequence[int], agreed: Container[Mapp
             raise RuntimeError(REPLICATED)
         turnovers = (starts[number + 1] - starts[number]) / (table.index.capacity - table.spare)
         times = table.index.host_times
-        if (kind := (id(policy), turnovers, *times)) not in ticks or type(policy) is eviction.TTL:
+        if (kind := (id(policy), turnovers, *(times or ()))) not in ticks or type(policy) is eviction.TTL:
             ticks[kind] = None if policy is None else eviction.tick(policy, times, feature, 1, turnovers)
         requests += [
             Request(number, ticks[kind], table.reuse.pins, weight, table.on_miss == "error", table.withheld)

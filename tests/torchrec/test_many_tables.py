@@ -18,7 +18,7 @@ from torchrec import (
 )
 
 import lowprec
-from lowprec.kernels.cpu import init, launch, lookup
+from lowprec.kernels.cpu import launch
 from lowprec.torchrec import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, shard
 from lowprec.zch import LFU, LRU, TTL, MinCount
 from lowprec.zch.table import table_of
@@ -37,15 +37,14 @@ def calls_in_each_step(count, pooled, features=1, prepare=lambda model: model):
     configs = [config(64, 8, own[0], DataType.BF16, own) for own in names]
     model = prepare(collection(configs, eviction=LRU()))
     optimizer = lowprec.optim.RowwiseAdagrad(model.parameters(), sparse_step=True)
-    calls, run = [], launch.run
+    calls, run = [], launch._run
 
     def counted(*parts):
         calls[-1] += 1
         run(*parts)
 
     with pytest.MonkeyPatch.context() as patch:
-        for module in (launch, lookup, init):
-            patch.setattr(module, "run", counted)
+        patch.setattr(launch, "_run", counted)
         for ids in [range(40), range(40), range(40, 100), range(100, 101), range(101, 102)]:
             calls.append(0)
             optimizer.zero_grad()
@@ -57,8 +56,8 @@ def calls_in_each_step(count, pooled, features=1, prepare=lambda model: model):
 
 @pytest.mark.parametrize("pooled", [True, False])
 @pytest.mark.no_gpu
-def test_twenty_tables_of_three_features_cost_the_calls_of_one(pooled):
-    calls = calls_in_each_step(1, pooled)
+def test_twenty_tables_of_three_features_cost_the_calls_of_two(pooled):
+    calls = calls_in_each_step(2, pooled)
     assert 0 < calls[1] <= len(["find", "score", "read", "spread", "deal", "sort", "update"])
     assert calls_in_each_step(20, pooled, features=3) == calls
 

@@ -35,7 +35,8 @@ from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 
 import lowprec
 from lowprec.torchrec import Sharder, ZCHEmbeddingBagCollection, adapt, get_sharders, shard
-from lowprec.zch import LRU, TTL
+from lowprec.zch import LRU
+from lowprec.zch.owners import shards_of
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import (
     WIDE_IDS,
@@ -319,8 +320,9 @@ def test_what_cannot_be_sharded_is_refused_on_every_rank():
         shard(nn.Linear(1, 1))
     with pytest.raises(ValueError, match="sharded already"):
         shard(shard(ZCHEmbeddingBagCollection(bag_configs())))
-    full = nn.Sequential(table := lowprec.ZCHEmbedding(101, 8, eviction=TTL(9)))
-    table(torch.arange(101) * 3)
+    full = nn.Sequential(table := lowprec.ZCHEmbedding(101, 8))
+    ids = torch.arange(999)
+    table(ids[shards_of(ids, 2) == 0][:101])  # more than one shard has rows, even with its spare ones
     with pytest.raises(ValueError, match="capacity >="):
         shard(full)
     assert full[0] is table
