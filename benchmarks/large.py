@@ -129,8 +129,8 @@ def peaks(options: Any) -> None:
 
 
 def shards(options: Any) -> None:
-    """Peak memory of ``lowprec.torchrec``'s save and load, on three gloo ranks."""
-    torch.multiprocessing.spawn(_on_rank, (options.ids, options.folder), 3)
+    """Peak memory of ``lowprec.torchrec``'s save and load, on three gloo ranks. Two save ``--ids`` each."""
+    torch.multiprocessing.spawn(_on_rank, (2 * options.ids, options.folder), 3)
 
 
 def _on_rank(rank: int, count: int, folder: Path) -> None:

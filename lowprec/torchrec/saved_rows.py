@@ -66,7 +66,7 @@ def rows_of_shard(
             first, end = runs[own[0]]
             end = min(end, first + table_of(shard).capacity)
             return {own: saved_run(folder, key, first, end) for own, key in keys.items()}
-        chosen = {runs[number]: _rows_owned(folder, keys, runs[number], shard) for number in own}
+        chosen = {runs[n]: _rows_owned(folder, keys, runs[n], shard, counts[n, ranks.own]) for n in own}
         return {
             own: lazy.joined(
                 [lazy.picked(saved_run(folder, key, *run), chosen[run]) for run in chosen], whole[own]
@@ -88,10 +88,15 @@ def _tally(folder: SavedFolder, keys: Mapping[str, str], run: tuple[int, int], s
 
 
 def _rows_owned(
-    folder: SavedFolder, keys: Mapping[str, str], run: tuple[int, int], shard: ZCHShard
+    folder: SavedFolder, keys: Mapping[str, str], run: tuple[int, int], shard: ZCHShard, count: int
 ) -> Tensor:
-    found = _owners(folder, keys, run, shard)
-    return torch.cat([rows[torch.from_numpy(owners == shard._ranks.own)].int() for rows, owners in found])
+    """Return the ``count`` rows of a saved shard whose ids this rank owns."""
+    found, done = torch.empty(count, dtype=torch.int32, device="cpu"), 0
+    for rows, owners in _owners(folder, keys, run, shard):
+        own = rows[torch.from_numpy(owners == shard._ranks.own)]
+        found[done : done + len(own)] = own
+        done += len(own)
+    return found
 
 
 def _owners(

@@ -93,7 +93,7 @@ def need_of(table: MappedTable) -> Need:
         return Need(length, length)
     table.finish_change()
     if not _are_free_rows_fresh(table):
-        return Need(length)
+        return Need(max(length, table.extent))
     index = table.index
     has_thin_sketch = index.sketch is not None and 20 * (index.sketch_in_use + count) < len(index.sketch)
     return Need(_at_least(table, end_of(index.occupied())), count, has_thin_sketch)
@@ -133,7 +133,7 @@ def put_back(state: Mapping[str, Tensor], capacity: int) -> dict[str, Tensor]:
     if occupied.count_nonzero() > capacity:  # the load says so
         return state
     if len(numbers) and numbers[-1] >= capacity:
-        order = (occupied | (numbers < capacity) & (len(numbers) <= capacity)).nonzero().view(-1)
+        order = occupied.nonzero().view(-1)
         numbers = numbers[order]
         is_free = numbers.new_ones(len(numbers), dtype=torch.bool)
         is_free[numbers[numbers < len(numbers)]] = False
@@ -172,10 +172,13 @@ def _are_free_rows_fresh(table: MappedTable) -> bool:
         if others:
             return False
         fills += simple
-    for free in free_rows(table.index.occupied()) if table.extent == table.capacity else ():
+    was_filled = table.extent == table.capacity  # or else a dense step came before a load or growth, if ever
+    if not (was_filled or table.on_miss == "fallback"):
+        return True
+    for free in free_rows(table.index.occupied()):
         for rows in free.split(piece_length(values)) if len(free) else ():
             if not torch.equal(values[rows], table.starting_rows(rows)):
                 return False
-            if any((state[rows] != start).any() for state, start in fills):
+            if was_filled and any((state[rows] != start).any() for state, start in fills):
                 return False
     return True

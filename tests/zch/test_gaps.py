@@ -59,6 +59,18 @@ def test_a_file_has_only_the_rows_that_a_resume_needs(tmp_path, capacity, option
     assert_same(snapshot(second[0]), snapshot(first[0]))
 
 
+def test_a_fallback_still_reads_what_a_dense_step_left_before_the_table_grew(tmp_path):
+    (first, optimizer), (second, _) = (
+        thinned(400, lambda each: torch.optim.AdamW(each, weight_decay=9)),
+        build(),
+    )
+    train(first, optimizer, KEPT)
+    first.grow(1000)
+    first.save(tmp_path / "table")
+    second.load(tmp_path / "table")
+    assert_same(snapshot(second), snapshot(first))
+
+
 def test_a_sketch_that_is_nearly_empty_is_saved_as_its_counters_in_use(tmp_path):
     (first, _), (second, _) = (build(10**9, admission=MinCount(3), on_miss="zeros") for _ in range(2))
     first(torch.cat([KEPT, KEPT, KEPT[:5]]))
