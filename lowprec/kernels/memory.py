@@ -18,7 +18,7 @@ DEVICE_CHUNK_ELEMENTS = 2**26
 _HUGE_PAGE = 2**21
 LEAST_KEPT, _MOST_KEPT = 2**20, 2**28  # bytes in a block of scratch memory
 
-_blocks: deque[tuple[Tensor, Any]] = deque(maxlen=4)  # each with a weak reference to what last used it
+_blocks: deque[tuple[Tensor, Any]] = deque(maxlen=8)  # each with a weak reference to what last used it
 
 
 def empty_table(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str | None) -> Tensor:

@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torchrec import Multistreamable
-from torchrec.distributed import comm_ops
 from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
 from torchrec.distributed.types import LazyAwaitable
 
@@ -23,6 +22,7 @@ from lowprec.kernels.descriptors import Batch
 from lowprec.kernels.memory import sent_to
 from lowprec.torchrec import replies
 from lowprec.torchrec.features import Member
+from lowprec.torchrec.flight import Flight
 from lowprec.torchrec.lookup import look_up
 from lowprec.torchrec.ownership import check_all
 from lowprec.torchrec.quotas import make_room
@@ -110,28 +110,20 @@ class Exchange:
             return replies.pieces_of(ctx.runs, held, batch, *look_up(self.tables, sums, batch, False))
         except Exception as error:
             ctx.error = error
-            return [torch.zeros(replies.sizes_of(ctx.runs, request.given).sum(), device=self.ranks.device)]
+            return [batch.ids.new_zeros(replies.sizes_of(ctx.runs, request.given).sum(), dtype=torch.float32)]
 
     def reply(self, ctx: Context, pieces: list[Tensor]) -> LazyAwaitable:
         """Start to send the vectors back."""
         if (request := ctx.request) is None:
             return Deferred(lambda: ctx.finish(pieces))
-        # A rank that holds no table must take part in the backward pass too.
-        anchor = torch.zeros(0, device=self.ranks.device, requires_grad=True)
-        unused = torch.empty(0, dtype=torch.int32)  # with no lengths, torchrec sends the values as they are
-        vectors = comm_ops.alltoall_sequence(
-            torch.cat([anchor, *pieces]).unsqueeze(1),
-            forward_recat_tensor=unused,
-            backward_recat_tensor=unused,
-            lengths_after_sparse_data_all2all=unused,
-            input_splits=replies.sizes_of(ctx.runs, request.asked).sum((1, 2)).tolist(),
-            output_splits=replies.sizes_of(ctx.runs, request.given).sum((1, 2)).tolist(),
-            group=self.ranks.group,
+        sent, received = (
+            replies.sizes_of(ctx.runs, own).sum((1, 2)) for own in (request.given, request.asked)
         )
-        wait_for_vectors, check_outcome = _without_cycle(vectors), self._share_outcome(ctx)
+        flight = Flight(pieces, sent.tolist(), received.tolist(), self.ranks)
+        check_outcome = self._share_outcome(ctx)
 
         def finish() -> Any:
-            arrived = wait_for_vectors().view(-1)
+            arrived = flight.wait()
             check_outcome()
             assert ctx.batch is not None
             return ctx.finish(replies.joined(ctx.runs, request, arrived, ctx.batch, ctx.may_join))
@@ -174,24 +166,3 @@ class Deferred(LazyAwaitable):
             with torch.set_grad_enabled(self._grad_is_enabled):  # the first use may be under no_grad
                 self._value = self._finish()
         return self._value
-
-
-def _without_cycle(request: Any) -> Callable[[], Tensor]:
-    """Return what waits for ``request``.
-
-    torchrec's request and its graph refer to each other until the backward pass. If none comes, the
-    lookup's rows would be safe from eviction until the garbage collector ran.
-    """
-    if not isinstance(request, comm_ops.Request):
-        return request.wait
-    link = request.dummy_tensor
-    request.dummy_tensor = link.detach()
-
-    def wait() -> Tensor:
-        request.dummy_tensor = link
-        try:
-            return request.wait()
-        finally:
-            request.dummy_tensor = link.detach()
-
-    return wait

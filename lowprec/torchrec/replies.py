@@ -12,12 +12,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from lowprec.kernels.descriptors import Batch
 from lowprec.kernels.groups import share
 from lowprec.rows.bags import lone_batch
 from lowprec.rows.group import TableGroup
 from lowprec.torchrec.features import Member
+from lowprec.torchrec.flight import new_buffer
 from lowprec.torchrec.requests import PARTS, Request
 
 
@@ -126,5 +128,8 @@ class _Sum(torch.autograd.Function):
         return F.embedding_bag(places, parts.detach(), offsets, mode="sum")
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad.index_select(0, *ctx.saved_tensors), None, None
+        (bags,), width = ctx.saved_tensors, grad.shape[1]
+        parts = new_buffer(len(bags) * width, grad.device).view(len(bags), width)
+        return torch.index_select(grad, 0, bags, out=parts), None, None
