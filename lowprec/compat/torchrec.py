@@ -13,7 +13,6 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
 from lowprec.compat.hooks import attribute, wrap_method
-from lowprec.compat.modules import children as children
 from lowprec.compat.names import missing, private
 
 _SHARDING = "sharding"

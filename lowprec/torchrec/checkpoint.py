@@ -24,8 +24,9 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.model_parallel import get_unwrapped_module
 from torchrec.distributed.types import ShardedModule
 
+from lowprec.compat.modules import children
 from lowprec.compat.saved_folder import SavedFolder
-from lowprec.compat.torchrec import children, has_optimizer_in_backward, process_group_of, uncompiled
+from lowprec.compat.torchrec import has_optimizer_in_backward, process_group_of, uncompiled
 from lowprec.compat.torchrec_shards import ShardedTensor
 from lowprec.tensor.packing import loaded, saved_form, saved_packing, saved_shape
 from lowprec.torchrec import folder
