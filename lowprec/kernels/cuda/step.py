@@ -37,9 +37,10 @@ def can_step(step: DeviceStep) -> bool:
 
 def step_(steps: Sequence[DeviceStep]) -> None:
     """Take steps whose shapes have been checked. Sparse ones share their launches, and so do dense ones."""
-    described = [
-        (_kind(step), form[0], (step, numbers_of(step), form)) for step in steps for form in [_form(step)]
-    ]
+    described = []
+    for step in steps:
+        form, tiles = _form(step)
+        described.append((_kind(step), form, (step, numbers_of(step), (form, tiles))))
     shares_memory = len({step.table.untyped_storage().data_ptr() for step in steps}) < len(steps)
     for own in [[own] for *_, own in described] if shares_memory else by_launch(described):
         _step_alike(*zip(*own, strict=True))

@@ -7,13 +7,7 @@ from lowprec.kernels.cuda.clock import AFTER_NUMBERS, numbers_in
 from lowprec.kernels.cuda.floats import read, write, write_rounded
 from lowprec.kernels.cuda.grouping import AFTER_ENTRIES, SUMS
 from lowprec.kernels.cuda.noise import draws_at
-from lowprec.kernels.cuda.records import (
-    COUNT,
-    START,
-    fields,
-    own_rows,
-    pointer,
-)
+from lowprec.kernels.cuda.records import COUNT, START, fields, own_rows, pointer
 from lowprec.kernels.cuda.scaled import read_rows, write_rows
 from lowprec.kernels.cuda.tiles import BLOCKS
 from lowprec.kernels.rules import STATE_MULTIPLIERS, Rule
