@@ -33,10 +33,11 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if config.getoption("stand_in", False):
-        stand_in.install()
     config.pluginmanager.register(optional)  # as a plugin, it also covers the package's doctests
-    config.pluginmanager.register(worker)
+    if config.getoption("stand_in", False):  # this may be the worker, which must keep its second rank
+        stand_in.install()
+    else:
+        config.pluginmanager.register(worker)
 
 
 def pytest_generate_tests(metafunc):
