@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -85,8 +85,8 @@ class DeltaLog:
         delta = {
             "delta_version": ids.new_tensor(PACKED_VERSION if saved_packing(rows) else DELTA_VERSION),
             "position": ids.new_tensor([self._name, self._number]),
-            "ids": ids[is_changed],
-            "vectors": rows[is_changed.to(rows.device)].cpu(),
+            "ids": _where(is_changed, ids),
+            "vectors": _where(is_changed, rows),
             "evicted": gone[find(index, gone).cpu() < 0],  # an id may have come back to another row
         }
         if (shard := table.options.shard) != (0, 1):
@@ -142,13 +142,28 @@ def _shard_of(delta: Mapping[str, Tensor]) -> tuple[int, int]:
     return shard, shards
 
 
+def _where(is_chosen: Tensor, by_row: Tensor) -> Tensor:
+    """Return ``by_row[is_chosen]`` on the CPU, without listing all of those rows at once."""
+    chosen, done = by_row.new_empty(int(is_chosen.count_nonzero()), *by_row.shape[1:], device="cpu"), 0
+    for rows, found in _chosen_rows(is_chosen, by_row):
+        chosen[done : done + len(rows)] = found
+        done += len(rows)
+    return chosen
+
+
+def _chosen_rows(is_chosen: Tensor, by_row: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the numbers of some chosen rows at a time, and a copy of them on the CPU."""
+    for place, piece in pieces(is_chosen):
+        numbers = piece.nonzero().view(-1) + place.start
+        for rows in numbers.split(piece_length(by_row)) if len(numbers) else ():
+            yield rows, by_row.index_select(0, rows.to(by_row.device)).cpu()
+
+
 def _digests(stored: Tensor, occupied: Tensor) -> Tensor:
     """Return the sum of the hashes of each occupied row's 64-bit words, each keyed by its column."""
-    digests, size = torch.zeros(len(occupied), dtype=torch.int64, device="cpu"), piece_length(stored)
-    for place, piece in pieces(occupied):
-        numbers = piece.nonzero().view(-1) + place.start
-        for rows in numbers.split(size) if len(numbers) else ():
-            digests[rows] = _digests_of(stored.index_select(0, rows.to(stored.device)).cpu())
+    digests = torch.zeros(len(occupied), dtype=torch.int64, device="cpu")
+    for rows, found in _chosen_rows(occupied, stored):
+        digests[rows] = _digests_of(found)
     return digests
 
 
