@@ -29,7 +29,7 @@ class Cost(NamedTuple):
     It is a named tuple. docs/plan.md says how each field is counted.
 
     Attributes:
-        weights: The bytes of the vectors, with a ZCH shard's spare rows, unless they are in files.
+        weights: The bytes of the vectors, unless they are in files.
         state: The bytes of the optimizer's state, likewise.
         gradients: The bytes of the gradients.
         zch_index: The bytes of the ids, their index, and what eviction and admission keep.
@@ -73,23 +73,20 @@ def shard_cost(table: Table, shard: Shard, job: Job) -> Cost:
     """Return the cost of a shard to its own rank, apart from the network."""
     rows, width = shard.shape
     columns, plain = row_form(job.dtype, width)
-    admission = table.admission
-    if table.zch and rows < table.rows:  # as `lowprec.torchrec.shard` builds it
-        count = min(job.ranks, table.rows)
-        rows = min(rows + spare_rows(table.rows, count), table.rows)
-        if isinstance(admission, MinCount):
-            admission = replace(admission, counters=-(-sketch_size(admission, table.rows) // count))
-    index = _index_bytes(rows, table.eviction, admission) if table.zch else 0
-    if table.held and job.gradients != "dense" and is_paged((rows, columns), plain, torch.device("meta")):
-        capacity, rows = rows, -(-table.held * shard.shape[0] // table.rows)
+    admission, capacity = table.admission, rows + _num_spare(table, shard, job)
+    if rows < table.rows and isinstance(admission, MinCount):  # as `lowprec.torchrec.shard` splits it
+        counters = -(-sketch_size(admission, table.rows) // min(job.ranks, table.rows))
+        admission = replace(admission, counters=counters)
+    index = _index_bytes(capacity, table.eviction, admission) if table.zch else 0
+    if table.held and job.gradients != "dense" and is_paged((capacity, columns), plain, torch.device("meta")):
+        rows = -(-table.held * rows // table.rows)
         room = min(capacity, rows * 3 // 2)  # the index grows by half at a time
         index += _index_bytes(room, table.eviction, None) - _index_bytes(capacity, table.eviction, None)
     weights = rows * columns * plain.itemsize
     state = _state_bytes((rows, width), job.optimizer, job.state_dtype)
 
     ids, bags = (job.ranks * count for count in _share(table, shard, job))
-    used = min(rows, shard.shape[0])
-    touched = min(ids, -used * math.expm1(ids * math.log1p(-1 / used)) if used > 1 else 1)
+    touched = min(ids, -rows * math.expm1(ids * math.log1p(-1 / rows)) if rows > 1 else 1)
     pooled = bags * width * _FLOAT
     gradients = {
         "sparse-step": pooled + 2 * _ID * ids,  # the bags' gradient, and each id's row and bag
@@ -107,6 +104,18 @@ def shard_cost(table: Table, shard: Shard, job: Job) -> Cost:
     operations = 2 * ids * width + updated * (width * OPTIMIZERS[job.optimizer].operations + rounded / rows)
     weights, state = (0, 0) if table.storage else (weights, state)
     return Cost(weights, state, round(gradients), index, round(moved), 0, round(operations))
+
+
+def spare_bytes(table: Table, shard: Shard, job: Job) -> int:
+    """Return the bytes of the vectors and state of a ZCH shard's spare rows."""
+    if not (rows := _num_spare(table, shard, job)):
+        return 0
+    columns, plain = row_form(job.dtype, width := shard.shape[1])
+    return rows * columns * plain.itemsize + _state_bytes((rows, width), job.optimizer, job.state_dtype)
+
+
+def _num_spare(table: Table, shard: Shard, job: Job) -> int:
+    return table.zch * min(spare_rows(table.rows, min(job.ranks, table.rows)), table.rows - shard.shape[0])
 
 
 def _share(table: Table, shard: Shard, job: Job) -> tuple[float, float]:

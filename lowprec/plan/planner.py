@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from lowprec.plan.costs import Cost, shard_cost, summed, table_costs
+from lowprec.plan.costs import Cost, shard_cost, spare_bytes, summed, table_costs
 from lowprec.plan.job import SHARDINGS, Job, Table, check_choice
 from lowprec.plan.report import Plan
 from lowprec.plan.shards import Shard, split
@@ -43,8 +43,8 @@ def estimate(
     >>> plan = estimate([(10**10, 64)], ranks=512)
     >>> plan.shards[0]["table0"].shape
     (19531250, 64)
-    >>> plan.ranks[0].weights, plan.fp32[0].weights  # 28,438 spare rows included
-    (2503640064, 5007280128)
+    >>> plan.ranks[0].weights, plan.fp32[0].weights
+    (2500000000, 5000000000)
     """
     check_choice("sharding", sharding, SHARDINGS)
     job = Job(dtype, optimizer, state_dtype, gradients, ranks, batch_size)
@@ -65,6 +65,7 @@ def estimate(
         warnings=tuple(_warnings(named, layouts)),
         _job=job,
         disk=_disk_bytes(named, layouts, job),
+        spare=_spare_bytes(named, layouts, job),
     )
 
 
@@ -110,6 +111,14 @@ def _place(tables: list[Table], job: Job) -> list[Layout]:
 def _rank_costs(tables: list[Table], layouts: list[Layout], job: Job) -> tuple[Cost, ...]:
     by_table = [table_costs(table, layout, job) for table, layout in zip(tables, layouts, strict=True)]
     return tuple(map(summed, zip(*by_table, strict=True)))
+
+
+def _spare_bytes(tables: list[Table], layouts: list[Layout], job: Job) -> tuple[int, ...]:
+    by_table = []
+    for table, layout in zip(tables, layouts, strict=True):
+        sizes = {shard: spare_bytes(table, shard, job) if shard else 0 for shard in set(layout)}
+        by_table.append(map(sizes.__getitem__, layout))
+    return tuple(map(sum, zip(*by_table, strict=True)))
 
 
 def _disk_bytes(tables: list[Table], layouts: list[Layout], job: Job) -> tuple[int, ...]:

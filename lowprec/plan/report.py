@@ -45,6 +45,7 @@ class Plan:
         fp32: The same for fp32 weights and state, with the same shards.
         warnings: What to know before building this.
         disk: The bytes that each rank keeps in files.
+        spare: The bytes of the spare rows of each rank's ZCH shards, with their state, beyond its total.
     """
 
     tables: tuple[Table, ...]
@@ -54,6 +55,7 @@ class Plan:
     warnings: tuple[str, ...]
     _job: Job = field(repr=False)
     disk: tuple[int, ...] = ()
+    spare: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         job, name = self._job, DTYPE_NAMES[self._job.dtype]
@@ -69,6 +71,8 @@ class Plan:
             f"The fullest rank holds {bytes_text(peak)}, {peak / fp32_peak:.0%} of the "
             f"{bytes_text(fp32_peak)} that it would in fp32.",
         ]
+        if any(self.spare):
+            lines.append(f"The spare rows of its ZCH shards may add up to {bytes_text(max(self.spare))}.")
         if any(self.disk):
             lines.append(
                 f"A rank also keeps up to {bytes_text(max(self.disk))} in files, which free memory caches."
@@ -88,6 +92,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
             "shards": {name: shard._asdict() for name, shard in shards.items()},
             **fields(plan.ranks[rank]),
             "fp32": fields(plan.fp32[rank]),
+            **({"spare": plan.spare[rank]} if any(plan.spare) else {}),
             **({"disk": plan.disk[rank]} if any(plan.disk) else {}),
         }
         for rank, shards in enumerate(plan.shards)

@@ -10,9 +10,9 @@ def test_ten_billion_rows_over_512_ranks_are_planned_without_allocating_them():
         plan = estimate([Table(10**10 + 1, 128, eviction=zch.LRU())], optimizer="adam", ranks=512)
     assert sum(shards["table0"].shape[0] for shards in plan.shards) == 10**10 + 1
     # With L = ln 1e9, each shard has sqrt(2 L * 19,531,251 * 511 / 512) + 2 L / 3 spare rows.
-    rows = 10**10 + 1 + 512 * 28_438
-    assert sum(cost.weights for cost in plan.ranks) == rows * 128 * 2
-    assert sum(cost.state for cost in plan.ranks) == rows * 128 * 8
+    assert plan.spare == (28_438 * 128 * (2 + 8),) * 512
+    assert sum(cost.weights for cost in plan.ranks) == (10**10 + 1) * 128 * 2
+    assert sum(cost.state for cost in plan.ranks) == (10**10 + 1) * 128 * 8
     assert 0 < sum(max(0, event.self_cpu_memory_usage) for event in profile.events()) < 2**20
     assert not plan.warnings
 
@@ -30,9 +30,9 @@ def test_a_table_may_have_its_own_sharding_and_costs_add_up():
     assert [table.sharding for table in plan.tables] == ["row", "column", "table"]
     assert plan.shards[0] == {"table0": ((2, 8), (8, 1)), "table1": ((100, 2), (2, 1))}
     assert plan.shards[3] == {"table2": ((7, 2), (2, 1))}
-    # With their spare rows, shards of so small a table have all five.
-    assert [cost.weights for cost in plan.ranks] == [5 * 16 + 100 * 4] * 3 + [7 * 4]
-    assert [cost.state for cost in plan.ranks] == [105 * 4] * 3 + [7 * 4]  # each column shard has its own
+    assert [cost.weights for cost in plan.ranks] == [432, 432, 416, 28]
+    assert [cost.state for cost in plan.ranks] == [408, 408, 404, 28]  # each column shard has its own
+    assert plan.spare == (3 * 20, 3 * 20, 4 * 20, 0)  # shards of so small a table have all five rows
 
 
 def test_layouts_that_zch_cannot_have_or_pays_for_are_pointed_out():
@@ -50,7 +50,7 @@ def test_an_index_past_the_limit_costs_the_same_for_each_row():
 def test_planning_leaves_torchs_generator_alone_and_ignores_its_modes():
     before = torch.get_rng_state()
     with torch.inference_mode(), torch.device("meta"):
-        plan = estimate([Table(12_345, 7, zch=False)], ranks=3)
+        plan = estimate([(12_345, 7)], ranks=3)
     assert plan.ranks[0][:2] == (4115 * 7 * 2, 4115 * 4)
     assert torch.equal(torch.get_rng_state(), before)
 

@@ -115,11 +115,12 @@ def runs(tmp_path_factory):
 
 
 def check(plan, ranks):
-    for shards, cost, found in zip(plan.shards, plan.ranks, ranks, strict=True):
+    for shards, cost, spare, found in zip(plan.shards, plan.ranks, plan.spare, ranks, strict=True):
         assert json.loads(json.dumps(shards.get("table0"))) == found.get("shard")
         sizes = {name: size for name, size in found.items() if name != "shard"}
         assert {name: getattr(cost, name) for name in sizes} == pytest.approx(sizes, rel=0.05)
-        assert all(getattr(cost, name) == sizes.get(name, 0) for name in ("weights", "state", "zch_index"))
+        assert cost.weights + cost.state + spare == sizes.get("weights", 0) + sizes.get("state", 0)
+        assert cost.zch_index == sizes.get("zch_index", 0)
         assert cost.total == 0 or "weights" in sizes
 
 
