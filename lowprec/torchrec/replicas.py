@@ -29,6 +29,7 @@ from lowprec.torchrec.exchange import Context, Deferred, Exchange
 from lowprec.torchrec.features import Member
 from lowprec.torchrec.lookup import look_up
 from lowprec.torchrec.ranks import Ranks
+from lowprec.torchrec.replies import by_feature
 from lowprec.torchrec.shards import Shard
 from lowprec.zch import gaps
 from lowprec.zch.module import TableModule
@@ -139,7 +140,9 @@ class MixedExchange(Exchange):
             rows = vectors if len(vectors) else F.pad(vectors, (0, 0, 0, 1))  # a table needs a row
             group = TableGroup.alone(rows, member.mode, False)
             (pooled,) = group.read(lone_batch(own, bags.offsets, bags.weights))
-            outputs += pooled.split([end - start for start, end in pairwise(bags.bag_starts)])
+            outputs += by_feature(
+                pooled, [end - start for start, end in pairwise(bags.bag_starts)], member.mode
+            )
         return outputs
 
     def _distinct_vectors(self, member: Member, ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor | None]:

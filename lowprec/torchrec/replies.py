@@ -100,8 +100,16 @@ def joined(
             _, offsets, weights = share(batch, first, end)
             own = lone_batch(torch.empty_like(bags).index_copy_(0, bags, places), offsets, weights)
             (vectors,) = TableGroup.alone(parts, run.mode, False).read(own)
-        outputs += vectors.split(sizes) if sizes[1:] else [vectors]
+        outputs += by_feature(vectors, sizes, run.mode)
     return outputs
+
+
+def by_feature(vectors: Tensor, sizes: Sequence[int], mode: str | None) -> Sequence[Tensor]:
+    """Cut ``vectors`` into runs. Unpooled ones reach the user as they are, who may change each in place."""
+    if not sizes[1:]:
+        return [vectors]
+    parts = vectors.split(list(sizes))
+    return [part.clone() for part in parts] if mode is None else parts
 
 
 def _parts(runs: Sequence[Run], counts: np.ndarray) -> np.ndarray:

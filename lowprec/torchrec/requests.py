@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lowprec.kernels.descriptors import Batch
-from lowprec.kernels.memory import sent_to
 from lowprec.kernels.routing import Routes, route
 from lowprec.torchrec.features import Member
 from lowprec.torchrec.lookup import layout_of
@@ -32,7 +31,7 @@ class Request:
         has_parts: Whether owners sum the parts of its bags. If not, each id is a part.
         asked: How many ids and parts this rank sends: by rank, then ``IDS`` and ``PARTS``, then member.
         given: The same of those that it receives.
-        arrivals: For each member, a bound on the ids that any one shard gets to train on.
+        arrivals: For each member, a bound on the ids that any one shard gets.
         is_bad: Whether any rank's input was refused. If so, nothing more is sent.
     """
 
@@ -57,7 +56,7 @@ class Request:
             ones = torch.ones_like(ids, dtype=torch.float32) if self._is_weighted else None
             sent = Batch(ids, None, ones, starts, starts)
         routes = route(sent, owners, self._ranks.size)
-        most = routes.counts[:, IDS].amax(0) * sent_to([shard.training for shard in shards], ids.device)
+        most = routes.counts[:, IDS].amax(0)  # in eval too, since a pipeline may answer after `train()`
         sizes = [routes.counts.flatten(1), most.expand(self._ranks.size, -1)]
         self._header[0] = F.pad(torch.cat(sizes, 1), (0, 1), value=1)
         self.routes = routes

@@ -28,6 +28,7 @@ FORMAT_VERSION, PACKED_VERSION, LISTED_VERSION = 1, 2, 3
 ROW_NUMBERS = "row_numbers"
 LISTED_SKETCH = ("admission_size", "admission_places", "admission_values")
 BY_ROW = ("weight", "ids", "occupied", "eviction_scores", ROW_NUMBERS)
+_BY_COLUMN = "col_var"  # Adafactor's. Beside a single row, its shape would pass for state by row.
 
 REQUIRED = ("weight", "format_version", "seed", "ids", "occupied", "counters", "last_delta")
 OPTIONAL = (
@@ -215,7 +216,7 @@ def restore_optimizer(
                 rows[None], value, shape, device=value.device, check_invariants=True
             )
         name = stem.removeprefix(f"{prefix}.")
-        if is_per_row(value, shape):
+        if is_per_row(value, shape) and name != _BY_COLUMN:
             state[name], by_row[name] = None, place(value)
         else:
             # As in torch, only a count of steps that the host reads stays on the CPU.

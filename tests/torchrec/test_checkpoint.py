@@ -368,3 +368,14 @@ def test_load_state_dict_resets_optimizer_state_only_if_ids_move():
     whole(jagged(examples(8, 0)))
     model.module.load_state_dict(whole.state_dict(), strict=False)
     assert not sums.any()
+
+
+@on_ranks(2)
+def test_state_by_column_keeps_its_shape_on_a_shard_that_gets_one_id(tmp_path):
+    first, second = (shard(lowprec.ZCHEmbedding(50, 4, dtype=torch.float32), how) for how in (0, "row_wise"))
+    saved, loaded = (torch.optim.Adafactor(model.parameters()) for model in (first, second))
+    first(torch.tensor([7])).sum().backward()
+    saved.step()
+    save(tmp_path, first, saved)
+    load(tmp_path, second, loaded)
+    assert loaded.state[second.module.weight]["col_var"].shape == (1, 4)

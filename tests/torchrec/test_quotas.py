@@ -169,6 +169,14 @@ def test_requests_that_a_pipeline_sends_ahead_are_counted():
 
 
 @on_ranks(2)
+def test_a_request_that_is_sent_in_eval_and_answered_in_training_is_counted():
+    table = build(100, on_miss="error")[0].module[0].eval()
+    sent = table.input_dist(context := table.create_context(), torch.arange(100)).wait().wait()
+    table.train().compute_and_output_dist(context, sent)
+    assert sum(everywhere(table.num_ids)) == 100
+
+
+@on_ranks(2)
 def test_a_ranks_optimizer_state_from_before_spare_rows_still_loads():
     (model, optimizer), (_, fresh) = build(100), build(100)
     train(model, optimizer, vocabulary(20))

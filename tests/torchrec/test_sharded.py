@@ -241,3 +241,32 @@ def test_ranks_that_name_different_features_are_refused():
         model(torch.arange(20), feature="ab"[dist.get_rank()])
     assert model.module.num_ids == 0
     assert model(torch.arange(20), feature="b").any(1).all()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("sharding", ["row_wise", "data_parallel"])
+def test_each_output_may_be_changed_in_place(sharding):
+    features = jagged(examples(6, dist.get_rank()))
+    sequences = shard(build("sequence", True), sharding)
+    bags = shard(ZCHEmbeddingBagCollection([EmbeddingBagConfig(99, 4, "user")]), sharding)
+    lone = shard(lowprec.ZCHEmbedding(99, 4), sharding)
+    for outputs in (
+        vectors(sequences(features)).values(),
+        [bags(features).values()],
+        [lone(features.values())],
+    ):
+        before = [own.detach().clone() for own in outputs]
+        sum(own.add_(1).square_().sum() for own in outputs).backward()
+        assert_close(list(outputs), [(own + 1).square() for own in before])
+
+
+@on_ranks(2)
+def test_a_rank_with_no_table_gets_float32_vectors_under_any_default_dtype():
+    whole, features = build("sum", True), jagged(examples(6, dist.get_rank()))
+    model = shard(copy.deepcopy(whole), 0)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        actual = model(features).values()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_close(actual, whole(features).values())
