@@ -14,6 +14,7 @@ import lowprec
 from lowprec import ZCHEmbedding, ZCHEmbeddingBag, zch
 from lowprec.kernels import devices
 from lowprec.kernels.descriptors import Spill
+from lowprec.rows.pins import Lookup
 from lowprec.zch.index.device import Index as DeviceIndex
 from lowprec.zch.table import table_of
 from tests.zch.support import WIDTH, ints
@@ -95,7 +96,7 @@ def test_rows_that_expire_all_at_once_are_wiped_as_on_the_cpu(device, monkeypatc
 @pytest.mark.parametrize("spilled", [0, 1])
 def test_a_checkpoint_cannot_redo_a_fallback_once_unlisted_rows_were_wiped(device, spilled):
     table, ids = table_of(ZCHEmbedding(4, WIDTH)), ints(7)
-    lookup = table.reuse.pins.add(ids, ints(-1), ints(2))
+    lookup = Lookup(table.reuse.pins, ids, slice(None), ints(-1), ints(2))
     table.restart(ints(-1), None, Spill(ints(2).int(), ints(spilled)[0]))
     with pytest.raises(RuntimeError, match="cannot redo") if spilled else contextlib.nullcontext():
         assert table.reuse.pins.replay(ids) is lookup
