@@ -16,7 +16,7 @@ FP32, BF16, FP16, INT8, INT4 = range(5)
 MAX_SCALED_WIDTH = 8192  # a packed row is encoded from scratch space on the stack
 FORMATS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
 
-_PLAIN = frozenset([Tensor, torch.nn.Parameter])
+PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter])
 
 _form = attrgetter("dtype", "shape", "is_cpu")
 
@@ -110,7 +110,7 @@ def describe(tables: Sequence[Tensor], widths: Iterable[int] = ()) -> Descriptor
     They are cached under all that they hold, so a table that has moved or grown cannot meet a stale one.
     Packed rows need their ``widths``.
     """
-    if not (_PLAIN.issuperset(map(type, tables)) and all(map(Tensor.is_contiguous, tables))):
+    if not (PLAIN_TYPES.issuperset(map(type, tables)) and all(map(Tensor.is_contiguous, tables))):
         return None
     return _descriptors(tuple(map(_form, tables)), tuple(widths), tuple(map(Tensor.data_ptr, tables)))
 

@@ -15,12 +15,20 @@ from torch import Tensor
 
 from lowprec.compat.engine import num_dispatch_modes
 from lowprec.kernels import ops
-from lowprec.kernels.descriptors import FORMATS, Batch, Descriptors, Entries, Layout, NewRows, Step, describe
+from lowprec.kernels.descriptors import (
+    FORMATS,
+    PLAIN_TYPES,
+    Batch,
+    Descriptors,
+    Entries,
+    Layout,
+    NewRows,
+    Step,
+    describe,
+)
 from lowprec.kernels.device_steps import DeviceStep
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.idmaps import idmap_for
-
-_PLAIN = Tensor, torch.nn.Parameter
 
 _dtype, _width = attrgetter("dtype"), attrgetter("width")
 
@@ -143,7 +151,7 @@ def _triton_for(tensors: Sequence[Tensor], reals: Sequence[Tensor | None] = ()) 
     is_plain = (
         backend_of(device) == "triton"
         and not num_dispatch_modes()
-        and all(type(x) in _PLAIN and x.device == device for x in (*tensors, *own))
+        and all(type(x) in PLAIN_TYPES and x.device == device for x in (*tensors, *own))
         and set(map(_dtype, own)) <= {torch.float32}
     )
     return ops.load("triton") if is_plain else None
@@ -152,9 +160,9 @@ def _triton_for(tensors: Sequence[Tensor], reals: Sequence[Tensor | None] = ()) 
 def _are_native(rows: Tensor, reals: Sequence[Tensor | None]) -> bool:
     """Return whether the CPU's kernels can be given the addresses of these tensors."""
     for each in reals:
-        if each is not None and (type(each) not in _PLAIN or each.dtype is not torch.float32):
+        if each is not None and (type(each) not in PLAIN_TYPES or each.dtype is not torch.float32):
             return False
-    is_plain = type(rows) in _PLAIN and rows.dtype is torch.int64
+    is_plain = type(rows) in PLAIN_TYPES and rows.dtype is torch.int64
     return is_plain and backend_of(rows.device) == "cpu" and not num_dispatch_modes()
 
 
