@@ -99,7 +99,7 @@ def _convert_module(
 
 def _route_to_us() -> None:
     once(take_over_walk, quant_api, _convert_module, _convert_model)
-    take_over_configs(_is_ours, _convert_pretrained)
+    once(take_over_configs, _is_ours, _convert_pretrained)
 
 
 def _is_ours(config: AOBaseConfig) -> bool:

@@ -12,12 +12,15 @@ from typing import Any
 
 from torch import nn
 
-from lowprec.compat.hooks import once, wrap_method
+from lowprec._checks import warn
+from lowprec.compat.hooks import wrap_method
+from lowprec.compat.imports import when_imported
 from lowprec.compat.names import missing
 
 _METHOD = "lowprec"
 _BEFORE_LOADING = "_process_model_before_weight_loading"
 _LOADED = "_is_hf_initialized"
+_CONFIGS, _QUANTIZERS = "transformers.utils.quantization_config", "transformers.quantizers.auto"
 _LOADERS = ("transformers.core_model_loading", "transformers.modeling_utils")
 _TORCHAO_QUANTIZER = "transformers.integrations.torchao"
 
@@ -26,9 +29,8 @@ def take_over_configs(
     is_ours: Callable[[Any], bool], convert: Callable[[nn.Module, Any, list[str]], None]
 ) -> None:
     """Have ``from_pretrained`` call ``convert(model, config, names to skip)`` where ``is_ours(config)``."""
-    version = getattr(sys.modules.get("transformers"), "__version__", "0")
-    if int(version.partition(".")[0]) >= 5:  # before that, TorchAoConfig was another thing
-        once(_take_over, is_ours, convert)
+    when_imported(_CONFIGS, functools.partial(_redirect_configs, is_ours))
+    when_imported(_QUANTIZERS, functools.partial(_register_quantizer, convert))
 
 
 def is_loading_with_torchao() -> bool:
@@ -64,22 +66,38 @@ def _is_among_callers(module: str) -> bool:
     return frame is not None
 
 
-def _take_over(is_ours: Callable[[Any], bool], convert: Callable[..., None]) -> None:
-    def wrapper(post_init: Callable[[Any], None]) -> Callable[[Any], None]:
-        @functools.wraps(post_init)
-        def choose_quantizer(self: Any) -> None:
-            post_init(self)
+def _takes_config_objects() -> bool:
+    """Before version 5, ``TorchAoConfig`` was another thing."""
+    return int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5
+
+
+def _redirect_configs(is_ours: Callable[[Any], bool], configs: Any) -> None:
+    def wrapper(build: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(build)
+        def choose_quantizer(self: Any, *args: Any, **kwargs: Any) -> None:
+            build(self, *args, **kwargs)
             if is_ours(self.quant_type):
+                from transformers.quantizers import AutoHfQuantizer, HfQuantizer
+
                 if not hasattr(HfQuantizer, _BEFORE_LOADING):
                     raise missing(f"transformers.HfQuantizer.{_BEFORE_LOADING}", "TorchAoConfig")
+                if not AutoHfQuantizer.supports_quant_method({"quant_method": _METHOD}):
+                    raise missing(f"{_QUANTIZERS}.register_quantizer", "TorchAoConfig")
                 self.quant_method = _METHOD
 
         return choose_quantizer
 
-    from transformers import TorchAoConfig
-    from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+    if _takes_config_objects() and hasattr(configs, "TorchAoConfig"):
+        wrap_method(configs.TorchAoConfig, "__init__", wrapper, "TorchAoConfig")
+    elif _takes_config_objects():  # an error here would stop the program's own import
+        warn(str(missing(f"{_CONFIGS}.TorchAoConfig", "from_pretrained with its config")))
 
-    class Quantizer(HfQuantizer):
+
+def _register_quantizer(convert: Callable[..., None], registry: Any) -> None:
+    if not (_takes_config_objects() and hasattr(registry, "register_quantizer")):
+        return
+
+    class Quantizer(registry.HfQuantizer):
         is_trainable = is_qat_trainable = is_compileable = True
 
         def is_serializable(self, *_: Any, **__: Any) -> bool:
@@ -93,6 +111,5 @@ def _take_over(is_ours: Callable[[Any], bool], convert: Callable[..., None]) -> 
                 )
             convert(model, config.quant_type, config.modules_to_not_convert or [])
 
-    register_quantizer(_METHOD)(Quantizer)
-    register_quantization_config(_METHOD)(TorchAoConfig)
-    wrap_method(TorchAoConfig, "post_init", wrapper, "TorchAoConfig")
+    registry.register_quantizer(_METHOD)(Quantizer)
+    registry.register_quantization_config(_METHOD)(registry.TorchAoConfig)

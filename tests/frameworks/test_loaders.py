@@ -126,14 +126,26 @@ def test_torchao_config_gives_a_tied_model_that_trains_and_is_saved_converted(
         assert_trains(each.transformer.wte)
 
 
-def test_config_is_known_to_transformers_though_it_was_made_before_torchao_config_was_loaded():
+def test_config_that_was_made_before_transformers_was_imported_converts_the_embeddings(gpt2, tmp_path):
+    saved = GPT2LMHeadModel.from_pretrained(
+        gpt2[1], quantization_config=TorchAoConfig(stochastic_rounding_config())
+    )
+    saved.save_pretrained(tmp_path)
     script = """
-import lowprec, transformers
+import sys, lowprec
 config = lowprec.stochastic_rounding_config()
-print(transformers.TorchAoConfig(config).quant_method)
+assert "transformers" not in sys.modules
+from transformers import TorchAoConfig
+wrapped = TorchAoConfig(config)
+from transformers import GPT2LMHeadModel as Model
+converted = Model.from_pretrained(sys.argv[1], quantization_config=wrapped)
+for model in converted, Model.from_pretrained(sys.argv[2]):
+    print(type(model.transformer.wte.weight).__name__)
+assert not any("lowprec" in type(finder).__module__ for finder in sys.meta_path)
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
-    assert done.stdout == "lowprec\n", done.stderr
+    command = [sys.executable, "-c", script, gpt2[1], tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert (done.returncode, done.stdout.split()) == (0, ["SRTensor"] * 2), done.stderr
 
 
 @pytest.mark.parametrize("storage", [torch.int8, torch.int4], ids=str)
