@@ -112,9 +112,10 @@ def files(options: Any) -> None:
 
 def peaks(options: Any) -> None:
     count, path, base = options.ids, options.folder / "table", options.folder / "base"
-    job = Job(count).fill(count)
+    job = Job(count, None, options.width).fill(count)
     size = int(job.table.stats()["bytes"]) + 4 * count
-    fresh, serving, log = Job(count), Job(count).table, DeltaLog(job.table)
+    fresh, serving = Job(count, None, options.width), Job(count, None, options.width).table
+    log = DeltaLog(job.table)
     copy.deepcopy(job.table).grow(count + 1)  # loads the kernels
     for name, call in {
         "save": lambda: job.table.save(path, job.optimizer),
@@ -228,7 +229,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--ids", type=int, default=1_000_000, help="for ceiling, peaks and shards")
     parser.add_argument("--gib", type=float, default=0.25, help="the size of the table in files")
-    parser.add_argument("--width", type=int, default=64, help="of the table in files")
+    parser.add_argument("--width", type=int, default=64, help="for files and peaks")
     parser.add_argument("--warm-steps", type=int, default=256, help="steps after its cache is emptied")
     parser.add_argument("--folder", type=Path, help="where files go; it should be on a disk")
     parser.add_argument("--steps", type=int, default=30)

@@ -33,10 +33,14 @@ def use_huge_pages(table: Tensor) -> Tensor:
     """
     is_real = not torch.compiler.is_compiling() and type(table) is Tensor and table.is_cpu
     if is_real and table.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        skip = -table.data_ptr() % mmap.PAGESIZE
-        length = (table.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE
-        _libc().madvise(ctypes.c_void_p(table.data_ptr() + skip), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+        _advise(table, mmap.MADV_HUGEPAGE)
     return table
+
+
+def release_pages(spent: Tensor) -> None:
+    """Give back the memory of a contiguous CPU tensor that others still refer to. Parts of it become zero."""
+    if hasattr(mmap, "MADV_DONTNEED"):
+        _advise(spent, mmap.MADV_DONTNEED)
 
 
 def scratch(count: int, dtype: torch.dtype) -> Tensor:
@@ -96,6 +100,13 @@ def mark_changed(tensor: Tensor) -> None:
     """Tell autograd of a write that a kernel made behind its back."""
     if not torch.compiler.is_compiling() and not tensor.is_inference():
         torch.autograd.graph.increment_version(tensor)
+
+
+def _advise(tensor: Tensor, advice: int) -> None:
+    """Tell the system of the pages that lie wholly within ``tensor``."""
+    skip = -tensor.data_ptr() % mmap.PAGESIZE
+    if (length := (tensor.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+        _libc().madvise(ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(length), advice)
 
 
 @cache

@@ -102,7 +102,8 @@ def pieces(tensor: Tensor, end: int | None = None) -> Iterator[tuple[slice, Tens
         piece = tensor[first : min(first + size, end)]
         yield slice(first, first + len(piece)), piece
         if source is not None:
-            skip = (at := piece.data_ptr() - source.address) % mmap.PAGESIZE
+            # A fault also maps the cached pages around it, so some that were let go of are back.
+            skip = (at := piece.data_ptr() - source.address) % HUGE_PAGE
             source.madvise(mmap.MADV_DONTNEED, at - skip, piece.nbytes + skip)
 
 

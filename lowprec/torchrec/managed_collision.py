@@ -156,7 +156,7 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
             if not isinstance(self._eviction, Adaptive):
                 state["eviction_times"][0] = -math.inf if has_clock else lookups
             state["eviction_scores"] = self.scores[:-1]
-        self._index, _ = checkpoint.restore(state, empty.capacity, empty.policies, _CPU)
+        self._index = checkpoint.restore(state, empty.capacity, empty.policies, _CPU)[0]()
         self._reused, self._rows_used = [], int(self.ids[-1])
 
     def rebuild_with_output_id_range(

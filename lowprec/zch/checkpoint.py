@@ -20,7 +20,7 @@ from lowprec.tensor.subclass import Settings, SRTensor, wrap
 from lowprec.zch import eviction
 from lowprec.zch.admission import MinCount, for_saved_sketch, sketch_size
 from lowprec.zch.files import check_version, field
-from lowprec.zch.index import new_index
+from lowprec.zch.index import prepare_index
 from lowprec.zch.index.interface import COUNTERS, Contents, IdIndex, Policies
 
 # A table is saved in the lowest format that can hold it: the second adds packed rows, and the third a list.
@@ -89,11 +89,12 @@ def restore(
     policies: Policies,
     device: torch.device,
     used: int | None = None,
-) -> tuple[IdIndex, tuple[Tensor, Tensor]]:
-    """Check ``state`` and index it, under its own seed. Each id keeps its row, if it can.
+    old: IdIndex | None = None,
+) -> tuple[Callable[[], IdIndex], tuple[Tensor, Tensor]]:
+    """Check ``state``, and return what indexes it under its own seed, in place of an ``old`` index if given.
 
-    Also return the rows past ``capacity``, and the lowest free ones, which take their ids. With ``used``,
-    rows past both that many and those saved count as never used.
+    Each id keeps its row if it can. Also return the rows past ``capacity``, and the lowest free ones, which
+    take their ids. With ``used``, rows past both that many and those saved count as never used.
     """
     weight = state.get("weight")
     is_packed = isinstance(weight, Tensor) and plain(weight).dtype == torch.uint8
@@ -133,10 +134,9 @@ def restore(
     as_taken = streamed if device.type == "cpu" and backend_of(device) == "cpu" else fetched
     ids, scores = as_taken(ids), None if scores is None else as_taken(scores)
     contents = Contents(ids, occupied, scores, times, sketch, in_use, counters, last_delta)
+    extent = capacity if used is None else max(used, len(ids))
     try:
-        return new_index(
-            capacity, policies, device, contents, None if used is None else max(used, len(ids))
-        ), moves
+        return prepare_index(capacity, policies, device, contents, extent, old), moves
     except ValueError as error:
         raise ValueError(f"the checkpoint is damaged: {error}") from None
 

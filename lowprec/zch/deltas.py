@@ -13,7 +13,7 @@ from lowprec.rows.guard import exclusively, reading
 from lowprec.rows.paging import check_fits, piece_length, pieces
 from lowprec.rows.signals import uninterrupted
 from lowprec.tensor.packing import saved_form, saved_packing
-from lowprec.zch import checkpoint, files, transfer
+from lowprec.zch import checkpoint, files, records
 from lowprec.zch.index.interface import find
 from lowprec.zch.owners import shards_of
 from lowprec.zch.table import MappedTable, table_of
@@ -128,7 +128,7 @@ def apply(table: MappedTable, delta: Mapping[str, Tensor]) -> None:
             stale = index.ids_of(is_stale).cpu()
             gone = stale[shards_of(stale, shards) == shard]
         positions[own] = log, number
-        transfer.write_rows(table, ids, vectors, gone, tuple(positions))
+        records.write_rows(table, ids, vectors, gone, tuple(positions))
 
     exclusively([table.guard], write)
 

@@ -24,7 +24,7 @@ from lowprec.tensor.dtypes import TABLE_DTYPES, Rounding, check_state_dtype, is_
 from lowprec.tensor.packing import packing_for, row_form
 from lowprec.tensor.starts import checked_range
 from lowprec.tensor.subclass import Settings
-from lowprec.zch import checkpoint, deltas, files, gaps, records, sharing, transfer
+from lowprec.zch import checkpoint, deltas, files, gaps, growth, records, sharing, transfer
 from lowprec.zch.admission import Admission
 from lowprec.zch.averaging import Averaged
 from lowprec.zch.checks import NOT_EXPORTABLE, REPLICATED, SHARED, check_on_miss, check_policies
@@ -193,14 +193,14 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
 
         Call it between steps: the backward pass of a lookup made before it raises.
         """
-        transfer.grow(table_of(self), capacity, optimizer)
+        growth.grow(table_of(self), capacity, optimizer)
 
     def export_rows(self) -> tuple[Tensor, Tensor]:
         """Return ``(ids, vectors)``: plain copies of all that the table holds.
 
         The vectors have the stored dtype, or from a table of 8 or 4 bits, float32.
         """
-        return transfer.export_rows(table_of(self))
+        return records.export_rows(table_of(self))
 
     def import_rows(self, ids: Tensor, vectors: Tensor) -> None:
         """Give each id its vector, rounded to nearest, and fresh optimizer state.
@@ -208,7 +208,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         Ids already there are overwritten, and others stay. Admission is skipped and nothing is
         evicted: if the ids do not all fit, this raises.
         """
-        transfer.import_rows(table_of(self), ids, vectors)
+        records.import_rows(table_of(self), ids, vectors)
 
     def apply_delta(self, delta: files.Source) -> None:
         """Take the next delta of a :class:`~lowprec.zch.DeltaLog`, as a dict or a file.

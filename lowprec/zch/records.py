@@ -1,16 +1,107 @@
-"""What a table knows of single ids: reading it, and erasing it."""
+"""Reading, writing and erasing what a table has for some of its ids. Input is checked before any change."""
 
 import math
 
 import torch
 from torch import Tensor
 
+from lowprec.kernels.reference.scaled import is_scaled
+from lowprec.rows.bags import check_ids
 from lowprec.rows.guard import exclusively, reading
+from lowprec.rows.lazy import copy_rows_, streamed
+from lowprec.rows.paging import pieces
 from lowprec.rows.signals import uninterrupted
-from lowprec.zch import eviction, transfer
+from lowprec.rows.store import start_rows
+from lowprec.tensor.packing import (
+    check_values,
+    decode_rows,
+    saved_form,
+    saved_packing,
+    saved_rows,
+    saved_shape,
+)
+from lowprec.zch import eviction
 from lowprec.zch.admission import counters_of
-from lowprec.zch.index.interface import find, flat_ids
+from lowprec.zch.index.interface import check_distinct, find, flat_ids
 from lowprec.zch.table import MappedTable
+from lowprec.zch.transfer import as_stored, change
+
+
+def export_rows(table: MappedTable) -> tuple[Tensor, Tensor]:
+    """See ``ZCHEmbedding.export_rows``."""
+
+    def read() -> tuple[Tensor, Tensor]:
+        rows = table.index.occupied().nonzero().view(-1)
+        vectors = table.store.read(rows)
+        if is_scaled(vectors):
+            vectors = decode_rows(vectors, table.store.weight.shape[1])
+        return table.index.ids_of(rows).to(vectors.device), vectors
+
+    return reading([table.guard], read, locked=True)
+
+
+def import_rows(table: MappedTable, ids: Tensor, vectors: Tensor) -> None:
+    """See ``ZCHEmbedding.import_rows``."""
+    check_ids(ids, None, "ids")
+    if ids.dim() != 1:
+        raise ValueError(f"ids must be 1-D, got shape {tuple(ids.shape)}")
+    exclusively([table.guard], lambda: write_rows(table, ids, vectors, ids[:0]))
+
+
+def write_rows(
+    table: MappedTable, ids: Tensor, vectors: Tensor, removed: Tensor, position: tuple[int, ...] = (0, 0)
+) -> None:
+    """Drop the ``removed`` ids, and give each of ``ids`` its vector. The caller holds the table's lock.
+
+    Afterwards the table is a copy at the delta ``position``, if that is one.
+    """
+    table.check_owned()
+    store, index, width = table.store, table.index, table.store.weight.shape[1]
+    if not isinstance(vectors, Tensor) or not (vectors.is_floating_point() or saved_packing(vectors)):
+        raise TypeError(
+            f"vectors must be a floating-point tensor, got {getattr(vectors, 'dtype', type(vectors))}"
+        )
+    if saved_shape(vectors) != (len(ids), width):
+        raise ValueError(f"vectors must have shape {(len(ids), width)}, got {saved_shape(vectors)}")
+    vectors, _ = saved_rows(saved_form(vectors))
+    check_values("vectors", vectors, width, store.dtype)
+    as_stored(table, vectors[:1]).to(store.values.device)  # what cannot be read must fail before the change
+    if vectors.untyped_storage().data_ptr() == store.values.data_ptr():  # they are the table's own rows
+        vectors = vectors.clone()
+    ids, removed = flat_ids(ids, index.device), flat_ids(removed, index.device)
+    ids = streamed(ids) if ids.is_cpu else ids  # they may be a file's
+    scratch = removed.new_empty(len(ids) + len(removed))
+    rows, scratch[len(ids) :] = copy_rows_(scratch[: len(ids)], ids), removed
+    check_distinct(scratch)
+    for place, some in pieces(ids):
+        rows[place] = find(index, some)
+    freed = find(index, removed)
+    freed = freed[freed >= 0]
+    if (needed := index.size - len(freed) + int((rows < 0).count_nonzero())) > index.capacity:
+        raise ValueError(
+            f"the table would hold {needed:,} ids but its capacity is {index.capacity:,}; "
+            f"grow it to {needed:,} or more"
+        )
+    policy = table.policies.eviction
+    tick = None if policy is None else eviction.tick(policy, index.times, None, steps=0)
+
+    def write() -> None:
+        table.reserve(needed)
+        index.reserve(needed)
+        index.exchange(freed, ids[:0], rows[:0], None)
+        start_rows([table.restart(freed, None)])
+        for place, piece in pieces(vectors):
+            rows[place] = index.exchange(freed[:0], ids[place], rows[place], tick)
+            store.write(rows[place], as_stored(table, piece))
+        for _, some in pieces(rows):
+            store.reset_state(some)
+        table.reuse.unstepped.add(rows)
+        table.reuse.pins.on_reuse(store.weight, rows, True)
+        if len(freed):  # a gradient that is still to come may be for an id that has gone
+            table.replace_pins(table.reuse.pins.successor(index.capacity))
+        index.last_delta = position
+
+    change(table, write)
 
 
 def remove(table: MappedTable, ids: Tensor) -> int:
@@ -23,7 +114,7 @@ def remove(table: MappedTable, ids: Tensor) -> int:
         held = own[find(index, own) >= 0]
         if len(held):
             # A serving copy keeps its place in the log, since a delta may name an id that it lacks.
-            transfer.write_rows(table, held[:0], torch.empty(0, width, device="cpu"), held, index.last_delta)
+            write_rows(table, held[:0], torch.empty(0, width, device="cpu"), held, index.last_delta)
         if index.sketch is not None:
             places = counters_of(own, table.policies.seed, len(index.sketch))
             index.clear_counters(places[:, index.sketch[places].amin(0) > 0].reshape(-1))

@@ -213,6 +213,19 @@ def test_loading_growing_and_a_base_delta_take_little_memory_beyond_their_result
         assert peak_of(call) < 0.3 * 2 * 10_000 * 1024 * 4
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports a peak that can be reset")
+def test_load_over_a_table_of_narrow_rows_never_holds_two_indexes(tmp_path):
+    count, table = 3_000_000, ZCHEmbedding(HUGE, 8, eviction=LRU())
+    with torch.no_grad():
+        for ids in torch.arange(count).split(2**18):
+            table(ids)
+    expected, size = table.eval()(ints(0, 77, count - 1)).detach(), table.stats()["bytes"]
+    table.save(tmp_path / "table")
+    assert peak_of(lambda: table.load(tmp_path / "table")) < 0.3 * size  # the index is 0.6 of it
+    assert table.num_ids == count
+    assert torch.equal(table(ints(0, 77, count - 1)), expected)
+
+
 def test_what_needs_every_row_refuses_and_names_the_way_out():
     table, sparse = ZCHEmbedding(HUGE, 512), ZCHEmbedding(HUGE, 512, sparse=True)
     plain = ZCHEmbedding(HUGE, 512, dtype=torch.float32)

@@ -1,6 +1,8 @@
 """Which id has which row. ``interface`` says what an index does, on the CPU and on a device alike."""
 
+from collections.abc import Callable
 from importlib import import_module
+from typing import Any
 
 import torch
 
@@ -28,6 +30,17 @@ def new_index(
     if contents is not None:
         index.load(contents)
     return index
+
+
+def prepare_index(
+    capacity: int, policies: Policies, device: torch.device, contents: Contents, extent: int, old: Any = None
+) -> Callable[[], IdIndex]:
+    """Check ``contents``, and return what gives their index. After that call, ``old`` may be unusable."""
+    contents.check()
+    if hasattr(old, "successor") and _home(device) == ("host", old.device):
+        return old.successor(new_index(capacity, policies, device, extent=0), contents, extent)
+    index = new_index(capacity, policies, device, contents, extent)
+    return lambda: index
 
 
 def moved(index: IdIndex, device: torch.device) -> IdIndex:

@@ -27,7 +27,7 @@ from lowprec.zch.adaptive import LADDER, set_back_
 from lowprec.zch.admission import MinCount, counters_of, sketch_size
 from lowprec.zch.eviction import LFU, TTL, Adaptive, Tick, start_times
 from lowprec.zch.index.device_map import IdMap, repeats
-from lowprec.zch.index.interface import Change, Contents, Policies, Request, check_found, no_room_for
+from lowprec.zch.index.interface import Change, Contents, Policies, Request, no_room_for
 
 
 class _Plan(NamedTuple):
@@ -232,11 +232,8 @@ class Index:
 
     def load(self, contents: Contents) -> None:
         self.bounds.zero_()
-        pieces = contents.occupied.nonzero().view(-1).split(CHUNK_ELEMENTS)
-        for rows in pieces:
+        for rows in contents.occupied.nonzero().view(-1).split(CHUNK_ELEMENTS):
             self.map.insert(contents.ids[rows].to(self.device), rows.to(self.device))
-        for rows in pieces:
-            check_found(self, contents.ids[rows], rows)
         if contents.scores is not None:
             self._scores[:-1] = contents.scores
         if contents.sketch is not None:

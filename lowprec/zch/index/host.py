@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, Self
 
@@ -12,13 +12,13 @@ from torch import Tensor
 
 from lowprec.kernels import index_layout as at
 from lowprec.kernels.cpu import idmap, launch
-from lowprec.kernels.memory import empty_table
+from lowprec.kernels.memory import empty_table, release_pages
 from lowprec.rows.signals import uninterrupted
 from lowprec.zch.adaptive import set_back_
 from lowprec.zch.admission import MinCount, sketch_size
 from lowprec.zch.eviction import Tick, start_times
 from lowprec.zch.index.host_batch import HostBatch, insert_parts, remove_parts
-from lowprec.zch.index.interface import Contents, Policies, check_found
+from lowprec.zch.index.interface import Contents, Policies
 from lowprec.zch.index.victims import Victims
 
 _LEAST_ROOM, _PIECE = 2**12, 2**16
@@ -35,7 +35,7 @@ class Index:
         self.last_delta: tuple[int, ...] = (0, 0)
         self.times = [] if policies.eviction is None else start_times(policies.eviction)
         self.extent = extent
-        self._lay_out(max(extent, 1), device)
+        self._lay_out(room := max(extent, 1), self._new_memory(room))
         self.victims: Victims | None = None
         self.sketch = None
         if isinstance(policies.admission, MinCount):
@@ -101,10 +101,7 @@ class Index:
         return Contents(ids, self.occupied(), scores, *rest)
 
     def load(self, contents: Contents) -> None:
-        # Repeats have distinct rows, so both find a slot. A later search sees only one of them.
         self._insert(contents.ids, contents.occupied, contents.scores)
-        for rows in _rows_in(contents.occupied):
-            check_found(self, self.ids_of(rows), rows)
         if contents.sketch is not None and self.sketch is not None:
             self.sketch.copy_(contents.sketch)
         totals = [contents.sketch_in_use, *contents.counters]
@@ -112,12 +109,32 @@ class Index:
         self.times, self.last_delta = list(contents.times), contents.last_delta
 
     @torch.inference_mode(False)
+    def successor(self, new: "Index", contents: Contents, extent: int) -> Callable[[], "Index"]:
+        """Return what gives up this index's memory, and then loads the empty ``new`` with ``contents``.
+
+        So a load never holds two indexes. Until it ends, this one keeps its totals, and finds no id.
+        """
+        memory = new._new_memory(room := max(extent, 1))  # it is not touched yet
+
+        @torch.inference_mode(False)
+        def load() -> Index:
+            if not self.memory.is_shared():
+                release_pages(self.memory[self._layout[at.BUCKETS] :])
+            new.extent = extent
+            new._lay_out(room, memory)
+            new.load(contents)
+            return new
+
+        return load
+
+    @torch.inference_mode(False)
     def reserve(self, rows: int) -> None:
         """Have room for ``rows`` rows. A search that is under way keeps the memory that it began with."""
 
         def move() -> None:
             larger = copy.copy(self)
-            larger._lay_out(min(max(rows, self.room * 3 // 2, _LEAST_ROOM), self.capacity), self.device)
+            room = min(max(rows, self.room * 3 // 2, _LEAST_ROOM), self.capacity)
+            larger._lay_out(room, self._new_memory(room))
             larger._insert(self._part(at.IDS), self.occupied(), self.scores if len(self.scores) else None)
             totals = slice(at.SKETCH_IN_USE, at.EVICTIONS + 1)
             larger.memory[totals] = self.memory[totals]
@@ -179,9 +196,12 @@ class Index:
             self.sketch >>= 1
             self.memory[at.SKETCH_IN_USE] = self.sketch.count_nonzero()
 
-    def _lay_out(self, room: int, device: torch.device) -> None:
+    def _new_memory(self, room: int) -> Tensor:
+        return empty_table([at.header(room, self.policies.eviction is not None)[at.END]], torch.int64, "cpu")
+
+    def _lay_out(self, room: int, memory: Tensor) -> None:
         self.room, self._layout = room, at.header(room, self.policies.eviction is not None)
-        self.memory = empty_table([self._layout[at.END]], torch.int64, device).zero_()
+        self.memory = memory.zero_()
         self.memory[: len(self._layout)] = self.memory.new_tensor(self._layout)
         self.scores.fill_(math.inf)
 

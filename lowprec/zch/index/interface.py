@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lowprec.kernels.descriptors import Spill
-from lowprec.rows.paging import MAX_ROWS
+from lowprec.kernels.memory import release_pages
+from lowprec.rows.paging import MAX_ROWS, pieces
 from lowprec.rows.pins import Pins
 from lowprec.zch.admission import Admission
 from lowprec.zch.eviction import Eviction, Tick
@@ -37,6 +38,16 @@ class Contents(NamedTuple):
     sketch_in_use: int
     counters: list[int]
     last_delta: tuple[int, ...]
+
+    def check(self) -> None:
+        """Raise ``ValueError`` if an id is repeated."""
+        held, done = self.occupied.new_empty(int(self.occupied.count_nonzero()), dtype=torch.int64), 0
+        for place, ids in pieces(self.ids):
+            own = ids[self.occupied[place]]
+            held[done : done + len(own)] = own
+            done += len(own)
+        check_distinct(held)
+        release_pages(held)  # or the allocator might keep them, beside the index
 
     def padded(self, rows: int) -> "Contents":
         """Return the same with this many rows."""
@@ -158,7 +169,7 @@ class IdIndex(Protocol):
         """Return a copy of all that it holds."""
 
     def load(self, contents: Contents) -> None:
-        """Fill an empty index. If an id is repeated, raise ``ValueError``."""
+        """Fill an empty index. The ids must be distinct."""
 
     def reserve(self, rows: int) -> None:
         """Take the memory for ``rows`` rows, as must be done before ``extent`` is raised by hand."""
@@ -187,10 +198,12 @@ def flat_ids(ids: Tensor, device: torch.device | str = "cpu") -> Tensor:
     return ids.to(device, torch.int64).contiguous().view(-1)
 
 
-def check_found(index: IdIndex, ids: Tensor, rows: Tensor) -> None:
-    """Raise unless each id that was just loaded is found in its own row, as a repeated one is not."""
-    if (is_lost := find(index, ids).cpu() != rows).any():
-        raise ValueError(f"id {ids[is_lost][0]} appears more than once")
+def check_distinct(ids: Tensor) -> None:
+    """Raise if an id is repeated. On the CPU this sorts ``ids``, where torch would take thrice the memory."""
+    ordered = ids.cpu().numpy()
+    ordered.sort()
+    if len(repeats := ordered[1:][ordered[1:] == ordered[:-1]]):
+        raise ValueError(f"id {repeats[0]} appears more than once")
 
 
 def no_room_for(new_id: int, capacity: int) -> KeyError:
