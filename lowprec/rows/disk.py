@@ -25,7 +25,8 @@ import torch
 from torch import Tensor
 
 from lowprec.compat.hooks import once
-from lowprec.rows.paging import NO_RESERVE, Mapping, mapping_of
+from lowprec.rows import writeback
+from lowprec.rows.paging import HUGE_PAGE, NO_RESERVE, Mapping, mapping_of
 
 _FIXED = 0x10  # MAP_FIXED, on Linux, macOS and the BSDs
 _LEAST_GROWTH = 2**20
@@ -45,6 +46,7 @@ class Folder:
         self.path, self.rows = Path(path).absolute(), 0
         self._files: weakref.WeakSet[_File] = weakref.WeakSet()
         self._faults, self._was_cold = 0, False
+        self._has_huge_pages, self._rewrites = True, writeback.Rewrites()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Folder, (self.path,)
@@ -70,16 +72,30 @@ class Folder:
 
     def _tensor_in(self, file: "_File", shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         file.most = max(file.most, shape[0] * file.row_bytes)
-        file.reserve(self.rows)
         self._files.add(file)
+        self._extend([file], self.rows)
         return file.tensor(shape, dtype)
 
     def reserve(self, rows: int) -> None:
         """Have blocks for this many rows in every file, or raise ``OSError``."""
         if rows > self.rows:
-            for file in list(self._files):
-                file.reserve(rows)
+            self._extend(list(self._files), rows)
             self.rows = rows
+
+    def _extend(self, files: list["_File"], rows: int) -> None:
+        if not (grown := [file for file in files if file.reserve(rows)]) or not self._has_huge_pages:
+            return
+        self._rewrites.restart()
+        if sum(file.mapped for file in list(_FILES)) >= writeback.changed_bytes_allowed():
+            self._give_up_huge_pages()
+            return
+        for file in grown:
+            file.use_huge_pages()
+
+    def _give_up_huge_pages(self) -> None:
+        self._has_huge_pages = False
+        for file in list(self._files):
+            file.use_small_pages()
 
     def fetch(self, rows: Tensor, only: Tensor | None = None, is_lookup: bool = True) -> None:
         """Have the system read the pages of ``rows`` together: in every file, or ``only`` in that tensor's.
@@ -88,9 +104,11 @@ class Folder:
         sample of the rows, a wait for a page since the last lookup, or reads that the last one caused.
         """
         files = [file for file in self._files if only is None or file is mapping_of(only)]
-        if not files:
+        if not files or (self._has_huge_pages and not is_lookup):  # asking would bring in small pages
             return
-        own, (faults, reads) = rows.numpy(), _disk_use()
+        own, (faults, reads, written) = rows.numpy(), _disk_use()
+        if self._has_huge_pages and only is None and self._rewrites.are_constant(written):
+            self._give_up_huge_pages()
         widest, sample = max(files, key=attrgetter("row_bytes")), own[:: len(own) // _SAMPLE + 1].tolist()
         if self._was_cold or faults != self._faults or not widest.has_cached(sample):
             for file in files:
@@ -137,22 +155,40 @@ class _File(Mapping):
 
     file: _Handle
     row_bytes = mapped = most = 0
+    is_huge = False
 
     def attach(self, file: _Handle, row_bytes: int) -> None:
         self.file, self.row_bytes = file, row_bytes
         once(_watch_forks)
         _FILES.add(self)
 
-    def reserve(self, rows: int) -> None:
+    def reserve(self, rows: int) -> bool:
+        """Return whether the file had to grow."""
         if (needed := self._in_pages(rows * self.row_bytes)) <= self.mapped:
-            return
-        size = max(needed, self._in_pages(self.mapped + max(self.mapped // 8, _LEAST_GROWTH)))
+            return False
+        size = max(needed, self.mapped + max(self.mapped // 8, _LEAST_GROWTH))
+        size = self._in_pages(size + -size % HUGE_PAGE * (size > HUGE_PAGE))
         try:
             self.file.allocate(size)
         except OSError:
             self.file.allocate(size := needed)
         self.map(self.mapped, size, mmap.MAP_SHARED)
         self.mapped = size
+        return True
+
+    def use_huge_pages(self) -> None:
+        if self.mapped >= HUGE_PAGE:
+            with suppress(OSError):  # the kernel may have none
+                self.madvise(mmap.MADV_HUGEPAGE, 0, self.mapped)
+                self.is_huge = True
+
+    def use_small_pages(self) -> None:
+        """Write the file out, and empty its cache, since that is the only way to break up a huge page."""
+        if self.is_huge:
+            self.is_huge = False
+            self.map(0, self.mapped, mmap.MAP_SHARED)  # anew, without the advice
+            os.fdatasync(self.file.descriptor)
+            os.posix_fadvise(self.file.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def map(self, start: int, end: int, sharing: int) -> None:
         at, access = self.address + start, mmap.PROT_READ | mmap.PROT_WRITE
@@ -199,15 +235,16 @@ def _make_private() -> None:
     """Keep a child's writes out of the files. It still sees its parent's."""
     for file in list(_FILES):
         file.map(0, file.mapped, mmap.MAP_PRIVATE | NO_RESERVE)
+        file.is_huge = False  # so that it is never mapped as shared again
     _FILES.clear()
 
 
-def _disk_use() -> tuple[int, int]:
-    """Return how often the process has waited for a page, and how many blocks it has read."""
+def _disk_use() -> tuple[int, int, int]:
+    """Return how often the process has waited for a page, and how many bytes it has read and written."""
     import resource
 
     usage = resource.getrusage(resource.RUSAGE_SELF)
-    return usage.ru_majflt, usage.ru_inblock
+    return usage.ru_majflt, 512 * usage.ru_inblock, 512 * usage.ru_oublock
 
 
 @cache

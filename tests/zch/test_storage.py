@@ -3,19 +3,21 @@
 import copy
 import errno
 import gc
+import itertools
 import multiprocessing
 import os
 import resource
 import sys
 from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import pytest
 import torch
 
 import lowprec
 from lowprec import ZCHEmbedding
-from lowprec.rows import disk
+from lowprec.rows import disk, writeback
 from lowprec.zch import LRU, MinCount
 from tests.zch.support import WIDTH, assert_same, ints, snapshot, train, vectors
 
@@ -155,7 +157,7 @@ def test_pages_are_asked_for_together_only_when_some_are_missing(tmp_path, monke
     table, _ = build(tmp_path, width=1024)  # a row is a page
     table(torch.arange(100))
     asked = []
-    monkeypatch.setattr(disk, "_disk_use", lambda: (0, 0))
+    monkeypatch.setattr(disk, "_disk_use", lambda: (0, 0, 0))
     monkeypatch.setattr(disk._File, "madvise", lambda _, *call: asked.append(call[1:]))
     table(ints(0))
     asked.clear()
@@ -165,3 +167,35 @@ def test_pages_are_asked_for_together_only_when_some_are_missing(tmp_path, monke
     table.eval()(ints(7, 50, 8, 7, -1))
     if os.sysconf("SC_PAGE_SIZE") == 4096:
         assert asked == [(7 * 4096, 2 * 4096), (50 * 4096, 4096)]
+
+
+@pytest.mark.parametrize("cause", ["size", "constant writes"])
+def test_huge_pages_are_given_up_when_the_disk_would_suffer_and_no_row_is_lost(tmp_path, monkeypatch, cause):
+    def has_huge_pages():
+        start = f"\n{on_disk[0].weight.data_ptr():x}-"
+        flags = Path("/proc/self/smaps").read_text().partition(start)[2].partition("VmFlags:")[2]
+        return "hg" in flags.partition("\n")[0].split()
+
+    def step(ids):
+        for run in (on_disk, in_memory):
+            train(*run, ids)
+
+    if not Path("/sys/kernel/mm/transparent_hugepage").exists():
+        pytest.skip("this kernel has no huge pages")
+    monkeypatch.setattr(writeback, "changed_bytes_allowed", lambda: 2**40)
+    on_disk, in_memory = build(tmp_path, 10**6, 256), build(None, 10**6, 256)
+    for _ in range(12):
+        step(torch.arange(4000))
+    assert has_huge_pages()
+    if cause == "size":
+        monkeypatch.setattr(writeback, "changed_bytes_allowed", lambda: 2**24)
+        step(torch.arange(8000))
+    else:
+        written = itertools.count(2**50, 2**22)
+        monkeypatch.setattr(disk, "_disk_use", lambda: (0, 0, next(written)))
+        monkeypatch.setattr(writeback, "_PATIENCE", 0)
+        for _ in range(12):
+            step(torch.arange(100))
+    assert not has_huge_pages()
+    step(torch.arange(4000))
+    assert all(map(torch.equal, on_disk[0].export_rows(), in_memory[0].export_rows()))
