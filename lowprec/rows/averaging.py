@@ -52,9 +52,9 @@ class Share:
         if not has_inputs or (grad := weight.grad) is None:
             return
         if isinstance(grad, RowGradient) and (entries := grad.entries()):
-            # Bags are sent as they are. A sum of several gradients is not, since it may hold the last
-            # average, and would double in length at each one.
-            is_compact = entries.sources is not None and grad.num_parts == 1
+            # Bags are sent as they are, if they are fewer than their ids. A sum of several gradients is
+            # not, since it may hold the last average, and would double in length at each one.
+            is_compact = len(entries.values) < len(entries.rows) and grad.num_parts == 1
             self._take(Kind.UNBUILT, entries if is_compact else summed(entries, len(weight)))
         elif grad.is_sparse and grad.sparse_dim() == 1:
             entries = Entries(sparse_indices(grad)[0], sparse_values(grad).detach())

@@ -4,11 +4,14 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
+from operator import mul
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from lowprec.kernels.memory import scratch
 
 Form = tuple[torch.dtype, tuple[int, ...]]  # a tensor's dtype and shape
 
@@ -17,10 +20,12 @@ _PATIENCE = timedelta(seconds=30)
 
 
 class Channel:
-    """Every method is a collective. What it returns is in the order of the ranks, this one included."""
+    """Every method is a collective of two ranks or more. What it returns is in the order of the ranks, this one included."""
 
     def __init__(self, group: Any, device: torch.device) -> None:
         self.group, self.device, self.rank, self.size = group, device, group.rank(), group.size()
+        # gloo's all-gather goes round a ring and through fresh buffers, and takes twice an all-to-all's time.
+        self._is_direct = device.type == "cpu"
 
     def words(self, own: Sequence[int]) -> list[list[int]]:
         """Return every rank's integers. All give equally many."""
@@ -41,12 +46,13 @@ class Channel:
 
     def tensors(self, own: Sequence[Tensor], forms: Sequence[Sequence[Form]]) -> list[list[Tensor]]:
         """Return every rank's tensors, in one message. All ranks know the ``forms`` of all."""
-        size = max(sum(map(_room, each)) for each in forms)
-        message = torch.zeros(size, dtype=torch.uint8, device=self.device)
-        for place, tensor in zip(_unpack(message, forms[self.rank]), own, strict=True):
-            place.copy_(tensor)
+        sizes = [sum(map(_room, each)) for each in forms]
+        if self._is_direct:
+            return list(map(_unpack, self._send_directly(own, forms[self.rank], sizes), forms))
+        message = torch.zeros(max(sizes), dtype=torch.uint8, device=self.device)
+        _pack(message, own, forms[self.rank])
         gathered = message.expand(self.size, -1)
-        if size:
+        if any(sizes):
             gathered, work = self._gather(message)
             work.wait()
         return list(map(_unpack, gathered, forms))
@@ -61,11 +67,33 @@ class Channel:
 
     def _gather(self, own: Tensor) -> tuple[Tensor, Any]:
         gathered = own.new_empty((self.size, len(own)))
+        if self._is_direct:
+            copies = own.expand_as(gathered).contiguous()
+            return gathered, dist.all_to_all_single(gathered, copies, group=self.group, async_op=True)
         return gathered, dist.all_gather(list(gathered), own, group=self.group, async_op=True)
+
+    def _send_directly(self, own: Sequence[Tensor], forms: Sequence[Form], sizes: list[int]) -> list[Tensor]:
+        """Return every rank's message, given their ``sizes``. None is padded, or sent to its own rank."""
+        size, is_other = sizes[self.rank], [rank != self.rank for rank in range(self.size)]
+        sent, received = [size * each for each in is_other], list(map(mul, sizes, is_other))
+        copies, arrived = scratch(sum(sent), torch.uint8), scratch(sum(received), torch.uint8)
+        _pack(message := copies[:size], own, forms)
+        if self.size > 2:
+            copies[size:].view(self.size - 2, size).copy_(message)
+        if any(sizes):
+            dist.all_to_all_single(arrived, copies, received, sent, self.group)
+        return [
+            other if each else message for other, each in zip(arrived.split(received), is_other, strict=True)
+        ]
 
 
 def _room(form: Form) -> int:
     return -(-form[0].itemsize * math.prod(form[1]) // _ALIGNMENT) * _ALIGNMENT
+
+
+def _pack(message: Tensor, tensors: Sequence[Tensor], forms: Sequence[Form]) -> None:
+    for place, tensor in zip(_unpack(message, forms), tensors, strict=True):
+        place.copy_(tensor)
 
 
 def _unpack(message: Tensor, forms: Sequence[Form]) -> list[Tensor]:

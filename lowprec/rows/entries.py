@@ -6,7 +6,7 @@ from torch import Tensor
 from lowprec.kernels import ops, reference
 from lowprec.kernels.descriptors import Entries
 from lowprec.kernels.devices import backend_of
-from lowprec.kernels.memory import empty_table
+from lowprec.kernels.memory import empty_table, scratch
 from lowprec.kernels.rules import Rule, Scalars
 from lowprec.kernels.streams import new_stream
 from lowprec.rows.paging import USE_SPARSE_STEP, check_fits
@@ -51,8 +51,17 @@ def joined(parts: list[Entries]) -> Entries:
         ones = parts[0].rows.new_ones((), dtype=torch.float32)
         scales = torch.cat([ones.expand(len(p.rows)) if p.scales is None else p.scales for p in parts])
     return Entries(
-        torch.cat([p.rows for p in parts]), torch.cat([p.values for p in parts]), torch.cat(sources), scales
+        torch.cat([p.rows for p in parts]), _stacked([p.values for p in parts]), torch.cat(sources), scales
     )
+
+
+def _stacked(blocks: list[Tensor]) -> Tensor:
+    if not all(
+        type(b) is Tensor and b.is_cpu and b.dtype is torch.float32 and not b.requires_grad for b in blocks
+    ):
+        return torch.cat(blocks)
+    rows, width = sum(map(len, blocks)), blocks[0].shape[1]
+    return torch.cat(blocks, out=scratch(rows * width, torch.float32).view(rows, width))
 
 
 def _requires_grad(entries: Entries) -> bool:

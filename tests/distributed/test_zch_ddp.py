@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
 import lowprec
+from lowprec.rows.channel import Channel
 from lowprec.rows.gradient import RowGradient
 from lowprec.zch import LFU, LRU, TTL, Adaptive, MinCount, Probability
 from tests.distributed.ranks import WORLD, from_all, on_every_rank
@@ -255,3 +256,17 @@ def test_copies_and_compiled_wrappers_keep_their_tables_identical(rank, _):
             step(theirs, alone(a=torch.cat([torch.arange(4) * each + number for each in RANKS])) / WORLD)
         assert_identical(ddp.module)
         assert_close(ddp.module, alone)
+
+
+@on_every_rank
+def test_channel_gives_every_rank_the_same_by_gathering_as_by_sending_directly(rank, _):
+    def tensors(sender):  # rank 0 has nothing to send
+        return [torch.arange(3 * sender) + sender, torch.full((sender, 5), sender / 4)]
+
+    forms = [[(each.dtype, tuple(each.shape)) for each in tensors(sender)] for sender in range(WORLD)]
+    channel = Channel(dist.group.WORLD, torch.device("cpu"))
+    for channel._is_direct in (True, False):  # the latter is what a GPU does
+        assert channel.words([rank, -rank]) == [[sender, -sender] for sender in range(WORLD)]
+        for sender, received in enumerate(channel.tensors(tensors(rank), forms)):
+            assert all(map(torch.equal, received, tensors(sender)))
+        assert channel.tensors([], [[]] * WORLD) == [[]] * WORLD

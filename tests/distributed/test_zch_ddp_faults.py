@@ -109,12 +109,12 @@ def test_tables_that_cannot_be_replicas_are_refused_before_any_weight_changes(ra
 
 @on_every_rank
 def test_no_table_is_locked_during_a_collective(rank, _):
-    ddp, real = DDP(zch(16, eviction=LRU())), dist.all_gather
+    ddp, real = DDP(zch(16, eviction=LRU())), dist.all_to_all_single
 
     def checked(*args, **kwargs):
         assert not table_of(ddp.module).guard.lock._is_owned()
         return real(*args, **kwargs)
 
-    with mock.patch.object(dist, "all_gather", checked), warnings.catch_warnings(action="ignore"):
+    with mock.patch.object(dist, "all_to_all_single", checked), warnings.catch_warnings(action="ignore"):
         for number in range(3):
             ddp(batch(rank, number)).sum().backward()

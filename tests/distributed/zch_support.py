@@ -93,5 +93,5 @@ def traffic():
         real = getattr(dist, name)
         return mock.patch.object(dist, name, call)
 
-    with spy("all_gather", 1), spy("all_reduce", 0), spy("broadcast", 0):
+    with spy("all_gather", 1), spy("all_to_all_single", 1), spy("all_reduce", 0), spy("broadcast", 0):
         yield sizes
