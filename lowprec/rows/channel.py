@@ -20,7 +20,7 @@ _PATIENCE = timedelta(seconds=30)
 
 
 class Channel:
-    """Every method is a collective of two ranks or more. What it returns is in the order of the ranks, this one included."""
+    """Every method is a collective of two ranks or more. Results are in order of rank, this one included."""
 
     def __init__(self, group: Any, device: torch.device) -> None:
         self.group, self.device, self.rank, self.size = group, device, group.rank(), group.size()
