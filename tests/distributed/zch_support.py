@@ -81,13 +81,15 @@ def step(optimizer, loss):
 
 @contextlib.contextmanager
 def traffic():
-    """Yield a list of the sizes in bytes of what this rank sends from Python. None of it may be sparse."""
+    """Yield a list of the sizes in bytes that this rank sends any one other from Python. None may be sparse."""
     sizes = []
 
     def spy(name, place):
         def call(*args, **kwargs):
             assert args[place].layout == torch.strided
-            sizes.append(args[place].nbytes)
+            is_cut = name == "all_to_all_single"  # its input has a part for each rank
+            parts = args[3] if is_cut and args[3:] else [len(args[1]) // WORLD] if is_cut else None
+            sizes.append(args[place].nbytes if parts is None else max(parts) * args[1][:1].nbytes)
             return real(*args, **kwargs)
 
         real = getattr(dist, name)
