@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lowprec.compat.tensors import shares_memory, tree_leaves, tree_map_only
 from lowprec.kernels import ops
+from lowprec.kernels.descriptors import PLAIN_TYPES
 from lowprec.kernels.memory import CHUNK_ELEMENTS, chunk_size, chunks
 from lowprec.kernels.rules import working_dtype
 from lowprec.tensor.dtypes import STORAGE_DTYPES
@@ -22,9 +23,7 @@ def run_wide(
     sources = {key: storage_of(tensor) for key, tensor in tensors.items()}
     shape = written[0].shape
     # Traced tensors are left whole: the compiler fuses the widening away.
-    can_cut = all(
-        type(t) in (Tensor, torch.nn.Parameter) and t.layout == torch.strided for t in sources.values()
-    )
+    can_cut = all(type(t) in PLAIN_TYPES and t.layout == torch.strided for t in sources.values())
     if is_elementwise and can_cut and shape.numel() > CHUNK_ELEMENTS and not written[0].is_meta:
         for key, source in sources.items():
             if key not in outputs and source.dim():

@@ -26,6 +26,7 @@ from lowprec.compat.hooks import once
 from lowprec.compat.optimizers import allow_foreach
 from lowprec.compat.tensors import no_subclass_functions, shares_memory, tree_leaves, tree_map_only
 from lowprec.kernels import ops
+from lowprec.kernels.descriptors import PLAIN_TYPES
 from lowprec.kernels.memory import CHUNK_ELEMENTS, chunk_size
 from lowprec.kernels.rules import working_dtype
 from lowprec.tensor.calls import CALL, SHARDING, is_called_by
@@ -202,7 +203,7 @@ def _write_in_pieces(func: Any, args: Any, kwargs: Any, start: int = 0) -> Any:
     tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor) and t.dim()]
     target, kept = written[0], {id(t) for t in written}
     # Traced tensors are left whole.
-    can_cut = all(type(storage_of(t)) in _PLAIN and t.layout == torch.strided for t in tensors)
+    can_cut = all(type(storage_of(t)) in PLAIN_TYPES and t.layout == torch.strided for t in tensors)
     if not (can_cut and _is_table(target) and target.numel() > CHUNK_ELEMENTS and not target.is_meta):
         return _write_at_once(func, args, kwargs, start)
 
@@ -247,7 +248,6 @@ def _write_at_once(func: Any, args: Any, kwargs: Any, start: int, advance: bool 
     return substitute(result, {id(wide[key]): target for key, target in targets.items()})
 
 
-_PLAIN = (Tensor, torch.nn.Parameter)
 _MASKS = (torch.bool, torch.uint8)
 
 # Keys are as in the table of 16-bit tensors.
