@@ -16,11 +16,11 @@ from torch import Tensor
 
 from lowprec._checks import warn
 from lowprec.kernels import ops
-from lowprec.kernels.memory import CHUNK_ELEMENTS, empty_table
+from lowprec.kernels.memory import CHUNK_ELEMENTS, chunks, empty_table
 from lowprec.kernels.reference.scaled import DTYPES, HEADER_BYTES, INT4, is_scaled, row_bytes
 from lowprec.kernels.streams import new_stream
 from lowprec.rows.state import plain
-from lowprec.tensor.ranges import check_range, to_nearest
+from lowprec.tensor.ranges import check_fp16_range, to_nearest
 
 
 class Packing(NamedTuple):
@@ -106,10 +106,12 @@ def check_values(name: str, rows: Tensor, width: int, dtype: torch.dtype) -> Non
         suspects = (values for _, values in _pieces(rows, width) if not values.sum().isfinite())
         if count := sum(int((~x.isfinite().all(1) & ~x.isnan().all(1)).sum()) for x in suspects):
             warn(f"{count:,} rows of {name} hold NaN or infinity, which makes a whole row NaN in {dtype}")
-    elif not is_scaled(rows):
-        check_range(name, rows, dtype)
-    elif dtype == torch.float16 and len(rows) and not rows.is_meta:
-        check_range(name, torch.cat([values.abs().amax(1) for _, values in _pieces(rows, width)]), dtype)
+    elif dtype == torch.float16 != rows.dtype and rows.numel() and not rows.is_meta:
+        if is_scaled(rows):
+            check_fp16_range(name, (values for _, values in _pieces(rows, width)))
+        else:  # of any shape
+            places = chunks(rows.shape, size=_piece_size(rows))
+            check_fp16_range(name, (rows.detach()[place] for place, _ in places))
 
 
 def saved_form(tensor: Any) -> Tensor:
@@ -161,10 +163,15 @@ def width_in(shape: Sequence[int]) -> int:
 
 
 def _pieces(rows: Tensor, width: int) -> Iterator[tuple[slice, Tensor]]:
-    size = max(1, CHUNK_ELEMENTS // width)
+    size = max(1, _piece_size(rows) // width)
     for first in range(0, 0 if rows.is_meta else len(rows), size):
         place = slice(first, first + size)
         yield place, decode_rows(rows[place], width) if is_scaled(rows) else rows[place].float()
+
+
+def _piece_size(rows: Tensor) -> int:
+    """The CPU's allocator holds on to several pieces' memory, which a load must keep small."""
+    return CHUNK_ELEMENTS // 4 if rows.is_cpu else CHUNK_ELEMENTS
 
 
 torch.serialization.add_safe_globals([Packing])

@@ -1,22 +1,22 @@
 """Telling whether values fit in 16 bits, before they are put there."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
 from lowprec._checks import warn
-from lowprec.kernels.memory import chunks, empty_table
+from lowprec.kernels.memory import empty_table
 
 _FP16_OVERFLOW = 65520.0  # the least magnitude that rounds to infinity
 _FP16_FLUSH = 2.0**-25  # the greatest that rounds to zero
 
 
-def check_range(name: str, values: Tensor, dtype: torch.dtype) -> None:
-    """Raise if ``values`` would overflow in ``dtype``, and warn if most would flush to zero."""
-    if dtype != torch.float16 or values.dtype == dtype or values.is_meta:
-        return
+def check_fp16_range(name: str, pieces: Iterable[Tensor]) -> None:
+    """Raise if a value in any of ``pieces`` would overflow in fp16, and warn if most would flush to zero."""
     largest, nonzero, flushed = 0.0, 0, 0
-    for index, _ in chunks(values.shape) if values.numel() else ():
-        magnitudes = values.detach()[index].abs().nan_to_num_(0, 0)
+    for values in pieces:
+        magnitudes = values.abs().nan_to_num_(0, 0)
         largest = max(largest, float(magnitudes.max()))
         own = int(magnitudes.count_nonzero())
         nonzero, flushed = nonzero + own, flushed + own - int((magnitudes > _FP16_FLUSH).count_nonzero())
