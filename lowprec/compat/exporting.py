@@ -1,5 +1,6 @@
 """What torch's exporters need to be told, and the private names that a frozen model is built with."""
 
+import copy
 import os
 from collections.abc import Callable
 from typing import Any
@@ -60,10 +61,11 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return any(getattr(module, name) for name in _HOOKS)
 
 
-def copy_forward_hooks(source: nn.Module, target: nn.Module) -> None:
-    """Have ``target`` run the forward hooks of ``source``."""
+def copy_forward_hooks(source: nn.Module, target: nn.Module, memo: dict[int, Any] | None = None) -> None:
+    """Have ``target`` run the forward hooks of ``source``, or their deep copies under ``memo``."""
     for name in (*_HOOKS, *_HOOK_OPTIONS):
-        getattr(target, name).update(getattr(source, name))
+        hooks = getattr(source, name)
+        getattr(target, name).update(hooks if memo is None else copy.deepcopy(hooks, memo))
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:

@@ -33,6 +33,8 @@ class _Sharded(ShardedModule):
     def _connect(self, tables: dict[str, Any], ranks: Ranks, is_weighted: bool) -> None:
         kind = Exchange if all(isinstance(table, Shard) for table in tables.values()) else MixedExchange
         self._exchange, self._ranks = kind(tables, ranks, is_weighted), ranks
+        shards = [table for table in tables.values() if isinstance(table, Shard) and ranks.size > 1]
+        self._as_built = [(shard, shard.weight) for shard in shards[:1]]  # FSDP would replace them all
 
     @property
     def unsharded_module_type(self) -> type[nn.Module]:
@@ -53,6 +55,13 @@ class _Sharded(ShardedModule):
 
     @torch.compiler.disable
     def _exchanged(self, *args: Any, **kwargs: Any) -> Any:
+        for shard, weight in self._as_built:
+            if shard.weight is not weight:
+                raise RuntimeError(
+                    "a sharded table's weight has been replaced, as FSDP does, which mixes the rows of "
+                    "different ranks. Have FSDP ignore the sharded modules, or use lowprec.torchrec.shard "
+                    "alone."
+                )
         return super().forward(*args, **kwargs)
 
 

@@ -40,7 +40,6 @@ from lowprec.torchrec.ranks import Ranks, default_device
 from lowprec.torchrec.sharded import ReplicatedTable, ShardedCollection, ShardedTable
 from lowprec.torchrec.stock_sharders import guard_stock_sharders, is_ours
 from lowprec.torchrec.swap import replace_modules
-from lowprec.torchrec.whole_model import refuse_other_weights
 from lowprec.zch import eviction
 from lowprec.zch.module import TableModule
 from lowprec.zch.table import table_of
@@ -200,7 +199,6 @@ class Sharder(BaseEmbeddingSharder):
             sharded = ShardedTable(module, holders["weight"], ranks)
         if model is None and self._looks_for_ties:
             guards.refuse_leftover_ties(module, sharded)
-        refuse_other_weights(sharded)
         return sharded
 
     def _stock(self) -> Any:

@@ -40,22 +40,6 @@ def watch_shard(shard: nn.Module) -> None:
     _SHARDS.add(shard)
 
 
-def refuse_other_weights(sharded: nn.Module) -> None:
-    """Have a sharded module raise if it is called with weights that FSDP has mixed across ranks."""
-
-    def check(*_: Any) -> None:
-        if shard.weight is not weight:
-            raise RuntimeError(
-                "a sharded table's weight has been replaced, as FSDP does, which mixes the rows of different "
-                "ranks. Have FSDP ignore the sharded modules, or use lowprec.torchrec.shard alone."
-            )
-
-    shard: Any = next((module for module in sharded.modules() if module in _SHARDS), None)
-    if shard is not None:
-        weight = shard.weight
-        sharded.register_forward_pre_hook(check)
-
-
 def _shards_by_weight() -> dict[int, Any]:
     return {id(shard.weight): shard for shard in _SHARDS}
 

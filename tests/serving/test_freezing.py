@@ -55,6 +55,19 @@ def test_hooks_on_a_table_still_run():
     assert_close(freeze(live)(KNOWN), live(KNOWN))
 
 
+def test_a_hook_that_is_a_method_of_the_model_reads_the_frozen_one():
+    class Scaled(nn.Sequential):
+        def scaled(self, _, __, output):
+            return self.scale * output
+
+    live = Scaled(filled(ZCHEmbedding(50, 4)))
+    live.scale = nn.Parameter(torch.tensor(3.0))
+    live[0].register_forward_hook(live.scaled)
+    frozen, expected = freeze(live), live(KNOWN)
+    live.scale.data.zero_()
+    assert_close(frozen(KNOWN), expected)
+
+
 def test_wrappers_are_left_out():
     live = filled(ZCHEmbedding(50, 4))
     frozen = freeze(nn.DataParallel(nn.Sequential(nn.DataParallel(live))))

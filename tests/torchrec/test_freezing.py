@@ -214,3 +214,11 @@ def test_a_frozen_collection_has_torchrecs_accessors():
     assert [config.name for config in frozen.embedding_bag_configs()] == ["films", "users"]
     with pytest.raises(ValueError, match="has no weights"):
         frozen(ones(user=[1], seen=[1], bought=[1]))
+
+
+@on_ranks(2)
+def test_a_model_frozen_from_shards_keeps_no_hold_on_them():
+    model, ids = shard(nn.Sequential(ZCHEmbeddingBag(100, 4))), torch.arange(8).view(4, 2)
+    model(ids)
+    torch.save(frozen := freeze(model), io.BytesIO())
+    assert_close(torch.jit.script(frozen)(ids), model.eval()(ids))
