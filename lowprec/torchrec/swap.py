@@ -11,6 +11,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 
 from lowprec._checks import positive_int, warn
+from lowprec.compat.exporting import copy_forward_hooks
 from lowprec.compat.modules import children
 from lowprec.kernels.streams import derive, resolve_seed
 from lowprec.tensor.subclass import SRTensor
@@ -68,14 +69,17 @@ def adapt(
         arguments = {
             "device": device or (None if here.type == "meta" else here),
             "seed": derive(seed, zlib.crc32(path.encode())),
-            **_inherited(tables),
             **options_of(options, list(tables)),
         }
+        for option, inherited in _inherited(tables).items():
+            if isinstance(given := arguments.get(option, {}), Mapping):  # it may name only some tables
+                arguments[option] = {**inherited, **given}
         new[old] = (
             ZCHEmbeddingBagCollection(configs, schema.is_weighted, **arguments)
             if schema.is_pooled
             else ZCHEmbeddingCollection(configs, need_indices=schema.need_indices, **arguments)
         ).train(old.training)
+        copy_forward_hooks(old, new[old])
         for name, table in tables_of(new[old]).items():
             weight = tables[name].weight
             table.weight.requires_grad_(weight.requires_grad)

@@ -111,3 +111,14 @@ def test_what_a_swap_would_lose_is_refused():
 def test_a_table_that_keeps_its_values_gets_the_whole_capacity():
     ours = adapt(EmbeddingBagCollection(bag_configs(10, DataType.FP32)), 50, keep_values=True)
     assert [(table.num_ids, table.capacity) for table in ours.embedding_bags.values()] == [(10, 50)] * 2
+
+
+def test_hooks_are_kept_and_so_are_the_settings_of_tables_that_an_option_does_not_name():
+    stock = EmbeddingBagCollection(bag_configs(20, DataType.FP32))
+    quantize_(stock, lowprec.stochastic_rounding_config(state_dtype=torch.bfloat16))
+    stock.register_forward_hook(lambda _, __, output: 2 * output.values())
+    tables = adapt(stock, keep_values=True, state_dtype={"films": torch.float32})
+    batch = jagged(examples(6, 0, range(20)))
+    assert_close(tables(batch), stock(batch))
+    states = {name: torch.zeros_like(table.weight) for name, table in tables.embedding_bags.items()}
+    assert {name: state.element_size() for name, state in states.items()} == {"films": 4, "users": 2}
