@@ -11,7 +11,7 @@ from torch import Tensor
 from lowprec.compat.torchrec_shards import ShardedTensor
 from lowprec.kernels.memory import sent_to
 from lowprec.rows.bags import check_ids
-from lowprec.tensor.packing import saved_form
+from lowprec.tensor.packing import check_values, saved_form, saved_packing, saved_rows
 from lowprec.tensor.subclass import Settings, SRTensor
 from lowprec.torchrec import boundaries
 from lowprec.torchrec.ownership import Layout
@@ -23,7 +23,7 @@ from lowprec.zch import TTL, MinCount, checkpoint, files, gaps, transfer
 from lowprec.zch.admission import sketch_size
 from lowprec.zch.checkpoint import BY_ROW, ROW_NUMBERS
 from lowprec.zch.eviction import as_saved
-from lowprec.zch.index.interface import COUNTERS, flat_ids
+from lowprec.zch.index.interface import COUNTERS, check_distinct, flat_ids
 from lowprec.zch.module import TableModule
 from lowprec.zch.table import table_of
 
@@ -183,6 +183,7 @@ class ZCHShard(TableModule, Shard):
         with self._ranks.together():
             check_ids(ids, None, "ids")
             if ids.dim() == 1 and isinstance(vectors, Tensor) and vectors.shape[:1] == ids.shape:
+                self._check_all_rows(ids, vectors)
                 is_own = torch.from_numpy(self._layout.owners(ids) == self._ranks.own)
                 ids, vectors = ids.long()[is_own], vectors[is_own]
             else:
@@ -195,6 +196,14 @@ class ZCHShard(TableModule, Shard):
         self._follow_quotas()
         with self._ranks.together():
             super().import_rows(ids, vectors)
+
+    def _check_all_rows(self, ids: Tensor, vectors: Tensor) -> None:
+        """Raise for what only its owner would refuse, by which time the other ranks would have changed."""
+        check_distinct(flat_ids(ids).clone())
+        if table_of(self).store.dtype == torch.float16 and (
+            vectors.is_floating_point() or saved_packing(vectors)
+        ):
+            check_values("vectors", *saved_rows(saved_form(vectors)), torch.float16)
 
     def remove(self, ids: Tensor) -> int:
         """Erase those of ``ids`` that this rank owns, and count them. Every rank calls this alike."""

@@ -270,3 +270,14 @@ def test_a_rank_with_no_table_gets_float32_vectors_under_any_default_dtype():
     finally:
         torch.set_default_dtype(torch.float32)
     assert_close(actual, whole(features).values())
+
+
+@on_ranks(2)
+def test_rows_that_one_rank_would_refuse_are_imported_by_none():
+    table, values = shard(lowprec.ZCHEmbedding(100, 8, dtype=torch.float16)).module, torch.ones(30, 8)
+    with pytest.raises(ValueError, match="id 0 appears more than once"):
+        table.import_rows(torch.arange(30) % 29, values)
+    values[3] = 1e6
+    with pytest.raises(ValueError, match="would overflow"):
+        table.import_rows(torch.arange(30), values)
+    assert table.num_ids == 0
