@@ -9,6 +9,8 @@ from torch.optim import Optimizer
 
 from lowprec.compat.hooks import attribute, wrap_method
 
+EXTRA_STATE = "_extra_state"  # the key of what a module's `get_extra_state` returns
+
 _CHECKPOINTS = "the state dict of a converted model"
 
 

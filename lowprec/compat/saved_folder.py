@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -58,8 +58,11 @@ class SavedFolder:
         """Return the whole of a tensor."""
         whole = torch.empty_like(self.forms[key], device="cpu")
         for chunk in self._chunks[key]:
-            part = tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
-            self.fill(whole[part], MetadataIndex(key, chunk.offsets), [0] * whole.dim())
+            self.fill(
+                whole[_place(chunk.offsets, chunk.sizes)],
+                MetadataIndex(key, chunk.offsets),
+                [0] * whole.dim(),
+            )
         return whole
 
     def rows(self, key: str, first: int, count: int) -> Tensor:
@@ -70,9 +73,12 @@ class SavedFolder:
         """Check that a run of a tensor's rows can be read. Return what reads those from one to another."""
         form, end = self.forms[key], first + count
         chunks = [c for c in self._chunks[key] if first - c.sizes[0] < c.offsets[0] < end and count]
-        found = sum(min(c.offsets[0] + c.sizes[0], end) - max(c.offsets[0], first) for c in chunks)
-        if form.numel() and (found != count or any(chunk.sizes[1:] != form.shape[1:] for chunk in chunks)):
-            raise ValueError(f"the checkpoint's {key} was not saved as runs of whole rows")
+        found = sum(
+            (min(c.offsets[0] + c.sizes[0], end) - max(c.offsets[0], first)) * c.sizes[1:].numel()
+            for c in chunks
+        )
+        if found != count * form.shape[1:].numel():
+            raise ValueError(f"the checkpoint in {self.path} is damaged: rows of {key} are missing")
         for chunk in chunks:
             if self._locate(MetadataIndex(key, chunk.offsets))[0].shape != chunk.sizes:
                 raise ValueError(f"the checkpoint in {self.path} is damaged: {key} has the wrong shape")
@@ -81,8 +87,9 @@ class SavedFolder:
             rows = torch.empty(stop - start, *form.shape[1:], dtype=form.dtype, device="cpu")
             for chunk in chunks:
                 skip = first + start - chunk.offsets[0]
-                if len(part := rows[max(0, -skip) : max(0, chunk.sizes[0] - skip)]):
-                    self.fill(part, MetadataIndex(key, chunk.offsets), [max(0, skip), *chunk.offsets[1:]])
+                _, *columns = _place(chunk.offsets, chunk.sizes)  # FBGEMM's tables may be cut by column
+                if len(part := rows[max(0, -skip) : max(0, chunk.sizes[0] - skip), *columns]):
+                    self.fill(part, MetadataIndex(key, chunk.offsets), [max(0, skip), *[0] * len(columns)])
             return rows
 
         return fetch
@@ -90,7 +97,7 @@ class SavedFolder:
     def fill(self, target: Tensor, chunk: MetadataIndex, offsets: Any) -> None:
         """Copy to ``target`` the part of a saved shard that starts at ``offsets``."""
         saved, start = self._locate(chunk)
-        part = tuple(slice(at, at + size) for at, size in zip(offsets, target.shape, strict=True))
+        part = _place(offsets, target.shape)
         if saved[part].shape != target.shape:
             raise ValueError(f"the checkpoint in {self.path} is damaged: {chunk.fqn} has the wrong shape")
         if not (saved.dim() and saved.numel() and saved.is_contiguous()):
@@ -171,6 +178,17 @@ class CopylessPlanner(dcp.DefaultSavePlanner):
             return data
         memory = data.detach().view(-1).view(torch.uint8).numpy()
         return torch.from_numpy(memory).view(data.dtype).view(data.shape)
+
+
+def flattened(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the entries of nested dicts and lists, under the keys that they have in a folder."""
+    planner = dcp.DefaultSavePlanner(flatten_sharded_tensors=False)
+    planner.set_up_planner(dict(state))
+    return planner.state_dict
+
+
+def _place(offsets: Sequence[int], sizes: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
 
 
 def _close(files: dict[str, BinaryIO]) -> None:

@@ -6,6 +6,7 @@ The folder is ``torch.distributed.checkpoint``'s, with these keys::
     parameter.PATH/NAME           a parameter's noise stream and optimizer state; PATH is percent-encoded
     parameter.PATH/NAME/I of N    what shard I of N has apart from its rows, for an exact resume
     parameter.PATH/capacity       a ZCH table's, if only its rows in use were saved
+    extra_state                   a pickle of what modules' ``get_extra_state`` gave, if any; from format 2
     format_version, fused_optimizer, options, wrappers, extra
 """
 
@@ -25,24 +26,26 @@ from torchrec.distributed.model_parallel import get_unwrapped_module
 from torchrec.distributed.types import ShardedModule
 
 from lowprec.compat.modules import children
-from lowprec.compat.saved_folder import SavedFolder
+from lowprec.compat.saved_folder import SavedFolder, flattened
 from lowprec.compat.torchrec import has_optimizer_in_backward, process_group_of, uncompiled
 from lowprec.compat.torchrec_shards import ShardedTensor
-from lowprec.tensor.packing import loaded, saved_form, saved_packing, saved_shape
-from lowprec.torchrec import folder
+from lowprec.tensor.packing import saved_form
+from lowprec.tensor.subclass import SRTensor
+from lowprec.torchrec import folder, saved_extra_state
 from lowprec.torchrec.managed_collision import ZCHManagedCollisionModule
 from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.saved_optimizers import SavedOptimizers
 from lowprec.torchrec.saved_parameter import SavedParameter
+from lowprec.torchrec.saved_precisions import prepare_conversions
 from lowprec.torchrec.sharded import ReplicatedTable, ShardedCollection
-from lowprec.torchrec.shards import Shard, outline_of
+from lowprec.torchrec.shards import Shard, shape_of
 from lowprec.zch import files, gaps
 from lowprec.zch.module import TableModule
 from lowprec.zch.table import MappedTable, table_of
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PICKLES = ("options", "wrappers", "extra")
 
 
@@ -65,15 +68,20 @@ def save(
     parts = _saved_parts(model, ranks)
     with ranks.together(), gaps.shortened(parts):
         optimizers = SavedOptimizers(optimizer, _root(model))
-        state: dict[str, Any] = {"format_version": torch.tensor(FORMAT_VERSION, device="cpu")}
+        state: dict[str, Any] = {}
         for parameter in (parameters := _parameters(model, optimizers.leaves)):
             state |= parameter.describe()
         unsaved = {key for parameter in parameters for key in parameter.unsaved_keys()}
         state |= {key: value for key, value in _model_state(model).items() if key not in unsaved}
+        _check_all_take_part(state, ranks)
+        extra_state = saved_extra_state.take(state)
+        # The lowest format that can hold it, so that release 0.1 opens most folders.
+        state["format_version"] = torch.tensor(FORMAT_VERSION if extra_state else 1, device="cpu")
     wrappers = optimizers.wrappers(ranks)
     with ranks.together():
         if ranks.own == 0:
             state |= zip(_PICKLES, map(pickle.dumps, (optimizers.options(), wrappers, extra)), strict=True)
+            state |= {saved_extra_state.KEY: pickle.dumps(extra_state)} if extra_state else {}
     folder.write(path, state, ranks)
 
 
@@ -98,14 +106,12 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
         parameters = _parameters(model, optimizers.leaves)
         tables = {key for parameter in parameters for key in parameter.table_keys}
         rest = {key: value for key, value in _model_state(model).items() if key not in tables}
-        recoded = _in_other_precisions(model, rest, saved.forms)
-        floats = {
-            key: rest[key].dtype
-            for key in recoded
-            if type(rest[key]) is Tensor and rest[key].is_floating_point()
-        }
-        rest |= recoded
-        _check_keys(rest, saved.forms, saved.keys - tables)
+        has_extra_state = saved_extra_state.KEY in saved.keys  # release 0.1 left it with the model's
+        extra_state = saved_extra_state.take(rest) if has_extra_state else {}
+        converted = {f"model.{each.name}" for each in parameters if isinstance(each.weight, SRTensor)}
+        fills = prepare_conversions(saved, rest, converted)
+        recoded = {key: rest.pop(key) for key in fills}
+        _check_keys(rest, saved, tables | fills.keys())
         buffers: dict[str, Any] = {key: b"" for key in _PICKLES if key in saved.keys}
         maps = {
             f"model.{prefix}_output_segments_tensor": module
@@ -119,15 +125,20 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
         for key, module in maps.items():
             module._check_segments(buffers[key])
         optimizers.check(options, wrappers or {})
+    if has_extra_state:
+        extra_state = saved_extra_state.read(saved, extra_state, ranks)
     keys = _by_parameter(saved, parameters)
     installs = [parameter.prepare(saved, keys[parameter.key], ranks) for parameter in parameters]
 
-    # All is checked, and the ZCH tables' new indexes are built. Their rows, and the rest, are read in place.
+    # All is checked. Each ZCH table builds its new index as it is installed, and all rows are read in place.
     with ranks.together():
         optimizers.restore_wrappers(wrappers or {})
     folder.read(saved, rest, ranks)
-    rest |= {key: loaded(key, rest[key], dtype) for key, dtype in floats.items()}  # a plain module cannot
+    with ranks.together():
+        for fill in fills.values():
+            fill()
     own = {key.removeprefix("model."): value for key, value in rest.items() if key.startswith("model.")}
+    own |= {key.removeprefix("model."): value for key, value in (recoded | extra_state).items()}
     _root(model).load_state_dict(own, strict=False)
     for install in installs:
         install()
@@ -237,24 +248,15 @@ def _model_state(model: nn.Module) -> dict[str, Any]:
     return state
 
 
-def _in_other_precisions(
-    model: nn.Module, own: Mapping[str, Any], saved: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    """Return a buffer for each table that is saved in another form than its own, and either is packed."""
-    shards = {
-        f"model.{prefix}weight": each for prefix, each in _walk(_root(model)) if isinstance(each, Shard)
-    }
-    buffers = {}
-    for key, value in own.items():
-        if not (key in shards or type(value) is Tensor) or key not in saved:
-            continue
-        ours, theirs = outline_of(value), saved[key]
-        if saved_packing(ours) != saved_packing(theirs) and saved_shape(ours) == saved_shape(theirs):
-            shard = shards.get(key)
-            rows = len(theirs if shard is None else shard.weight)
-            buffer = torch.empty(rows, *theirs.shape[1:], dtype=theirs.dtype, device="cpu")
-            buffers[key] = buffer if shard is None else shard._layout.whole(buffer, shard._ranks)
-    return buffers
+def _check_all_take_part(state: Mapping[str, Any], ranks: Ranks) -> None:
+    """Raise if other ranks hold parts of the model, but this one would save alone."""
+    for key, value in state.items():
+        is_split = isinstance(value, DTensor) and not all(each.is_replicate() for each in value.placements)
+        if is_split and ranks.group is None and value.device_mesh.size() > 1:
+            raise TypeError(
+                f"{key.removeprefix('model.')} is a DTensor, and only this rank's part would be saved; "
+                "save a model that FSDP has sharded with torch.distributed.checkpoint"
+            )
 
 
 def _by_parameter(saved: SavedFolder, parameters: list[SavedParameter]) -> dict[str, dict[str, str]]:
@@ -270,17 +272,17 @@ def _by_parameter(saved: SavedFolder, parameters: list[SavedParameter]) -> dict[
     return index
 
 
-def _check_keys(own: Mapping[str, Any], saved: Mapping[str, Tensor], keys: set[str]) -> None:
+def _check_keys(own: Mapping[str, Any], saved: SavedFolder, read_apart: set[str]) -> None:
+    """Raise unless ``own`` has a place for just what is saved of the model, less the keys ``read_apart``."""
+    own = flattened(own)
     for key, value in own.items():
-        if isinstance(value, Tensor) and key not in saved:
-            raise ValueError(f"the checkpoint has no {key.removeprefix('model.')}; is it another model's?")
-        if isinstance(value, Tensor) and value.size() != saved[key].shape:
+        name, is_tensor = key.removeprefix("model."), isinstance(value, Tensor)
+        if key not in (saved.forms if is_tensor else saved.keys):
+            raise ValueError(f"the checkpoint has no {name}; is it another model's?")
+        if is_tensor and shape_of(value) != saved.forms[key].shape:
             raise ValueError(
-                f"the checkpoint's {key.removeprefix('model.')} has shape {tuple(saved[key].shape)}, "
-                f"but the model's has {tuple(value.size())}"
+                f"the checkpoint's {name} has shape {tuple(saved.forms[key].shape)}, "
+                f"but the model's has {shape_of(value)}"
             )
-    nested = tuple(f"{key}." for key, value in own.items() if not isinstance(value, Tensor))
-    if unused := [
-        k for k in sorted(keys - own.keys()) if k.startswith("model.") and not k.startswith(nested)
-    ]:
-        raise ValueError(f"the model has no place for the checkpoint's {unused[0].removeprefix('model.')}")
+    if unused := [key for key in saved.keys - read_apart - own.keys() if key.startswith("model.")]:
+        raise ValueError(f"the model has no place for the checkpoint's {min(unused).removeprefix('model.')}")

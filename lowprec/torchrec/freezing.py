@@ -13,11 +13,12 @@ from torchrec.distributed.types import ShardedModule
 from torchrec.modules.embedding_configs import pooling_type_to_str
 
 from lowprec.compat.exporting import has_forward_hooks, saved_names
+from lowprec.compat.modules import EXTRA_STATE
 from lowprec.serving.contents import Contents, is_zch
 from lowprec.serving.freezing import Freezer, name_of
 from lowprec.serving.modules import FrozenTable
 from lowprec.tensor.packing import loaded, saved_packing, saved_shape
-from lowprec.torchrec import guards
+from lowprec.torchrec import guards, saved_extra_state
 from lowprec.torchrec.checkpoint import FORMAT_VERSION
 from lowprec.torchrec.folder import check as check_folder
 from lowprec.torchrec.frozen import FrozenEmbeddingBagCollection, FrozenEmbeddingCollection
@@ -94,9 +95,11 @@ class FolderFreezer(TorchrecFreezer):
     def copy_of(self, model: nn.Module) -> nn.Module:
         while (inner := self.unwrapped(model)) is not None:
             model = inner
-        known, tables = set(), []
+        known, tables, owners = set(), [], {}
         for path, module in model.named_modules(remove_duplicate=False):
             prefix = f"{self._root}{path}." if path else self._root
+            if type(module).get_extra_state is not nn.Module.get_extra_state:
+                owners[prefix + EXTRA_STATE] = module
             if is_zch(module):
                 tables.append(prefix)
                 continue
@@ -106,8 +109,17 @@ class FolderFreezer(TorchrecFreezer):
                 raise ValueError(
                     f"the model has no place for the checkpoint's {key.removeprefix(self._root)}"
                 )
-        self._state_keys = known
-        return super().copy_of(model)
+        self._state_keys, extra_state = known, {}
+        if self._root and saved_extra_state.KEY in self._folder.keys:
+            extra_state = saved_extra_state.read(self._folder, owners, Ranks())
+        elif owners:
+            key = min(owners).removeprefix(self._root)
+            raise ValueError(f"the checkpoint has no {key}; is it another model's?")
+        frozen = super().copy_of(model)
+        for key, value in extra_state.items():
+            if not isinstance(copy := self._copies[id(owners[key])], FrozenTable):
+                copy.set_extra_state(value)
+        return frozen
 
     def read(self, prefix: str, table: Any, build: Callable[[Contents], FrozenTable]) -> FrozenTable:
         return build(folder_contents(self._folder, self._root, prefix, table))

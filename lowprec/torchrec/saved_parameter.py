@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 from urllib.parse import quote
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lowprec.compat.saved_folder import SavedFolder
@@ -50,6 +51,8 @@ class SavedParameter:
         if self.optimizer is not None:
             if self.is_zch:
                 transfer.meet(table_of(self.module), self.optimizer)
+            if any(isinstance(each, DTensor) for each in self.optimizer.state.get(self.weight, {}).values()):
+                self._refuse_dtensor()
             state |= checkpoint.describe_optimizer(self.optimizer, self.weight, cut)
             for key in [key for key in state if key.endswith(".sparse")]:  # shards must agree on its shape
                 stem, values = key.removesuffix(".sparse"), state.pop(key)
@@ -130,6 +133,8 @@ class SavedParameter:
                 by_row[name] = key
             elif name != SKETCH:
                 state[name] = saved.read(key)
+        if by_row and isinstance(self.weight, DTensor):
+            self._refuse_dtensor()
         for name, key in by_row.items():
             if shard is None:
                 if name != checkpoint.ROW_NUMBERS or len(saved.starts(key)) == 1:  # each shard has its own
@@ -169,6 +174,12 @@ class SavedParameter:
                 give_state()
 
         return install
+
+    def _refuse_dtensor(self) -> NoReturn:
+        raise TypeError(
+            f"{self.name} is a DTensor, whose optimizer state save and load cannot restore; leave its "
+            "optimizer out, and save that with torch.distributed.checkpoint"
+        )
 
     @property
     def _place(self) -> str:

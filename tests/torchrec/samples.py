@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torchrec import DataType, EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor, PoolingType
 
+import lowprec
 from lowprec.zch.table import table_of
 
 FEATURES = ["user", "seen", "bought"]
@@ -109,3 +110,17 @@ def assert_same_by_id(actual, expected, scale=1.0):
     assert actual.keys() == expected.keys()
     actual, expected = (torch.tensor([rows[id] for id in expected]) for rows in (actual, expected))
     torch.testing.assert_close(actual * scale, expected, rtol=1e-4, atol=1e-4)
+
+
+class Remembering(nn.Module):
+    """A table, and a ``value`` that is saved as extra state."""
+
+    def __init__(self, value):
+        super().__init__()
+        self.table, self.value = lowprec.ZCHEmbedding(4, 2), value
+
+    def get_extra_state(self):
+        return self.value
+
+    def set_extra_state(self, value):
+        self.value = value

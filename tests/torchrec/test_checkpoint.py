@@ -8,6 +8,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 from torchao.quantization import quantize_
 from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig
@@ -20,7 +21,17 @@ from lowprec.torchrec.ownership import Layout
 from lowprec.zch import LFU, LRU, TTL, MinCount
 from lowprec.zch.table import table_of
 from tests.torchrec.processes import on_ranks
-from tests.torchrec.samples import WIDE_IDS, Model, bag_configs, by_id, examples, jagged, ones, vectors
+from tests.torchrec.samples import (
+    WIDE_IDS,
+    Model,
+    Remembering,
+    bag_configs,
+    by_id,
+    examples,
+    jagged,
+    ones,
+    vectors,
+)
 
 OPTIMIZERS = {
     "rowwise": lambda p: lowprec.optim.RowwiseAdagrad(p, lr=0.01, sparse_step=True),
@@ -136,9 +147,9 @@ def test_a_newer_format_and_a_folder_that_save_did_not_write_are_refused(tmp_pat
     with pytest.raises(ValueError, match=r"not written by lowprec\.torchrec\.save"):
         load(tmp_path / "plain", model)
     with monkeypatch.context() as patch:
-        patch.setattr("lowprec.torchrec.checkpoint.FORMAT_VERSION", 2)
-        save(tmp_path / "newer", model)
-    with pytest.raises(ValueError, match=r"format_version 2.*upgrade"):
+        patch.setattr("lowprec.torchrec.checkpoint.FORMAT_VERSION", 3)
+        save(tmp_path / "newer", Remembering(1))
+    with pytest.raises(ValueError, match=r"format_version 3.*upgrade"):
         load(tmp_path / "newer", model)
 
 
@@ -379,3 +390,26 @@ def test_state_by_column_keeps_its_shape_on_a_shard_that_gets_one_id(tmp_path):
     save(tmp_path, first, saved)
     load(tmp_path, second, loaded)
     assert loaded.state[second.module.weight]["col_var"].shape == (1, 4)
+
+
+@on_ranks(2)
+def test_what_fsdp_has_sharded_is_never_saved_or_loaded_in_part(tmp_path):
+    def trained(model):
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.arange(6)).sum().backward()
+        optimizer.step()
+        return model, optimizer
+
+    path = tmp_path / str(dist.get_rank())
+    model, optimizer = trained(fully_shard(nn.Embedding(6, 4), mesh=dist.init_device_mesh("cpu", (2,))))
+    with pytest.raises(TypeError, match="only this rank's part"):
+        save(path, model)
+    with pytest.raises(TypeError, match="leave its optimizer out"):
+        save(path, model, optimizer)
+    whole, before = trained(nn.Embedding(6, 4)), model.weight.full_tensor()
+    save(path, *whole)
+    with pytest.raises(TypeError, match="leave its optimizer out"):
+        load(path, model, optimizer)
+    assert torch.equal(model.weight.full_tensor(), before)
+    load(path, model)
+    assert torch.equal(model.weight.full_tensor(), whole[0].weight)
