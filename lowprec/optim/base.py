@@ -187,7 +187,7 @@ class FusedOptimizer(Optimizer):
         self._check_state(update := updates[kind], weight, state)
         if update.rule == Rule.ROWWISE_ADAGRAD and own is not weight and _splits_rows(weight):
             raise ValueError("RowwiseAdagrad needs whole rows on each rank; shard the weight with Shard(0)")
-        return number, group, weight, own, stored.data, grad, update, state
+        return number, group, weight, own, stored, grad, update, state
 
     def _begin(self, plan: _Plan, on_device: list[DeviceStep]) -> Step | None:
         """Take a parameter's step, unless it can share a kernel call: then return it, or list it."""
@@ -212,7 +212,7 @@ class FusedOptimizer(Optimizer):
         if own is not weight:  # a shard's replicas share its noise, and no other shard does
             stream[SEED] = derive(stream[SEED], origin_of(weight))
         if clock is not None or not stored.is_cpu:
-            if step := _device_step(stored, states, grad, update, stream, nearest, clock):
+            if step := _device_step(stored.data, states, grad, update, stream, nearest, clock):
                 on_device.append(step)
                 return None
             if clock is not None:
@@ -221,7 +221,7 @@ class FusedOptimizer(Optimizer):
         is_table = stored.dim() == 2 and stored.numel() and all(map(Tensor.is_contiguous, (stored, *states)))
         if is_table and isinstance(grad, Entries):
             return Step(stored, states, grad, update.rule, update.scalars, stream, nearest)
-        _apply(stored, states, grad, update, new_stream(*stream[:3]), nearest)
+        _apply(stored.data, states, grad, update, new_stream(*stream[:3]), nearest)
         return None
 
     def _explain_dense_step(self, weight: Tensor) -> None:

@@ -59,6 +59,24 @@ def checked_rows(ids: Tensor, num_rows: int) -> Tensor:
     return ids.clone()
 
 
+def offsets_of(lengths: Tensor, firsts: Sequence[int]) -> tuple[Tensor, list[int], bool]:
+    """Return the offsets of bags on the CPU, those of the bags ``firsts``, and whether each has one id."""
+    if _suits_kernel(lengths, torch.int32) and backend_of(lengths.device) == "cpu":
+        offsets, starts, least, most = ops.load("cpu").offsets_of(lengths, firsts)
+    else:
+        sizes = lengths.cpu().numpy()
+        offsets, least, most = (
+            torch.zeros(len(sizes) + 1, dtype=torch.int64, device="cpu"),
+            sizes.min(initial=1),
+            sizes.max(initial=1),
+        )
+        np.cumsum(sizes.astype(np.int64), out=offsets.numpy()[1:])
+        starts = offsets.numpy()[firsts].tolist()
+    if least < 0:
+        raise ValueError(f"lengths must not be negative, got {least}")
+    return offsets, starts, least == most
+
+
 def check_ids(ids: Tensor, device: torch.device | None, name: str = "input") -> None:
     """Raise unless ``ids`` is a dense integer tensor, on ``device`` if one is given."""
     if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32, torch.uint64):
@@ -143,9 +161,14 @@ def _closed(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor:
     return torch.from_numpy(bounds).to(offsets.device)
 
 
-def _suits_kernel(values: Tensor) -> bool:
+def _suits_kernel(values: Tensor, *other_dtypes: torch.dtype) -> bool:
     is_plain = type(values) is Tensor and values.is_cpu and not num_dispatch_modes()
-    return is_plain and values.dtype is torch.int64 and values.is_contiguous() and not values.is_neg()
+    return (
+        is_plain
+        and values.dtype in (torch.int64, *other_dtypes)
+        and values.is_contiguous()
+        and not values.is_neg()
+    )
 
 
 def _check_weights(weights: Tensor, ids: Tensor, mode: str) -> None:

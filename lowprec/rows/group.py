@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import compress, pairwise
+from itertools import compress, pairwise, repeat
 from operator import attrgetter, is_not, itemgetter
 from typing import Any, NamedTuple
 
@@ -38,7 +38,7 @@ from lowprec.rows.store import RowStore
 # What a ZCH table's share of a lookup answers to in the backward pass. Without a Lookup, no row is pinned.
 Pin = tuple[Guard, Pins, Lookup | None]
 
-_weight, _values, _shape, _dtype = (attrgetter(name) for name in ("weight", "values", "shape", "dtype"))
+_weight, _shape, _dtype = attrgetter("weight"), attrgetter("shape"), attrgetter("dtype")
 _requires_grad, _is_given, _second = attrgetter("requires_grad"), partial(is_not, None), itemgetter(1)
 
 
@@ -80,7 +80,7 @@ class TableGroup(NamedTuple):
         return list(_Read.apply((self, batch, trained, pins), batch.weights, *weights[::-1]))
 
     def _outputs(self, batch: Batch, weights: Sequence[Tensor], widths: list[int]) -> list[Tensor]:
-        tables = list(map(_values, self.stores))
+        tables = list(map(getattr, weights, repeat("stored"), weights))
         for number, rows in self.stand_ins:
             tables[number] = rows
         outputs = groups.read(tables, widths, self.layout, batch)
@@ -175,8 +175,6 @@ class _Read(torch.autograd.Function):
         with no_subclass_functions():
             if type(None) in map(type, grads):
                 grads = _with_zeros(grads, ctx.call, widths, is_wanted)
-            if pins:
-                _pin(ctx, is_wanted, reached)
             # Unbuilt gradients outlive the backward pass, so they copy what the caller may reuse.
             is_lazy = [False] * len(widths) if torch.is_grad_enabled() else ctx.is_lazy
             if torch.is_grad_enabled():
@@ -184,6 +182,8 @@ class _Read(torch.autograd.Function):
             elif any(map(_requires_grad, grads)):
                 grads = tuple(map(Tensor.detach, grads))  # type: ignore[arg-type]
             entries = groups.spread(widths, layout, batch, trained, grads, any(is_lazy))  # type: ignore[arg-type]
+            if pins:
+                _pin(ctx, entries, is_wanted, reached)
             scales_grad = None
             if ctx.needs_input_grad[1]:
                 vectors = saved if ctx.has_vectors else _vectors(group, batch, saved)
@@ -233,7 +233,7 @@ def _laziness(group: TableGroup) -> list[bool]:
     return is_lazy
 
 
-def _pin(ctx: Any, is_wanted: list[bool], reached: set[int]) -> None:
+def _pin(ctx: Any, entries: list[Entries], is_wanted: list[bool], reached: set[int]) -> None:
     """Move each table's pins from its graph to the gradient that it is about to get."""
     is_last, this_pass = not keeps_graph(), _Pass([True])
     after_backward(this_pass.clear)
@@ -260,10 +260,10 @@ def _pin(ctx: Any, is_wanted: list[bool], reached: set[int]) -> None:
             except RuntimeError as error:
                 if "autograd.grad" not in str(error):
                     raise
-                pins.claims += [_claim(store, lookup.rows)]
+                pins.claims += [_claim(store, entries[number].rows)]
             else:
                 if is_wanted[number]:
-                    pins.held.add(lookup.rows)
+                    pins.held.add(entries[number].rows)
 
 
 def _claim(store: RowStore, rows: Tensor) -> loose.Claim:

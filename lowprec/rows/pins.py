@@ -26,14 +26,18 @@ _ANY_GRADIENT: Any = object()
 class Lookup:
     """One table's share of a lookup that awaits its backward pass. It pins its rows while its graph lives."""
 
-    __slots__ = ("__weakref__", "borrowed", "ids", "is_stale", "rows", "span", "thread")
+    __slots__ = ("__weakref__", "_rows", "borrowed", "ids", "is_stale", "span", "thread")
 
     def __init__(self, pins: "Pins", ids: Tensor, span: slice, rows: Tensor, borrowed: Tensor | None) -> None:
-        self.ids, self.span = ids, span  # those of the whole group, and this table's among them
-        self.rows, self.thread = rows, threading.get_ident()
+        self.ids, self._rows, self.span = ids, rows, span  # the whole group's, and where this table's are
+        self.thread = threading.get_ident()
         self.borrowed = borrowed  # the rows that its misses fell back to, and -1 for the rest
         self.is_stale: Any = False  # whether one of those has since gone to a new id
         pins.lookups = [*filter(weakref.ref.__call__, pins.lookups), weakref.ref(self)]
+
+    @property
+    def rows(self) -> Tensor:
+        return self._rows[self.span]
 
 
 class Pins:

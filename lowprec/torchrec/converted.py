@@ -109,7 +109,7 @@ class GroupedForward:
             weights = list(map(_weight, modules))
         layout = layout_of(members, schema.is_pooled and given.inverse is None)
         group = TableGroup(list(map(RowStore.of, weights)), layout, list(map(_sparse, modules)))
-        return schema.output(given, group.read(given.batch._replace(ids=_rows(given.batch, weights))))
+        return schema.output(given, group.read(given.simplest._replace(ids=_rows(given.batch, weights))))
 
 
 def _by_feature(members: tuple[Member, ...]) -> tuple[Member, ...]:

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
@@ -15,7 +14,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 from lowprec.kernels import ops
 from lowprec.kernels.descriptors import Batch
 from lowprec.kernels.devices import backend_of
-from lowprec.rows.bags import check_ids, selected
+from lowprec.rows.bags import check_ids, offsets_of, selected
 from lowprec.zch import TTL
 from lowprec.zch.module import TableModule
 from lowprec.zch.table import table_of
@@ -91,7 +90,8 @@ class Input:
 
     Attributes:
         batch: The features that the schema lists, in its order.
-        places: Where each of those is among the input's keys.
+        simplest: The same, but without offsets if each bag's vector is just that of its one id.
+        places: Where each feature is among the input's keys.
         inverse: Which bag each example has, where features have batch sizes of their own.
     """
 
@@ -114,12 +114,16 @@ class Input:
 
         self.bag_counts = features.stride_per_key()
         firsts = [0, *accumulate(self.bag_counts)]
+        if min(self.bag_counts, default=0) < 0:
+            raise ValueError(f"a feature's batch size must not be negative, got {self.bag_counts}")
         if len(self.lengths) != firsts[-1]:
             raise ValueError(
                 f"the input has {len(self.lengths)} lengths, but its features have {firsts[-1]} bags"
             )
         counts = features.length_per_key_or_none() if backend_of(values.device) == "triton" else None
-        offsets, starts = self._offsets(firsts) if counts is None else (None, self._starts(counts))
+        offsets, starts, are_single = (
+            offsets_of(self.lengths, firsts) if counts is None else (None, self._starts(counts), False)
+        )
         if starts[-1] != len(values):
             raise ValueError(f"the input's lengths add up to {starts[-1]}, but it has {len(values)} values")
         self.id_counts = [end - start for start, end in pairwise(starts)]
@@ -131,19 +135,12 @@ class Input:
             if schema.is_pooled:
                 whole = whole._replace(offsets=offsets.to(values.device), bag_starts=firsts)
             self.batch = selected(whole, self.places)
+        is_plain = are_single and weights is None and values.is_cpu
+        self.simplest = self.batch._replace(offsets=None) if is_plain else self.batch
         self.inverse = self._checked_inverse(features, schema) if schema.is_pooled else None
 
-    def _offsets(self, firsts: list[int]) -> tuple[Tensor, list[int]]:
-        """Return where each bag starts, and where each feature's ids do, given where its bags do."""
-        sizes = self.lengths.cpu().numpy()
-        if (shortest := sizes.min(initial=0)) < 0:
-            raise ValueError(f"lengths must not be negative, got {shortest}")
-        offsets = np.zeros(len(sizes) + 1, np.int64)
-        np.cumsum(sizes.astype(np.int64), out=offsets[1:])
-        return torch.from_numpy(offsets), offsets[firsts].tolist()
-
     def _starts(self, counts: list[int]) -> list[int]:
-        """Take the input's word for the latter, so as not to wait. The device checks it."""
+        """Take the input's word for where each feature starts, so as not to wait. The device checks it."""
         if len(counts) != len(self.bag_counts) or min(counts, default=0) < 0:
             raise ValueError(f"length_per_key must hold each feature's number of ids, got {counts}")
         return [0, *accumulate(counts)]

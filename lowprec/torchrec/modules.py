@@ -46,7 +46,9 @@ class _Collection(nn.Module):
     def _look_up(self, features: KeyedJaggedTensor) -> Any:
         schema, tables = self._schema, dict(tables_of(self).items())
         given = schema.read(features, table_of(tables[schema.members[0].table]).check_real())
-        vectors, _ = look_up(tables, schema.members, given.batch, schema.is_pooled and given.inverse is None)
+        vectors, _ = look_up(
+            tables, schema.members, given.simplest, schema.is_pooled and given.inverse is None
+        )
         return schema.output(given, vectors)
 
 

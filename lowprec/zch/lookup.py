@@ -89,26 +89,25 @@ def _look_up(
     if not is_redoing and (requests := _requests(uses, starts, agreed)):
         assign(tables, found, requests)
 
-    sizes = list(map(int.__sub__, starts[1:], starts))
     read, pins, stand_ins, keeper = found.rows, [], [], _keeper()
-    own_rows = found.rows.split_with_sizes(sizes)
     for number, (table, training, _, _) in enumerate(uses):
-        (_, evicts, admits), own, record, borrowed = table.policies, own_rows[number], None, None
+        (_, evicts, admits), record, borrowed = table.policies, None, None
         span = slice(starts[number], starts[number + 1])
         is_tracked = evicts is not None or admits is not None or table.on_miss == "fallback"
         if is_redoing and is_tracked and (record := _replay(table, training, ids[span])):
-            own.copy_(record.rows)
+            found.rows[span] = record.rows
         if table.folder is not None:
-            table.folder.fetch(own, None if training else table.store.values)
+            table.folder.fetch(found.rows[span], None if training else table.store.values)
         may_miss = found.misses[number] or record
         if table.on_miss == "fallback" and may_miss:
+            own = found.rows[span]
             borrowed = (hashed(ids[span], 0) % (table.capacity - table.spare)).masked_fill_(own >= 0, -1)
             read = read.clone() if read is found.rows else read
             read[span] = own.maximum(borrowed)
             if indexes[number].extent < indexes[number].capacity:
                 stand_ins += [(number, table.read(own.maximum(borrowed)))]
-        elif table.on_miss == "error" and may_miss and (is_redoing or not training) and (own < 0).any():
-            raise KeyError(f"id {ids[span][own < 0][0]} is not in the table (on_miss='error')")
+        elif table.on_miss == "error" and may_miss and (is_redoing or not training):
+            _check_all_found(ids[span], found.rows[span])
         if may_miss and not training:
             _warn_if_ids_were_lost(table)
         if (
@@ -116,7 +115,7 @@ def _look_up(
             and record is None
             and (keeper is True or (keeper and training and table.store.weight.requires_grad))
         ):
-            record = Lookup(table.reuse.pins, ids, span, own, borrowed)
+            record = Lookup(table.reuse.pins, ids, span, found.rows, borrowed)
             if keeper is not True:
                 keeper(table, record)
         pins += [(table.guard, table.reuse.pins, record)]
@@ -237,6 +236,11 @@ def _replay(table: MappedTable, training: bool, ids: Tensor) -> Lookup | None:
             "in ids; put the table in eval mode"
         )
     return table.reuse.pins.replay(ids)
+
+
+def _check_all_found(ids: Tensor, rows: Tensor) -> None:
+    if (rows < 0).any():
+        raise KeyError(f"id {ids[rows < 0][0]} is not in the table (on_miss='error')")
 
 
 def _warn_if_ids_were_lost(table: MappedTable) -> None:

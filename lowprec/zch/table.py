@@ -173,9 +173,9 @@ class MappedTable:
 
     def check_real(self) -> torch.device:
         """Return the device of the rows, or raise if they have no memory."""
-        if (device := self.store.values.device).type == "meta":
+        if (values := self.store.values).is_meta:
             raise RuntimeError("the table is on the meta device; call to_empty(device=...) before using it")
-        return device
+        return values.device
 
     def replace_index(self, index: IdIndex, pins: Pins | None = None) -> None:
         """Take another set of ids. The lookups made before can have no backward pass."""

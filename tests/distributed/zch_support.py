@@ -81,7 +81,7 @@ def step(optimizer, loss):
 
 @contextlib.contextmanager
 def traffic():
-    """Yield a list of the sizes in bytes that this rank sends any one other from Python. None may be sparse."""
+    """Yield a list of the bytes that each collective from Python sends to one peer. None may be sparse."""
     sizes = []
 
     def spy(name, place):

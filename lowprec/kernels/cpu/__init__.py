@@ -1,7 +1,7 @@
 """The Numba back end. ``read``, ``spread``, ``start_rows_`` and ``step_rows_`` serve many tables."""
 
 from lowprec.kernels.cpu.init import start_rows_
-from lowprec.kernels.cpu.inputs import copied_offsets, copied_rows
+from lowprec.kernels.cpu.inputs import copied_offsets, copied_rows, offsets_of
 from lowprec.kernels.cpu.lookup import read, spread
 from lowprec.kernels.cpu.pointwise import pointwise_, round_
 from lowprec.kernels.cpu.routing import route
@@ -25,6 +25,7 @@ __all__ = [
     "dense_step_",
     "gather",
     "init_rows_",
+    "offsets_of",
     "pointwise_",
     "pool",
     "read",
