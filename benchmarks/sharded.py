@@ -49,7 +49,10 @@ def ours(rows: int) -> Step:
 
 
 def sorted_zch(rows: int, interval: int) -> Step:
-    """FBGEMM's fp32 tables with its fused Adagrad. ``shard`` hands these to torchrec's own sharder."""
+    """FBGEMM's fp32 tables with its fused Adagrad. ``shard`` hands these to torchrec's own sharder.
+
+    With row-wise Adagrad it cannot evict on a CPU, where FBGEMM lacks the op that resets a row's state.
+    """
     configs = [EmbeddingBagConfig(rows, WIDTH, name, feature_names=[name]) for name in NAMES]
     tables = EmbeddingBagCollection(configs, device=META)
     _apply_optimizer_in_backward(torch.optim.Adagrad, tables.parameters(), {"lr": 0.05})

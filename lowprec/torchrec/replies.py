@@ -131,6 +131,8 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parts: Tensor, bags: Tensor, count: int) -> Tensor:
         ctx.save_for_backward(bags)
+        if bags.is_cpu:
+            return parts.new_zeros(count, parts.shape[1]).index_add_(0, bags, parts)
         ordered, places = bags.sort(stable=True)
         offsets = torch.searchsorted(ordered, torch.arange(count, device=bags.device))
         return F.embedding_bag(places, parts.detach(), offsets, mode="sum")
