@@ -58,7 +58,7 @@ def calls_in_each_step(count, pooled, features=1, prepare=lambda model: model):
 @pytest.mark.no_gpu
 def test_twenty_tables_of_three_features_cost_the_calls_of_two(pooled):
     calls = calls_in_each_step(2, pooled)
-    assert 0 < calls[1] <= len(["find", "score", "read", "spread", "deal", "sort", "update"])
+    assert 0 < calls[1] <= len(["offsets", "find", "score", "read", "spread", "sort", "update"])
     assert calls_in_each_step(20, pooled, features=3) == calls
 
 

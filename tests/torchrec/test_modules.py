@@ -71,6 +71,21 @@ def test_pooled_outputs_and_gradients_are_torchrecs(kind):
     assert_close(inputs[0].weights().grad, inputs[1].weights().grad, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("pooling", [PoolingType.SUM, PoolingType.MEAN])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.int16], ids=str)
+@pytest.mark.parametrize("lengths", [[1] * 6, [1, 1, 0, 2, 1, 1]], ids=["single", "as many ids as bags"])
+def test_bags_of_one_id_train_as_in_torchrec(pooling, dtype, lengths):
+    ours = ZCHEmbeddingBagCollection(bag_configs(pooling=pooling))
+    stock = EmbeddingBagCollection(bag_configs(data_type=DataType.FP32, pooling=pooling))
+    copy_rows(ours, stock)
+    keys, rows, lengths = ["bought", "user", "seen"], torch.tensor([2, 0, 1, 1, 2, 3]), torch.tensor(lengths)
+    actual = ours(KeyedJaggedTensor(keys, torch.tensor(WIDE_IDS)[rows], lengths=lengths.to(dtype)))
+    expected = stock(KeyedJaggedTensor(keys, rows, lengths=lengths))
+    assert_close(actual.values(), expected.values())
+    (loss_of(actual) + loss_of(expected)).backward()
+    assert_same_gradients(ours, stock)
+
+
 def test_sequence_outputs_and_gradients_are_torchrecs():
     ours = ZCHEmbeddingCollection(sequence_configs(), need_indices=True)
     stock = EmbeddingCollection(sequence_configs(data_type=DataType.FP32))

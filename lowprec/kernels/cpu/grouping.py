@@ -78,16 +78,18 @@ def sort(
             raise ValueError(f"{count:,} ids in one step are too many for a table of {height:,} rows")
         own = at, count, n, scales is not None
         given = rows_at, 0 if sources is None else sources.data_ptr(), scales.data_ptr() if own[3] else 0
-        shared = *own, *given, height, values.shape[0]
+        shared = *own, *given, height, values.shape[0], ascending, fault_at
         words += [own]
-        dealing += [(n, 8 * count // n, *shared, ascending, fault_at)]
+        dealing += [(n, 8 * count // n, *shared)] if n > 1 else []  # `_sort` deals a lone partition
         sorting += [(n, 32 * count // n, *shared)]
         at, fault_at = at + 8 * size, fault_at + 8
-    _deal(dealing)
-    if any(faults):
-        fault, height = next(pair for pair in zip(faults, heights, strict=True) if pair[0])
-        raise IndexError(f"entry {fault - 1} of a gradient is out of range for a table of {height:,} rows")
-    _sort(sorting)
+    for kernel, parts in ((_deal, dealing), (_sort, sorting))[not dealing :]:
+        kernel(parts)
+        if any(faults):
+            fault, height = next(pair for pair in zip(faults, heights, strict=True) if pair[0])
+            raise IndexError(
+                f"entry {fault - 1} of a gradient is out of range for a table of {height:,} rows"
+            )
     return words, memory
 
 
@@ -140,6 +142,11 @@ def _sum(first: int, last: int, own: Sorted, values: Table, rows: Ints, sums: in
 
 @Kernel
 def _deal(first: int, last: int, own: Sorted, given: _Given, ascending: int, fault: Ints) -> None:
+    _deal_chunks(first, last, own, given, ascending, fault)
+
+
+@inlined
+def _deal_chunks(first: int, last: int, own: Sorted, given: _Given, ascending: int, fault: Ints) -> None:
     """Write each chunk's keys, ``row << entry_bits | entry``, in order of partition."""
     has_sources, entry_bits, n = address_of(given.sources) != 0, _entry_bits(own, given), own.partitions
     rows, places = given.rows, stack(int64, _MOST_PARTITIONS)
@@ -170,8 +177,10 @@ def _deal(first: int, last: int, own: Sorted, given: _Given, ascending: int, fau
 
 
 @Kernel
-def _sort(first: int, last: int, own: Sorted, given: _Given) -> None:
+def _sort(first: int, last: int, own: Sorted, given: _Given, ascending: int, fault: Ints) -> None:
     """Collect each partition's keys, sort them by radix, and find where each row's run starts."""
+    if own.partitions == 1:
+        _deal_chunks(0, 1, own, given, ascending, fault)
     entry_bits, row_bits = _entry_bits(own, given), max(_bit_length(given.num_rows - 1), 1)
     dealt, places = _arrays(own, 0)[3], stack(int32, 1 << _MAX_DIGIT)
     for partition in range(first, last):
