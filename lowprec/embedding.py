@@ -55,11 +55,11 @@ class ZCHEmbedding(TableModule):
         eviction: ``lowprec.zch.Adaptive()``, ``LRU()``, ``LFU()`` or ``TTL(...)``. Without one, a full table
             misses new ids, and warns once.
         admission: ``lowprec.zch.MinCount(n)`` or ``Probability(p)``.
-        init_range: ``(low, high)`` of the starting values, in place of the policy's.
+        init_range: ``(low, high)`` of the starting values, in place of those for ``virtual_size``.
         sparse: Whether the gradient is a sparse tensor.
         state_dtype: ``torch.bfloat16`` halves the optimizer's state.
         rounding: ``"nearest"`` gives the baseline that loses small updates.
-        seed: Keys the starting values and the noise. ``None`` draws one from torch's generator.
+        seed: Seeds the starting values and the noise. ``None`` draws one from torch's generator.
         device: Where the table is, its index of ids included.
         storage: A folder in which the rows, and their state in ``lowprec.optim``, live as files. They are
             working storage, deleted with the table. It needs the CPU.

@@ -41,7 +41,7 @@ def stochastic_rounding_config(
         dtype: The storage, ``torch.bfloat16``, ``torch.float16``, or ``torch.int8`` or ``torch.int4``
             with a scale for each row.
         state_dtype: ``torch.bfloat16`` halves the optimizer's state, and rounds it stochastically.
-        seed: Keys the noise, with a number that the config gives each table.
+        seed: Seeds the noise, with a number that the config gives each table.
         rounding: ``"nearest"`` gives the baseline that loses small updates.
 
     >>> from torchao.quantization import quantize_

@@ -42,6 +42,7 @@ class Guard:
         self.shared, self.is_guest = shared, shared is not None
         self.words: Any = [0] * 4 if shared is None else shared.numpy()
         self.stepper: int | None = None  # the thread that was last seen to begin an optimizer's step
+        self.packed_steps = 0  # how many steps have begun that no lookup may overlap
 
     @property
     def version(self) -> int:
@@ -72,9 +73,13 @@ class Guard:
         """Count one more change, within a change that is counted already."""
         self.words[_VERSION] += 1
 
-    def begin_step(self) -> None:
-        """Keep training lookups, and guests, out until ``end_step``. The caller holds the lock."""
+    def begin_step(self, is_packed: bool) -> None:
+        """Keep training lookups, and guests, out until ``end_step``. The caller holds the lock.
+
+        Packed rows keep every lookup out, since one that is half written has codes under the wrong scale.
+        """
         self.stepper = threading.get_ident()
+        self.packed_steps += is_packed
         if self.shared is not None and not self.is_guest:
             self.count_change(time.monotonic_ns() + _PATIENCE)  # if the step raises, nobody ends it
 
@@ -107,22 +112,14 @@ def holding(guards: Sequence[Guard], work: Callable[[], _T]) -> _T:
 
 def exclusively(guards: Sequence[Guard], work: Callable[[], _T]) -> _T:
     """As ``holding``, once no other thread is in a step, which could undo a row's fresh start."""
-    outcome: list[_T] = []
-
-    def attempt() -> None:
-        if not (any(map(_stepper, guards)) and any(map(is_stepping_elsewhere, guards))):
-            outcome.append(work())
-
-    while holding(guards, attempt) or not outcome:
-        time.sleep(_PAUSE)
-    return outcome.pop()
+    return _between_steps(guards, is_stepping_elsewhere, work)
 
 
 def reading(guards: Sequence[Guard], work: Callable[[], _T], locked: bool = False) -> _T:
     """Return ``work()`` as of a moment when no table was changing. Unless ``locked``, it may run twice."""
     if not locked and (outcome := _attempt(guards, work)):
         return outcome[0]
-    return holding(guards, partial(when_settled, guards, work))
+    return _between_steps(guards, _is_in_packed_step, partial(when_settled, guards, work))
 
 
 def when_settled(guards: Sequence[Guard], work: Callable[[], _T]) -> _T:
@@ -156,6 +153,22 @@ def is_stepping_elsewhere(guard: Guard) -> bool:
 def is_running(thread: int, code: CodeType) -> bool:
     """Return whether ``code`` is on a thread's stack. Unlike a flag, an exception cannot leave this stale."""
     return _frame_of(thread, code) is not None
+
+
+def _between_steps(guards: Sequence[Guard], is_busy: Callable[[Guard], bool], work: Callable[[], _T]) -> _T:
+    outcome: list[_T] = []
+
+    def attempt() -> None:
+        if not (any(map(_stepper, guards)) and any(map(is_busy, guards))):
+            outcome.append(work())
+
+    while holding(guards, attempt) or not outcome:
+        time.sleep(_PAUSE)
+    return outcome.pop()
+
+
+def _is_in_packed_step(guard: Guard) -> bool:
+    return guard.packed_steps > 0 and is_stepping_elsewhere(guard)
 
 
 def _frame_of(thread: int, code: CodeType) -> FrameType | None:
@@ -192,16 +205,22 @@ def _with_locks(locks: list[Any], work: Callable[[], _T]) -> _T:
 
 def _attempt(guards: Sequence[Guard], work: Callable[[], _T]) -> list[_T]:
     """Return a list of ``work()``, or an empty one if a table changed meanwhile."""
-    before = _column(guards, _VERSION)
+    before = _changes(guards)
     if max(_column(guards, _BUSY_UNTIL)) > time.monotonic_ns():
+        return []
+    if any(map(_stepper, guards)) and any(map(_is_in_packed_step, guards)):
         return []
     try:
         outcome = [work()]
     except Exception:
-        if _column(guards, _VERSION) == before:
+        if _changes(guards) == before:
             raise
         return []
-    return outcome if _column(guards, _VERSION) == before else []
+    return outcome if _changes(guards) == before else []
+
+
+def _changes(guards: Sequence[Guard]) -> list[int]:
+    return [*_column(guards, _VERSION), *map(attrgetter("packed_steps"), guards)]
 
 
 def _as_guest(guests: Sequence[Guard], work: Callable[[], _T]) -> _T:

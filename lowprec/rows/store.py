@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lowprec._checks import warn
 from lowprec.compat.hooks import once
 from lowprec.compat.optimizers import watch_adagrad, watch_optimizers
 from lowprec.compat.tensors import no_subclass_functions
@@ -33,6 +34,12 @@ _is_behind = attrgetter("is_behind")
 
 class Reuse:
     """What a store must keep track of when its rows pass from one id to another."""
+
+    is_packed = False
+    # If a state dict has been loaded since the last step: the ids that optimizers' state is for, and how
+    # many of their rows have others now.
+    former_ids: Any = None
+    num_moved = 0
 
     def __init__(self, capacity: int, guard: Guard) -> None:
         self.guard, self.pins = guard, Pins(capacity)
@@ -111,7 +118,7 @@ class RowStore:
         once(watch_optimizers, _before_step, _after_step, _after_load, _pause)
         if type(self.weight) is nn.Parameter:  # an `SRTensor` sees for itself what is made in its shape
             once(watch_adagrad, _check_new_state)
-        self.reuse = weakref.ref(reuse)
+        self.reuse, reuse.is_packed = weakref.ref(reuse), self.values.dtype == torch.uint8
         for optimizer in list(_LOADED):
             for store, _, group in _stores_of(optimizer):
                 if store is self:
@@ -183,15 +190,30 @@ def _before_step(optimizer: Optimizer) -> None:
     with no_subclass_functions():
         for store, reuse, group in _stores_of(optimizer):
             with reuse.guard.lock:
-                reuse.guard.begin_step()
+                reuse.guard.begin_step(reuse.is_packed)
                 if key not in store.trainers or store.trainers[key].group is not group:
                     store.add_trainer(optimizer, group)
+                if reuse.num_moved and not store.trainers[key].is_behind:
+                    _warn_of_former_state(store, optimizer, reuse.num_moved)
                 if reuse.unstepped.parts and any(map(_is_behind, store.trainers.values())):
                     store.catch_up()
                 reuse.pins.before_step(store.weight)
                 grad = store.weight.grad
                 if not (is_ours and type(grad) is RowGradient and grad._contents.dense is None):
                     _before_full_step(store, optimizer, is_ours)
+
+
+def _warn_of_former_state(store: RowStore, optimizer: Optimizer, count: int) -> None:
+    """It is not reset, since it may have been restored in place, as torchrec's optimizers do it."""
+    if any(
+        state.is_per_row(value, store.weight.shape)
+        for value in optimizer.state.get(store.weight, {}).values()
+    ):
+        warn(
+            f"load_state_dict gave {count:,} rows of a ZCH table to other ids. Unless you have restored it "
+            f"too, {type(optimizer).__name__} still has the state of their former ids. Load its state, build "
+            "a new one, or use table.load(), which resets it."
+        )
 
 
 def _before_full_step(store: RowStore, optimizer: Optimizer, is_ours: bool) -> None:
@@ -219,7 +241,7 @@ def _check_state_fits(optimizer: Optimizer, weight: Tensor) -> None:
 def _after_step(optimizer: Optimizer) -> None:
     for _, reuse, _ in _stores_of(optimizer):
         with reuse.guard.lock:
-            reuse.unstepped.parts = []
+            reuse.unstepped.parts, reuse.former_ids, reuse.num_moved = [], None, 0
             reuse.pins.after_step()
             reuse.guard.end_step()
         if reuse.on_step is not None:

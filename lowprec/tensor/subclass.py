@@ -67,7 +67,7 @@ class SRTensor(GatheredAsStored, Tensor):
         dtype: The dtype to report.
         state_dtype: ``torch.float32`` or ``torch.bfloat16``: how optimizers store its state.
         rounding: ``"nearest"`` gives the baseline that loses small updates.
-        seed: Keys the noise. ``None`` draws one from torch's generator.
+        seed: Seeds the noise. ``None`` draws one from torch's generator.
 
     >>> weight = SRTensor(torch.ones(10_000, dtype=torch.bfloat16), seed=0)
     >>> for _ in range(100):

@@ -39,7 +39,7 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
         eviction: ``lowprec.zch.Adaptive()``, ``LRU()``, ``LFU()``, or a ``TTL`` with one span for all
             features.
         admission: ``lowprec.zch.MinCount(n)`` or ``Probability(p)``.
-        seed: Keys the admission policy.
+        seed: Seeds the admission policy.
 
     >>> module = ZCHManagedCollisionModule(100)
     >>> ids = JaggedTensor(torch.tensor([2**60, -1, 2**60]), lengths=torch.tensor([3]))

@@ -47,7 +47,7 @@ def adapt(
             the default, which warns if that drops a table that is not on the meta device.
         device: Where the new tables go. By default they stay where they are, and meta ones go to
             torch's default device. Pass ``"meta"`` for tables that only fit once sharded.
-        seed: Keys the starting values and the noise. ``None`` draws one from torch's generator.
+        seed: Seeds the starting values and the noise. ``None`` draws one from torch's generator.
         options: The other keywords of :class:`ZCHEmbeddingBagCollection`, such as ``eviction``.
 
     >>> from torchrec import EmbeddingBagConfig

@@ -305,7 +305,7 @@ class ZCHShard(TableModule, Shard):
         if has_moved or len(checked.moves[0]):  # ids have changed rows, so optimizers' state is reset
             self._take(lambda: transfer.load(table_of(self), received, None))
         else:
-            self._take(lambda: transfer.install(table_of(self), checked))
+            self._take(lambda: transfer.install_alone(table_of(self), checked))
 
 
 def tallies_of(shards: Sequence[ZCHShard], device: torch.device) -> tuple[Tensor, list[int]]:

@@ -112,7 +112,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
 
     @property
     def init_range(self) -> tuple[float, float]:
-        """``(low, high)`` of the starting values, as given or from the init policy. It is read-only."""
+        """``(low, high)`` of the starting values, as given or from ``virtual_size``. It is read-only."""
         return self._held.options.init_range
 
     @property
@@ -333,7 +333,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
             raise ValueError(f"cannot load {prefix.rstrip('.') or type(self).__name__}: {error}") from None
         if self.weight.is_meta and assign:
             self._make_real(checked.vectors.device)
-        transfer.install(table_of(self), checked)
+        transfer.install_alone(table_of(self), checked)
 
 
 def use_of(module: Any, feature: str | None = None) -> Use:

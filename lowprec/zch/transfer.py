@@ -169,6 +169,26 @@ def install(table: MappedTable, checked: Checked, then: Callable[[], None] = lam
     change(table, replace)
 
 
+def install_alone(table: MappedTable, checked: Checked) -> None:
+    """As ``install``, where optimizers keep their state. Count the rows where that is now another id's."""
+
+    def held() -> tuple[Tensor, Tensor]:
+        return table.index.ids_of(slice(None)).to("cpu", copy=True), table.index.occupied().cpu()
+
+    def count() -> None:
+        if former is not None:
+            now = held()
+            old_ids, was_held, ids, is_held = (
+                each[: min(len(former[0]), len(now[0]))] for each in (*former, *now)
+            )
+            moved = was_held & is_held & (old_ids != ids)
+            table.reuse.former_ids, table.reuse.num_moved = former, int(moved.count_nonzero())
+
+    has_stepped = not all(trainer.is_behind for trainer in list(table.store.trainers.values()))
+    former = (table.reuse.former_ids or held()) if has_stepped else None
+    install(table, checked, count)
+
+
 def load(table: MappedTable, state: Mapping[str, Tensor], optimizer: Optimizer | None) -> None:
     """See ``ZCHEmbedding.load``."""
     prepare_load(table, state, optimizer)()

@@ -1,4 +1,5 @@
 import copy
+import warnings
 
 import pytest
 import torch
@@ -132,3 +133,26 @@ def test_an_id_that_has_gone_leaves_neither_its_vector_nor_its_state(remove):
     remove(table)
     assert_same(table.state_dict()["weight"][1], unused[1])
     assert not optimizer.state[table.weight]["sum"][1].any()
+
+
+@pytest.mark.parametrize("optimize", [torch.optim.Adam, lowprec.optim.Adam], ids=["stock", "ours"])
+@pytest.mark.parametrize("also", ["nothing", "optimizer first", "optimizer last", "put back"])
+def test_state_dict_that_leaves_ids_with_the_optimizer_state_of_others_warns(optimize, also):
+    table = ZCHEmbedding(4, WIDTH, eviction=zch.LRU())
+    optimizer = optimize(table.parameters())
+    train(table, optimizer, ints(1, 2, 3, 4))
+    early, its_state = copy.deepcopy((table.state_dict(), optimizer.state_dict()))
+    train(table, optimizer, ints(1, 5, 6))
+    late = table.state_dict()
+    if also == "optimizer first":
+        optimizer.load_state_dict(its_state)
+    table.load_state_dict(early)
+    if also == "optimizer last":
+        optimizer.load_state_dict(its_state)
+    if also == "put back":
+        table.load_state_dict(late)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(2):
+            train(table, optimizer, ints(1))
+    said = [str(each.message)[:27] for each in caught]
+    assert said == ["load_state_dict gave 2 rows"] * (also == "nothing")

@@ -182,3 +182,27 @@ def test_a_thread_that_waits_for_one_table_of_a_group_holds_no_other():
             assert first.lock.acquire(timeout=10)
             first.lock.release()
         assert waiting.result(60) == "done"
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int4], ids=str)
+def test_lookup_never_reads_a_packed_row_that_a_step_has_half_written(dtype, monkeypatch):
+    def half_write_first(steps, step=groups.step_rows_):
+        whole = table.weight.stored.clone()
+        table.weight.stored[:, :2] ^= 0xFF
+        reads.append(pool.submit(read))
+        time.sleep(0.05)
+        table.weight.stored.copy_(whole)
+        step(steps)
+
+    def read():
+        with torch.no_grad():
+            return table(ints(7))
+
+    table, reads = ZCHEmbedding(10, 16, dtype=dtype), []
+    optimizer = lowprec.optim.SGD(table.parameters(), lr=1, sparse_step=True)
+    table(ints(7)).sum().backward()
+    table.eval()
+    monkeypatch.setattr(groups, "step_rows_", half_write_first)
+    with ThreadPoolExecutor(1) as pool:
+        optimizer.step()
+    assert torch.equal(reads[0].result(), read())

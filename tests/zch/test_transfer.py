@@ -90,7 +90,8 @@ def test_a_state_dict_stays_true_while_its_rows_change_hands():
     with torch.inference_mode():
         table.load_state_dict(state)
     assert vectors(table) == expected
-    churn(table, optimizer, range(2))
+    with pytest.warns(UserWarning, match="still has the state of their former ids"):
+        churn(table, optimizer, range(2))
 
 
 def test_a_meta_tables_state_dict_has_the_real_shapes_and_allocates_nothing():

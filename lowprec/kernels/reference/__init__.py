@@ -1,4 +1,4 @@
-"""Rounding, lookups and steps in plain torch: the definition of what it does, and the back end of last resort."""
+"""Rounding, lookups and steps in plain torch: their definition, and the back end of last resort."""
 
 from lowprec.kernels.reference.init import init_rows_
 from lowprec.kernels.reference.lookup import bag_entries, gather, pool, sum_rows
