@@ -181,6 +181,8 @@ class SRTensor(GatheredAsStored, Tensor):
             )
         if value.dtype not in REPORTED_DTYPES:
             raise TypeError(f"an SRTensor's data must have 16 bits or more, got {value.dtype}")
+        if value.layout != torch.strided:
+            raise TypeError(f"an SRTensor's data must be dense, got {value.layout}")
         if isinstance(value, SRTensor):
             lineage.before_copy(self._stream, value._stream)
         packing = packing_for(self.storage_dtype, width_in(value.shape))

@@ -101,7 +101,8 @@ def test_assigning_data_takes_the_values_and_shape_and_stays_converted(make):
 
 
 @pytest.mark.parametrize(
-    "value", [torch.ones(4, dtype=torch.int64), torch.ones(4).to(torch.float8_e5m2), 1.0]
+    "value",
+    [torch.ones(4, dtype=torch.int64), torch.ones(4).to(torch.float8_e5m2), 1.0, torch.ones(5).to_sparse()],
 )
 def test_assigning_data_that_is_not_a_weight_raises(value):
     weight = constant(4)
