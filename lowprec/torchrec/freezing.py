@@ -12,7 +12,7 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.types import ShardedModule
 from torchrec.modules.embedding_configs import pooling_type_to_str
 
-from lowprec.compat.exporting import has_forward_hooks, saved_names
+from lowprec.compat.exporting import saved_names
 from lowprec.compat.modules import EXTRA_STATE
 from lowprec.serving.contents import Contents, is_zch
 from lowprec.serving.freezing import Freezer, name_of
@@ -142,5 +142,4 @@ class FolderFreezer(TorchrecFreezer):
 
 
 def _is_ordinary(table: nn.Module) -> bool:
-    is_stock = type(table) in (nn.Embedding, nn.EmbeddingBag) and "forward" not in vars(table)
-    return is_stock and not has_forward_hooks(table)
+    return type(table) in (nn.Embedding, nn.EmbeddingBag) and guards.runs_only_stock_code(table)

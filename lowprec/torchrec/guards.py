@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
+from lowprec._checks import warn
+from lowprec.compat.exporting import has_forward_hooks
 from lowprec.compat.modules import children
 from lowprec.compat.torchrec import has_optimizer_in_backward
 from lowprec.torchrec.modules import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, tables_of
@@ -28,7 +30,7 @@ def check_not_subclassed(path: str, module: nn.Module) -> None:
 
 
 def check_ordinary(tables: Mapping[str, Any]) -> None:
-    """Raise if a table has settings that its replacement would not have."""
+    """Raise if a table has settings that its replacement would not have, and warn if it has code."""
     for name, table in tables.items():
         if has_optimizer_in_backward(table.weight):
             raise ValueError(
@@ -39,6 +41,17 @@ def check_ordinary(tables: Mapping[str, Any]) -> None:
         for option, default in {"padding_idx": None, "max_norm": None, "scale_grad_by_freq": False}.items():
             if getattr(table, option, default) != default:
                 raise ValueError(f"table {name!r} sets {option}, which torchrec's configs cannot express")
+        if not (isinstance(table, TableModule) or runs_only_stock_code(table)):
+            warn(
+                f"table {name!r} has a forward or forward hooks of its own, which its replacement will not "
+                "run; move that code to the collection's hooks, or to the module that calls it"
+            )
+
+
+def runs_only_stock_code(table: nn.Module) -> bool:
+    """Return whether calling a table does no more than torch's own lookup."""
+    forward = getattr(table.forward, "__func__", None)
+    return forward in (nn.Embedding.forward, nn.EmbeddingBag.forward) and not has_forward_hooks(table)
 
 
 def check_untied(model: nn.Module, holders: Iterable[nn.Module]) -> None:

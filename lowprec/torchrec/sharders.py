@@ -29,6 +29,7 @@ from torchrec.distributed.types import ModuleSharder, ShardedModule, ShardingEnv
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 
+from lowprec.compat.exporting import copy_forward_hooks
 from lowprec.compat.torchrec import has_optimizer_in_backward, model_being_sharded
 from lowprec.compat.torchrec_shards import ShardedTensor
 from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
@@ -197,6 +198,7 @@ class Sharder(BaseEmbeddingSharder):
             sharded = ReplicatedTable(module, ranks)
         else:
             sharded = ShardedTable(module, holders["weight"], ranks)
+        copy_forward_hooks(module, sharded)
         if model is None and self._looks_for_ties:
             guards.refuse_leftover_ties(module, sharded)
         return sharded

@@ -281,3 +281,16 @@ def test_rows_that_one_rank_would_refuse_are_imported_by_none():
     with pytest.raises(ValueError, match="would overflow"):
         table.import_rows(torch.arange(30), values)
     assert table.num_ids == 0
+
+
+@on_ranks(2)
+def test_the_hooks_of_what_is_sharded_still_run_and_those_of_its_tables_are_warned_of():
+    table, tables = lowprec.ZCHEmbedding(100, 8), EmbeddingBagCollection(bag_configs(20, DataType.FP32))
+    table.register_forward_hook(lambda _, __, output: output + 1)
+    tables.register_forward_hook(lambda _, __, output: output["bought"] + 1)
+    tables.embedding_bags["users"].register_forward_hook(lambda *_: None)
+    ids, features = torch.arange(9), jagged(examples(4, 0, range(20)))
+    expected = table(ids), tables(features)
+    with pytest.warns(UserWarning, match="table 'users' has a forward or forward hooks of its own"):
+        model = shard(nn.Sequential(table, tables)).module
+    assert_close((model[0](ids), model[1](features)), expected)
