@@ -223,6 +223,7 @@ def kjt(values=(1, 2, 3), lengths=(1, 1, 1), keys=("user", "seen", "bought"), we
         (kjt(values=(1.0, 2.0, 3.0)), TypeError, "int64"),
         (kjt(lengths=(1, 1, 5)), ValueError, "add up to 7"),
         (kjt(lengths=(-1, 2, 2)), ValueError, "negative"),
+        (kjt(lengths=(2**63 - 1, 2**63 - 1, 5)), ValueError, "too long"),  # in int64 they make 3
         (kjt(lengths=(1, 1, 1, 0)), ValueError, "4 lengths"),
         (kjt(weights=None), ValueError, "no weights"),
         (kjt(weights=(1.0,)), ValueError, "a float for each"),
