@@ -117,7 +117,9 @@ def remove(table: MappedTable, ids: Tensor) -> int:
             write_rows(table, held[:0], torch.empty(0, width, device="cpu"), held, index.last_delta)
         if index.sketch is not None:
             places = counters_of(own, table.policies.seed, len(index.sketch))
-            index.clear_counters(places[:, index.sketch[places].amin(0) > 0].reshape(-1))
+            if len(counted := places[:, index.sketch[places].amin(0) > 0].reshape(-1)):
+                table.guard.count_change()  # so that replicas check that all have done it
+                index.clear_counters(counted)
         return len(held)
 
     return exclusively([table.guard], lambda: uninterrupted(erase))

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from lowprec.zch import LRU
+from lowprec.zch import LRU, MinCount
 from lowprec.zch.table import table_of
 from tests.distributed.ranks import on_every_rank
 from tests.distributed.zch_support import (
@@ -49,6 +49,17 @@ def test_a_change_on_one_rank_raises_on_all_until_it_is_made_on_all(rank, _):
     assert_identical(model)
     with pytest.raises(RuntimeError, match="inside the forward pass"):
         (ddp(a=ids) + table(ids + 500 + rank).sum()).backward()
+
+
+@on_every_rank
+def test_erasing_an_id_that_awaits_admission_is_a_change_too(rank, _):
+    model = Model(a=zch(admission=MinCount(10)))
+    ddp, ids = DDP(model), torch.tensor([1, 2])
+    ddp(a=ids).backward()
+    if rank == 1:
+        assert model.tables.a.remove(ids) == 0
+    with pytest.raises(RuntimeError, match="no longer the same on every rank"):
+        ddp(a=ids)
 
 
 @on_every_rank
