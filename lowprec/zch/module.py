@@ -16,7 +16,7 @@ from lowprec.kernels.streams import new_stream, resolve_seed
 from lowprec.rows import space
 from lowprec.rows.bags import check_ids
 from lowprec.rows.disk import Folder
-from lowprec.rows.guard import without_readers
+from lowprec.rows.guard import exclusively, reading, without_readers
 from lowprec.rows.paging import check_fits
 from lowprec.rows.state import holding, plain
 from lowprec.tensor.convert import new_parameter
@@ -246,51 +246,56 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         return super().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        table, weight = table_of(self), self.weight
-        if (
-            (table.extent < table.capacity or table.folder is not None)
-            and weight.is_cpu
-            and id(weight) not in memo
-        ):
-            with table.guard.lock:  # torch would copy the rows that were never used too, and into memory
+        table, weight, copy_module = table_of(self), self.weight, super().__deepcopy__
+        earlier = {key for key in memo if isinstance(key, int)} if table.guard.is_guest else None
+
+        def copied() -> Any:
+            for key in () if earlier is None else memo.keys() - earlier:
+                del memo[key]  # a guest tries again if the table changes, and must reuse no part
+            is_special = table.extent < table.capacity or table.folder is not None
+            if is_special and weight.is_cpu and id(weight) not in memo:
+                # torch would copy the rows that were never used too, and into memory.
                 folder = copy.deepcopy(table.folder, memo)
                 rows = space.copied(table.store.values, table.capacity, table.extent, folder)
                 own = plain(weight)
                 memo[id(own)] = nn.Parameter(rows, weight.requires_grad) if own is weight else rows
-                return super().__deepcopy__(memo)
-        return super().__deepcopy__(memo)
+            return copy_module(memo)
+
+        return reading([table.guard], copied, locked=True)
 
     def _move(self, move: Callable[[], Any], convert: Callable[[Tensor], Tensor]) -> None:
+        exclusively([table_of(self).guard], lambda: self._move_between_steps(move, convert))
+
+    def _move_between_steps(self, move: Callable[[], Any], convert: Callable[[Tensor], Tensor]) -> None:
         table = table_of(self)
-        with table.guard.lock:
-            weight, was_meta, was_shared = self.weight, self.weight.is_meta, _is_shared(table)
-            is_special = table.is_paged or table.folder is not None
-            sample = convert(torch.empty(1, dtype=weight.dtype, device=weight.device)) if is_special else None
-            if sample is not None and table.folder is not None:
-                space.check_on_cpu(sample.device)
-            if sample is not None and sample.is_cpu and sample.is_shared():
-                sharing.prepare(table)
-            is_plain = plain(weight) is weight and not was_meta
-            if sample is not None and sample.is_cpu and is_plain and sample.dtype != weight.dtype:
-                way_out = "build the table with that dtype, and cast only the other modules"
-                check_fits(weight.numel() * sample.itemsize, "casting all of the table's rows", way_out)
-            if sample is not None and was_meta and sample.is_cpu:  # torch would allocate all of it
-                self.register_parameter("weight", None)
-                try:
-                    move()
-                finally:
-                    self.weight = weight
-                self._make_real(sample.device)
-            else:
-                without_readers(table.guard, move)
-            table = table_of(self)
-            if was_meta and not self.weight.is_meta:
-                self.reset_parameters()
-            table.follow_weight()
-            table.move_to_files()
-            if _is_shared(table) and not was_shared:
-                sharing.share(table)
-                table.refuses_training = SHARED
+        weight, was_meta, was_shared = self.weight, self.weight.is_meta, _is_shared(table)
+        is_special = table.is_paged or table.folder is not None
+        sample = convert(torch.empty(1, dtype=weight.dtype, device=weight.device)) if is_special else None
+        if sample is not None and table.folder is not None:
+            space.check_on_cpu(sample.device)
+        if sample is not None and sample.is_cpu and sample.is_shared():
+            sharing.prepare(table)
+        is_plain = plain(weight) is weight and not was_meta
+        if sample is not None and sample.is_cpu and is_plain and sample.dtype != weight.dtype:
+            way_out = "build the table with that dtype, and cast only the other modules"
+            check_fits(weight.numel() * sample.itemsize, "casting all of the table's rows", way_out)
+        if sample is not None and was_meta and sample.is_cpu:  # torch would allocate all of it
+            self.register_parameter("weight", None)
+            try:
+                move()
+            finally:
+                self.weight = weight
+            self._make_real(sample.device)
+        else:
+            without_readers(table.guard, move)
+        table = table_of(self)
+        if was_meta and not self.weight.is_meta:
+            self.reset_parameters()
+        table.follow_weight()
+        table.move_to_files()
+        if _is_shared(table) and not was_shared:
+            sharing.share(table)
+            table.refuses_training = SHARED
 
     def _make_real(self, device: torch.device) -> None:
         """Give a weight on the meta device memory, for the caller to fill."""

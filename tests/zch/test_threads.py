@@ -1,10 +1,11 @@
 """Lookups in any mode, from any thread, beside one training thread."""
 
 import contextlib
+import copy
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -14,6 +15,7 @@ import lowprec
 from lowprec import ZCHEmbedding, zch
 from lowprec.kernels import groups
 from lowprec.rows.guard import Guard, holding
+from lowprec.zch.index import host
 from tests.zch.support import WIDTH, elsewhere, held, ints, vectors
 
 pytestmark = pytest.mark.filterwarnings("ignore:this ZCH")
@@ -206,3 +208,32 @@ def test_lookup_never_reads_a_packed_row_that_a_step_has_half_written(dtype, mon
     with ThreadPoolExecutor(1) as pool:
         optimizer.step()
     assert torch.equal(reads[0].result(), read())
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_copy_pairs_each_id_with_its_own_vector_while_the_table_trains(is_shared, monkeypatch):
+    def train_first(index, get_state=host.Index.__getstate__):
+        wait([pool.submit(torch.no_grad()(table), ints(3, 4))], 0.1)
+        return get_state(index)
+
+    table = ZCHEmbedding(2, WIDTH, eviction=zch.LRU())
+    table(ints(1, 2))
+    before, source = vectors(table), ForkingPickler.loads(ForkingPickler.dumps(table)) if is_shared else table
+    monkeypatch.setattr(host.Index, "__getstate__", train_first)
+    with ThreadPoolExecutor(1) as pool:
+        _, twin = copy.deepcopy((ints(0), source))
+    assert held(table) == {3, 4} and vectors(twin) in (before, vectors(table))
+
+
+def test_a_table_moves_only_once_another_threads_step_has_ended():
+    def share_meanwhile(*_):
+        moves.append(pool.submit(table.share_memory))
+        wait(moves, 0.1)
+        assert not table.weight.stored.is_shared()
+
+    table, moves, pool = ZCHEmbedding(4, WIDTH), [], ThreadPoolExecutor(1)
+    optimizer = lowprec.optim.SGD(table.parameters())
+    optimizer.register_step_pre_hook(share_meanwhile)
+    table(ints(1)).sum().backward()
+    optimizer.step()
+    assert moves[0].result(60).weight.stored.is_shared()
