@@ -12,7 +12,7 @@ from lowprec.compat.tensors import sparse_indices, sparse_values
 from lowprec.kernels.groups import fill_rows_
 from lowprec.kernels.memory import empty_table
 from lowprec.rows.gradient import RowGradient, without_rows
-from lowprec.rows.paging import USE_SPARSE_STEP, check_fits
+from lowprec.rows.paging import USE_SPARSE_STEP, check_fits, pieces
 
 # State that does not start at zero, and the option that it starts at: Adagrad's and Rprop's.
 _STARTS = {"sum": "initial_accumulator_value", "step_size": "lr"}
@@ -32,6 +32,10 @@ class Trainer:
     group: dict[str, Any]
     names: Sequence[str] | None = None
     is_behind: bool = True  # whether its state may be older than the rows given out since the last step
+    # If a state dict has been loaded since its last step: the ids that its state is for, which rows had
+    # one, and how many of those rows have other ids now.
+    former_ids: tuple[Tensor, Tensor] | None = None
+    num_moved: int = 0
 
 
 def trainer_of(optimizer: Optimizer, weight: Tensor) -> Trainer:
@@ -84,6 +88,13 @@ def reset(trainer: Trainer, weight: Tensor, rows: Tensor, names: Sequence[str] |
             value[own] = weight.detach()[own].to(value.dtype)
         else:
             fill_rows_(plain(value).detach(), rows, _start(trainer, name))
+
+
+def start_unused(trainer: Trainer, weight: Tensor, rows: slice) -> None:
+    """Start the state of rows that were never used, and so hold zeros. State that was loaded there stays."""
+    for state, start in split(trainer, weight, plain(weight))[0]:
+        for _, piece in pieces(state.detach()[rows]) if start else ():
+            piece.masked_fill_(piece == 0, start)
 
 
 def resized(tensor: Tensor, capacity: int, moves: tuple[Tensor, Tensor] | None = None) -> Tensor:

@@ -36,10 +36,6 @@ class Reuse:
     """What a store must keep track of when its rows pass from one id to another."""
 
     is_packed = False
-    # If a state dict has been loaded since the last step: the ids that optimizers' state is for, and how
-    # many of their rows have others now.
-    former_ids: Any = None
-    num_moved = 0
 
     def __init__(self, capacity: int, guard: Guard) -> None:
         self.guard, self.pins = guard, Pins(capacity)
@@ -193,8 +189,8 @@ def _before_step(optimizer: Optimizer) -> None:
                 reuse.guard.begin_step(reuse.is_packed)
                 if key not in store.trainers or store.trainers[key].group is not group:
                     store.add_trainer(optimizer, group)
-                if reuse.num_moved and not store.trainers[key].is_behind:
-                    _warn_of_former_state(store, optimizer, reuse.num_moved)
+                if store.trainers[key].former_ids is not None:
+                    _warn_of_former_state(store, optimizer)
                 if reuse.unstepped.parts and any(map(_is_behind, store.trainers.values())):
                     store.catch_up()
                 reuse.pins.before_step(store.weight)
@@ -203,9 +199,11 @@ def _before_step(optimizer: Optimizer) -> None:
                     _before_full_step(store, optimizer, is_ours)
 
 
-def _warn_of_former_state(store: RowStore, optimizer: Optimizer, count: int) -> None:
+def _warn_of_former_state(store: RowStore, optimizer: Optimizer) -> None:
     """It is not reset, since it may have been restored in place, as torchrec's optimizers do it."""
-    if any(
+    trainer = store.trainers[id(optimizer)]
+    trainer.former_ids, count = None, trainer.num_moved
+    if count and any(
         state.is_per_row(value, store.weight.shape)
         for value in optimizer.state.get(store.weight, {}).values()
     ):
@@ -241,7 +239,7 @@ def _check_state_fits(optimizer: Optimizer, weight: Tensor) -> None:
 def _after_step(optimizer: Optimizer) -> None:
     for _, reuse, _ in _stores_of(optimizer):
         with reuse.guard.lock:
-            reuse.unstepped.parts, reuse.former_ids, reuse.num_moved = [], None, 0
+            reuse.unstepped.parts = []
             reuse.pins.after_step()
             reuse.guard.end_step()
         if reuse.on_step is not None:

@@ -180,8 +180,11 @@ class MappedTable:
     def replace_index(self, index: IdIndex, pins: Pins | None = None) -> None:
         """Take another set of ids. The lookups made before can have no backward pass."""
         old = vars(self).get("index")
-        if pins is None and self.handovers is not None:
-            self.handovers.note(None)
+        if pins is None:  # any row may have changed hands
+            if self.handovers is not None:
+                self.handovers.note(None)
+            for trainer in list(self.store.trainers.values()):
+                trainer.former_ids = None
         if type(old) is type(index) and (old.capacity, old.device) == (index.capacity, index.device):
             old.become(index)
         else:

@@ -17,7 +17,7 @@ from lowprec.kernels.streams import SEED
 from lowprec.rows import lazy, space
 from lowprec.rows.guard import exclusively, reading
 from lowprec.rows.paging import check_fits, pieces
-from lowprec.rows.state import holding, plain, reset, resized, trainer_of
+from lowprec.rows.state import holding, plain, reset, resized, start_unused, trainer_of
 from lowprec.rows.store import start_rows
 from lowprec.tensor.packing import (
     check_values,
@@ -154,8 +154,7 @@ def install(table: MappedTable, checked: Checked, then: Callable[[], None] = lam
         for place, some in pieces(sources):
             store.write(targets[place], as_stored(table, vectors[some]))
         store.weight.grad = None
-        table.replace_index(index := build_index())
-        table.fill_free_rows(len(vectors), index.extent)
+        index = _take_index(table, build_index, len(vectors))
         if isinstance(store.weight, SRTensor):
             store.weight._stream[SEED] = index.policies.seed
             if stream is not None:
@@ -176,16 +175,16 @@ def install_alone(table: MappedTable, checked: Checked) -> None:
         return table.index.ids_of(slice(None)).to("cpu", copy=True), table.index.occupied().cpu()
 
     def count() -> None:
-        if former is not None:
+        for trainer, former in formers:
             now = held()
             old_ids, was_held, ids, is_held = (
                 each[: min(len(former[0]), len(now[0]))] for each in (*former, *now)
             )
             moved = was_held & is_held & (old_ids != ids)
-            table.reuse.former_ids, table.reuse.num_moved = former, int(moved.count_nonzero())
+            trainer.former_ids, trainer.num_moved = former, int(moved.count_nonzero())
 
-    has_stepped = not all(trainer.is_behind for trainer in list(table.store.trainers.values()))
-    former = (table.reuse.former_ids or held()) if has_stepped else None
+    trainers = list(table.store.trainers.values())
+    formers = [(each, each.former_ids or held()) for each in trainers if not each.is_behind]
     install(table, checked, count)
 
 
@@ -250,12 +249,17 @@ def take_ids(table: MappedTable, state: Mapping[str, Tensor]) -> None:
     used = table.extent if table.is_paged else None
     device = table.store.values.device
     build_index, _ = checkpoint.restore(state, table.capacity, table.policies, device, used, table.index)
+    change(table, partial(_take_index, table, build_index, len(state["ids"])))
 
-    def replace() -> None:
-        table.replace_index(index := build_index())
-        table.fill_free_rows(len(state["ids"]), index.extent)
 
-    change(table, replace)
+def _take_index(table: MappedTable, build: Callable[[], IdIndex], num_saved: int) -> IdIndex:
+    """Replace the index, and start what the ``num_saved`` rows that came with it leave unwritten."""
+    used = table.extent
+    table.replace_index(index := build())
+    table.fill_free_rows(num_saved, index.extent)
+    for trainer in list(table.store.trainers.values()):
+        start_unused(trainer, table.store.weight, slice(used, index.extent))
+    return index
 
 
 def clear(table: MappedTable) -> None:
@@ -278,7 +282,7 @@ def as_stored(table: MappedTable, vectors: Tensor) -> Tensor:
     return converted(vectors, table.store.weight.shape[1], table.store.dtype)
 
 
-def change(table: MappedTable, work: Callable[[], None], needs_rows: bool = True) -> None:
+def change(table: MappedTable, work: Callable[[], object], needs_rows: bool = True) -> None:
     """Do ``work``, which must not fail, as one change to the table."""
 
     def checked() -> None:

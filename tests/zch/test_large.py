@@ -48,6 +48,32 @@ def both(request, monkeypatch, tmp_path):
     return compare
 
 
+@pytest.mark.parametrize("is_restored", [False, True])
+@pytest.mark.parametrize("kind", [lowprec.optim.RowwiseAdagrad, torch.optim.Adagrad])
+def test_rows_first_used_by_a_state_dict_start_their_state_unless_it_was_restored(both, kind, is_restored):
+    def trained(ids, **options):
+        table = ZCHEmbedding(10, WIDTH, seed=1, sparse=True, **options)
+        optimizer = kind(table.parameters(), lr=0.1, initial_accumulator_value=0.5)
+        train(table, optimizer, ids)
+        table.grow(50, optimizer)
+        return table, optimizer
+
+    def run(**options):
+        (table, optimizer), (other, theirs) = trained(ints(0), **options), trained(ints(0))
+        train(other, theirs, torch.arange(30))
+        if is_restored:
+            optimizer.load_state_dict(theirs.state_dict())
+        table.load_state_dict(other.state_dict())
+        train(table, optimizer, torch.arange(30))
+        assert (
+            not is_restored
+            or (optimizer.state[table.weight]["sum"] >= theirs.state[other.weight]["sum"]).all()
+        )
+        return snapshot(table)
+
+    both(run)
+
+
 @pytest.mark.parametrize(
     ("dtype", "policies"),
     [

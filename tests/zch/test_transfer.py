@@ -94,6 +94,23 @@ def test_a_state_dict_stays_true_while_its_rows_change_hands():
         churn(table, optimizer, range(2))
 
 
+@pytest.mark.filterwarnings("error:load_state_dict gave")
+@pytest.mark.parametrize("remedy", ["its own state", "load", "reset_parameters"])
+def test_state_that_was_mended_after_a_state_dict_gets_no_warning(remedy, tmp_path):
+    (table, optimizer), (other, theirs) = build(capacity=100), build(capacity=100)
+    churn(table, optimizer, range(2))
+    churn(other, theirs, range(2, 4))
+    table.load_state_dict(other.state_dict())
+    if remedy == "its own state":
+        optimizer.load_state_dict(theirs.state_dict())
+    elif remedy == "load":
+        table.load(other.state_dict())
+    else:
+        table.reset_parameters()
+    table.save(tmp_path / "table", optimizer)
+    churn(table, optimizer, range(4, 6))
+
+
 def test_a_meta_tables_state_dict_has_the_real_shapes_and_allocates_nothing():
     def shapes(capacity, device):
         options = {"eviction": zch.LRU(), "admission": zch.MinCount(2), "device": device}
