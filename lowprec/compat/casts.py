@@ -1,6 +1,6 @@
 """The private parts of ``nn.Module`` that a module needs if it holds more than tensors."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain, repeat
@@ -52,7 +52,16 @@ def are_plainly_called(modules: Sequence[nn.Module]) -> bool:
     return not has_hooks and not any(map(contains, map(vars, modules), repeat("forward")))
 
 
+def have_call_hooks(modules: Iterable[nn.Module]) -> bool:
+    """Return whether any of the modules has a forward or backward hook of its own."""
+    try:
+        return any(chain.from_iterable(map(_call_hooks, modules)))
+    except AttributeError:  # only a warning depends on it
+        return False
+
+
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_call_hooks = attrgetter(*_HOOKS)
 _own_hooks, _global_hooks = (
     attrgetter(*_HOOKS, "_compiled_call_impl"),
     attrgetter(*(f"_global{n}" for n in _HOOKS)),

@@ -17,6 +17,7 @@ from torchrec import (
 )
 from torchrec.modules.embedding_configs import pooling_type_to_str
 
+from lowprec.compat.casts import have_call_hooks
 from lowprec.compat.collections import present_as_pooled, present_as_sequence
 from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
 from lowprec.tensor.dtypes import Rounding
@@ -45,7 +46,13 @@ class _Collection(nn.Module):
     @torch.compiler.disable
     def _look_up(self, features: KeyedJaggedTensor) -> Any:
         schema, tables = self._schema, dict(tables_of(self).items())
-        given = schema.read(features, table_of(tables[schema.members[0].table]).check_real())
+        first = table_of(tables[schema.members[0].table])
+        if have_call_hooks(tables.values()):
+            first.warn_once(
+                f"a {type(self).__name__} reads its tables together and does not call them, so their forward "
+                "and backward hooks never run. Register those on the collection."
+            )
+        given = schema.read(features, first.check_real())
         vectors, _ = look_up(
             tables, schema.members, given.simplest, schema.is_pooled and given.inverse is None
         )

@@ -1,6 +1,7 @@
 import copy
 import functools
 import io
+import warnings
 
 import pytest
 import torch
@@ -209,6 +210,20 @@ def test_copies_and_state_dicts_keep_the_ids():
     loaded.load_state_dict(tables.state_dict())
     for twin in (loaded, copy.deepcopy(tables), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
         assert_close(vectors(twin.eval()(features)), expected)
+
+
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_full_backward_pre_hook"])
+def test_a_hook_on_an_inner_table_gets_one_warning(register):
+    tables, features = ZCHEmbeddingBagCollection(bag_configs()), ones(user=[1], seen=[2], bought=[3])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        tables.register_forward_hook(lambda *_: None)
+        tables(features)
+        assert not caught
+        getattr(tables.embedding_bags["users"], register)(lambda *_: None)
+        tables(features)
+        tables(features)
+    assert ["hooks never run" in str(each.message) for each in caught] == [True]
 
 
 def kjt(values=(1, 2, 3), lengths=(1, 1, 1), keys=("user", "seen", "bought"), weights=(1.0, 1.0, 1.0)):
