@@ -140,6 +140,9 @@ class _Handle:
     def allocate(self, size: int) -> None:
         before = os.fstat(self.descriptor).st_size
         try:
+            disk = os.fstatvfs(self.descriptor)
+            if disk.f_blocks and size - before > disk.f_bfree * disk.f_frsize:  # trying would fill the disk
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             if size > before and hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(self.descriptor, before, size - before)
             while (end := os.fstat(self.descriptor).st_size) < size:

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import resource
 import sys
+import types
 from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -199,3 +200,13 @@ def test_huge_pages_are_given_up_when_the_disk_would_suffer_and_no_row_is_lost(t
     assert not has_huge_pages()
     step(torch.arange(4000))
     assert all(map(torch.equal, on_disk[0].export_rows(), in_memory[0].export_rows()))
+
+
+def test_space_that_the_disk_plainly_lacks_is_refused_without_filling_it(monkeypatch, tmp_path):
+    table, tries = ZCHEmbedding(2_000_000_000, 64, storage=tmp_path), []
+    disk = types.SimpleNamespace(f_blocks=100, f_bfree=10, f_frsize=4096)
+    monkeypatch.setattr(os, "fstatvfs", lambda _: disk)
+    monkeypatch.setattr(os, "posix_fallocate", lambda *call: tries.append(call), raising=False)
+    with pytest.raises(OSError, match="No space left"):
+        table(torch.arange(1000))
+    assert not tries and table.num_ids == 0
