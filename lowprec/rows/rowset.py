@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from lowprec.kernels.devices import backend_of
+
 _MOST_PARTS = 16
 _LISTED_SHARE = 8  # a longer list than this share of the table takes more memory than a byte for each row
 
@@ -39,7 +41,10 @@ class RowSet:
             return
         listed = torch.cat([first, *others])
         if len(listed) > self.capacity // _LISTED_SHARE:
-            listed = listed.new_zeros(self.capacity + 1, dtype=torch.bool).index_fill_(0, listed, True)
+            listed = _as_mask(listed, self.capacity)
+        elif backend_of(device) == "cpu" and len(listed) and len(listed) > (end := int(listed.max()) + 1):
+            # Drop repeats, or a huge table that never steps, such as a serving copy, would list ever more.
+            listed = _as_mask(listed, end)[:-1].nonzero().view(-1)
         self.parts = [listed]
 
 
@@ -47,3 +52,7 @@ def is_among(rows: Tensor, others: Tensor) -> Tensor:
     """Return which of ``rows`` are rows of ``others``. Unlike ``torch.isin``, this never waits."""
     ordered, rows = others.sort().values, rows.contiguous()
     return (torch.searchsorted(ordered, rows) < torch.searchsorted(ordered, rows, right=True)) & (rows >= 0)
+
+
+def _as_mask(rows: Tensor, end: int) -> Tensor:
+    return rows.new_zeros(end + 1, dtype=torch.bool).index_fill_(0, rows, True)

@@ -273,3 +273,11 @@ def test_what_needs_every_row_refuses_and_names_the_way_out():
     torch.optim.SGD(sparse.parameters(), lr=1.0).step()
     assert vectors(sparse) != before
     assert table_of(table).extent == table_of(sparse).extent == 1
+
+
+def test_a_table_that_never_steps_takes_no_more_memory_for_each_write():
+    table, ids = ZCHEmbedding(HUGE, 1), torch.arange(5000)
+    for _ in range(150):
+        table.import_rows(ids, torch.ones(5000, 1))
+    unstepped = table_of(table).reuse.unstepped.rows(ids.device)
+    assert len(unstepped) <= 20 * len(ids) and torch.equal(unstepped.unique(), ids)
