@@ -86,7 +86,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--bags", type=int, nargs="+", default=[1, 20], help="ids in each bag")
     parser.add_argument("--rows", type=int, default=4_000_000)
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--threads", type=int, default=os.cpu_count(), help="shared among the ranks")
     options = parser.parse_args(arguments)
     print(f"{options.ranks} ranks, {options.rows:,} x {WIDTH}; forward, backward and Adagrad")

@@ -345,3 +345,17 @@ def test_a_warning_points_at_the_users_line():
         torch.nn.Sequential(table)(torch.tensor([1, 2]))
         hear_from(table)
     assert Path(caught[0].filename).is_relative_to(Path(__file__).parent)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("offsets", [None, [0, 1, 2, 3], [0, 0, 2, 3], [0, 1, 2]], ids=str)
+def test_bags_of_one_id_and_their_look_alikes_train_as_torchs(mode, offsets):
+    values, ids = torch.randn(6, 3).bfloat16().float(), torch.tensor([4, 1, 4, 2])
+    stock = torch.nn.EmbeddingBag.from_pretrained(values, freeze=False, mode=mode)
+    ours = ZCHEmbeddingBag(6, 3, mode=mode)
+    ours.import_rows(torch.arange(6), values)
+    arguments = (ids[:, None],) if offsets is None else (ids, torch.tensor(offsets))
+    actual, expected = ours(*arguments), stock(*arguments)
+    torch.testing.assert_close(actual, expected)
+    (actual.square().sum() + expected.square().sum()).backward()
+    torch.testing.assert_close(ours.weight.grad, stock.weight.grad)

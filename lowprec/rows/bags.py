@@ -106,15 +106,20 @@ def as_bags(
     mode: str,
     include_last_offset: bool,
     device: torch.device,
+    keep_offsets: bool = False,
 ) -> Batch:
-    """Check the arguments of ``nn.EmbeddingBag.forward``."""
+    """Check the arguments of ``nn.EmbeddingBag.forward``.
+
+    Unless ``keep_offsets``, the batch may have none if each bag's vector is just that of its one id.
+    """
     check_mode(mode)
+    may_drop = not keep_offsets and weights is None and mode != "max"
     if isinstance(ids, Tensor) and ids.is_nested and offsets is None:
         if weights is not None and not weights.is_nested:
             raise ValueError("per_sample_weights must be a nested tensor, since input is one")
         nested: Any = ids
         values = None if weights is None else weights.values()
-        return as_bags(nested.values(), nested.offsets(), values, mode, True, device)
+        return as_bags(nested.values(), nested.offsets(), values, mode, True, device, keep_offsets)
     check_ids(ids, device)
     if weights is not None:
         _check_weights(weights, ids, mode)
@@ -122,6 +127,8 @@ def as_bags(
     if ids.dim() == 2:
         if offsets is not None:
             raise ValueError("offsets must be None when input is 2-D, since each row is then a bag")
+        if may_drop and ids.shape[1] == 1 and ids.is_cpu:
+            return lone_batch(ids)
         return lone_batch(ids, torch.arange(len(ids) + 1, device=device) * ids.shape[1], weights)
     if ids.dim() != 1:
         raise ValueError(f"input must be 1-D or 2-D, got shape {tuple(ids.shape)}")
@@ -130,17 +137,18 @@ def as_bags(
     check_ids(offsets, device, "offsets")
     if offsets.dim() != 1:
         raise ValueError(f"offsets must be 1-D, got shape {tuple(offsets.shape)}")
-    return lone_batch(ids, _closed(offsets, ids.numel(), include_last_offset), weights)
+    closed, are_single = _closed(offsets, ids.numel(), include_last_offset)
+    return lone_batch(ids, None if may_drop and are_single else closed, weights)
 
 
-def _closed(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor:
-    """Return a checked copy of ``offsets`` that ends with ``count``."""
+def _closed(offsets: Tensor, count: int, include_last_offset: bool) -> tuple[Tensor, bool]:
+    """Return a checked copy of ``offsets`` that ends with ``count``, and True if each bag has one id."""
     if backend_of(offsets.device) == "triton" and offsets.numel():
-        return ops.load("triton").closed_offsets(offsets, count, include_last_offset)
+        return ops.load("triton").closed_offsets(offsets, count, include_last_offset), False
     if _suits_kernel(offsets):
-        closed = ops.load("cpu").copied_offsets(offsets, count, include_last_offset)
+        closed, are_single = ops.load("cpu").copied_offsets(offsets, count, include_last_offset)
         if closed is not None:
-            return closed
+            return closed, are_single
     given = offsets.cpu().numpy()
     bounds = np.empty(len(given) + (not include_last_offset), np.int64)
     bounds[-1:] = count
@@ -160,7 +168,7 @@ def _closed(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor:
         raise ValueError(
             f"with include_last_offset=True, offsets must end with len(input), {count}; got {given[-1]}"
         )
-    return torch.from_numpy(bounds).to(offsets.device)
+    return torch.from_numpy(bounds).to(offsets.device), False
 
 
 def _suits_kernel(values: Tensor, *other_dtypes: torch.dtype) -> bool:

@@ -139,7 +139,13 @@ class _Alone(_Sharded):
             device, width = self.weight.device, self.weight.shape[1]
             if self.mode is not None:
                 bags = as_bags(
-                    input, offsets, per_sample_weights, self.mode, self.include_last_offset, device
+                    input,
+                    offsets,
+                    per_sample_weights,
+                    self.mode,
+                    self.include_last_offset,
+                    device,
+                    keep_offsets=True,
                 )
                 return bags, False, lambda results: results[0]
             if offsets is not None or per_sample_weights is not None:

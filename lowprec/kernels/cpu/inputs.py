@@ -10,6 +10,8 @@ from torch import Tensor
 from lowprec.kernels.cpu.compiler import Constant, Ints, Ints32
 from lowprec.kernels.cpu.launch import Kernel, results
 
+_IS_BAD, _IS_UNEVEN = range(2)
+
 
 def copied_rows(ids: Tensor, num_rows: int) -> Tensor | None:
     """Return a copy of contiguous int64 ``ids``, or None unless each is at least 0 and below ``num_rows``."""
@@ -18,13 +20,16 @@ def copied_rows(ids: Tensor, num_rows: int) -> Tensor | None:
     return None if fault[0] else rows
 
 
-def copied_offsets(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor | None:
-    """Return a copy of contiguous int64 ``offsets`` that ends with ``count``, if it rises to that from 0."""
-    given, (fault, fault_at) = offsets.shape[0], results(1)
+def copied_offsets(offsets: Tensor, count: int, include_last_offset: bool) -> tuple[Tensor | None, bool]:
+    """Return a copy of contiguous int64 ``offsets`` that ends with ``count``, if it rises to that from 0.
+
+    Also return whether each bag has one id.
+    """
+    given, (report, report_at) = offsets.shape[0], results(2)
     size = given + (not include_last_offset)
     bounds = torch.empty_like(offsets) if include_last_offset else offsets.new_empty(size)
-    _close([(size, 1, bounds.data_ptr(), size, offsets.data_ptr(), given, count, fault_at)])
-    return None if fault[0] or not size else bounds
+    _close([(size, 1, bounds.data_ptr(), size, offsets.data_ptr(), given, count, report_at)])
+    return None if report[_IS_BAD] or not size else bounds, not report[_IS_UNEVEN]
 
 
 def offsets_of(lengths: Tensor, firsts: Sequence[int]) -> tuple[Tensor, list[int], int, int]:
@@ -73,10 +78,12 @@ def _copy_rows(first: int, last: int, rows: Ints, ids: Ints, num_rows: int, faul
 
 @Kernel
 def _close(
-    first: int, last: int, bounds: Ints, size: int, offsets: Ints, given: int, count: int, fault: Ints
+    first: int, last: int, bounds: Ints, size: int, offsets: Ints, given: int, count: int, report: Ints
 ) -> None:
     for i in range(first, last):
         own, after = offsets[i] if i < given else count, offsets[i + 1] if i + 1 < given else count
         bounds[i] = own
         if own > after or (i == 0 and own != 0) or (i == size - 1 and own != count):
-            fault[0] = 1
+            report[_IS_BAD] = 1
+        if own != i:
+            report[_IS_UNEVEN] = 1
