@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lowprec.compat.compiler import disable_dynamo
+from lowprec.kernels.descriptors import lone_layout
 from lowprec.rows.bags import as_bags, check_ids, check_mode, lone_batch
-from lowprec.rows.group import lone_layout
 from lowprec.tensor.dtypes import Rounding
 from lowprec.zch.admission import Admission
 from lowprec.zch.checks import check_not_exported
@@ -86,7 +86,7 @@ class ZCHEmbedding(TableModule):
             return torch.nested.nested_tensor_from_jagged(vectors, input.offsets())  # type: ignore[attr-defined]
         use = use_of(self, feature)
         check_ids(input, use.table.check_real())
-        (vectors,), _ = look_up([use], lone_layout(None), lone_batch(input))
+        (vectors,), _ = look_up([use], lone_layout(False), lone_batch(input))
         return vectors.view(*input.shape, vectors.shape[1])
 
 
@@ -166,7 +166,7 @@ class ZCHEmbeddingBag(TableModule):
         use = use_of(self, feature)
         device = use.table.check_real()
         bags = as_bags(input, offsets, per_sample_weights, self.mode, self.include_last_offset, device)
-        return look_up([use], lone_layout(self.mode), bags, self.mode == "max")[0][0]
+        return look_up([use], lone_layout(self.mode == "mean"), bags, self.mode == "max")[0][0]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"

@@ -62,6 +62,11 @@ class Layout(NamedTuple):
     is_joined: bool  # whether the features' outputs are the columns of one tensor
 
 
+def lone_layout(is_mean: bool) -> Layout:
+    """Return the layout of one table with one feature."""
+    return Layout((0, 1), (0,), (is_mean,), False)
+
+
 class Spill(NamedTuple):
     """The first ``size`` of some rows, where only a device knows how many. Nearly always there are none."""
 

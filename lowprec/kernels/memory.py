@@ -15,7 +15,7 @@ from torch import Tensor
 CHUNK_ELEMENTS = 2**20
 DEVICE_CHUNK_ELEMENTS = 2**26
 
-_HUGE_PAGE = 2**21
+HUGE_PAGE = 2**21  # Linux aligns a mapping to this, if its length is a multiple
 LEAST_KEPT, _MOST_KEPT = 2**20, 2**28  # bytes in a block of scratch memory
 
 _blocks: deque[tuple[Tensor, Any]] = deque(maxlen=8)  # each with a weak reference to what last used it
@@ -32,7 +32,7 @@ def use_huge_pages(table: Tensor) -> Tensor:
     With 4 KiB pages, nearly every row read from a large table misses the TLB.
     """
     is_real = not torch.compiler.is_compiling() and type(table) is Tensor and table.is_cpu
-    if is_real and table.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if is_real and table.nbytes >= 2 * HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         _advise(table, mmap.MADV_HUGEPAGE)
     return table
 

@@ -65,11 +65,8 @@ def offsets_of(lengths: Tensor, firsts: Sequence[int]) -> tuple[Tensor, list[int
         offsets, starts, least, most = ops.load("cpu").offsets_of(lengths, firsts)
     else:
         sizes = lengths.cpu().numpy()
-        offsets, least, most = (
-            torch.zeros(len(sizes) + 1, dtype=torch.int64, device="cpu"),
-            sizes.min(initial=1),
-            sizes.max(initial=1),
-        )
+        least, most = sizes.min(initial=1), sizes.max(initial=1)
+        offsets = torch.zeros(len(sizes) + 1, dtype=torch.int64, device="cpu")
         np.cumsum(sizes.astype(np.int64), out=offsets.numpy()[1:])
         starts = offsets.numpy()[firsts].tolist()
     if least < 0:

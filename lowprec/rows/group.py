@@ -24,7 +24,7 @@ from lowprec.compat.engine import (
 )
 from lowprec.compat.tensors import no_subclass_functions
 from lowprec.kernels import groups
-from lowprec.kernels.descriptors import Batch, Entries, Layout
+from lowprec.kernels.descriptors import Batch, Entries, Layout, lone_layout
 from lowprec.kernels.devices import backend_of
 from lowprec.rows import loose
 from lowprec.rows.bags import lone_batch
@@ -62,7 +62,7 @@ class TableGroup(NamedTuple):
     @staticmethod
     def alone(weight: Tensor, mode: str | None, sparse: bool) -> "TableGroup":
         """Return a group of one table. With no ``mode``, it gives a vector for each id."""
-        return TableGroup([RowStore.of(weight)], lone_layout(mode), [sparse], mode == "max")
+        return TableGroup([RowStore.of(weight)], lone_layout(mode == "mean"), [sparse], mode == "max")
 
     def read(self, batch: Batch, trained: Tensor | None = None, pins: Sequence[Pin] = ()) -> list[Tensor]:
         """Return each feature's vectors in its table's reported dtype, or one tensor if the layout is joined.
@@ -107,11 +107,6 @@ class TableGroup(NamedTuple):
             F.pad(present.cumsum(0), (1, 0))[offsets],
         )
         return F.embedding_bag(places, vectors, offsets, mode="max", include_last_offset=True)
-
-
-def lone_layout(mode: str | None) -> Layout:
-    """Return the layout of one table with one feature."""
-    return Layout((0, 1), (0,), (mode == "mean",), False)
 
 
 def is_replicated(weight: Tensor, ddp: Any) -> bool:

@@ -17,11 +17,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from lowprec.kernels.memory import use_huge_pages
+from lowprec.kernels.memory import HUGE_PAGE, use_huge_pages
 
 PAGED_BYTES = 2**25  # a smaller table is filled when it is built
 MAX_ROWS = 2**31 - 1
-HUGE_PAGE = 2**21  # Linux aligns a mapping to this, if its length is a multiple
 USE_SPARSE_STEP = "make a lowprec.optim optimizer with sparse_step=True, before the first lookup"
 
 # Without this flag, Linux refuses a mapping that is larger than the machine. Python names it from 3.13.

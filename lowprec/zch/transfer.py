@@ -175,16 +175,18 @@ def install_alone(table: MappedTable, checked: Checked) -> None:
         return table.index.ids_of(slice(None)).to("cpu", copy=True), table.index.occupied().cpu()
 
     def count() -> None:
+        now = held()
         for trainer, former in formers:
-            now = held()
-            old_ids, was_held, ids, is_held = (
-                each[: min(len(former[0]), len(now[0]))] for each in (*former, *now)
-            )
+            rows = min(len(former[0]), len(now[0]))
+            old_ids, was_held, ids, is_held = (each[:rows] for each in (*former, *now))
             moved = was_held & is_held & (old_ids != ids)
             trainer.former_ids, trainer.num_moved = former, int(moved.count_nonzero())
 
-    trainers = list(table.store.trainers.values())
-    formers = [(each, each.former_ids or held()) for each in trainers if not each.is_behind]
+    if not (trainers := [each for each in list(table.store.trainers.values()) if not each.is_behind]):
+        install(table, checked)
+        return
+    before = held()
+    formers = [(each, each.former_ids or before) for each in trainers]
     install(table, checked, count)
 
 

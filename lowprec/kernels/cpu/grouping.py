@@ -83,9 +83,10 @@ def sort(
         dealing += [(n, 8 * count // n, *shared)] if n > 1 else []  # `_sort` deals a lone partition
         sorting += [(n, 32 * count // n, *shared)]
         at, fault_at = at + 8 * size, fault_at + 8
-    for kernel, parts in ((_deal, dealing), (_sort, sorting))[not dealing :]:
-        kernel(parts)
-        if any(faults):
+    for kernel, parts in ((_deal, dealing), (_sort, sorting)):
+        if parts:
+            kernel(parts)
+        if any(faults):  # checked after each, since a faulty deal leaves keys that must not be sorted
             fault, height = next(pair for pair in zip(faults, heights, strict=True) if pair[0])
             raise IndexError(
                 f"entry {fault - 1} of a gradient is out of range for a table of {height:,} rows"

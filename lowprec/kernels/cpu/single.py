@@ -6,7 +6,7 @@ from torch import Tensor
 from lowprec.kernels import reference
 from lowprec.kernels.cpu import grouping, init, lookup, step
 from lowprec.kernels.cpu.launch import address, packed
-from lowprec.kernels.descriptors import Batch, Entries, Layout, NewRows, Step, describe
+from lowprec.kernels.descriptors import Batch, Entries, NewRows, Step, describe, lone_layout
 from lowprec.kernels.reference.scaled import is_scaled
 from lowprec.kernels.rules import Rule, Scalars
 from lowprec.kernels.streams import key_and_step
@@ -17,7 +17,7 @@ def gather(table: Tensor, rows: Tensor, width: int = 0) -> Tensor:
     if (tables := describe([table.detach()], [width])) is None:
         return reference.gather(table, rows, width)
     span = 0, rows.numel()
-    return lookup.read(tables, _alone(False), Batch(rows.contiguous(), None, None, span, span))[0]
+    return lookup.read(tables, lone_layout(False), Batch(rows.contiguous(), None, None, span, span))[0]
 
 
 def pool(
@@ -30,7 +30,7 @@ def pool(
     batch = Batch(
         rows.contiguous(), offsets.contiguous(), weights, (0, rows.numel()), (0, offsets.numel() - 1)
     )
-    return lookup.read(tables, _alone(mean), batch)[0]
+    return lookup.read(tables, lone_layout(mean), batch)[0]
 
 
 def bag_entries(rows: Tensor, offsets: Tensor, mean: bool) -> tuple[Tensor, Tensor]:
@@ -112,10 +112,6 @@ def sparse_step_(
         return
     own = Step(weight, states, entries, Rule(rule), Scalars(*scalars), stream.tolist(), nearest)
     step.step_rows_(described[:1], described[2:], [own])
-
-
-def _alone(mean: bool) -> Layout:
-    return Layout((0, 1), (0,), (mean,), False)
 
 
 def _check_rows(rows: Tensor, table: Tensor) -> None:

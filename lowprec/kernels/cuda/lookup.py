@@ -24,7 +24,7 @@ from lowprec.kernels.cuda.records import (
 )
 from lowprec.kernels.cuda.scaled import has_kernel, read_rows, table_form
 from lowprec.kernels.cuda.tiles import packed
-from lowprec.kernels.descriptors import Batch, Entries, Layout
+from lowprec.kernels.descriptors import Batch, Entries, Layout, lone_layout
 from lowprec.kernels.reference.rows import width_of
 
 _BAGS, _LANES = tl.constexpr(16), tl.constexpr(64)  # the tile of `_spread`
@@ -122,7 +122,7 @@ def bag_entries(rows: Tensor, offsets: Tensor, mean: bool) -> tuple[Tensor, Tens
 
 def _alone(rows: Tensor, offsets: Tensor | None, weights: Tensor | None, mean: bool) -> tuple[Layout, Batch]:
     num_bags = len(rows) if offsets is None else max(len(offsets) - 1, 0)
-    return Layout((0, 1), (0,), (mean,), False), Batch(rows, offsets, weights, (0, len(rows)), (0, num_bags))
+    return lone_layout(mean), Batch(rows, offsets, weights, (0, len(rows)), (0, num_bags))
 
 
 @kernel
