@@ -3,6 +3,7 @@
 A row is given by the address of its first byte, its number of bits, and its width.
 """
 
+import math
 from typing import Any
 
 from numba import float32, int32, int64, uint8, uint16, uint32, uint64
@@ -63,7 +64,7 @@ def decode(start: int, bits: int, width: int, column: int) -> Any:
         high = (pairs + 1) * 93 >> 11 if has_ninth else pairs >> 4
         codes = where(lanes & 1 > 0, high, pairs - high * (FINE_RADIX if has_ninth else 16))
         span = _float(first & 0x7FFF0000 if is_fine else first)
-        scale = span * (float32(1 / (FINE_RADIX - 1)) if has_ninth else float32(1 / 15))
+        scale = span * _reciprocal_of_top(has_ninth)
         x = convert(convert(codes, uint32), float32) * scale + _float(first << 16 if is_fine else second)
     return x if left >= LANES else where(_is_inside(left), x, 0)
 
@@ -83,16 +84,27 @@ def encode(start: int, bits: int, width: int, values: int, noise: int, nearest: 
     """Store the float32 values at the address ``values``, with the draws at ``noise`` or to nearest."""
     low, high, is_finite = _range(values, width)
     divisor = max(high - low, float32(LEAST_SPAN))
-    span, inverse = divisor if high > low else float32(0), float32(2**16) / divisor
+    span, inverse = divisor if high > low else float32(0), float32(1) / divisor
     is_fine, ninths = (bits == 4) & (low <= 0) & (high >= 0) & (high > low), 0
+    if bits == 8:
+        span = span / float32(255)
+    elif is_fine:
+        span = _fine_span(span, width <= 2 * FINE_PAIRS or _range(values, 2 * FINE_PAIRS)[1] == high)
+    else:
+        span = span / float32(15) / _reciprocal_of_top(False)
+    ceiling = high if high - low == divisor else float32(math.inf)
     for column in range(0, width, LANES):
-        left = width - column
-        radix = 256 if bits == 8 else FINE_RADIX if is_fine & (column < 2 * FINE_PAIRS) else 16
-        top = float32(radix - 1)
-        limit = top * float32(2**16) if high > low else float32(0)
-        fixed = (load(values + 4 * column, float32, left) - low) * (inverse * top)
-        fixed = where(fixed > 0, fixed, 0)  # and NaN becomes 0
-        fixed = convert(rint(where(fixed < limit, fixed, limit)), uint32)
+        left, has_ninth = width - column, is_fine & (column < 2 * FINE_PAIRS)
+        radix = 256 if bits == 8 else FINE_RADIX if has_ninth else 16
+        top, scale = float32(radix - 1), span if bits == 8 else span * _reciprocal_of_top(has_ninth)
+        x = load(values + 4 * column, float32, left)
+        x = where(x > low, x, low)  # and NaN becomes the least
+        x = where(x < high, x, high)
+        code = rint((x - low) * (inverse * top))
+        fixed = code * 2.0**16 + rint((x - (code * scale + low)) * (inverse * top) * 2.0**16)
+        limit = top * float32(2**16)
+        fixed = where(x < ceiling, where(fixed > 0, fixed, 0), limit)
+        fixed = convert(where(fixed < limit, fixed, limit), uint32)
         codes = (fixed + (fill(HALF, uint32) if nearest else noise_lanes(noise + 2 * column, 1))) >> 16
         if bits == 8:
             store(start + column, convert(codes, uint8), left)
@@ -105,12 +117,23 @@ def encode(start: int, bits: int, width: int, values: int, noise: int, nearest: 
             else:
                 store(start + (column >> 1), convert(pairs, uint8), left + 1 >> 1)
 
-    first, second = _bits(span * float32(1 / 255) if bits == 8 else span), _bits(low) if is_finite else _NAN
+    first, second = _bits(span), _bits(low) if is_finite else _NAN
     if is_fine:
         draws = pointer_at(noise, uint16)
         draw = HALF if nearest else int64(draws[0]) + int64(draws[1]) & 0xFFFF
         first, second = (first + draw | 0x80000000) & 0xFFFF0000 | second + draw >> 16, ninths
     pointer_at(start + row_bytes(bits, width) - HEADER_BYTES, int64)[0] = second << 32 | first
+
+
+@inlined
+def _fine_span(span: float, is_top_fine: bool) -> float:
+    stored, top = first_lane(_float(_bits(span) + HALF & 0xFFFF0000)), FINE_RADIX - 1 if is_top_fine else 15
+    return span + (stored - float32(top) * (stored * _reciprocal_of_top(is_top_fine)))
+
+
+@inlined
+def _reciprocal_of_top(has_ninth: bool) -> float:
+    return float32(1 / (FINE_RADIX - 1)) if has_ninth else float32(1 / 15)
 
 
 @inlined

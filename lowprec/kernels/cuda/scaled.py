@@ -70,7 +70,7 @@ def read_rows(
             high = tl.where(has_ninth, pairs // _FINE_RADIX, pairs >> 4)
             codes = tl.where(columns & 1 == 1, high, pairs - high * tl.where(has_ninth, _FINE_RADIX, 16))
             span = _float(tl.where(is_fine, first & 0x7FFF0000, first))
-            scale = span * tl.where(has_ninth, 1 / (_FINE_RADIX - 1), 1 / 15)
+            scale = span * _reciprocal_of_top(has_ninth)
             x = codes.to(tl.float32) * scale + _float(tl.where(is_fine, first << 16, second))
         x = tl.where(mask, x, 0.0)
     return x
@@ -121,17 +121,25 @@ def _encode(
     divisor = tl.maximum(high - low, _LEAST_SPAN)
     span = tl.where(high > low, divisor, 0.0)
     is_fine = (low <= 0) & (high >= 0) & (high > low)
-    radix = 256 if BITS == 8 else tl.where(is_fine & (columns < 2 * _FINE_PAIRS), _FINE_RADIX, 16)
+    x = tl.minimum(tl.maximum(x, low), high)
+    if BITS == 8:
+        radix, scale = 256, tl.div_rn(span, 255.0)
+    else:
+        has_ninth = is_fine & (columns < 2 * _FINE_PAIRS)
+        is_top_fine = tl.max(tl.where(is_inside & has_ninth, x, -_LARGEST), 1, keep_dims=True) == high
+        span = tl.where(is_fine, _fine_span(span, is_top_fine), tl.div_rn(tl.div_rn(span, 15.0), 1 / 15))
+        radix, scale = tl.where(has_ninth, _FINE_RADIX, 16), span * _reciprocal_of_top(has_ninth)
 
     top = (radix - 1) * 1.0
-    fixed = tl.where(high > low, x - low, 0.0) * (tl.div_rn(65536.0, divisor) * top)
+    inverse = tl.div_rn(1.0, divisor) * top
+    nearest = _rounded((x - low) * inverse)
+    fixed = nearest * 65536.0 + _rounded((x - (nearest * scale + low)) * inverse * 65536.0)
     fixed = tl.minimum(tl.maximum(fixed, 0.0), top * 65536.0)
-    # From 2**23 up, every float32 is whole, so the addition rounds to even.
-    fixed = tl.where(fixed < 2.0**23, fixed + 2.0**23 - 2.0**23, fixed).to(tl.int32)
+    fixed = tl.where((x == high) & (high - low == divisor), top * 65536.0, fixed).to(tl.int32)
     codes = tl.where(is_inside, (fixed + (_HALF if NEAREST else draws)) >> 16, 0)
 
     if BITS == 8:
-        places, first, second = columns, _bits(span * (1 / 255)), _bits(low)
+        places, first, second = columns, _bits(scale), _bits(low)
     else:
         digits = codes * tl.where(columns & 1 == 1, radix, 1)
         codes = tl.sum(tl.reshape(digits, (x.shape[0], x.shape[1] // 2, 2)), 2)
@@ -148,6 +156,24 @@ def _encode(
     tl.store(start + places, codes.to(tl.uint8), present & (places < SIZE))
     _store_word(start + SIZE, first, present)
     _store_word(start + SIZE + 4, tl.where(is_finite, second, 0x7FC00000), present)
+
+
+@triton.jit
+def _fine_span(span: tl.tensor, is_top_fine: tl.tensor) -> tl.tensor:
+    stored, top = _float(_bits(span) + _HALF & -0x10000), tl.where(is_top_fine, _FINE_RADIX - 1.0, 15.0)
+    return span + (stored - top * (stored * _reciprocal_of_top(is_top_fine)))
+
+
+@triton.jit
+def _reciprocal_of_top(has_ninth: tl.tensor) -> tl.tensor:
+    return tl.where(has_ninth, 1 / (_FINE_RADIX - 1), 1 / 15)
+
+
+@triton.jit
+def _rounded(x: tl.tensor) -> tl.tensor:
+    """From 2**23 up, every float32 is whole, so the addition rounds to even."""
+    whole = tl.where(tl.abs(x) < 2.0**23, tl.abs(x) + 2.0**23 - 2.0**23, tl.abs(x))
+    return tl.where(x < 0, -whole, whole)
 
 
 @triton.jit

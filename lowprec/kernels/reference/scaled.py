@@ -62,7 +62,7 @@ def decode(packed: Tensor, dtype: torch.dtype, width: int) -> Tensor:
     pairs = codes + torch.where(has_ninth, (second >> places % FINE_PAIRS & 1) << 8, 0)
     radix = torch.where(has_ninth, FINE_RADIX, 16).int()
     high = pairs // radix
-    scale = span * torch.where(has_ninth, 1 / (FINE_RADIX - 1), 1 / 15).float()
+    scale = span * _reciprocal_of_top(has_ninth)
     values = torch.stack([(pairs - high * radix) * scale, high * scale], -1).flatten(-2)
     return values[..., :width] + offset
 
@@ -73,6 +73,10 @@ def encode(values: Tensor, dtype: torch.dtype, draws: Tensor | None = None) -> T
     The codes run from the row's least value to its greatest. A constant row is held exactly, -0
     becomes 0, and magnitudes past 2**126 saturate. No code stands for NaN or infinity, so a row
     that has either becomes all NaN.
+
+    A row is rewritten at every step, so a float32 error that always has one sign would add up. Each
+    value is therefore measured from what its nearest code really decodes to, and the span makes up for
+    the error in ``decode``'s reciprocals.
     """
     x = values.float()
     if not x.shape[-1]:
@@ -80,24 +84,31 @@ def encode(values: Tensor, dtype: torch.dtype, draws: Tensor | None = None) -> T
     low, high = x.amin(-1, keepdim=True), x.amax(-1, keepdim=True)
     is_finite = low.isfinite() & high.isfinite()
     low, high = (torch.where(is_finite, end, 0).clamp(-LARGEST, LARGEST) + 0.0 for end in (low, high))
+    x = torch.where(is_finite, x, 0).clamp(low, high)
     divisor = (high - low).clamp(min=LEAST_SPAN)
     span = torch.where(high > low, divisor, 0)
-    above = torch.where(is_finite & (high > low), x - low, 0)
-    # A number over a tensor would be a reciprocal and then a product, which rounds twice.
-    inverse = torch.full_like(divisor, 2.0**16) / divisor
+    inverse = _divided(torch.ones_like(divisor), divisor)
     noise = HALF if draws is None else draws.int()
 
-    def codes_up_to(top: Tensor | int) -> Tensor:
-        fixed = (above * (inverse * top)).clamp(min=0).clamp(max=top * 2.0**16).round().int()
-        return (fixed + noise) >> 16
+    def codes_up_to(top: Tensor | int, scale: Tensor) -> Tensor:
+        nearest = ((x - low) * (inverse * top)).round()
+        rest = ((x - (nearest * scale + low)) * (inverse * top) * 2.0**16).round()
+        fixed = (nearest * 2.0**16 + rest).clamp(min=0).clamp(max=top * 2.0**16)
+        # The greatest value is the top code's by definition, whichever way that code's own error goes.
+        fixed = torch.where((x == high) & (high - low == divisor), top * 2.0**16, fixed)
+        return (fixed.int() + noise) >> 16
 
     if dtype == torch.int8:
-        codes, first, second = codes_up_to(255), _bits(span * (1 / 255)), _bits(low)
+        scale = _divided(span, 255)
+        codes, first, second = codes_up_to(255, scale), _bits(scale), _bits(low)
     else:
         is_fine = (low <= 0) & (high >= 0) & (high > low)
         columns = torch.arange(x.shape[-1], device=x.device)
         radix = torch.where(is_fine & (columns < 2 * FINE_PAIRS), FINE_RADIX, 16).int()
-        digits = codes_up_to(radix - 1) * torch.where(columns % 2 == 1, radix, 1)
+        is_top_fine = x[..., : 2 * FINE_PAIRS].amax(-1, keepdim=True) == high
+        span = torch.where(is_fine, _fine_span(span, is_top_fine), _divided(_divided(span, 15), 1 / 15))
+        scale = span * _reciprocal_of_top(radix == FINE_RADIX)
+        digits = codes_up_to(radix - 1, scale) * torch.where(columns % 2 == 1, radix, 1)
         digits = F.pad(digits, (0, x.shape[-1] % 2))
         codes = digits[..., ::2] + digits[..., 1::2]
         ninths = codes[..., :FINE_PAIRS] >> 8
@@ -116,6 +127,21 @@ def reencode(packed: Tensor, values: Tensor, dtype: torch.dtype, draws: Tensor |
     """Return the rows that replace ``packed``. One that already holds its values keeps its bits."""
     is_same = (decode(packed, dtype, values.shape[-1]) == values.float()).all(-1, keepdim=True)
     return torch.where(is_same, packed, encode(values, dtype, draws))
+
+
+def _fine_span(span: Tensor, is_top_fine: Tensor) -> Tensor:
+    """Take out of ``span`` what ``decode`` adds to the nearest bf16 span, in the greatest value's column."""
+    stored, top = _float(_bits(span) + HALF & -0x10000), torch.where(is_top_fine, FINE_RADIX - 1, 15)
+    return span + (stored - top * (stored * _reciprocal_of_top(is_top_fine)))
+
+
+def _reciprocal_of_top(has_ninth: Tensor) -> Tensor:
+    return torch.where(has_ninth, 1 / (FINE_RADIX - 1), 1 / 15).float()
+
+
+def _divided(x: Tensor, divisor: Tensor | float) -> Tensor:
+    """Round once. Given a plain number, torch may multiply by its reciprocal instead."""
+    return x / (torch.zeros_like(x) + divisor)
 
 
 def _float(bits: Tensor) -> Tensor:
