@@ -1,6 +1,6 @@
 """Turning the ids that users have into int64."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 from uuid import UUID
 
@@ -24,16 +24,21 @@ def hash_ids(values: Any) -> Tensor:
 
     Args:
         values: One value, a list or other iterable, a NumPy array, whose shape the result takes, or an
-            Arrow array. A null is an error.
+            Arrow array. A null is an error, and so is a whole data frame or dict.
 
     >>> hash_ids(["user:7", b"user:7", ""])
     tensor([  29187807295497908,   29187807295497908, 3244421341483603138])
     """
     if isinstance(values, (str, bytes, bytearray, UUID)):
         return hash_ids([values])[0]
+    if isinstance(values, Mapping) or hasattr(type(values), "columns"):  # it would iterate over its names
+        raise TypeError(
+            f"values is a {type(values).__name__}; pass one column of it, as in hash_ids(values[name]), "
+            "or a list of its keys"
+        )
     if isinstance(values, np.ndarray):
         shape, flat = values.shape, values.reshape(-1)
-        pieces = (flat[at : at + _PIECE].tolist() for at in range(0, len(flat), _PIECE))
+        pieces = (_from_numpy(flat[at : at + _PIECE]) for at in range(0, len(flat), _PIECE))
     elif hasattr(values, "to_pylist"):
         shape = (len(values),)
         pieces = (_from_arrow(values[at : at + _PIECE]) for at in range(0, len(values), _PIECE))
@@ -49,6 +54,22 @@ def hash_ids(values: Any) -> Tensor:
             map(xxh3_64_intdigest, _encoded(piece, first)), np.uint64, len(piece)
         )
     return torch.from_numpy(hashes.view(np.int64))
+
+
+def _from_numpy(values: np.ndarray) -> list[Any]:
+    """NumPy takes the zero bytes that end an ``S`` value for padding. That is safe only for text."""
+    if values.dtype.kind == "S":
+        for value in values[np.strings.str_len(values) < values.itemsize].tolist():
+            _check_is_text(value, values.itemsize)
+    return values.tolist()
+
+
+def _check_is_text(value: bytes, size: int) -> None:
+    if b"\0" in value or value.decode(errors="ignore").encode() != value:
+        raise ValueError(
+            f"{value!r} is not UTF-8 text, so its S{size} array may have dropped zero bytes from its end. "
+            f"If every value has {size} bytes, pass values.view('V{size}'); if not, values.astype(object)."
+        )
 
 
 def _from_arrow(values: Any) -> list[Any]:

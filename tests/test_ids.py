@@ -63,6 +63,27 @@ def test_what_is_not_text_is_refused_by_its_place(values):
         hash_ids(values)
 
 
+def test_a_table_of_columns_is_refused_since_it_iterates_over_their_names():
+    class Frame:
+        columns = ("user", "item")
+
+        def __iter__(self):
+            return iter(self.columns)
+
+    columns = {"user": ["a", "b", "c"], "item": ["x", "y", "z"]}
+    for table in (columns, Frame(), pa.table(columns)):
+        with pytest.raises(TypeError, match="pass one column"):
+            hash_ids(table)
+
+
+def test_binary_values_whose_last_zeros_numpy_has_dropped_are_refused():
+    raw = [uuid.UUID(int=2**128 - 256).bytes, uuid.UUID(int=2**128 - 1).bytes]
+    with pytest.raises(ValueError, match=r"view\('V16'\)"):
+        hash_ids(np.array(raw))
+    assert torch.equal(hash_ids(np.array(raw).view("V16")), hash_ids(raw))
+    assert torch.equal(hash_ids(np.array(raw[1:])), hash_ids(raw[1:]))
+
+
 def test_a_uint64_id_is_the_int64_with_its_bits():
     unsigned = torch.from_numpy(np.array([[2**64 - 1, 2**63, 5]], np.uint64))
     signed = torch.tensor([[-1, -(2**63), 5]])

@@ -9,10 +9,8 @@ import errno
 import math
 import mmap
 import os
-import socket
 import tempfile
 import weakref
-import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -119,24 +117,23 @@ class Folder:
 
 
 class _Handle:
-    """An open file. Its lock tells other processes that it is in use."""
+    """An open file with no name, which the system frees however its process ends."""
 
     def __init__(self, folder: Path) -> None:
-        import fcntl
-
-        folder.mkdir(parents=True, exist_ok=True)
-        prefix = (
-            f"lowprec-{zlib.crc32(socket.gethostname().encode()):08x}-"  # locks may not reach other hosts
-        )
-        for path in folder.glob(f"{prefix}*.rows"):  # those of processes that were killed
-            with suppress(OSError), path.open("r+b") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if os.fstat(file.fileno()).st_size:  # an empty one may be about to be locked
-                    path.unlink()
-        self.descriptor, self.path = tempfile.mkstemp(".rows", prefix, folder)
-        weakref.finalize(self, _delete, self.descriptor, self.path, os.getpid())
-        with suppress(OSError):  # where there are no locks, nothing is swept away either
-            fcntl.flock(self.descriptor, fcntl.LOCK_EX)
+        self.path = str(folder)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
+        except OSError as error:
+            if error.errno != errno.EMFILE:
+                raise
+            reason = (
+                f"{error.strerror}: storage= keeps one open for each table's rows, and one for each tensor "
+                "of its optimizer state. Raise the limit with `ulimit -n`, or keep small tables in memory"
+            )
+            raise OSError(error.errno, reason, self.path) from None
+        self.descriptor = file.fileno()
+        weakref.finalize(self, file.close)
 
     def allocate(self, size: int) -> None:
         before = os.fstat(self.descriptor).st_size
@@ -223,12 +220,6 @@ class _File(Mapping):
     def _in_pages(self, size: int) -> int:
         size = min(size, self.most)
         return size + -size % mmap.PAGESIZE
-
-
-def _delete(descriptor: int, path: str, process: int) -> None:
-    if os.getpid() == process:
-        Path(path).unlink(missing_ok=True)
-    os.close(descriptor)
 
 
 def _watch_forks() -> None:

@@ -1,4 +1,4 @@
-"""Memory that costs nothing until it is touched, and refusing what could never be held.
+"""Memory that costs nothing until it is touched.
 
 New ids take the lowest free rows, so the pages past a table's last used row need never be touched.
 """
@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from lowprec.kernels.memory import HUGE_PAGE, use_huge_pages
+from lowprec.rows.limits import TooLargeError, gib
 
 PAGED_BYTES = 2**25  # a smaller table is filled when it is built
 MAX_ROWS = 2**31 - 1
@@ -27,13 +28,8 @@ USE_SPARSE_STEP = "make a lowprec.optim optimizer with sparse_step=True, before 
 NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 _HEADROOM = 16  # a table can grow this many times where it lies, even once addresses are getting scarce
-_TRIVIAL_BYTES = 2**26
 _PIECE_ELEMENTS = 2**18
 _MAPPINGS: "weakref.WeakValueDictionary[int, Mapping]" = weakref.WeakValueDictionary()
-
-
-class TooLargeError(MemoryError, RuntimeError):
-    """Also a ``RuntimeError``, as the refusals of torch's allocator are."""
 
 
 class Mapping(mmap.mmap):
@@ -54,7 +50,7 @@ class Mapping(mmap.mmap):
             with suppress(OSError, OverflowError):
                 return cls.of_file(-1, rows * row + -rows * row % HUGE_PAGE)
         raise TooLargeError(
-            f"the system will not set aside {_gib(shape[0] * row)} of addresses for {shape[0]:,} rows; "
+            f"the system will not set aside {gib(shape[0] * row)} of addresses for {shape[0]:,} rows; "
             "lower the capacity, or lift `ulimit -v` and strict overcommit"
         )
 
@@ -106,28 +102,6 @@ def pieces(tensor: Tensor, end: int | None = None) -> Iterator[tuple[slice, Tens
             source.madvise(mmap.MADV_DONTNEED, at - skip, piece.nbytes + skip)
 
 
-def check_fits(nbytes: int, what: str, way_out: str) -> None:
-    """Raise if the machine has less than ``nbytes`` to spare, before the system ends the process."""
-    if nbytes > _TRIVIAL_BYTES and nbytes > (spare := spare_memory()):
-        raise TooLargeError(
-            f"{what} would take {_gib(nbytes)}, but this machine has {_gib(spare)} to spare; {way_out}"
-        )
-
-
-def spare_memory() -> float:
-    """Return the bytes that are free or could be freed, within a container's limit, where the system says."""
-    spare = math.inf
-    with suppress(AttributeError, ValueError, OSError):
-        spare = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError, KeyError):
-        sizes = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
-        spare = 1024 * (int(sizes["MemAvailable:"]) + int(sizes["SwapFree:"]))
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            spare = min(spare, int(Path("/sys/fs/cgroup", name).read_text()))
-    return spare
-
-
 def _mappings() -> list[Mapping]:
     return list(filter(None, map(weakref.ref.__call__, _MAPPINGS.valuerefs())))
 
@@ -147,7 +121,3 @@ def _are_addresses_free() -> bool:
         return False
     limits = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
     return not is_strict and limits == {resource.RLIM_INFINITY}
-
-
-def _gib(nbytes: float) -> str:
-    return f"{nbytes / 2**30:,.1f} GiB"

@@ -10,6 +10,7 @@ from lowprec.kernels.devices import backend_of
 from lowprec.kernels.memory import empty_table, use_huge_pages
 from lowprec.rows import paging
 from lowprec.rows.disk import Folder
+from lowprec.rows.limits import check_fits
 
 _INDEX_BYTES = 24  # about what a row costs in the index
 
@@ -41,7 +42,7 @@ def copied(table: Tensor, capacity: int, used: int, folder: Folder | None) -> Te
     if folder is not None:
         folder.reserve(used)
     elif table.is_cpu:
-        paging.check_fits(table[:used].nbytes, "a copy of the table's rows", "give the table storage=FOLDER")
+        check_fits(table[:used].nbytes, "a copy of the table's rows", "give the table storage=FOLDER")
     new = allocate((capacity, *table.shape[1:]), table.dtype, table.device, folder)
     new[:used] = table[:used]
     return new

@@ -20,7 +20,8 @@ from lowprec.kernels.memory import mark_changed
 from lowprec.rows import state
 from lowprec.rows.gradient import RowGradient
 from lowprec.rows.guard import Guard
-from lowprec.rows.paging import USE_SPARSE_STEP, check_fits
+from lowprec.rows.limits import check_fits
+from lowprec.rows.paging import USE_SPARSE_STEP
 from lowprec.rows.pins import Pins
 from lowprec.rows.rowset import RowSet
 from lowprec.rows.state import PART_OF_ROWS, Trainer, is_part_of_rows

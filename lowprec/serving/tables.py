@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lowprec.kernels.reference import scaled
-from lowprec.rows.paging import check_fits
+from lowprec.rows.limits import check_fits
 from lowprec.serving.contents import Contents, is_zch
 from lowprec.serving.index import FallbackIndex, HashIndex, RowNumbers
 from lowprec.serving.modules import FrozenEmbedding, FrozenEmbeddingBag, FrozenTable

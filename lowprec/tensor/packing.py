@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lowprec._checks import warn
 from lowprec.kernels import ops
 from lowprec.kernels.memory import CHUNK_ELEMENTS, chunks, empty_table
 from lowprec.kernels.reference.scaled import DTYPES, HEADER_BYTES, INT4, is_scaled, row_bytes
@@ -101,11 +100,14 @@ def converted(rows: Tensor, width: int, dtype: torch.dtype) -> Tensor:
 
 
 def check_values(name: str, rows: Tensor, width: int, dtype: torch.dtype) -> None:
-    """Raise if rows of any format would overflow as ``dtype``, and warn of what else they would lose."""
+    """Raise if rows of any format would lose their values as ``dtype``."""
     if not is_scaled(rows) and dtype in DTYPES:
         suspects = (values for _, values in _pieces(rows, width) if not values.sum().isfinite())
         if count := sum(int((~x.isfinite().all(1) & ~x.isnan().all(1)).sum()) for x in suspects):
-            warn(f"{count:,} rows of {name} hold NaN or infinity, which makes a whole row NaN in {dtype}")
+            raise ValueError(
+                f"{count:,} rows of {name} hold NaN or infinity, which would make the whole row NaN in "
+                f"{dtype}; replace those values, or store it as torch.bfloat16"
+            )
     elif dtype == torch.float16 != rows.dtype and rows.numel() and not rows.is_meta:
         if is_scaled(rows):
             check_fp16_range(name, (values for _, values in _pieces(rows, width)))

@@ -257,7 +257,7 @@ _HANDLERS: dict[Any, tuple[Any, ...]] = {
     _view: ("view", UNSAFE_VIEW, aten.unsafe_split, aten.unsafe_split_with_sizes),
     _as_16_bit: (
         *("composite", "collective", "reshape in place", aten.is_pinned.default, aten.record_stream.default),
-        *(*EMBEDDING_BAGS, EMBEDDING_BAG_WEIGHTS_BACKWARD, *TANGENT_LAYOUTS),
+        *(*EMBEDDING_BAGS, EMBEDDING_BAG_WEIGHTS_BACKWARD, *TANGENT_LAYOUTS, aten.uniform_.default),
     ),
     _on_table: (
         *(aten.zero_.default, aten.embedding_renorm_.default, aten.index_put_.default),

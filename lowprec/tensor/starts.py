@@ -47,3 +47,14 @@ def range_bounds(init_range: tuple[float, float], dtype: torch.dtype) -> list[fl
     floor, ceiling = torch.where(is_outside, inward, nearest).tolist()
     is_usable = init_range[0] <= floor <= ceiling <= init_range[1]
     return [*init_range, *((floor, ceiling) if is_usable else init_range)]
+
+
+def open_bounds(low: float, high: float, dtype: torch.dtype) -> tuple[float, float]:
+    """Return the least and greatest values that no rounding to ``dtype`` takes to ``low`` or ``high``.
+
+    If ``dtype`` holds nothing between the two, they are returned as they are.
+    """
+    if not low < high:
+        return low, high
+    _, _, floor, ceiling = range_bounds((math.nextafter(low, high), math.nextafter(high, low)), dtype)
+    return floor, ceiling

@@ -14,16 +14,19 @@ from torch import Tensor
 from lowprec.compat.aten import FUSED_STEPS, foreach_method, written_tensors
 from lowprec.compat.tensors import shares_memory, sparse_indices, sparse_values, tree_leaves
 from lowprec.kernels import ops
-from lowprec.kernels.rules import Pointwise, Rule, Scalars
+from lowprec.kernels.descriptors import PLAIN_TYPES
+from lowprec.kernels.memory import chunk_size, chunks
+from lowprec.kernels.rules import Pointwise, Rule, Scalars, working_dtype
 from lowprec.rows.gradient import RowGradient
 from lowprec.tensor.fallback import run_wide, widen
 from lowprec.tensor.handlers import implements
 from lowprec.tensor.reads import read
+from lowprec.tensor.starts import open_bounds
 from lowprec.tensor.subclass import SRTensor, decoded, storage_of, store_
 
 aten = torch.ops.aten
 
-_FILLS = {aten.fill_, aten.copy_, aten.masked_fill_, aten.uniform_, aten.normal_, aten.bernoulli_}
+_FILLS = {aten.fill_, aten.copy_, aten.masked_fill_, aten.normal_, aten.bernoulli_}
 _FOREACH_METHODS = {"maximum_": "clamp_min_", "minimum_": "clamp_max_"}
 
 
@@ -93,6 +96,18 @@ def _zero(func: Any, target: SRTensor) -> SRTensor:
 @implements(aten.fill_.Scalar)
 def _fill(func: Any, target: SRTensor, value: Any) -> Any:
     return target.zero_() if value == 0 and math.copysign(1, value) > 0 else NotImplemented
+
+
+@implements(aten.uniform_.default)
+def _uniform(func: Any, target: SRTensor, low: float = 0.0, high: float = 1.0, **kwargs: Any) -> SRTensor:
+    """Round no value to an end of the range, where a following ``erfinv_`` or ``log_`` would be infinite."""
+    floor, ceiling = open_bounds(low, high, target.storage_dtype)
+    is_traced = type(target.stored) not in PLAIN_TYPES or target.is_meta
+    for index, _ in [((), 0)] if is_traced else chunks(target.shape, 0, chunk_size(target)):
+        piece = target[index] if index else target
+        draws = target.stored.new_empty(piece.shape, dtype=working_dtype(target))
+        piece.copy_(func(draws, low, high, **kwargs).clamp_(floor, ceiling))
+    return target
 
 
 @implements(aten.copy_.default)

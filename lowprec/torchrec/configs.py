@@ -98,13 +98,13 @@ def has_default_init(config: Any) -> bool:
     """Return whether the starting values are torchrec's default, which the init policy replaces."""
     bound = math.sqrt(1 / config.num_embeddings)
     is_unset = config.weight_init_min is None and config.weight_init_max is None
-    return is_unset and _range_of(config.init_fn) == (-bound, bound)
+    return is_unset and uniform_range_of(config.init_fn) == (-bound, bound)
 
 
 def init_range(config: Any, dtype: torch.dtype) -> tuple[float, float]:
     """Return the range that the config sets, or else the policy's for its number of rows."""
     low, high = init.uniform_range(config.num_embeddings, dtype)
-    given = _range_of(config.init_fn)
+    given = uniform_range_of(config.init_fn)
     if given and config.weight_init_min is None and config.weight_init_max is None:
         return (low, high) if has_default_init(config) else given
     low = low if config.weight_init_min is None else config.weight_init_min
@@ -117,7 +117,8 @@ def init_range(config: Any, dtype: torch.dtype) -> tuple[float, float]:
     return low, high
 
 
-def _range_of(init_fn: Any) -> tuple[float, float] | None:
+def uniform_range_of(init_fn: Any) -> tuple[float, float] | None:
+    """Return the range of an ``init_fn`` that is known to be uniform."""
     if isinstance(init_fn, functools.partial) and init_fn.func is nn.init.uniform_ and not init_fn.args:
         return init_fn.keywords.get("a", 0.0), init_fn.keywords.get("b", 1.0)
     return None

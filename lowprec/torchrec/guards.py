@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
-from lowprec._checks import warn
 from lowprec.compat.exporting import has_forward_hooks
 from lowprec.compat.modules import children
 from lowprec.compat.torchrec import has_optimizer_in_backward
@@ -30,7 +29,7 @@ def check_not_subclassed(path: str, module: nn.Module) -> None:
 
 
 def check_ordinary(tables: Mapping[str, Any]) -> None:
-    """Raise if a table has settings that its replacement would not have, and warn if it has code."""
+    """Raise if a table has settings or code that its replacement would not have."""
     for name, table in tables.items():
         if has_optimizer_in_backward(table.weight):
             raise ValueError(
@@ -42,8 +41,8 @@ def check_ordinary(tables: Mapping[str, Any]) -> None:
             if getattr(table, option, default) != default:
                 raise ValueError(f"table {name!r} sets {option}, which torchrec's configs cannot express")
         if not (isinstance(table, TableModule) or runs_only_stock_code(table)):
-            warn(
-                f"table {name!r} has a forward or forward hooks of its own, which its replacement will not "
+            raise ValueError(
+                f"table {name!r} has a forward or forward hooks of its own, which its replacement would not "
                 "run; move that code to the collection's hooks, or to the module that calls it"
             )
 

@@ -14,9 +14,17 @@ from lowprec._checks import positive_int, warn
 from lowprec.compat.exporting import copy_forward_hooks
 from lowprec.compat.modules import children
 from lowprec.kernels.streams import derive, resolve_seed
+from lowprec.rows.paging import pieces
 from lowprec.tensor.subclass import SRTensor
 from lowprec.torchrec import guards
-from lowprec.torchrec.configs import DTYPES, PerTable, check_table_names, init_range, options_of
+from lowprec.torchrec.configs import (
+    DTYPES,
+    PerTable,
+    check_table_names,
+    init_range,
+    options_of,
+    uniform_range_of,
+)
 from lowprec.torchrec.modules import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, schema_of, tables_of
 from lowprec.zch.index.interface import MAX_CAPACITY
 
@@ -44,7 +52,8 @@ def adapt(
             values are kept gets all of it, as room for new ids.
         dtype: The storage, in place of the configs' ``data_type``; one value or a dict by table name.
         keep_values: ``True`` gives id ``i`` the old row ``i``. ``False`` starts with no ids, as does
-            the default, which warns if that drops a table that is not on the meta device.
+            the default, which warns unless the tables are on the meta device, and raises if their values
+            have left the range that they started in.
         device: Where the new tables go. By default they stay where they are, and meta ones go to
             torch's default device. Pass ``"meta"`` for tables that only fit once sharded.
         seed: Seeds the starting values and the noise. ``None`` draws one from torch's generator.
@@ -65,6 +74,8 @@ def adapt(
         schema, tables = schema_of(old), tables_of(old)
         guards.check_ordinary(tables)
         configs = [_config(c, tables[c.name].weight, capacity, dtype, keep_values) for c in schema.configs]
+        for config in schema.configs if keep_values is None else ():
+            _check_untrained(config, tables[config.name].weight)
         here = next(old.parameters()).device
         arguments = {
             "device": device or (None if here.type == "meta" else here),
@@ -121,6 +132,19 @@ def _stock_collections(model: nn.Module) -> dict[str, nn.Module]:
             "adapt it once, and before sharding it"
         )
     return found
+
+
+def _check_untrained(config: Any, weight: torch.Tensor) -> None:
+    """Raise if a weight has left the range that it started in, and so has values that would be lost."""
+    if weight.is_meta or (start := uniform_range_of(config.init_fn)) is None:
+        return
+    slack = (start[1] - start[0]) / 32  # for the rounding of a converted weight
+    for _, piece in pieces(weight.detach()):
+        if piece.min() < start[0] - slack or piece.max() > start[1] + slack:
+            raise ValueError(
+                f"table {config.name!r} has been trained or loaded, and adapt would drop its values; pass "
+                "keep_values=True to keep them, or keep_values=False to start again with no ids"
+            )
 
 
 def _inherited(tables: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from lowprec.compat.tensors import sparse_indices, sparse_values
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.memory import empty_table
 from lowprec.rows.lazy import fetched, streamed
-from lowprec.rows.paging import USE_SPARSE_STEP, check_fits, pieces
+from lowprec.rows.limits import check_fits
+from lowprec.rows.paging import USE_SPARSE_STEP, pieces
 from lowprec.rows.state import is_per_row, plain, resized
 from lowprec.tensor.packing import saved_form, saved_packing, saved_shape
 from lowprec.tensor.subclass import Settings, SRTensor, wrap

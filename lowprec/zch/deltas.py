@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from lowprec.kernels.idmaps import hashed
 from lowprec.kernels.streams import derive
 from lowprec.rows.guard import exclusively, reading
-from lowprec.rows.paging import check_fits, piece_length, pieces
+from lowprec.rows.limits import check_fits
+from lowprec.rows.paging import piece_length, pieces
 from lowprec.rows.signals import uninterrupted
 from lowprec.tensor.packing import saved_form, saved_packing
 from lowprec.zch import checkpoint, files, records

@@ -17,7 +17,7 @@ from lowprec.rows import space
 from lowprec.rows.bags import check_ids
 from lowprec.rows.disk import Folder
 from lowprec.rows.guard import exclusively, reading, without_readers
-from lowprec.rows.paging import check_fits
+from lowprec.rows.limits import check_fits
 from lowprec.rows.state import holding, plain
 from lowprec.tensor.convert import new_parameter
 from lowprec.tensor.dtypes import TABLE_DTYPES, Rounding, check_state_dtype, is_nearest

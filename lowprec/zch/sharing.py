@@ -45,8 +45,13 @@ def share(table: Any) -> Tensor | None:
 
 
 def prepare(table: Any) -> None:
-    """Fill a table that is about to be shared, since a shared index cannot grow. One in files raises."""
-    if table.folder is not None and table.folder.holds(table.store.values):
+    """Fill a table that is about to be shared, since a shared index cannot grow, or raise if it cannot be."""
+    if not (values := table.store.values).is_cpu:  # the version is on the host, but the rows change later
+        raise RuntimeError(
+            f"a ZCH table on {values.device} cannot be shared with another process, which could read a row "
+            "after it has gone to a new id; send a state_dict() or deltas, or a copy on the CPU"
+        )
+    if table.folder is not None and table.folder.holds(values):
         raise RuntimeError(
             "a ZCH table with storage= cannot move to shared memory, as it would to reach a spawned process; "
             "fork the workers, or have each load a saved copy"

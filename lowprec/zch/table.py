@@ -19,7 +19,8 @@ from lowprec.kernels.streams import Purpose, derive
 from lowprec.rows import space
 from lowprec.rows.disk import Folder
 from lowprec.rows.guard import Guard, reading
-from lowprec.rows.paging import check_fits, mapping_of
+from lowprec.rows.limits import check_fits
+from lowprec.rows.paging import mapping_of
 from lowprec.rows.pins import Pins
 from lowprec.rows.signals import uninterrupted
 from lowprec.rows.state import plain

@@ -16,7 +16,8 @@ from torch.optim import Optimizer
 from lowprec.kernels.streams import SEED
 from lowprec.rows import lazy, space
 from lowprec.rows.guard import exclusively, reading
-from lowprec.rows.paging import check_fits, pieces
+from lowprec.rows.limits import check_fits
+from lowprec.rows.paging import pieces
 from lowprec.rows.state import holding, plain, reset, resized, start_unused, trainer_of
 from lowprec.rows.store import start_rows
 from lowprec.tensor.packing import (

@@ -4,6 +4,7 @@ import os
 import pickle
 import pkgutil
 import re
+import shutil
 import subprocess
 import sys
 from importlib import import_module
@@ -150,3 +151,16 @@ def test_every_launch_compiles_for_both_gpus_with_ieee_arithmetic(launches, ptx)
             assert not re.findall(
                 r"^\s*(?:@\S+\s+)?(fma\S*|atom\S*|red\.\S*|\S+\.(?:approx|full|ftz)\S*)", code, re.M
             ), name
+
+
+def test_moving_a_field_of_a_record_changes_the_key_of_a_compiled_kernel(tmp_path):
+    def key():
+        program = "from lowprec.kernels.cuda import assignment as a; print(a._free.cache_key)"
+        command = [sys.executable, "-c", program]
+        return subprocess.check_output(command, cwd=tmp_path, env={**os.environ, "TRITON_INTERPRET": "0"})
+
+    package = Path(import_module("lowprec").__file__).parent
+    shutil.copytree(package, tmp_path / "lowprec", ignore=shutil.ignore_patterns("__pycache__"))
+    before, records = key(), tmp_path / "lowprec/kernels/cuda/idmap_record.py"
+    records.write_text(records.read_text().replace("HEADS, LINKS, IDS, FLAGS", "FLAGS, IDS, LINKS, HEADS"))
+    assert key() != before

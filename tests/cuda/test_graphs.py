@@ -168,13 +168,11 @@ def test_a_step_that_a_replay_would_get_wrong_refuses_to_be_captured():
 
 def test_a_lookup_that_a_replay_would_get_wrong_refuses_to_be_captured_and_changes_nothing():
     with short_lists():
-        pinned, unstepped, shared = trained(), ZCHEmbedding(4, 8, device=DEVICE), trained()
+        pinned, unstepped = trained(), ZCHEmbedding(4, 8, device=DEVICE)
         output, _ = pinned(ids(3)), unstepped(ids(1, 2))
-        table_of(shared).guard.share()
         for table, count, message in (
             (trained(on_miss="error"), 2, "on_miss='error'"),
             (trained(eviction=zch.TTL(9, time.monotonic)), 2, "TTL has a clock"),
-            (shared, 2, "other processes"),
             (pinned, 2, "awaits its backward pass"),
             (unstepped, 2, "yet to take a step"),
             (trained(), 9, "first training lookup of this size"),

@@ -1,6 +1,7 @@
 """Checkpoints and deltas on a device that is not the CPU, where a tensor in the wrong place is an error."""
 
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -68,3 +69,12 @@ def test_deltas_carry_a_table_from_the_device_to_copies_there_and_on_the_cpu():
         for copy in copies:
             copy.apply_delta(delta)
             assert vectors(copy) == vectors(table)
+
+
+def test_a_table_on_a_device_cannot_go_to_another_process_and_trains_on():
+    table = build()
+    train(table, optimizer := OPTIMIZERS["capturable"](table.parameters()), 1, 2)
+    with pytest.raises(RuntimeError, match="cannot be shared with another process"):
+        ForkingPickler.dumps(table)
+    train(table, optimizer, 3)
+    assert sorted(vectors(table)) == [1, 2, 3]

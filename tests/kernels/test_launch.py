@@ -62,6 +62,24 @@ def test_a_second_process_loads_the_kernel_from_the_cache():
     assert "data loaded" in printed and "data saved" not in printed
 
 
+@pytest.mark.parametrize("suffix", [".nbc", ".nbi"])
+def test_a_damaged_cache_file_is_compiled_again_once(tmp_path, suffix):
+    root = Path(lowprec.__file__).parents[1]
+    cast_in_new_process(root, NUMBA_CACHE_DIR=str(tmp_path))
+    for path in tmp_path.rglob(f"*{suffix}"):
+        os.truncate(path, 40)
+    assert "data saved" in cast_in_new_process(root, NUMBA_CACHE_DIR=str(tmp_path))
+    assert "data saved" not in cast_in_new_process(root, NUMBA_CACHE_DIR=str(tmp_path))
+
+
+def test_unlike_processors_share_no_file_in_the_cache(tmp_path):
+    root = Path(lowprec.__file__).parents[1]
+    cast_in_new_process(root, NUMBA_CACHE_DIR=str(tmp_path))
+    first = set(tmp_path.rglob("*.nbi"))
+    cast_in_new_process(root, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
+    assert len(set(tmp_path.rglob("*.nbi"))) == 2 * len(first) > 0
+
+
 def test_kernels_work_with_no_writable_cache_folder(tmp_path):
     # Permissions do not stop root, but nobody can make a folder where a file is.
     package = tmp_path / "lowprec"

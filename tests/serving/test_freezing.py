@@ -113,12 +113,11 @@ def test_bad_arguments_are_named():
         freeze(nn.Embedding(9, 4), dtype=torch.int8)
 
 
-def test_a_row_that_packing_would_make_nan_is_warned_of():
+def test_a_row_that_packing_would_make_nan_is_refused():
     live = ZCHEmbedding(9, 2)
     live.import_rows(torch.tensor([5, 6]), torch.tensor([[1, torch.inf], [1, 2]]))
-    with pytest.warns(UserWarning, match="1 rows of the model hold NaN or infinity"):
-        frozen = freeze(live, dtype=torch.int8)
-    assert_close(frozen(torch.tensor([5, 6])), torch.tensor([[torch.nan] * 2, [1, 2]]), equal_nan=True)
+    with pytest.raises(ValueError, match="1 rows of the model hold NaN or infinity"):
+        freeze(live, dtype=torch.int8)
 
 
 def resident(path):

@@ -48,14 +48,14 @@ def test_conversion_keeps_the_parameter_and_stores_few_bytes(dtype, width):
     assert str(dtype) in repr(weight) and f"{weight[2, 0]:.3f}" == f"{values(weight)[2, 0]:.3f}"
 
 
-def test_what_has_no_rows_is_refused_and_what_is_not_finite_is_pointed_out(dtype):
+def test_what_has_no_rows_or_is_not_finite_is_refused(dtype):
     config = lowprec.stochastic_rounding_config(dtype)
     with pytest.raises(ValueError, match="stores a table of rows"):
         quantize_(nn.LayerNorm(4), config, lambda *_: True)
     module = nn.Embedding.from_pretrained(torch.tensor([[0.0, -torch.inf], [1.0, 2.0]]))
-    with pytest.warns(UserWarning, match="1 rows of weight hold NaN or infinity"):
+    with pytest.raises(ValueError, match="1 rows of weight hold NaN or infinity"):
         quantize_(module, config)
-    assert values(module.weight).isnan().tolist() == [[True, True], [False, False]]
+    assert module.weight.tolist() == [[0.0, -torch.inf], [1.0, 2.0]]
 
 
 READS = {

@@ -5,7 +5,17 @@ import torch
 
 from lowprec import SRTensor
 from lowprec.kernels.memory import CHUNK_ELEMENTS
-from tests.tensor.drift import START, STORAGES, assert_follows, assert_stored, constant, same_bits, ulp
+from tests.tensor.drift import (
+    START,
+    STORAGES,
+    assert_follows,
+    assert_stored,
+    constant,
+    converted,
+    same_bits,
+    table,
+    ulp,
+)
 from tests.tensor.test_reads import Widest
 
 pytestmark = pytest.mark.usefixtures("device", "constants_on_device")
@@ -154,3 +164,13 @@ def test_impossible_write_raises_and_changes_nothing(write, error):
     with pytest.raises((RuntimeError, IndexError, TypeError), match=error):
         write(weight)
     assert weight.tolist() == [[START] * 2] * 2
+
+
+@pytest.mark.parametrize("storage", [torch.bfloat16, torch.float16, torch.int8, torch.int4], ids=str)
+def test_a_uniform_fill_stays_inside_its_range_so_that_erfinv_makes_it_normal(storage):
+    weight = converted(table(4000, 64), storage).weight.detach()
+    assert weight.uniform_(-1, 1).abs().max() < 1
+    values = weight.erfinv_().mul_(2**0.5) + 0
+    assert values.isfinite().all()
+    assert (float(values.mean()), float(values.std())) == pytest.approx((0, 1), abs=0.03)
+    assert weight.uniform_().log_().neg_().log_().isfinite().all()  # Gumbel noise, less a sign

@@ -18,14 +18,14 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 import lowprec
 from lowprec import ZCHEmbedding
 from lowprec.compat.saved_folder import SavedFolder
-from lowprec.rows import disk, paging
+from lowprec.rows import disk, limits, paging
 from lowprec.torchrec import adapt, load, save, shard
 from lowprec.torchrec.ranks import Ranks
 from lowprec.zch import LRU, TTL, MinCount, transfer
 from tests.torchrec import seeded_runs
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import by_id
-from tests.zch.support import assert_same, peak_of, train
+from tests.zch.support import assert_same, open_files, peak_of, train
 
 
 @pytest.mark.filterwarnings("ignore:this ZCH")
@@ -39,7 +39,7 @@ def test_a_collection_in_files_gives_the_bits_of_one_in_memory(monkeypatch, tmp_
 @on_ranks(2)
 def test_every_rank_hears_that_one_is_out_of_memory():
     with pytest.raises(MemoryError, match="way out"), Ranks(dist.group.WORLD).together():
-        paging.check_fits(2**60 * dist.get_rank(), "it", "a way out")
+        limits.check_fits(2**60 * dist.get_rank(), "it", "a way out")
 
 
 def test_adapt_gives_files_to_the_tables_that_are_named(tmp_path):
@@ -47,7 +47,7 @@ def test_adapt_gives_files_to_the_tables_that_are_named(tmp_path):
     stock = EmbeddingBagCollection(configs, device=torch.device("meta"))
     tables = adapt(stock, capacity=2 * 10**9, storage={"a": tmp_path})
     assert tables.embedding_bags["a"].capacity == 2 * 10**9
-    assert len(list(tmp_path.iterdir())) == 1
+    assert len(open_files(tmp_path)) == 1
 
 
 @on_ranks(2)
@@ -73,7 +73,7 @@ def test_huge_shards_in_files_save_only_their_rows_in_use_and_resume_exactly(evi
         for number in range(3):
             last = step(*first, number)
         save(folder / "saved", *first)
-        assert len(list((folder / "rows").iterdir())) == 6
+        assert len(open_files(folder / "rows")) == 3  # on this rank
         assert sum(path.stat().st_size for path in (folder / "saved").iterdir()) < 200_000
         load(folder / "saved", *second)
         assert_same(step(*second, 3), step(*first, 3))

@@ -284,13 +284,15 @@ def test_rows_that_one_rank_would_refuse_are_imported_by_none():
 
 
 @on_ranks(2)
-def test_the_hooks_of_what_is_sharded_still_run_and_those_of_its_tables_are_warned_of():
+def test_the_hooks_of_what_is_sharded_still_run_and_those_of_its_tables_are_refused():
     table, tables = lowprec.ZCHEmbedding(100, 8), EmbeddingBagCollection(bag_configs(20, DataType.FP32))
     table.register_forward_hook(lambda _, __, output: output + 1)
     tables.register_forward_hook(lambda _, __, output: output["bought"] + 1)
-    tables.embedding_bags["users"].register_forward_hook(lambda *_: None)
+    hook = tables.embedding_bags["users"].register_forward_hook(lambda *_: None)
     ids, features = torch.arange(9), jagged(examples(4, 0, range(20)))
     expected = table(ids), tables(features)
-    with pytest.warns(UserWarning, match="table 'users' has a forward or forward hooks of its own"):
-        model = shard(nn.Sequential(table, tables)).module
+    with pytest.raises(ValueError, match="table 'users' has a forward or forward hooks of its own"):
+        shard(nn.Sequential(table, tables))
+    hook.remove()
+    model = shard(nn.Sequential(table, tables)).module
     assert_close((model[0](ids), model[1](features)), expected)

@@ -63,6 +63,15 @@ def test_dropping_values_is_not_silent():
         adapt(EmbeddingBagCollection(bag_configs()))
 
 
+def test_trained_values_are_dropped_only_on_request():
+    model = nn.Sequential(stock := EmbeddingBagCollection(bag_configs()))
+    stock.embedding_bags["users"].weight.data[3, 0] = 2
+    with pytest.raises(ValueError, match="'users' has been trained or loaded"):
+        adapt(model)
+    assert model[0] is stock
+    assert adapt(model, keep_values=False)[0].embedding_bags["users"].num_ids == 0
+
+
 def test_a_collection_with_two_names_stays_one_and_frozen_tables_stay_frozen():
     stock = EmbeddingBagCollection(bag_configs(), device=META).requires_grad_(False)
     model = adapt(nn.ModuleDict({"a": stock, "b": stock}), device="meta", dtype={"users": torch.float32})

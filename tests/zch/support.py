@@ -61,6 +61,12 @@ def peak_of(call):
     return memory("VmHWM") - max(before, memory("VmRSS"))
 
 
+def open_files(folder):
+    """A table's files have no names, but Linux shows those that a process has open."""
+    links = [link for link in sorted(Path("/proc/self/fd").iterdir()) if link.is_symlink()]
+    return [link for link in links if link.readlink().parent == folder]
+
+
 def elsewhere(call):
     """Return ``call()``, made in another thread."""
     pool = ThreadPoolExecutor(1)

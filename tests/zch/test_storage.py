@@ -20,7 +20,7 @@ import lowprec
 from lowprec import ZCHEmbedding
 from lowprec.rows import disk, writeback
 from lowprec.zch import LRU, MinCount
-from tests.zch.support import WIDTH, assert_same, ints, snapshot, train, vectors
+from tests.zch.support import WIDTH, assert_same, ints, open_files, snapshot, train, vectors
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they use Linux's limits and page cache")
 
@@ -31,7 +31,7 @@ def build(folder, capacity=10**9, width=WIDTH, **options):
 
 
 def contents(folder):
-    return [path.read_bytes() for path in sorted(folder.iterdir())]
+    return [path.read_bytes() for path in open_files(folder)]
 
 
 @contextmanager
@@ -68,15 +68,19 @@ def test_a_file_is_no_larger_than_its_tables_capacity(tmp_path):
         assert 0 <= len(*contents(tmp_path)) - capacity * 4096 < page
 
 
-def test_the_files_of_a_killed_process_are_swept_away_and_no_others(tmp_path):
-    table, _ = build(tmp_path, 10)
-    (own,) = tmp_path.iterdir()
-    stale, users = own.with_stem(own.stem + "x"), tmp_path / "mine.rows"
-    for path in (stale, users):
-        path.write_bytes(b"rows")
-    build(tmp_path, 10)
-    assert (own.exists(), stale.exists(), users.exists()) == (True, False, True)
-    assert table.num_ids == 0
+def test_the_files_have_no_names_so_a_killed_process_leaves_none(tmp_path):
+    train(*(job := build(tmp_path, 10)), ints(1))
+    assert (len(contents(tmp_path)), list(tmp_path.iterdir()), job[0].num_ids) == (3, [], 1)
+
+
+def test_running_out_of_open_files_names_the_limit(tmp_path):
+    before, tables = resource.getrlimit(resource.RLIMIT_NOFILE), [build(tmp_path, 10)]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 5, before[1]))
+    try:
+        with pytest.raises(OSError, match="ulimit -n"):
+            tables.extend(build(tmp_path, 10) for _ in range(1000))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
 
 
 def test_a_full_disk_raises_before_anything_changes(tmp_path):

@@ -4,18 +4,20 @@ A kernel's annotations give the layout of the block. A ``NamedTuple`` stands for
 order, and pointers are bare addresses: whoever launches a kernel has checked what they point at.
 """
 
-import hashlib
 import inspect
+import zlib
 from collections.abc import Callable, Iterator
-from functools import cache
-from pathlib import Path
 from types import FunctionType
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core.caching import FunctionCache
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, register_jitable
+
+from lowprec.kernels.sources import source_digest
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 inlined = register_jitable(forceinline=True, **_OPTIONS)
@@ -63,12 +65,22 @@ def compile_variant(body: Callable[..., None], jitted: Any, constants: tuple[int
 
 def compile_function(function: Any, name: str, signature: Any) -> Any:
     """Return a C function, whose ``address`` is good for as long as it lives."""
-    # Numba's cache only watches the function's own file, so the name carries the rest.
-    function.__qualname__ = f"{name}_{_source_digest()}"
+    # Unlike processors that shared a name would share an index file, and could race for its entries.
+    processor = zlib.crc32(repr(cpu_target.target_context.codegen().magic_tuple()).encode())
+    function.__qualname__ = f"{name}_{source_digest()}_{processor:08x}"
     try:
-        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        return _compile_with_cache(function, signature)
     except (RuntimeError, OSError):  # there is nowhere to write the cache
         return numba.cfunc(signature, **_OPTIONS)(function)
+
+
+def _compile_with_cache(function: Any, signature: Any) -> Any:
+    compile_it = numba.cfunc(signature, cache=True, **_OPTIONS)
+    try:
+        return compile_it(function)
+    except Exception:  # unpickling a damaged file can raise anything
+        FunctionCache(function).flush()
+        return compile_it(function)
 
 
 # Each kernel's copy of `_entry` finds its own pair of these.
@@ -124,20 +136,3 @@ def _unpacker(hints: list[Any], constants: tuple[int | None, ...]) -> Any:
         return value_of(arguments)
 
     return intrinsic(lambda _, words: (arguments(words), codegen))
-
-
-@cache
-def _source_digest() -> str:
-    here = Path(__file__).parent
-    shared = [
-        here.parent / name
-        for name in (
-            "descriptors.py",
-            "index_layout.py",
-            "rules.py",
-            "reference/philox.py",
-            "reference/scaled.py",
-        )
-    ]
-    sources = [*sorted(here.glob("*.py")), *shared]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]

@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lowprec.kernels.sources import source_digest
+
 
 class Launch(NamedTuple):
     """All that decides what Triton compiles."""
@@ -29,7 +31,14 @@ def kernel(function: Callable[..., None]) -> Any:
     casts such a parameter before it multiplies or shifts it.
     """
     parameters = inspect.signature(function).parameters.values()
-    return triton.jit(function, do_not_specialize=[p.name for p in parameters if p.annotation is tl.int64])
+    declare = triton.jit if triton.knobs.runtime.interpret else _CompiledKernel
+    return declare(function, do_not_specialize=[p.name for p in parameters if p.annotation is tl.int64])
+
+
+class _CompiledKernel(triton.JITFunction):
+    @property
+    def cache_key(self) -> str:
+        return super().cache_key + source_digest()
 
 
 def launch(kernel: Any, programs: int | tuple[int, ...], *arguments: Any, **constants: Any) -> None:

@@ -31,8 +31,6 @@ def check(index: Any, request: Request) -> None:
         refuse("with on_miss='error'", "miss without raising")
     if isinstance(policy, TTL) and policy.clock is not None:
         refuse("whose TTL has a clock", "reuse one reading of it")
-    if reuse is not None and reuse.guard.shared is not None:
-        refuse("that other processes share", "change it without telling them")
     if index.shortlist is not None and index.shortlist.was_last_captured:
         return  # what the host has noted since is part of the capture
     is_unknown = not store.trainers or any(trainer.is_behind for trainer in store.trainers.values())
