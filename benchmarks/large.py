@@ -28,9 +28,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 import lowprec
-from lowprec.rows.paging import mapping_of
+from lowprec.tables.index import index_bytes
+from lowprec.tables.memory.paging import mapping_of
 from lowprec.zch import LRU, DeltaLog
-from lowprec.zch.index import index_bytes
 
 BAGS, BAG = 4096, 20
 _RANDOM = np.random.default_rng(0)

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from lowprec.compat.compiler import disable_dynamo
 from lowprec.kernels.descriptors import lone_layout
-from lowprec.rows.bags import as_bags, check_ids, check_mode, lone_batch
+from lowprec.tables.bags import as_bags, check_ids, check_mode, lone_batch
+from lowprec.tables.checks import check_not_exported
+from lowprec.tables.policies.admission import Admission
+from lowprec.tables.policies.eviction import Eviction
+from lowprec.tables.zch_group import look_up
+from lowprec.tables.zch_table import OnMiss
 from lowprec.tensor.dtypes import Rounding
-from lowprec.zch.admission import Admission
-from lowprec.zch.checks import check_not_exported
-from lowprec.zch.eviction import Eviction
-from lowprec.zch.lookup import look_up
 from lowprec.zch.module import TableModule, use_of
-from lowprec.zch.table import OnMiss
 
 __all__ = ["ZCHEmbedding", "ZCHEmbeddingBag"]
 

@@ -14,7 +14,7 @@ from lowprec._checks import positive_int
 from lowprec.compat.distributed import local_of
 from lowprec.kernels.memory import chunks, mark_changed
 from lowprec.kernels.reference import scaled
-from lowprec.tensor.starts import range_bounds
+from lowprec.tables.starts import range_bounds
 from lowprec.tensor.subclass import storage_dtype_of
 
 __all__ = ["uniform_", "uniform_range"]

@@ -14,18 +14,18 @@ from lowprec.compat.tensors import no_subclass_functions
 from lowprec.embedding import ZCHEmbedding
 from lowprec.kernels.reference.scaled import INT4
 from lowprec.kernels.streams import new_stream
-from lowprec.rows import state
-from lowprec.rows.bags import lone_batch
-from lowprec.rows.group import TableGroup
-from lowprec.rows.store import RowStore
+from lowprec.tables import state
+from lowprec.tables.bags import lone_batch
+from lowprec.tables.group import TableGroup
+from lowprec.tables.index import index_bytes
+from lowprec.tables.index.interface import find
+from lowprec.tables.store import RowStore
+from lowprec.tables.zch_table import table_of
 from lowprec.tensor import subclass
 from lowprec.tensor.convert import new_parameter
 from lowprec.tensor.dtypes import Rounding, is_nearest
 from lowprec.tensor.packing import converted, new_rows, packing_for, row_form
 from lowprec.zch import LFU, LRU, TTL, Adaptive
-from lowprec.zch.index import index_bytes
-from lowprec.zch.index.interface import find
-from lowprec.zch.table import table_of
 
 PRECISIONS: dict[str, tuple[torch.dtype, Rounding]] = {
     "fp32": (torch.float32, "nearest"),

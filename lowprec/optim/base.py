@@ -23,9 +23,9 @@ from lowprec.kernels.memory import empty_table
 from lowprec.kernels.rules import Rule, Scalars, working_dtype
 from lowprec.kernels.streams import SEED, STEP, Purpose, derive, new_stream, words_at
 from lowprec.optim import capturable
-from lowprec.rows.gradient import RowGradient
-from lowprec.rows.state import PART_OF_ROWS, is_part_of_rows, plain
-from lowprec.rows.store import RowStore
+from lowprec.tables.gradient import RowGradient
+from lowprec.tables.state import PART_OF_ROWS, is_part_of_rows, plain
+from lowprec.tables.store import RowStore
 from lowprec.tensor.dtypes import STORAGE_DTYPES, check_state_dtype
 from lowprec.tensor.subclass import SRTensor, packing_of
 

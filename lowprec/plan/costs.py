@@ -11,12 +11,12 @@ import torch
 
 from lowprec.plan.job import OPTIMIZERS, Job, Table
 from lowprec.plan.shards import Shard
-from lowprec.rows.space import is_paged
+from lowprec.tables.index import index_bytes
+from lowprec.tables.index.interface import MAX_CAPACITY
+from lowprec.tables.memory.space import is_paged
+from lowprec.tables.policies.admission import Admission, MinCount, sketch_size
+from lowprec.tables.policies.eviction import Eviction
 from lowprec.tensor.packing import row_form
-from lowprec.zch.admission import Admission, MinCount, sketch_size
-from lowprec.zch.eviction import Eviction
-from lowprec.zch.index import index_bytes
-from lowprec.zch.index.interface import MAX_CAPACITY
 from lowprec.zch.owners import spare_rows
 
 _ID = 8  # bytes of an id, a length, a row number, an index slot or an eviction score

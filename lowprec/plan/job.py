@@ -11,9 +11,9 @@ import torch
 
 from lowprec import optim
 from lowprec._checks import positive_int
+from lowprec.tables.policies.admission import Admission
+from lowprec.tables.policies.eviction import Eviction
 from lowprec.tensor.dtypes import TABLE_DTYPES
-from lowprec.zch.admission import Admission
-from lowprec.zch.eviction import Eviction
 
 SHARDINGS = ("row", "column", "table")
 GRADIENTS = ("sparse-step", "sparse", "dense")

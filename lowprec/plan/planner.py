@@ -10,7 +10,7 @@ from lowprec.plan.costs import Cost, shard_cost, spare_bytes, summed, table_cost
 from lowprec.plan.job import SHARDINGS, Job, Table, check_choice
 from lowprec.plan.report import Plan
 from lowprec.plan.shards import Shard, split
-from lowprec.zch.index.interface import MAX_CAPACITY
+from lowprec.tables.index.interface import MAX_CAPACITY
 
 Layout = list[Shard | None]  # one table's shard on each rank
 

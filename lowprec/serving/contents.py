@@ -9,13 +9,13 @@ from torch import Tensor
 from lowprec.kernels import groups
 from lowprec.kernels.descriptors import NewRows
 from lowprec.kernels.streams import Purpose, derive
-from lowprec.rows.guard import reading
-from lowprec.rows.state import plain
+from lowprec.tables.lock import reading
+from lowprec.tables.starts import range_bounds
+from lowprec.tables.state import plain
+from lowprec.tables.zch_table import MappedTable, table_of
 from lowprec.tensor.packing import new_rows
-from lowprec.tensor.starts import range_bounds
 from lowprec.tensor.subclass import storage_dtype_of
 from lowprec.zch.module import TableModule
-from lowprec.zch.table import MappedTable, table_of
 
 _T = TypeVar("_T")
 

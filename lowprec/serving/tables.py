@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from lowprec.kernels.reference import scaled
-from lowprec.rows.limits import check_fits
 from lowprec.serving.contents import Contents, is_zch
 from lowprec.serving.index import FallbackIndex, HashIndex, RowNumbers
 from lowprec.serving.modules import FrozenEmbedding, FrozenEmbeddingBag, FrozenTable
 from lowprec.serving.perfect_hash import scratch
 from lowprec.serving.rows import Rows
+from lowprec.tables.memory.limits import check_fits
 from lowprec.tensor.packing import check_values, new_rows, row_form
 
 

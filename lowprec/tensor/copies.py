@@ -12,8 +12,8 @@ from torch import Tensor
 from lowprec.compat.aten import PIN_MEMORY, TO_COPY
 from lowprec.compat.engine import backward_pass_id
 from lowprec.kernels.memory import use_huge_pages
-from lowprec.rows.limits import check_fits
-from lowprec.rows.paging import USE_SPARSE_STEP
+from lowprec.tables.memory.limits import check_fits
+from lowprec.tables.memory.paging import USE_SPARSE_STEP
 from lowprec.tensor import lineage
 from lowprec.tensor.calls import CALL, SHARDING, is_called_by
 from lowprec.tensor.handlers import implements

@@ -12,9 +12,9 @@ from torch import Tensor
 from lowprec.compat.engine import are_transforms_active, is_in_dual_level
 from lowprec.compat.tensors import tracing_state
 from lowprec.kernels.descriptors import Batch
-from lowprec.rows.bags import as_bags, check_ids, checked_rows, lone_batch
-from lowprec.rows.group import TableGroup
-from lowprec.rows.state import is_part_of_rows
+from lowprec.tables.bags import as_bags, check_ids, checked_rows, lone_batch
+from lowprec.tables.group import TableGroup
+from lowprec.tables.state import is_part_of_rows
 from lowprec.tensor.handlers import overrides
 from lowprec.tensor.subclass import SRTensor
 

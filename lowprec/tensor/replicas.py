@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from lowprec.compat.ddp import offer_models
 from lowprec.compat.modules import own_parameters
 from lowprec.compat.tensors import no_subclass_functions
+from lowprec.distributed.channel import Channel
+from lowprec.distributed.gradients import Outline, Share, averages
 from lowprec.kernels.memory import mark_changed
-from lowprec.rows.averaging import Outline, Share, averages
-from lowprec.rows.channel import Channel
-from lowprec.rows.store import RowStore
+from lowprec.tables.store import RowStore
 from lowprec.tensor import lineage
 from lowprec.tensor.subclass import Settings, SRTensor, on_first_use
 

@@ -17,11 +17,11 @@ from lowprec.kernels import ops
 from lowprec.kernels.descriptors import PLAIN_TYPES
 from lowprec.kernels.memory import chunk_size, chunks
 from lowprec.kernels.rules import Pointwise, Rule, Scalars, working_dtype
-from lowprec.rows.gradient import RowGradient
+from lowprec.tables.gradient import RowGradient
+from lowprec.tables.starts import open_bounds
 from lowprec.tensor.fallback import run_wide, widen
 from lowprec.tensor.handlers import implements
 from lowprec.tensor.reads import read
-from lowprec.tensor.starts import open_bounds
 from lowprec.tensor.subclass import SRTensor, decoded, storage_of, store_
 
 aten = torch.ops.aten

@@ -29,6 +29,7 @@ from lowprec.compat.modules import children
 from lowprec.compat.saved_folder import SavedFolder, flattened
 from lowprec.compat.torchrec import has_optimizer_in_backward, process_group_of, uncompiled
 from lowprec.compat.torchrec_shards import ShardedTensor
+from lowprec.tables.zch_table import MappedTable, table_of
 from lowprec.tensor.packing import saved_form
 from lowprec.tensor.subclass import SRTensor
 from lowprec.torchrec import folder, saved_extra_state
@@ -41,7 +42,6 @@ from lowprec.torchrec.sharded import ReplicatedTable, ShardedCollection
 from lowprec.torchrec.shards import Shard, shape_of
 from lowprec.zch import files, gaps
 from lowprec.zch.module import TableModule
-from lowprec.zch.table import MappedTable, table_of
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 

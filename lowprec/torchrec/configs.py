@@ -16,8 +16,8 @@ from lowprec import init
 from lowprec._checks import warn
 from lowprec.kernels.reference.scaled import INT4
 from lowprec.kernels.streams import derive, resolve_seed
+from lowprec.tables.index.interface import MAX_CAPACITY
 from lowprec.torchrec.stock_sharders import guard_stock_sharders
-from lowprec.zch.index.interface import MAX_CAPACITY
 
 _T = TypeVar("_T")
 

@@ -13,9 +13,9 @@ from lowprec.compat.engine import are_transforms_active, is_in_dual_level
 from lowprec.compat.tensors import no_subclass_functions, tracing_state
 from lowprec.kernels.descriptors import Batch
 from lowprec.kernels.devices import backend_of
-from lowprec.rows.bags import checked_rows
-from lowprec.rows.group import TableGroup
-from lowprec.rows.store import RowStore
+from lowprec.tables.bags import checked_rows
+from lowprec.tables.group import TableGroup
+from lowprec.tables.store import RowStore
 from lowprec.tensor.scaled import ScaledTensor
 from lowprec.tensor.subclass import SRTensor
 from lowprec.torchrec.features import Member, Schema

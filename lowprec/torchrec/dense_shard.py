@@ -11,8 +11,8 @@ from lowprec.compat.torchrec_shards import ShardedTensor
 from lowprec.kernels.memory import empty_table, mark_changed
 from lowprec.kernels.reference.scaled import is_scaled
 from lowprec.kernels.streams import derive, resolve_seed
-from lowprec.rows.state import plain
-from lowprec.rows.store import RowStore
+from lowprec.tables.state import plain
+from lowprec.tables.store import RowStore
 from lowprec.tensor.convert import new_parameter
 from lowprec.tensor.packing import check_values, converted, saved_form, saved_packing, saved_rows, saved_shape
 from lowprec.tensor.subclass import SRTensor, storage_dtype_of

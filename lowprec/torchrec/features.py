@@ -14,10 +14,10 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 from lowprec.kernels import ops
 from lowprec.kernels.descriptors import Batch
 from lowprec.kernels.devices import backend_of
-from lowprec.rows.bags import check_ids, offsets_of, selected
+from lowprec.tables.bags import check_ids, offsets_of, selected
+from lowprec.tables.zch_table import table_of
 from lowprec.zch import TTL
 from lowprec.zch.module import TableModule
-from lowprec.zch.table import table_of
 
 
 class Member(NamedTuple):

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from lowprec.compat.tensors import no_subclass_functions
 from lowprec.kernels.descriptors import Batch, Layout
-from lowprec.rows.bags import selected
-from lowprec.rows.group import TableGroup
-from lowprec.rows.store import RowStore
+from lowprec.tables import zch_group as lookup
+from lowprec.tables.bags import selected
+from lowprec.tables.group import TableGroup
+from lowprec.tables.store import RowStore
 from lowprec.torchrec.features import Member
-from lowprec.zch import lookup
 from lowprec.zch.module import TableModule, use_of
 
 _dtype = attrgetter("table.store.weight.dtype")

@@ -13,14 +13,14 @@ from lowprec._checks import positive_int, warn
 from lowprec.compat.collections import collision_state
 from lowprec.compat.engine import active_ddp
 from lowprec.kernels.streams import resolve_seed, signed
-from lowprec.rows.bags import check_ids
-from lowprec.rows.pins import Pins
+from lowprec.tables.bags import check_ids
+from lowprec.tables.checks import check_policies
+from lowprec.tables.index import new_index
+from lowprec.tables.index.interface import MAX_CAPACITY, IdIndex, Policies, Request, find, flat_ids
+from lowprec.tables.pins import Pins
+from lowprec.tables.policies.admission import Admission
+from lowprec.tables.policies.eviction import Adaptive, Eviction, as_saved, tick
 from lowprec.zch import TTL, checkpoint
-from lowprec.zch.admission import Admission
-from lowprec.zch.checks import check_policies
-from lowprec.zch.eviction import Adaptive, Eviction, as_saved, tick
-from lowprec.zch.index import new_index
-from lowprec.zch.index.interface import MAX_CAPACITY, IdIndex, Policies, Request, find, flat_ids
 
 _CPU = torch.device("cpu")
 

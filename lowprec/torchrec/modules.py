@@ -20,14 +20,14 @@ from torchrec.modules.embedding_configs import pooling_type_to_str
 from lowprec.compat.casts import have_call_hooks
 from lowprec.compat.collections import present_as_pooled, present_as_sequence
 from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
+from lowprec.tables.checks import check_not_exported
+from lowprec.tables.policies.admission import Admission
+from lowprec.tables.policies.eviction import Eviction
+from lowprec.tables.zch_table import OnMiss, table_of
 from lowprec.tensor.dtypes import Rounding
 from lowprec.torchrec.configs import PerTable, checked_configs, new_tables
 from lowprec.torchrec.features import Schema
 from lowprec.torchrec.lookup import look_up
-from lowprec.zch.admission import Admission
-from lowprec.zch.checks import check_not_exported
-from lowprec.zch.eviction import Eviction
-from lowprec.zch.table import OnMiss, table_of
 
 
 class _Collection(nn.Module):

@@ -18,9 +18,9 @@ from lowprec.compat.torchrec_shards import (
     from_local_shards,
 )
 from lowprec.kernels.memory import sent_to
-from lowprec.rows.bags import checked_rows
+from lowprec.tables.bags import checked_rows
+from lowprec.tables.index.interface import flat_ids
 from lowprec.torchrec.ranks import Ranks
-from lowprec.zch.index.interface import flat_ids
 from lowprec.zch.owners import shards_of
 
 _STRIPE_SHARE = 4

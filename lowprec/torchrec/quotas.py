@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 
 from lowprec.kernels.memory import sent_to
+from lowprec.tables.index.interface import flat_ids
+from lowprec.tables.zch_table import table_of
 from lowprec.torchrec.ownership import Layout
 from lowprec.torchrec.ranks import Ranks
 from lowprec.zch.gaps import end_of
-from lowprec.zch.index.interface import flat_ids
 from lowprec.zch.owners import spare_rows
-from lowprec.zch.table import table_of
 
 
 class Quotas:

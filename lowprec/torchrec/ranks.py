@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torchrec.distributed.dist_data import TensorValuesAllToAll
 
-from lowprec.rows.limits import TooLargeError
+from lowprec.tables.memory.limits import TooLargeError
 
 
 class Ranks(NamedTuple):

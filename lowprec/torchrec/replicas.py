@@ -21,8 +21,9 @@ from lowprec.compat.tensors import no_subclass_functions
 from lowprec.kernels.descriptors import Batch
 from lowprec.kernels.groups import share
 from lowprec.kernels.memory import sent_to
-from lowprec.rows.bags import checked_rows, lone_batch, selected
-from lowprec.rows.group import TableGroup
+from lowprec.tables.bags import checked_rows, lone_batch, selected
+from lowprec.tables.group import TableGroup
+from lowprec.tables.zch_table import table_of
 from lowprec.tensor import get_rng_state, set_rng_state
 from lowprec.torchrec.configs import has_default_init
 from lowprec.torchrec.exchange import Context, Deferred, Exchange
@@ -33,7 +34,6 @@ from lowprec.torchrec.replies import by_feature
 from lowprec.torchrec.shards import Shard
 from lowprec.zch import gaps
 from lowprec.zch.module import TableModule
-from lowprec.zch.table import table_of
 
 
 def replicate(table: Any, config: Any, ranks: Ranks) -> None:

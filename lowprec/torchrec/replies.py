@@ -16,8 +16,8 @@ from torch.autograd.function import once_differentiable
 
 from lowprec.kernels.descriptors import Batch
 from lowprec.kernels.groups import share
-from lowprec.rows.bags import lone_batch
-from lowprec.rows.group import TableGroup
+from lowprec.tables.bags import lone_batch
+from lowprec.tables.group import TableGroup
 from lowprec.torchrec.features import Member
 from lowprec.torchrec.flight import new_buffer
 from lowprec.torchrec.requests import PARTS, Request

@@ -11,8 +11,9 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lowprec.compat.saved_folder import SavedFolder
-from lowprec.rows import lazy
-from lowprec.rows.state import holding, plain
+from lowprec.tables.memory import lazy
+from lowprec.tables.state import holding, plain
+from lowprec.tables.zch_table import table_of
 from lowprec.tensor.packing import saved_shape
 from lowprec.tensor.subclass import SRTensor
 from lowprec.torchrec.ranks import Ranks
@@ -21,7 +22,6 @@ from lowprec.torchrec.shards import Shard
 from lowprec.torchrec.zch_shard import SKETCH, ZCHShard
 from lowprec.zch import checkpoint, files, gaps, transfer
 from lowprec.zch.module import TableModule
-from lowprec.zch.table import table_of
 
 _SHARD_STATE = ("counters", "eviction_times", "admission_in_use", *checkpoint.LISTED_SKETCH)
 

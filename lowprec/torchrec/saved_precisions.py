@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lowprec.compat.saved_folder import SavedFolder
 from lowprec.compat.torchrec_shards import ShardedTensor
-from lowprec.rows import lazy
-from lowprec.rows.paging import pieces
+from lowprec.tables.memory import lazy
+from lowprec.tables.memory.paging import pieces
 from lowprec.tensor.packing import check_values, converted, saved_packing, saved_rows, saved_shape
 from lowprec.torchrec.saved_rows import saved_run
 from lowprec.torchrec.shards import outline_of

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from lowprec.compat.saved_folder import SavedFolder
-from lowprec.rows import lazy
-from lowprec.rows.paging import pieces
+from lowprec.tables.memory import lazy
+from lowprec.tables.memory.paging import pieces
+from lowprec.tables.zch_table import table_of
 from lowprec.torchrec.ownership import Layout
 from lowprec.torchrec.zch_shard import ZCHShard
 from lowprec.zch import files, gaps
 from lowprec.zch.checkpoint import ROW_NUMBERS
-from lowprec.zch.table import table_of
 
 
 def saved_run(folder: SavedFolder, key: str, first: int = 0, end: int | None = None) -> Tensor:

@@ -11,7 +11,9 @@ from torchrec.distributed.types import ShardedModule
 
 from lowprec.embedding import ZCHEmbeddingBag
 from lowprec.kernels.descriptors import Batch
-from lowprec.rows.bags import as_bags, check_ids, lone_batch
+from lowprec.tables.bags import as_bags, check_ids, lone_batch
+from lowprec.tables.checks import check_not_exported
+from lowprec.tables.zch_table import table_of
 from lowprec.torchrec.dense_shard import DenseShard
 from lowprec.torchrec.exchange import Context, Exchange
 from lowprec.torchrec.features import Member
@@ -21,9 +23,7 @@ from lowprec.torchrec.replicas import MixedContext, MixedExchange, replicate
 from lowprec.torchrec.shards import Shard
 from lowprec.torchrec.zch_shard import ZCHShard
 from lowprec.zch import TTL
-from lowprec.zch.checks import check_not_exported
 from lowprec.zch.module import TableModule
-from lowprec.zch.table import table_of
 
 
 class _Sharded(ShardedModule):

@@ -33,7 +33,9 @@ from lowprec.compat.exporting import copy_forward_hooks
 from lowprec.compat.torchrec import has_optimizer_in_backward, model_being_sharded
 from lowprec.compat.torchrec_shards import ShardedTensor
 from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
-from lowprec.rows.store import RowStore
+from lowprec.tables.policies import eviction
+from lowprec.tables.store import RowStore
+from lowprec.tables.zch_table import table_of
 from lowprec.torchrec import guards
 from lowprec.torchrec.configs import PerTable, check_table_names
 from lowprec.torchrec.modules import schema_of, tables_of
@@ -41,9 +43,7 @@ from lowprec.torchrec.ranks import Ranks, default_device
 from lowprec.torchrec.sharded import ReplicatedTable, ShardedCollection, ShardedTable
 from lowprec.torchrec.stock_sharders import guard_stock_sharders, is_ours
 from lowprec.torchrec.swap import replace_modules
-from lowprec.zch import eviction
 from lowprec.zch.module import TableModule
-from lowprec.zch.table import table_of
 
 _TYPES = (*guards.COLLECTIONS, ZCHEmbedding, ZCHEmbeddingBag)
 _STOCK_TYPES = (EmbeddingBagCollection, EmbeddingCollection, FeatureProcessedEmbeddingBagCollection)

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from lowprec.compat.saved_folder import SavedFolder
 from lowprec.serving.contents import SCAN_ROWS, is_zch, piece_rows, starting_rows, stored_rows
+from lowprec.tables.zch_table import table_of
 from lowprec.tensor.packing import saved_packing, saved_shape
 from lowprec.tensor.subclass import storage_dtype_of
 from lowprec.torchrec.ownership import Layout
 from lowprec.torchrec.saved_parameter import key_of
 from lowprec.zch import checkpoint, files
-from lowprec.zch.table import table_of
 
 
 class Run(NamedTuple):

@@ -14,7 +14,8 @@ from lowprec._checks import positive_int, warn
 from lowprec.compat.exporting import copy_forward_hooks
 from lowprec.compat.modules import children
 from lowprec.kernels.streams import derive, resolve_seed
-from lowprec.rows.paging import pieces
+from lowprec.tables.index.interface import MAX_CAPACITY
+from lowprec.tables.memory.paging import pieces
 from lowprec.tensor.subclass import SRTensor
 from lowprec.torchrec import guards
 from lowprec.torchrec.configs import (
@@ -26,7 +27,6 @@ from lowprec.torchrec.configs import (
     uniform_range_of,
 )
 from lowprec.torchrec.modules import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, schema_of, tables_of
-from lowprec.zch.index.interface import MAX_CAPACITY
 
 _DATA_TYPES = {dtype: data_type for data_type, dtype in DTYPES.items()}
 

@@ -10,7 +10,11 @@ from torch import Tensor
 
 from lowprec.compat.torchrec_shards import ShardedTensor
 from lowprec.kernels.memory import sent_to
-from lowprec.rows.bags import check_ids
+from lowprec.tables.bags import check_ids
+from lowprec.tables.index.interface import COUNTERS, check_distinct, flat_ids
+from lowprec.tables.policies.admission import sketch_size
+from lowprec.tables.policies.eviction import as_saved
+from lowprec.tables.zch_table import table_of
 from lowprec.tensor.packing import check_values, saved_form, saved_packing, saved_rows
 from lowprec.tensor.subclass import Settings, SRTensor
 from lowprec.torchrec import boundaries
@@ -20,12 +24,8 @@ from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.shards import Shard, shape_of
 from lowprec.torchrec.whole_model import watch_shard
 from lowprec.zch import TTL, MinCount, checkpoint, files, gaps, transfer
-from lowprec.zch.admission import sketch_size
 from lowprec.zch.checkpoint import BY_ROW, ROW_NUMBERS
-from lowprec.zch.eviction import as_saved
-from lowprec.zch.index.interface import COUNTERS, check_distinct, flat_ids
 from lowprec.zch.module import TableModule
-from lowprec.zch.table import table_of
 
 SKETCH = "admission_counts"
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 from lowprec.compat.hooks import once, wrap_method
+from lowprec.tables.zch_table import table_of
 from lowprec.zch import transfer
-from lowprec.zch.table import table_of
 
 # For each deep copy of an empty table: the original, and the copy's first row as it was made.
 _EMPTY_COPIES: "weakref.WeakKeyDictionary[nn.Module, tuple[weakref.ref[Any], Tensor]]" = (

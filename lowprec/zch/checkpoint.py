@@ -12,17 +12,17 @@ from lowprec._checks import warn
 from lowprec.compat.tensors import sparse_indices, sparse_values
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.memory import empty_table
-from lowprec.rows.lazy import fetched, streamed
-from lowprec.rows.limits import check_fits
-from lowprec.rows.paging import USE_SPARSE_STEP, pieces
-from lowprec.rows.state import is_per_row, plain, resized
+from lowprec.tables.index import prepare_index
+from lowprec.tables.index.interface import COUNTERS, Contents, IdIndex, Policies
+from lowprec.tables.memory.lazy import fetched, streamed
+from lowprec.tables.memory.limits import check_fits
+from lowprec.tables.memory.paging import USE_SPARSE_STEP, pieces
+from lowprec.tables.policies import eviction
+from lowprec.tables.policies.admission import MinCount, for_saved_sketch, sketch_size
+from lowprec.tables.state import is_per_row, plain, resized
 from lowprec.tensor.packing import saved_form, saved_packing, saved_shape
 from lowprec.tensor.subclass import Settings, SRTensor, wrap
-from lowprec.zch import eviction
-from lowprec.zch.admission import MinCount, for_saved_sketch, sketch_size
 from lowprec.zch.files import check_version, field
-from lowprec.zch.index import prepare_index
-from lowprec.zch.index.interface import COUNTERS, Contents, IdIndex, Policies
 
 # A table is saved in the lowest format that can hold it: the second adds packed rows, and the third a list.
 FORMAT_VERSION, PACKED_VERSION, LISTED_VERSION = 1, 2, 3

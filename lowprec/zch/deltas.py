@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from lowprec.kernels.idmaps import hashed
 from lowprec.kernels.streams import derive
-from lowprec.rows.guard import exclusively, reading
-from lowprec.rows.limits import check_fits
-from lowprec.rows.paging import piece_length, pieces
-from lowprec.rows.signals import uninterrupted
+from lowprec.tables.index.interface import find
+from lowprec.tables.lock import exclusively, reading
+from lowprec.tables.memory.limits import check_fits
+from lowprec.tables.memory.paging import piece_length, pieces
+from lowprec.tables.signals import uninterrupted
+from lowprec.tables.zch_table import MappedTable, table_of
 from lowprec.tensor.packing import saved_form, saved_packing
 from lowprec.zch import checkpoint, files, records
-from lowprec.zch.index.interface import find
 from lowprec.zch.owners import shards_of
-from lowprec.zch.table import MappedTable, table_of
 
 # A delta has the lowest format that can hold it, so that older servers can still follow most tables.
 DELTA_VERSION, SHARD_VERSION, PACKED_VERSION = 1, 2, 3

@@ -15,7 +15,7 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-from lowprec.rows import paging
+from lowprec.tables.memory import paging
 
 Source = str | os.PathLike[str] | Mapping[str, Tensor]
 

@@ -13,14 +13,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lowprec.rows import lazy, space
-from lowprec.rows.disk import Folder
-from lowprec.rows.paging import MAX_ROWS, piece_length, pieces
-from lowprec.rows.state import split
+from lowprec.tables.memory import lazy, space
+from lowprec.tables.memory.disk import Folder
+from lowprec.tables.memory.paging import MAX_ROWS, piece_length, pieces
+from lowprec.tables.state import split
+from lowprec.tables.zch_table import MappedTable
 from lowprec.tensor.packing import saved_shape
 from lowprec.zch import checkpoint, files
 from lowprec.zch.checkpoint import ROW_NUMBERS
-from lowprec.zch.table import MappedTable
 
 LEAST_ROWS = 2  # with one, state by column would look like state by row
 

@@ -4,12 +4,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lowprec._checks import positive_int
-from lowprec.rows import space
-from lowprec.rows.state import holding, is_per_row, plain, resized
+from lowprec.tables.index.interface import MAX_CAPACITY
+from lowprec.tables.memory import space
+from lowprec.tables.state import holding, is_per_row, plain, resized
+from lowprec.tables.zch_table import MappedTable
 from lowprec.tensor.swap import check_replaceable, replace_
 from lowprec.zch import checkpoint
-from lowprec.zch.index.interface import MAX_CAPACITY
-from lowprec.zch.table import MappedTable
 from lowprec.zch.transfer import change, meet
 
 

@@ -13,28 +13,29 @@ from lowprec import init
 from lowprec._checks import positive_int
 from lowprec.compat.casts import REPLICA_MARKS, MovableModule, without_load_hooks
 from lowprec.kernels.streams import new_stream, resolve_seed
-from lowprec.rows import space
-from lowprec.rows.bags import check_ids
-from lowprec.rows.disk import Folder
-from lowprec.rows.guard import exclusively, reading, without_readers
-from lowprec.rows.limits import check_fits
-from lowprec.rows.state import holding, plain
+from lowprec.tables import sharing
+from lowprec.tables.bags import check_ids
+from lowprec.tables.checks import NOT_EXPORTABLE, REPLICATED, SHARED, check_on_miss, check_policies
+from lowprec.tables.index.interface import MAX_CAPACITY, Policies
+from lowprec.tables.lock import exclusively, reading, without_readers
+from lowprec.tables.memory import space
+from lowprec.tables.memory.disk import Folder
+from lowprec.tables.memory.limits import check_fits
+from lowprec.tables.policies.admission import Admission
+from lowprec.tables.policies.eviction import Eviction
+from lowprec.tables.starts import checked_range
+from lowprec.tables.state import holding, plain
+from lowprec.tables.zch_group import Use
+from lowprec.tables.zch_table import MappedTable, OnMiss, Options, table_of
 from lowprec.tensor.convert import new_parameter
 from lowprec.tensor.dtypes import TABLE_DTYPES, Rounding, check_state_dtype, is_nearest
 from lowprec.tensor.packing import packing_for, row_form
-from lowprec.tensor.starts import checked_range
 from lowprec.tensor.subclass import Settings
-from lowprec.zch import checkpoint, deltas, files, gaps, growth, records, sharing, transfer
-from lowprec.zch.admission import Admission
+from lowprec.zch import checkpoint, deltas, files, gaps, growth, records, transfer
 from lowprec.zch.averaging import Averaged
-from lowprec.zch.checks import NOT_EXPORTABLE, REPLICATED, SHARED, check_on_miss, check_policies
-from lowprec.zch.eviction import Eviction
 from lowprec.zch.handover import guard_checkpoints
-from lowprec.zch.index.interface import MAX_CAPACITY, Policies
-from lowprec.zch.lookup import Use
 from lowprec.zch.pretrained import LoadsPretrained
 from lowprec.zch.replicas import watch_ddp
-from lowprec.zch.table import MappedTable, OnMiss, Options, table_of
 
 
 class TableModule(Averaged, LoadsPretrained, MovableModule):

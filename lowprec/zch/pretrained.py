@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from lowprec.compat.transformers import is_called_by_transformers, is_from_checkpoint
+from lowprec.tables.zch_table import table_of
 from lowprec.tensor.loaders import as_saved
 from lowprec.tensor.swap import keep_attributes
 from lowprec.zch import checkpoint
-from lowprec.zch.table import table_of
 
 
 class LoadsPretrained(nn.Module):

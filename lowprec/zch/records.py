@@ -6,12 +6,16 @@ import torch
 from torch import Tensor
 
 from lowprec.kernels.reference.scaled import is_scaled
-from lowprec.rows.bags import check_ids
-from lowprec.rows.guard import exclusively, reading
-from lowprec.rows.lazy import copy_rows_, streamed
-from lowprec.rows.paging import pieces
-from lowprec.rows.signals import uninterrupted
-from lowprec.rows.store import start_rows
+from lowprec.tables.bags import check_ids
+from lowprec.tables.index.interface import check_distinct, find, flat_ids
+from lowprec.tables.lock import exclusively, reading
+from lowprec.tables.memory.lazy import copy_rows_, streamed
+from lowprec.tables.memory.paging import pieces
+from lowprec.tables.policies import eviction
+from lowprec.tables.policies.admission import counters_of
+from lowprec.tables.signals import uninterrupted
+from lowprec.tables.store import start_rows
+from lowprec.tables.zch_table import MappedTable
 from lowprec.tensor.packing import (
     check_values,
     decode_rows,
@@ -20,10 +24,6 @@ from lowprec.tensor.packing import (
     saved_rows,
     saved_shape,
 )
-from lowprec.zch import eviction
-from lowprec.zch.admission import counters_of
-from lowprec.zch.index.interface import check_distinct, find, flat_ids
-from lowprec.zch.table import MappedTable
 from lowprec.zch.transfer import as_stored, change
 
 

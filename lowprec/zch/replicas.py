@@ -20,15 +20,17 @@ from torch import Tensor
 
 from lowprec.compat.ddp import offer_models
 from lowprec.compat.tensors import no_subclass_functions
+from lowprec.distributed.channel import Form
 from lowprec.kernels.memory import CHUNK_ELEMENTS, mark_changed
-from lowprec.rows.channel import Form
-from lowprec.rows.guard import exclusively
-from lowprec.rows.pins import Pins
+from lowprec.tables import zch_group as lookup
+from lowprec.tables.index.interface import Request
+from lowprec.tables.lock import exclusively
+from lowprec.tables.pins import Pins
+from lowprec.tables.policies import eviction
+from lowprec.tables.policies.eviction import TTL
+from lowprec.tables.zch_table import MappedTable, table_of
 from lowprec.tensor.replicas import Errand, Header, Replicas, is_converted_table, tables_of
-from lowprec.zch import checkpoint, eviction, gaps, lookup, transfer
-from lowprec.zch.eviction import TTL
-from lowprec.zch.index.interface import Request
-from lowprec.zch.table import MappedTable, table_of
+from lowprec.zch import checkpoint, gaps, transfer
 
 _MUST_FIT, _HAS_PINS = 1, 2
 

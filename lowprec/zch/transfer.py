@@ -14,12 +14,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lowprec.kernels.streams import SEED
-from lowprec.rows import lazy, space
-from lowprec.rows.guard import exclusively, reading
-from lowprec.rows.limits import check_fits
-from lowprec.rows.paging import pieces
-from lowprec.rows.state import holding, plain, reset, resized, start_unused, trainer_of
-from lowprec.rows.store import start_rows
+from lowprec.tables.index import new_index
+from lowprec.tables.index.interface import IdIndex
+from lowprec.tables.lock import exclusively, reading
+from lowprec.tables.memory import lazy, space
+from lowprec.tables.memory.limits import check_fits
+from lowprec.tables.memory.paging import pieces
+from lowprec.tables.state import holding, plain, reset, resized, start_unused, trainer_of
+from lowprec.tables.store import start_rows
+from lowprec.tables.zch_group import check_not_reentered
+from lowprec.tables.zch_table import MappedTable, row_runs
 from lowprec.tensor.packing import (
     check_values,
     converted,
@@ -29,10 +33,6 @@ from lowprec.tensor.packing import (
 )
 from lowprec.tensor.subclass import SRTensor
 from lowprec.zch import checkpoint, files, gaps
-from lowprec.zch.index import new_index
-from lowprec.zch.index.interface import IdIndex
-from lowprec.zch.lookup import check_not_reentered
-from lowprec.zch.table import MappedTable, row_runs
 
 _INDEX_BYTES = 17  # a saved row's id, score and flag
 _USE_SAVE = "use table.save(path) or lowprec.torchrec.save, which write only the rows in use"

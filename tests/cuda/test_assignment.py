@@ -7,9 +7,9 @@ import torch
 
 from lowprec import zch
 from lowprec.kernels.scoring import powers
-from lowprec.zch import eviction
-from lowprec.zch.index.device import DeviceBatch, Index
-from lowprec.zch.index.interface import Contents, Policies, Request
+from lowprec.tables.index.device import DeviceBatch, Index
+from lowprec.tables.index.interface import Contents, Policies, Request
+from lowprec.tables.policies import eviction
 
 pytestmark = pytest.mark.triton_only
 
@@ -60,8 +60,8 @@ def assert_same(first, second):
 
 @pytest.fixture(autouse=True)
 def _short_lists(device, monkeypatch):
-    monkeypatch.setattr("lowprec.zch.index.device_batch._LEAST_LISTED", 1)
-    monkeypatch.setattr("lowprec.zch.index.device_batch._LISTED_PER_ID", 2)
+    monkeypatch.setattr("lowprec.tables.index.device_batch._LEAST_LISTED", 1)
+    monkeypatch.setattr("lowprec.tables.index.device_batch._LISTED_PER_ID", 2)
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from lowprec import ZCHEmbedding, optim, zch
-from lowprec.zch import adaptive
-from lowprec.zch.table import table_of
+from lowprec.tables.policies import adaptive
+from lowprec.tables.zch_table import table_of
 from tests.cuda import stand_in
 from tests.cuda.models import DEVICE, OPTIMIZERS, assert_same, configs, converted, features, held
 
@@ -31,7 +31,7 @@ POLICIES = {
 
 
 def short_lists():
-    return mock.patch.multiple("lowprec.zch.index.device_batch", _LEAST_LISTED=1, _LISTED_PER_ID=2)
+    return mock.patch.multiple("lowprec.tables.index.device_batch", _LEAST_LISTED=1, _LISTED_PER_ID=2)
 
 
 def ids(*values):

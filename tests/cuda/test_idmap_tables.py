@@ -14,9 +14,9 @@ import lowprec
 from lowprec import ZCHEmbedding, ZCHEmbeddingBag, zch
 from lowprec.kernels import devices
 from lowprec.kernels.descriptors import Spill
-from lowprec.rows.pins import Lookup
-from lowprec.zch.index.device import Index as DeviceIndex
-from lowprec.zch.table import table_of
+from lowprec.tables.index.device import Index as DeviceIndex
+from lowprec.tables.pins import Lookup
+from lowprec.tables.zch_table import table_of
 from tests.zch.support import WIDTH, ints
 
 pytestmark = [pytest.mark.triton_only, pytest.mark.filterwarnings("ignore:this ZCH")]
@@ -85,9 +85,9 @@ def test_rows_that_expire_all_at_once_are_wiped_as_on_the_cpu(device, monkeypatc
         assert table.num_ids == 4
         return table.state_dict(), optimizer.state[table.weight]["sum"]
 
-    monkeypatch.setattr("lowprec.zch.index.device_batch._LEAST_LISTED", 1)
+    monkeypatch.setattr("lowprec.tables.index.device_batch._LEAST_LISTED", 1)
     for name in ("_OVERSIZE", "_PATIENCE"):  # so that the first lookup's long list is dropped
-        monkeypatch.setattr(f"lowprec.zch.index.device_batch.{name}", 1)
+        monkeypatch.setattr(f"lowprec.tables.index.device_batch.{name}", 1)
     with on_the_cpu():
         expected = run()
     assert_equal(run(), expected)

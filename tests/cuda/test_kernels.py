@@ -9,9 +9,9 @@ from torch._subclasses import FakeTensorMode
 from lowprec.kernels import ops, reference
 from lowprec.kernels.rules import Rule, Scalars
 from lowprec.kernels.streams import new_stream
-from lowprec.rows.pins import Pins
-from lowprec.zch.index.device import DeviceBatch, Index
-from lowprec.zch.index.interface import Policies, Request
+from lowprec.tables.index.device import DeviceBatch, Index
+from lowprec.tables.index.interface import Policies, Request
+from lowprec.tables.pins import Pins
 from tests.kernels.support import BF16, FP16, FP32, Guards, any_floats, every_value, same_bits, spread
 
 pytestmark = [pytest.mark.triton_only, pytest.mark.usefixtures("device")]

@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
 import lowprec
-from lowprec.rows.channel import Channel
-from lowprec.rows.gradient import RowGradient
+from lowprec.distributed.channel import Channel
+from lowprec.tables.gradient import RowGradient
 from lowprec.zch import LFU, LRU, TTL, Adaptive, MinCount, Probability
 from tests.distributed.ranks import WORLD, from_all, on_every_rank
 from tests.distributed.zch_support import (

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
 
+from lowprec.tables.zch_table import table_of
 from lowprec.zch import LRU, MinCount
-from lowprec.zch.table import table_of
 from tests.distributed.ranks import on_every_rank
 from tests.distributed.zch_support import (
     Model,

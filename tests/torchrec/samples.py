@@ -8,7 +8,7 @@ from torch import nn
 from torchrec import DataType, EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor, PoolingType
 
 import lowprec
-from lowprec.zch.table import table_of
+from lowprec.tables.zch_table import table_of
 
 FEATURES = ["user", "seen", "bought"]
 WIDE_IDS = [-(2**63), -1, 0, 2**63 - 1, *range(-(2**50), 2**50, 2**46 + 1)]

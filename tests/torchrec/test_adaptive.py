@@ -2,9 +2,9 @@ import torch
 import torch.distributed as dist
 from torchrec import JaggedTensor
 
+from lowprec.tables.zch_table import table_of
 from lowprec.torchrec import ZCHEmbeddingBagCollection, ZCHManagedCollisionModule, load, save, shard
 from lowprec.zch import Adaptive
-from lowprec.zch.table import table_of
 from tests.torchrec.samples import Model, bag_configs, by_id, ones
 
 

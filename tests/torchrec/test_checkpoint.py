@@ -15,11 +15,11 @@ from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 
 import lowprec
+from lowprec.tables.zch_table import table_of
 from lowprec.torchrec import ZCHEmbeddingBagCollection, load, save, shard
 from lowprec.torchrec.configs import DTYPES
 from lowprec.torchrec.ownership import Layout
 from lowprec.zch import LFU, LRU, TTL, MinCount
-from lowprec.zch.table import table_of
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import (
     WIDE_IDS,

@@ -18,7 +18,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 import lowprec
 from lowprec import ZCHEmbedding
 from lowprec.compat.saved_folder import SavedFolder
-from lowprec.rows import disk, limits, paging
+from lowprec.tables.memory import disk, limits, paging
 from lowprec.torchrec import adapt, load, save, shard
 from lowprec.torchrec.ranks import Ranks
 from lowprec.zch import LRU, TTL, MinCount, transfer

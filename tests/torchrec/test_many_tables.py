@@ -19,9 +19,9 @@ from torchrec import (
 
 import lowprec
 from lowprec.kernels.cpu import launch
+from lowprec.tables.zch_table import table_of
 from lowprec.torchrec import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, shard
 from lowprec.zch import LFU, LRU, TTL, MinCount
-from lowprec.zch.table import table_of
 from tests.kernels.support import threads
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import loss_of, ones

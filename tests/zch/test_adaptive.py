@@ -8,7 +8,7 @@ import torch
 
 from lowprec import ZCHEmbedding, zch
 from lowprec.kernels import devices
-from lowprec.zch import adaptive
+from lowprec.tables.policies import adaptive
 from tests.zch.support import WIDTH, held, ints
 
 

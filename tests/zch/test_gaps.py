@@ -5,7 +5,7 @@ import torch
 
 import lowprec
 from lowprec import ZCHEmbedding
-from lowprec.rows import lazy, paging
+from lowprec.tables.memory import lazy, paging
 from lowprec.zch import LRU, TTL, MinCount, files
 from tests.zch.support import WIDTH, assert_same, snapshot, train, vectors
 

@@ -10,10 +10,10 @@ import torch
 
 import lowprec
 from lowprec import ZCHEmbedding, ZCHEmbeddingBag
-from lowprec.rows import paging
+from lowprec.tables.index import host
+from lowprec.tables.memory import paging
+from lowprec.tables.zch_table import table_of
 from lowprec.zch import LFU, LRU, TTL, Adaptive, DeltaLog, MinCount
-from lowprec.zch.index import host
-from lowprec.zch.table import table_of
 from tests.zch.support import WIDTH, assert_same, at_line, ints, peak_of, snapshot, train, vectors
 
 HUGE = 2_000_000_000

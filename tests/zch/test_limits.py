@@ -3,7 +3,7 @@
 import pytest
 
 from lowprec import ZCHEmbedding
-from lowprec.rows import limits
+from lowprec.tables.memory import limits
 
 MIB = 2**20
 FILES = {

@@ -11,7 +11,7 @@ import torch.multiprocessing
 
 import lowprec
 from lowprec import ZCHEmbedding, zch
-from lowprec.zch.table import table_of
+from lowprec.tables.zch_table import table_of
 from tests.distributed.ranks import processes
 from tests.zch.support import WIDTH, held, ints, train, vectors
 

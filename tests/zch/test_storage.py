@@ -18,7 +18,7 @@ import torch
 
 import lowprec
 from lowprec import ZCHEmbedding
-from lowprec.rows import disk, writeback
+from lowprec.tables.memory import disk, writeback
 from lowprec.zch import LRU, MinCount
 from tests.zch.support import WIDTH, assert_same, ints, open_files, snapshot, train, vectors
 

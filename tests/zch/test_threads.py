@@ -14,8 +14,8 @@ import torch
 import lowprec
 from lowprec import ZCHEmbedding, zch
 from lowprec.kernels import groups
-from lowprec.rows.guard import Guard, holding
-from lowprec.zch.index import host
+from lowprec.tables.index import host
+from lowprec.tables.lock import Guard, holding
 from tests.zch.support import WIDTH, elsewhere, held, ints, vectors
 
 pytestmark = pytest.mark.filterwarnings("ignore:this ZCH")

@@ -15,8 +15,8 @@ from typing import Any
 from torch import Tensor
 
 from lowprec.compat.hooks import once
-from lowprec.rows.guard import exclusively, is_stepping_elsewhere, without_readers
-from lowprec.zch.forks import ChildsWords, Handovers
+from lowprec.tables.forks import ChildsWords, Handovers
+from lowprec.tables.lock import exclusively, is_stepping_elsewhere, without_readers
 
 _TABLES: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _FORKING = threading.local()

@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 from lowprec.compat.tensors import sparse_indices, sparse_values
 from lowprec.kernels.groups import fill_rows_
 from lowprec.kernels.memory import empty_table
-from lowprec.rows.gradient import RowGradient, without_rows
-from lowprec.rows.limits import check_fits
-from lowprec.rows.paging import USE_SPARSE_STEP, pieces
+from lowprec.tables.gradient import RowGradient, without_rows
+from lowprec.tables.memory.limits import check_fits
+from lowprec.tables.memory.paging import USE_SPARSE_STEP, pieces
 
 # State that does not start at zero, and the option that it starts at: Adagrad's and Rprop's.
 _STARTS = {"sum": "initial_accumulator_value", "step_size": "lr"}

@@ -24,8 +24,8 @@ from torch import Tensor
 
 from lowprec.compat.hooks import once
 from lowprec.kernels.memory import HUGE_PAGE
-from lowprec.rows import writeback
-from lowprec.rows.paging import NO_RESERVE, Mapping, mapping_of
+from lowprec.tables.memory import writeback
+from lowprec.tables.memory.paging import NO_RESERVE, Mapping, mapping_of
 
 _FIXED = 0x10  # MAP_FIXED, on Linux, macOS and the BSDs
 _LEAST_GROWTH = 2**20

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lowprec.kernels.memory import HUGE_PAGE
-from lowprec.rows.limits import spare_memory
+from lowprec.tables.memory.limits import spare_memory
 
 _PATIENCE, _LEAST_LOOKUPS = 30.0, 8  # seconds and lookups, which a periodic write does not outlast
 

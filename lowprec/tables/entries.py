@@ -9,8 +9,8 @@ from lowprec.kernels.devices import backend_of
 from lowprec.kernels.memory import empty_table, scratch
 from lowprec.kernels.rules import Rule, Scalars
 from lowprec.kernels.streams import new_stream
-from lowprec.rows.limits import check_fits
-from lowprec.rows.paging import USE_SPARSE_STEP
+from lowprec.tables.memory.limits import check_fits
+from lowprec.tables.memory.paging import USE_SPARSE_STEP
 
 
 def summed(entries: Entries, num_rows: int) -> Entries:

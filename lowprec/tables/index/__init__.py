@@ -8,9 +8,9 @@ import torch
 
 from lowprec.kernels import index_layout
 from lowprec.kernels.devices import backend_of
-from lowprec.zch.admission import Admission, MinCount, sketch_size
-from lowprec.zch.eviction import Eviction
-from lowprec.zch.index.interface import Contents, IdIndex, Policies
+from lowprec.tables.index.interface import Contents, IdIndex, Policies
+from lowprec.tables.policies.admission import Admission, MinCount, sketch_size
+from lowprec.tables.policies.eviction import Eviction
 
 
 @torch.inference_mode(False)  # it may be trained with later

@@ -17,14 +17,14 @@ from lowprec.compat.tensors import no_subclass_functions
 from lowprec.kernels import groups
 from lowprec.kernels.descriptors import NewRows, Spill
 from lowprec.kernels.memory import mark_changed
-from lowprec.rows import state
-from lowprec.rows.gradient import RowGradient
-from lowprec.rows.guard import Guard
-from lowprec.rows.limits import check_fits
-from lowprec.rows.paging import USE_SPARSE_STEP
-from lowprec.rows.pins import Pins
-from lowprec.rows.rowset import RowSet
-from lowprec.rows.state import PART_OF_ROWS, Trainer, is_part_of_rows
+from lowprec.tables import state
+from lowprec.tables.gradient import RowGradient
+from lowprec.tables.lock import Guard
+from lowprec.tables.memory.limits import check_fits
+from lowprec.tables.memory.paging import USE_SPARSE_STEP
+from lowprec.tables.pins import Pins
+from lowprec.tables.rowset import RowSet
+from lowprec.tables.state import PART_OF_ROWS, Trainer, is_part_of_rows
 
 # By the id of the weight, which its store holds. A weak reference to the weight would stop `.to()`.
 _STORES: dict[int, "weakref.ref[RowStore]"] = {}

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from lowprec.compat.engine import version_of
 from lowprec.kernels.devices import backend_of
-from lowprec.rows.gradient import is_clear, without_rows
-from lowprec.rows.loose import Claim, settle
-from lowprec.rows.rowset import RowSet, is_among
+from lowprec.tables.gradient import is_clear, without_rows
+from lowprec.tables.loose import Claim, settle
+from lowprec.tables.rowset import RowSet, is_among
 
 _ANY_GRADIENT: Any = object()
 

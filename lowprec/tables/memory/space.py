@@ -8,9 +8,9 @@ from torch import Tensor
 
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.memory import empty_table, use_huge_pages
-from lowprec.rows import paging
-from lowprec.rows.disk import Folder
-from lowprec.rows.limits import check_fits
+from lowprec.tables.memory import paging
+from lowprec.tables.memory.disk import Folder
+from lowprec.tables.memory.limits import check_fits
 
 _INDEX_BYTES = 24  # about what a row costs in the index
 

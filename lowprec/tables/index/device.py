@@ -22,12 +22,12 @@ from lowprec.kernels.reference.idmap import Candidates
 from lowprec.kernels.rules import MOST_COUNTED, SKETCH_HASHES
 from lowprec.kernels.scoring import powers
 from lowprec.kernels.streams import Purpose, derive
-from lowprec.rows.signals import uninterrupted
-from lowprec.zch.adaptive import LADDER, set_back_
-from lowprec.zch.admission import MinCount, counters_of, sketch_size
-from lowprec.zch.eviction import LFU, TTL, Adaptive, Tick, start_times
-from lowprec.zch.index.device_map import IdMap, repeats
-from lowprec.zch.index.interface import Change, Contents, Policies, Request, no_room_for
+from lowprec.tables.index.device_map import IdMap, repeats
+from lowprec.tables.index.interface import Change, Contents, Policies, Request, no_room_for
+from lowprec.tables.policies.adaptive import LADDER, set_back_
+from lowprec.tables.policies.admission import MinCount, counters_of, sketch_size
+from lowprec.tables.policies.eviction import LFU, TTL, Adaptive, Tick, start_times
+from lowprec.tables.signals import uninterrupted
 
 
 class _Plan(NamedTuple):
@@ -113,7 +113,7 @@ class DeviceBatch:
 def _batch(indexes: Sequence[Any], ids: Tensor, starts: Sequence[int]) -> Any:
     if backend_of(ids.device) != "triton":
         return DeviceBatch(indexes, ids, starts)
-    from lowprec.zch.index.device_batch import GpuBatch  # Triton is slow to import
+    from lowprec.tables.index.device_batch import GpuBatch  # Triton is slow to import
 
     return GpuBatch(indexes, ids, starts)
 

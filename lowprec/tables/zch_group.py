@@ -22,14 +22,14 @@ from lowprec.compat.engine import (
 from lowprec.compat.tensors import no_subclass_functions
 from lowprec.kernels.descriptors import Batch, Layout
 from lowprec.kernels.idmaps import hashed
-from lowprec.rows.group import TableGroup, is_replicated
-from lowprec.rows.guard import exclusively, is_running, reading, when_settled
-from lowprec.rows.pins import Lookup
-from lowprec.rows.store import start_rows
-from lowprec.zch import eviction
-from lowprec.zch.checks import REPLICATED
-from lowprec.zch.index.interface import Change, IdBatch, Request
-from lowprec.zch.table import MappedTable
+from lowprec.tables.checks import REPLICATED
+from lowprec.tables.group import TableGroup, is_replicated
+from lowprec.tables.index.interface import Change, IdBatch, Request
+from lowprec.tables.lock import exclusively, is_running, reading, when_settled
+from lowprec.tables.pins import Lookup
+from lowprec.tables.policies import eviction
+from lowprec.tables.store import start_rows
+from lowprec.tables.zch_table import MappedTable
 
 _guard, _store, _index = attrgetter("guard"), attrgetter("store"), attrgetter("index")
 

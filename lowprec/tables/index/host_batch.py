@@ -14,11 +14,11 @@ from lowprec.kernels.cpu.idmap import CHANGE_COST, FIND_COST
 from lowprec.kernels.cpu.ranking import COUNT, HEAP_COST, RAN_OUT, SCORE_COST, TAKEN
 from lowprec.kernels.index_layout import heap_share
 from lowprec.kernels.streams import Purpose, derive
-from lowprec.rows.signals import uninterrupted
-from lowprec.zch.adaptive import LADDER
-from lowprec.zch.admission import MinCount
-from lowprec.zch.index.interface import Change, Request, no_room_for
-from lowprec.zch.index.victims import Victims, fill
+from lowprec.tables.index.interface import Change, Request, no_room_for
+from lowprec.tables.index.victims import Victims, fill
+from lowprec.tables.policies.adaptive import LADDER
+from lowprec.tables.policies.admission import MinCount
+from lowprec.tables.signals import uninterrupted
 
 _memory = attrgetter("memory")
 _LADDER, _ = LADDER.buffer_info()

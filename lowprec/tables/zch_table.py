@@ -16,20 +16,20 @@ from lowprec.kernels import groups
 from lowprec.kernels.descriptors import NewRows, Spill
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.streams import Purpose, derive
-from lowprec.rows import space
-from lowprec.rows.disk import Folder
-from lowprec.rows.guard import Guard, reading
-from lowprec.rows.limits import check_fits
-from lowprec.rows.paging import mapping_of
-from lowprec.rows.pins import Pins
-from lowprec.rows.signals import uninterrupted
-from lowprec.rows.state import plain
-from lowprec.rows.store import Reuse, RowStore, Start, start_rows
-from lowprec.tensor.starts import range_bounds
-from lowprec.zch import sharing
-from lowprec.zch.forks import Handovers
-from lowprec.zch.index import moved, new_index
-from lowprec.zch.index.interface import COUNTERS, Change, IdIndex, Policies, find
+from lowprec.tables import sharing
+from lowprec.tables.forks import Handovers
+from lowprec.tables.index import moved, new_index
+from lowprec.tables.index.interface import COUNTERS, Change, IdIndex, Policies, find
+from lowprec.tables.lock import Guard, reading
+from lowprec.tables.memory import space
+from lowprec.tables.memory.disk import Folder
+from lowprec.tables.memory.limits import check_fits
+from lowprec.tables.memory.paging import mapping_of
+from lowprec.tables.pins import Pins
+from lowprec.tables.signals import uninterrupted
+from lowprec.tables.starts import range_bounds
+from lowprec.tables.state import plain
+from lowprec.tables.store import Reuse, RowStore, Start, start_rows
 
 OnMiss = Literal["zeros", "fallback", "error"]
 

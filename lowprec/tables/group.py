@@ -26,14 +26,14 @@ from lowprec.compat.tensors import no_subclass_functions
 from lowprec.kernels import groups
 from lowprec.kernels.descriptors import Batch, Entries, Layout, lone_layout
 from lowprec.kernels.devices import backend_of
-from lowprec.rows import loose
-from lowprec.rows.bags import lone_batch
-from lowprec.rows.entries import as_dense, as_sparse
-from lowprec.rows.gradient import Contents, row_gradient
-from lowprec.rows.guard import Guard
-from lowprec.rows.paging import USE_SPARSE_STEP
-from lowprec.rows.pins import Lookup, Pins
-from lowprec.rows.store import RowStore
+from lowprec.tables import loose
+from lowprec.tables.bags import lone_batch
+from lowprec.tables.entries import as_dense, as_sparse
+from lowprec.tables.gradient import Contents, row_gradient
+from lowprec.tables.lock import Guard
+from lowprec.tables.memory.paging import USE_SPARSE_STEP
+from lowprec.tables.pins import Lookup, Pins
+from lowprec.tables.store import RowStore
 
 # What a ZCH table's share of a lookup answers to in the backward pass. Without a Lookup, no row is pinned.
 Pin = tuple[Guard, Pins, Lookup | None]

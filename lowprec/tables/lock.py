@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from lowprec.compat.optimizers import STEP_CODE
-from lowprec.rows.signals import uninterrupted
+from lowprec.tables.signals import uninterrupted
 
 _T = TypeVar("_T")
 

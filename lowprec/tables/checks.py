@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from lowprec.compat.tensors import tracing_state
-from lowprec.zch.admission import Admission
-from lowprec.zch.eviction import Eviction
+from lowprec.tables.policies.admission import Admission
+from lowprec.tables.policies.eviction import Eviction
 
 REPLICATED = (
     "a ZCH table cannot train under FSDP or DataParallel, nor a shard of one under DistributedDataParallel: "

@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor
 
 from lowprec.kernels.devices import check_not_captured, is_captured
-from lowprec.rows.store import RowStore
-from lowprec.zch.eviction import TTL
-from lowprec.zch.index.device_map import IdMap
-from lowprec.zch.index.interface import Request
+from lowprec.tables.index.device_map import IdMap
+from lowprec.tables.index.interface import Request
+from lowprec.tables.policies.eviction import TTL
+from lowprec.tables.store import RowStore
 
 _KEPT: "weakref.WeakKeyDictionary[IdMap, set[Any]]" = weakref.WeakKeyDictionary()
 _WORDS: list[Tensor] = []  # a graph may outlive its table, so these are never freed

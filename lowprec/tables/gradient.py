@@ -19,9 +19,9 @@ from lowprec.compat.tensors import (
 from lowprec.kernels.descriptors import Entries
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.groups import fill_rows_
-from lowprec.rows import loose
-from lowprec.rows.entries import as_dense, as_sparse, joined, summed
-from lowprec.rows.rowset import is_among
+from lowprec.tables import loose
+from lowprec.tables.entries import as_dense, as_sparse, joined, summed
+from lowprec.tables.rowset import is_among
 
 aten = torch.ops.aten
 

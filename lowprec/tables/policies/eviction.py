@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lowprec._checks import positive_int
 from lowprec.kernels.scoring import HALF_LIVES_PER_ERA, Advance, Scoring
-from lowprec.zch import adaptive
+from lowprec.tables.policies import adaptive
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from torch import Tensor
 from lowprec.kernels import index_layout as at
 from lowprec.kernels.cpu import idmap, launch
 from lowprec.kernels.memory import empty_table, release_pages
-from lowprec.rows.signals import uninterrupted
-from lowprec.zch.adaptive import set_back_
-from lowprec.zch.admission import MinCount, sketch_size
-from lowprec.zch.eviction import Tick, start_times
-from lowprec.zch.index.host_batch import HostBatch, insert_parts, remove_parts
-from lowprec.zch.index.interface import Contents, Policies
-from lowprec.zch.index.victims import Victims
+from lowprec.tables.index.host_batch import HostBatch, insert_parts, remove_parts
+from lowprec.tables.index.interface import Contents, Policies
+from lowprec.tables.index.victims import Victims
+from lowprec.tables.policies.adaptive import set_back_
+from lowprec.tables.policies.admission import MinCount, sketch_size
+from lowprec.tables.policies.eviction import Tick, start_times
+from lowprec.tables.signals import uninterrupted
 
 _LEAST_ROOM, _PIECE = 2**12, 2**16
 

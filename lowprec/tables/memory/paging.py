@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from lowprec.kernels.memory import HUGE_PAGE, use_huge_pages
-from lowprec.rows.limits import TooLargeError, gib
+from lowprec.tables.memory.limits import TooLargeError, gib
 
 PAGED_BYTES = 2**25  # a smaller table is filled when it is built
 MAX_ROWS = 2**31 - 1

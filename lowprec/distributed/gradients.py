@@ -13,12 +13,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lowprec.compat.tensors import sparse_indices, sparse_values
+from lowprec.distributed.channel import Channel, Form
 from lowprec.kernels.descriptors import Entries
-from lowprec.rows.channel import Channel, Form
-from lowprec.rows.entries import as_dense, as_sparse, joined, summed
-from lowprec.rows.gradient import Contents, RowGradient, row_gradient
-from lowprec.rows.state import plain
-from lowprec.rows.store import RowStore
+from lowprec.tables.entries import as_dense, as_sparse, joined, summed
+from lowprec.tables.gradient import Contents, RowGradient, row_gradient
+from lowprec.tables.state import plain
+from lowprec.tables.store import RowStore
 
 
 class Kind(IntEnum):

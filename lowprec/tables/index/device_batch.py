@@ -14,10 +14,10 @@ from lowprec.kernels.devices import is_captured
 from lowprec.kernels.rules import SKETCH_HASHES
 from lowprec.kernels.scoring import Advance
 from lowprec.kernels.streams import Purpose, derive
-from lowprec.rows.signals import uninterrupted
-from lowprec.zch.admission import MinCount, sketch_keys
-from lowprec.zch.index import device_graphs
-from lowprec.zch.index.interface import Change, Request, no_room_for
+from lowprec.tables.index import device_graphs
+from lowprec.tables.index.interface import Change, Request, no_room_for
+from lowprec.tables.policies.admission import MinCount, sketch_keys
+from lowprec.tables.signals import uninterrupted
 
 _LEAST_LISTED = 4096
 _LISTED_PER_ID = 4  # for each id of a lookup and each pinned row. It is made anew below half of that.

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from lowprec.kernels.descriptors import Spill
 from lowprec.kernels.memory import release_pages
-from lowprec.rows.paging import MAX_ROWS, pieces
-from lowprec.rows.pins import Pins
-from lowprec.zch.admission import Admission
-from lowprec.zch.eviction import Eviction, Tick
+from lowprec.tables.memory.paging import MAX_ROWS, pieces
+from lowprec.tables.pins import Pins
+from lowprec.tables.policies.admission import Admission
+from lowprec.tables.policies.eviction import Eviction, Tick
 
 MAX_CAPACITY = MAX_ROWS  # a row and a part of its id's hash share 32 bits
 COUNTERS = ("lookups", "hits", "inserts", "misses", "evictions")

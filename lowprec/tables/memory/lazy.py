@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lowprec.compat.aten import is_composite, is_mutable
 from lowprec.compat.tensors import disabled_torch_function, make_wrapper_subclass, tree_map_only
-from lowprec.rows.paging import piece_length, pieces
+from lowprec.tables.memory.paging import piece_length, pieces
 
 _aten = torch.ops.aten
 

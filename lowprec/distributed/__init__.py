@@ -1,0 +1,1 @@
+"""What the ranks that replicate a table send each other."""

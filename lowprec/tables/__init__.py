@@ -1,0 +1,1 @@
+"""Tables: their rows, the index of their ids, the groups that look them up, and their gradients."""

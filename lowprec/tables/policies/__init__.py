@@ -1,0 +1,1 @@
+"""Which ids get a row, and which lose theirs."""
