@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 
 from lowprec.compat.hooks import attribute
+from lowprec.compat.modules import children
 from lowprec.compat.names import missing
 
 _COLLISIONS = "ZCHManagedCollisionModule"
@@ -18,6 +19,13 @@ class CollisionState(NamedTuple):
     segments: Tensor
     lookups: Tensor
     saved_buffers: list[str]
+
+
+class CollisionParts(NamedTuple):
+    """The two halves of a managed-collision embedding collection, sharded or not."""
+
+    maps: Any
+    tables: Any
 
 
 def present_as_pooled(collection: Any, configs: Sequence[Any], is_weighted: bool) -> None:
@@ -45,6 +53,28 @@ def collision_state(module: nn.Module) -> CollisionState:
     )
     names = [name for name, _ in module.named_buffers(recurse=False, remove_duplicate=False)]
     return CollisionState(segments, lookups, [name for name in names if name not in unsaved])
+
+
+def collision_parts(collection: nn.Module, **registering: nn.Module) -> CollisionParts:
+    """Return the halves of ``collection``, among them any that it is about to be given. One may be None."""
+    found = children(collection) | registering
+    return CollisionParts(found.get("_managed_collision_collection"), found.get("_embedding_module"))
+
+
+def collision_modules(maps: nn.Module) -> Any:
+    """Return the modules of a ``ManagedCollisionCollection``, sharded or not, by table."""
+    return attribute(maps, "_managed_collision_modules", _COLLISIONS)
+
+
+def collision_configs(maps: nn.Module) -> dict[str, Any]:
+    """Return its configs as the user gave them, by table. A kernel's copies have lost their ``init_fn``."""
+    return attribute(maps, "_table_name_to_config", _COLLISIONS)
+
+
+def fused_lookups(sharded: nn.Module) -> list[Any]:
+    """Return the modules through which a sharded stock collection calls FBGEMM, one for each kernel."""
+    lookups = attribute(sharded, "_lookups", _COLLISIONS)
+    return [module for lookup in lookups for module in attribute(lookup, "_emb_modules", _COLLISIONS)]
 
 
 def _check_accessors(collection: Any, *names: str) -> None:

@@ -5,13 +5,23 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torchrec import JaggedTensor
-from torchrec.modules.mc_modules import ManagedCollisionModule
+from torchrec.distributed.mc_embedding_modules import BaseShardedManagedCollisionEmbeddingCollection
+from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
+from torchrec.modules.mc_modules import ManagedCollisionCollection, ManagedCollisionModule
 
 from lowprec._checks import positive_int, warn
-from lowprec.compat.collections import collision_state
+from lowprec.compat.collections import (
+    collision_configs,
+    collision_modules,
+    collision_parts,
+    collision_state,
+    fused_lookups,
+)
 from lowprec.compat.engine import active_ddp
+from lowprec.compat.hooks import once
 from lowprec.kernels.streams import resolve_seed, signed
 from lowprec.tables.bags import check_ids
 from lowprec.tables.checks import check_policies
@@ -20,9 +30,19 @@ from lowprec.tables.index.interface import MAX_CAPACITY, IdIndex, Policies, Requ
 from lowprec.tables.pins import Pins
 from lowprec.tables.policies.admission import Admission
 from lowprec.tables.policies.eviction import Adaptive, Eviction, as_saved, tick
+from lowprec.torchrec.collision_sharder import ShardedWeightedBags
+from lowprec.torchrec.collision_tables import (
+    USE_ZCH_COLLECTION,
+    CollisionTable,
+    FusedTable,
+    UnshardedTable,
+    follow_lookups,
+)
+from lowprec.torchrec.modules import tables_of
 from lowprec.zch import TTL, checkpoint
 
 _CPU = torch.device("cpu")
+_UNCACHED_KERNELS = ("fused", "fused_uvm")
 
 _Features = dict[str, JaggedTensor]
 
@@ -30,8 +50,10 @@ _Features = dict[str, JaggedTensor]
 class ZCHManagedCollisionModule(ManagedCollisionModule):
     """Maps any int64 id to a row of its own, in a torchrec ``ManagedCollisionCollection``.
 
-    The table stays torchrec's, so there is no stochastic rounding. An id without a row reads the last
-    row (of its shard), which no id owns. docs/torchrec.md lists what else this route cannot give.
+    The table stays torchrec's. In a ``ManagedCollisionEmbeddingBagCollection`` or
+    ``ManagedCollisionEmbeddingCollection``, a reused row gets new weights and optimizer state, and a row
+    that awaits a gradient is never evicted. An id without a row reads the last row (of its shard), which
+    is kept at zero. docs/torchrec.md lists what this route cannot give.
 
     Args:
         zch_size: The table's ``num_embeddings``.
@@ -67,11 +89,14 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
         self._size, self._first, self._segments, self._is_shard = zch_size, 0, [0, zch_size], False
         self._eviction, self._admission, self._seed = eviction, admission, resolve_seed(seed)
         self._index: IdIndex | None = None  # made at first use, so that a meta module costs nothing
-        self._reused: list[Tensor] = []
+        self._tables: list[CollisionTable] = []  # those that it is in front of, as far as it knows
+        self._reused: list[Tensor] = []  # for `evict`, if it knows of none
+        self._is_in_collection = False
         self._rows_used, self._has_warned, self._was_left_out = 0, False, False
         # torchrec shards and saves buffers that have an entry for each row. These mirror the map.
         for name, dtype in (("ids", torch.int64), ("occupied", torch.bool), ("scores", torch.float64)):
             self.register_buffer(name, torch.zeros(zch_size, dtype=dtype, device=self.device))
+        once(register_module_module_registration_hook, _find_tables)
 
     def forward(self, features: _Features, mutate_miss_lengths: bool = True) -> _Features:
         """Return the features with rows in place of ids. In training, new ids get theirs first."""
@@ -85,27 +110,33 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
             name: _with_values(feature, _scrambled(feature.values())) for name, feature in features.items()
         }
 
+    @torch.compiler.disable
     def profile(self, features: _Features) -> _Features:
         """In training, give rows to new ids."""
         if not self.training or not features:
             return features
         self._check_not_replicated()
+        self._check_rows_were_reset()
+        for table in self._tables:
+            table.prepare_to_train(evicts=self._eviction is not None)
         index, ids = self._map(), torch.cat([flat_ids(feature.values()) for feature in features.values()])
         batch, now = index.batch([index], ids, (0, len(ids))), None
         if self._eviction is not None:
             now = tick(self._eviction, index.host_times, None, turnovers=len(ids) / index.capacity)
-        changes = batch.assign([Request(0, now, Pins(index.capacity), ids, False)])
+        pins = Pins(index.capacity)
+        pins.held.add(self._pending_rows())
+        changes = batch.assign([Request(0, now, pins, ids, False)])
         batch.evict()
         # The lowest free row goes first, so all the rows below a mark have been used.
         if changes and len(rows := changes[0].new_rows):
-            self._reused.append(rows[rows < self._rows_used])
+            self._restart(rows[rows < self._rows_used])
             self._rows_used = max(self._rows_used, int(rows.max()) + 1)
         batch.insert()
         if changes and changes[0].is_full and not self._has_warned:
             self._has_warned = True
             warn(
-                f"this ZCHManagedCollisionModule is full, so new ids share the last of its {self._size:,} "
-                "rows. It needs a larger zch_size or an eviction policy. This is said once."
+                f"this ZCHManagedCollisionModule is full, so new ids miss. It needs more than {self._size:,} "
+                "rows, or an eviction policy and rows that await no gradient. This is said once."
             )
         return features
 
@@ -116,13 +147,16 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
         remapped = {}
         for name, feature in features.items():
             rows = find(self._map(), feature.values())
-            rows = rows.masked_fill_(rows < 0, self._size - 1).add_(self._first)
+            if (is_miss := rows < 0).any():
+                for table in self._tables:
+                    table.clear_miss_row()
+            rows = rows.masked_fill_(is_miss, self._size - 1).add_(self._first)
             remapped[name] = _with_values(feature, rows.to(feature.values().device))
         return remapped
 
     def evict(self) -> Tensor | None:
-        """Return the rows that have gone to a new id since the last call, for torchrec to reset."""
-        reused, self._reused = [rows for rows in self._reused if len(rows)], []
+        """Return the rows that have gone to a new id since the last call, unless it has reset them itself."""
+        reused, self._reused = self._reused, []
         return (torch.cat(reused).unique() + self._first).to(self.ids.device) if reused else None
 
     def output_size(self) -> int:
@@ -158,6 +192,9 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
             state["eviction_scores"] = self.scores[:-1]
         self._index = checkpoint.restore(state, empty.capacity, empty.policies, _CPU)[0]()
         self._reused, self._rows_used = [], int(self.ids[-1])
+        for table in self._tables:
+            if isinstance(table, UnshardedTable):
+                table.after_load()
 
     def rebuild_with_output_id_range(
         self, output_id_range: tuple[int, int], output_segments: list[int], device: torch.device | None = None
@@ -186,6 +223,30 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
 
     def _new_index(self) -> IdIndex:
         return new_index(self._size - 1, Policies(self._seed, self._eviction, self._admission), _CPU)
+
+    def _pending_rows(self) -> Tensor:
+        """Return the rows that must keep their ids."""
+        parts = [torch.empty(0, dtype=torch.int64, device=_CPU)]
+        if self._eviction is not None:
+            parts += [rows.cpu() for table in self._tables for rows in table.pending_rows()]
+        rows = torch.cat(parts)
+        return rows[rows < self._size - 1]
+
+    def _restart(self, rows: Tensor) -> None:
+        if not len(rows):
+            return
+        for table in self._tables:
+            table.restart(rows)
+        if not self._tables:
+            self._reused.append(rows)
+
+    def _check_rows_were_reset(self) -> None:
+        if self._reused and self._is_in_collection:
+            raise RuntimeError(
+                "rows have gone to new ids, which would keep the evicted ids' vectors. Put the "
+                "ManagedCollisionCollection and its tables in a ManagedCollisionEmbeddingBagCollection or "
+                "ManagedCollisionEmbeddingCollection, or reset the rows from its evict() after each call."
+            )
 
     def _check_segments(self, saved: Tensor) -> None:
         segments = [edge for edge in saved.tolist() if edge >= 0]
@@ -225,6 +286,63 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
             raise ValueError(f"cannot load {prefix[:-1] or 'the id map'}: the state dict lacks its {absent}")
         self._was_left_out = bool(absent)
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def _find_tables(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Show each module its table, which torchrec never does, as a collection is given both."""
+    if isinstance(parent, ManagedCollisionCollection) and isinstance(child, nn.ModuleDict):
+        for module in child.values():
+            if isinstance(module, ZCHManagedCollisionModule):
+                module._is_in_collection = True
+    is_sharded = isinstance(parent, BaseShardedManagedCollisionEmbeddingCollection)
+    if child is None or not (is_sharded or isinstance(parent, BaseManagedCollisionEmbeddingCollection)):
+        return
+    maps, tables = parts = collision_parts(parent, **{name: child})
+    if child not in parts or None in parts:
+        return
+    if not any(isinstance(module, ZCHManagedCollisionModule) for module in collision_modules(maps).values()):
+        return
+    if is_sharded:
+        _attach_sharded(maps, tables, keeps_weights=isinstance(parent, ShardedWeightedBags))
+    else:
+        _attach_unsharded(maps, tables)
+
+
+def _attach_unsharded(maps: ManagedCollisionCollection, collection: nn.Module) -> None:
+    tables = []
+    # Unsharded, torchrec pairs modules with tables by their order, whatever their names.
+    for config, module in zip(maps.embedding_configs(), collision_modules(maps).values(), strict=False):
+        if isinstance(module, ZCHManagedCollisionModule):
+            table = dict(tables_of(collection).items()).get(config.name)
+            if not isinstance(table, (nn.Embedding, nn.EmbeddingBag)):
+                raise TypeError(
+                    f"a ZCHManagedCollisionModule needs a stock table, but this {type(collection).__name__} "
+                    f"has none called {config.name!r}; a ZCH collection maps ids itself, so use it alone"
+                )
+            tables.append(UnshardedTable(config, table))
+            module._tables.append(tables[-1])
+    follow_lookups(collection, tables)
+
+
+def _attach_sharded(maps: Any, collection: Any, keeps_weights: bool) -> None:
+    modules, configs = collision_modules(maps), collision_configs(maps)
+    for lookup in fused_lookups(collection):
+        tables = []
+        if lookup.config.is_weighted and maps.need_preprocess and not keeps_weights:
+            raise ValueError(
+                "torchrec's sharder would drop the per-sample weights of this managed-collision collection. "
+                "Use lowprec.torchrec.shard(model), or pass sharders=lowprec.torchrec.get_sharders()."
+            )
+        for number, config in enumerate(lookup.config.embedding_tables):
+            if isinstance(module := modules[config.name], ZCHManagedCollisionModule):
+                if (kernel := config.compute_kernel.value) not in _UNCACHED_KERNELS:
+                    raise ValueError(
+                        f"a ZCHManagedCollisionModule cannot reset the rows of table {config.name!r} in the "
+                        f"{kernel!r} kernel; plan it as one of {_UNCACHED_KERNELS}, or {USE_ZCH_COLLECTION}"
+                    )
+                tables.append(FusedTable(configs[config.name], lookup.emb_module, number))
+                module._tables.append(tables[-1])
+        follow_lookups(lookup, tables)
 
 
 def _with_values(feature: JaggedTensor, values: Tensor) -> JaggedTensor:

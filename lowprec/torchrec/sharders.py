@@ -37,6 +37,8 @@ from lowprec.tables.policies import eviction
 from lowprec.tables.store import RowStore
 from lowprec.tables.zch_table import table_of
 from lowprec.torchrec import guards
+from lowprec.torchrec.collision_sharder import CollisionBagSharder
+from lowprec.torchrec.collision_tables import USE_ZCH_COLLECTION
 from lowprec.torchrec.configs import PerTable, check_table_names
 from lowprec.torchrec.modules import schema_of, tables_of
 from lowprec.torchrec.ranks import Ranks, default_device
@@ -116,9 +118,13 @@ def shard(
 
 
 def get_sharders() -> list[ModuleSharder]:
-    """Return a :class:`Sharder` for each type that has one, then torchrec's own for all other types."""
-    others = [sharder for sharder in get_default_sharders() if sharder.module_type not in _SERVED_TYPES]
-    return [*map(Sharder, _SERVED_TYPES), *others]
+    """Return a :class:`Sharder` for each type that has one, then torchrec's own for all other types.
+
+    The one for managed-collision bags is a subclass of torchrec's, which keeps per-sample weights.
+    """
+    ours: list[ModuleSharder] = [*map(Sharder, _SERVED_TYPES), CollisionBagSharder()]
+    served = {sharder.module_type for sharder in ours}
+    return [*ours, *(sharder for sharder in get_default_sharders() if sharder.module_type not in served)]
 
 
 class Sharder(BaseEmbeddingSharder):
@@ -255,6 +261,11 @@ def _shardable(module: nn.Module, path: str, seen: set[nn.Module]) -> Iterator[t
     if isinstance(module, (ShardedModule, DistributedModelParallel)):
         raise ValueError(f"{path or 'the model'} is sharded already")
     guards.check_not_subclassed(path, module)
+    if isinstance(module, BaseManagedCollisionEmbeddingCollection) and is_ours(module):
+        raise TypeError(
+            f"{path or 'the model'} is a managed-collision collection, whose lowprec tables would lose their "
+            f"rounding as FBGEMM's took their place; to shard it, {USE_ZCH_COLLECTION}"
+        )
     if type(module) in _TYPES or isinstance(module, BaseManagedCollisionEmbeddingCollection):
         yield path, module
     elif isinstance(module, TableModule):

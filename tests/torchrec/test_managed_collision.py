@@ -28,7 +28,7 @@ def rows(module, ids):
     return module(features)["t"].values().tolist()
 
 
-def test_ids_get_rows_of_their_own_and_misses_share_the_last():
+def test_ids_get_rows_of_their_own_and_misses_read_the_last():
     module = ZCHManagedCollisionModule(len(WIDE_IDS) + 1)
     given = rows(module, WIDE_IDS)
     assert sorted(given) == list(range(len(WIDE_IDS)))

@@ -1,0 +1,73 @@
+"""Sharding a weighted managed-collision collection, whose per-sample weights torchrec's sharder drops."""
+
+from typing import Any
+
+import torch
+from torchrec import KeyedJaggedTensor
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.mc_embeddingbag import (
+    ManagedCollisionEmbeddingBagCollectionSharder,
+    ShardedManagedCollisionEmbeddingBagCollection,
+)
+from torchrec.distributed.mc_modules import ManagedCollisionCollectionSharder
+from torchrec.distributed.types import ShardingEnv
+from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
+
+from lowprec.compat.collections import collision_modules, collision_parts
+from lowprec.torchrec.collision_tables import USE_ZCH_COLLECTION
+
+
+class CollisionBagSharder(ManagedCollisionEmbeddingBagCollectionSharder):
+    """torchrec's sharder for a ``ManagedCollisionEmbeddingBagCollection``, but one that keeps weights."""
+
+    def shard(
+        self,
+        module: ManagedCollisionEmbeddingBagCollection,
+        params: dict[str, Any],
+        env: ShardingEnv,
+        device: torch.device | None = None,
+        module_fqn: str | None = None,
+    ) -> ShardedManagedCollisionEmbeddingBagCollection:
+        if not collision_parts(module).tables.is_weighted():
+            return super().shard(module, params, env, device, module_fqn)
+        return ShardedWeightedBags(module, params, env, device or torch.device("cuda"))
+
+
+class ShardedWeightedBags(ShardedManagedCollisionEmbeddingBagCollection):
+    """Preprocesses the ids itself, since that is the step in which torchrec loses their weights."""
+
+    def __init__(
+        self,
+        module: ManagedCollisionEmbeddingBagCollection,
+        params: dict[str, Any],
+        env: ShardingEnv,
+        device: torch.device,
+    ) -> None:
+        sharders = EmbeddingBagCollectionSharder(), ManagedCollisionCollectionSharder()
+        super().__init__(module, params, *sharders, env, device)
+        maps, configs = collision_parts(self).maps, collision_parts(module).maps.embedding_configs()
+        tables = {feature: config.name for config in configs for feature in config.feature_names}
+        self._table_to_preprocess = tables if maps.need_preprocess else {}
+        maps.need_preprocess = False
+
+    def input_dist(self, ctx: Any, features: KeyedJaggedTensor) -> Any:
+        weights = features.weights()
+        if weights.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                "these per-sample weights require a gradient, but a sharded managed-collision collection "
+                f"sends them none; detach them, or {USE_ZCH_COLLECTION}"
+            )
+        maps, values = collision_modules(collision_parts(self).maps), []
+        for name, feature in features.to_dict().items():
+            if (table := self._table_to_preprocess.get(name)) is not None:
+                feature = maps[table].preprocess({table: feature})[table]
+            values.append(feature.values())
+        preprocessed = KeyedJaggedTensor(
+            features.keys(),
+            torch.cat(values),
+            weights,
+            features.lengths(),
+            stride_per_key_per_rank=features.stride_per_key_per_rank() or None,
+            inverse_indices=features.inverse_indices_or_none(),
+        )
+        return super().input_dist(ctx, preprocessed)
