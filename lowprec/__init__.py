@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from lowprec import init, optim, zch
 from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
+from lowprec.embedding_dict import EmbeddingDict
 from lowprec.ids import hash_ids
 from lowprec.rounding import stochastic_round, stochastic_round_integer
 from lowprec.serving import freeze
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "EmbeddingDict",
     "SRTensor",
     "StochasticRoundingConfig",
     "ZCHEmbedding",

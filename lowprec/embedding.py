@@ -14,7 +14,6 @@ from lowprec.tables.bags import as_bags, check_ids, check_mode, lone_batch
 from lowprec.tables.checks import check_not_exported
 from lowprec.tables.policies.admission import Admission
 from lowprec.tables.policies.eviction import Eviction
-from lowprec.tables.zch_group import look_up
 from lowprec.tables.zch_table import OnMiss
 from lowprec.tensor.dtypes import Rounding
 from lowprec.zch.module import TableModule, use_of
@@ -86,7 +85,7 @@ class ZCHEmbedding(TableModule):
             return torch.nested.nested_tensor_from_jagged(vectors, input.offsets())  # type: ignore[attr-defined]
         use = use_of(self, feature)
         check_ids(input, use.table.check_real())
-        (vectors,), _ = look_up([use], lone_layout(False), lone_batch(input))
+        (vectors,), _ = self._groups.look_up([use], lone_layout(False), lone_batch(input))
         return vectors.view(*input.shape, vectors.shape[1])
 
 
@@ -166,7 +165,9 @@ class ZCHEmbeddingBag(TableModule):
         use = use_of(self, feature)
         device = use.table.check_real()
         bags = as_bags(input, offsets, per_sample_weights, self.mode, self.include_last_offset, device)
-        return look_up([use], lone_layout(self.mode == "mean"), bags, self.mode == "max")[0][0]
+        return self._groups.look_up(
+            [use], lone_layout(self.mode == "mean"), bags, self.mode == "max"
+        ).outputs[0]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"

@@ -312,13 +312,16 @@ def test_a_table_in_shared_memory_serves_but_refuses_to_train():
 
 
 def test_an_average_that_copied_the_weight_but_not_the_ids_says_so():
-    table = ZCHEmbedding(4, WIDTH)
+    table, unrelated = ZCHEmbedding(4, WIDTH), ZCHEmbedding(4, WIDTH)
     average = copy.deepcopy(table)
     table(ints(1))
     with torch.no_grad():
-        average.weight.lerp_(table.weight, 0.5)
-    with pytest.warns(UserWarning, match="holds no ids"):
+        for each in (average, unrelated):
+            each.weight.lerp_(table.weight, 0.5)
+    with pytest.raises(RuntimeError, match="AveragedModel"):
         average.eval()(ints(1))
+    with pytest.warns(UserWarning, match="holds no ids"):
+        unrelated.eval()(ints(1))
 
 
 @pytest.mark.parametrize("name", ["capacity", "embedding_dim", "virtual_size", "init_range", "num_ids"])

@@ -127,7 +127,7 @@ class RowTable(Table):
         if fresh is not None and len(fresh):
             RowStore.of(self._weight).write(fresh, self._drawn(len(fresh)))
             if self.optimizer is not None:
-                state.reset(state.trainer_of(self.optimizer, self._weight), self._weight, fresh)
+                state.trainer_of(self.optimizer, self._weight).reset(fresh)
         rows = checked_rows(self, ids)
         with no_subclass_functions():
             return TableGroup.alone(self._weight, None, False).read(lone_batch(rows))[0]

@@ -1,10 +1,9 @@
 """The private parts of ``nn.Module`` that a module needs if it holds more than tensors."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, repeat
-from operator import attrgetter, contains
+from operator import attrgetter
 from typing import Any, Self
 
 from torch import nn
@@ -13,6 +12,10 @@ from lowprec.compat.hooks import attribute
 from lowprec.compat.names import missing
 
 REPLICA_MARKS = frozenset(["_is_replica", "_is_fsdp_managed_module"])  # what DataParallel and FSDP set
+_GLOBAL_HOOKS = [f"_global_{way}_{when}hooks" for way in ("forward", "backward") for when in ("", "pre_")]
+
+registered_parameters = attrgetter("_parameters")  # several times as quick as `module.weight`
+registered_children = attrgetter("_modules")
 
 
 class MovableModule(nn.Module):
@@ -43,26 +46,22 @@ def without_load_hooks(module: nn.Module) -> Iterator[list[Callable[..., Any]]]:
         module._load_state_dict_pre_hooks = hooks
 
 
-def are_plainly_called(modules: Sequence[nn.Module]) -> bool:
-    """Return whether calling each module is known to just run its class's ``forward``."""
+def has_own_calls(module: nn.Module) -> bool:
+    """Return whether calling ``module`` may do more than its class's ``forward``, as with a hook."""
+    own = vars(module)
     try:
-        has_hooks = any(chain(_global_hooks(nn.modules.module), *map(_own_hooks, modules)))
-    except AttributeError:
-        return False
-    return not has_hooks and not any(map(contains, map(vars, modules), repeat("forward")))
+        return bool(
+            own["_forward_hooks"]
+            or own["_forward_pre_hooks"]
+            or own["_backward_hooks"]
+            or own["_backward_pre_hooks"]
+            or "forward" in own
+            or own.get("_compiled_call_impl")
+        )
+    except KeyError:
+        return True
 
 
-def have_call_hooks(modules: Iterable[nn.Module]) -> bool:
-    """Return whether any of the modules has a forward or backward hook of its own."""
-    try:
-        return any(chain.from_iterable(map(_call_hooks, modules)))
-    except AttributeError:  # only a warning depends on it
-        return False
-
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_call_hooks = attrgetter(*_HOOKS)
-_own_hooks, _global_hooks = (
-    attrgetter(*_HOOKS, "_compiled_call_impl"),
-    attrgetter(*(f"_global{n}" for n in _HOOKS)),
-)
+def has_global_hooks() -> bool:
+    """Return whether there may be a hook that runs whenever any module is called."""
+    return any(getattr(nn.modules.module, name, True) for name in _GLOBAL_HOOKS)

@@ -1,12 +1,10 @@
 """What torch's autograd engine and dispatcher are doing now, which only private names tell."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 
 from lowprec.compat.hooks import attribute
@@ -32,21 +30,6 @@ _ENGINE = private("torch.autograd.Variable._execution_engine", _PINS)
 def after_backward(callback: Callable[[], None]) -> None:
     """Call ``callback`` when this backward pass ends. If the pass fails, it is dropped."""
     _ENGINE.queue_callback(callback)
-
-
-def enclosing_node() -> Any:
-    """Return the node of the outermost ``autograd.Function`` whose ``forward`` is running, if it has one."""
-    # From torch 2.14 `apply` is C and has no frame, so a `forward` is known by its name.
-    apply = getattr(getattr(torch.autograd.Function.apply, "__func__", None), "__code__", None)
-    frame, node = sys._getframe(), None
-    while frame.f_back is not None:
-        is_forward = frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] != ("self",)
-        if is_forward if apply is None else frame.f_back.f_code is apply:
-            values = list(frame.f_locals.values())
-            values += [each for value in values if type(value) is tuple for each in value[:1]]  # decorators
-            node = next((value for value in values if issubclass(type(value), BackwardCFunction)), node)
-        frame = frame.f_back
-    return node
 
 
 def is_in_dual_level() -> bool:

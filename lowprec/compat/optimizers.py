@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,9 @@ from lowprec.compat.compiler import disable_dynamo
 from lowprec.compat.hooks import wrap_method
 from lowprec.compat.names import private
 
-# What is on a thread's stack from before the first of a step's hooks until after the last.
-STEP_CODE = Optimizer.profile_hook_step(print).__code__
+
+class _Arguments(dict[str, Any]):
+    """A step's keyword arguments. torch holds them until the step has ended, whether or not it raises."""
 
 
 def allow_foreach(kind: type) -> None:
@@ -22,36 +24,49 @@ def allow_foreach(kind: type) -> None:
 
 
 def watch_optimizers(
-    before_step: Callable[[Optimizer], None],
+    before_step: Callable[[Optimizer, Callable[[], bool]], Callable[[], None] | None],
     after_step: Callable[[Optimizer], None],
     after_load: Callable[[Optimizer], None],
-    pause: Callable[[Optimizer], bool],
 ) -> None:
     """Call these for any optimizer. None can be hooked by itself, since a table is not told of them.
 
-    A closure is no part of the step: it may wait for lookups in other threads, which wait for steps. So
-    ``pause`` comes before it and ``before_step`` again after it, if ``pause`` says that there is a table.
+    ``before_step`` is also given what tells whether the step is still under way, and returns what pauses
+    it, or None. A closure is no part of the step: it may wait for lookups in other threads, which wait for
+    steps. So the step is paused before it, and begun again after it. An optimizer whose class
+    ``reports_its_steps`` is left to do so.
     """
-    leave, rejoin = disable_dynamo(pause), disable_dynamo(before_step)
+    begin, call = disable_dynamo(before_step), disable_dynamo(lambda function: function())
 
     def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if getattr(type(optimizer), "reports_its_steps", False):
+            return None
+        held = weakref.ref(kwargs := _Arguments(kwargs))
+
+        def is_under_way() -> bool:
+            return held() is not None
+
+        if (pause := before_step(optimizer, is_under_way)) is None:
+            return None
         is_positional = len(args) > 1 and _takes_closure_first(type(optimizer).step)
         closure: Any = args[1] if is_positional else kwargs.get("closure")
-        has_closure = callable(closure) and pause(optimizer)
-        before_step(optimizer)
-        if not has_closure:
-            return None
+        if not callable(closure):
+            return args, kwargs
 
         @functools.wraps(closure)
         def paused(*own: Any, **named: Any) -> Any:
-            leave(optimizer)
+            call(pause)
             result = closure(*own, **named)
-            rejoin(optimizer)
+            begin(optimizer, is_under_way)
             return result
 
         if is_positional:
             return (optimizer, paused, *args[2:]), kwargs
-        return args, {**kwargs, "closure": paused}
+        kwargs["closure"] = paused
+        return args, kwargs
+
+    def after(optimizer: Optimizer, *_: Any) -> None:
+        if not getattr(type(optimizer), "reports_its_steps", False):
+            after_step(optimizer)
 
     def wrapper(method: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(method)
@@ -64,7 +79,7 @@ def watch_optimizers(
     # load_state_dict, deepcopy and pickle all end here, and torch has no global hook for them.
     wrap_method(Optimizer, "__setstate__", wrapper, "resetting the state of reused rows")
     register_optimizer_step_pre_hook(disable_dynamo(before))
-    register_optimizer_step_post_hook(disable_dynamo(lambda optimizer, *_: after_step(optimizer)))
+    register_optimizer_step_post_hook(disable_dynamo(after))
 
 
 def watch_adagrad(before_state: Callable[[Optimizer], None]) -> None:

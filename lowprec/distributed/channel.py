@@ -76,7 +76,7 @@ class Channel:
         """Return every rank's message, given their ``sizes``. None is padded, or sent to its own rank."""
         size, is_other = sizes[self.rank], [rank != self.rank for rank in range(self.size)]
         sent, received = [size * each for each in is_other], list(map(mul, sizes, is_other))
-        copies, arrived = scratch(sum(sent), torch.uint8), scratch(sum(received), torch.uint8)
+        copies, arrived = scratch((sum(sent),), torch.uint8), scratch((sum(received),), torch.uint8)
         _pack(message := copies[:size], own, forms)
         if self.size > 2:
             copies[size:].view(self.size - 2, size).copy_(message)

@@ -16,7 +16,8 @@ from lowprec.compat.tensors import sparse_indices, sparse_values
 from lowprec.distributed.channel import Channel, Form
 from lowprec.kernels.descriptors import Entries
 from lowprec.tables.entries import as_dense, as_sparse, joined, summed
-from lowprec.tables.gradient import Contents, RowGradient, row_gradient
+from lowprec.tables.gradient import Contents, RowGradient, mend_, row_gradient, set_origin_
+from lowprec.tables.origin import Origin
 from lowprec.tables.state import plain
 from lowprec.tables.store import RowStore
 
@@ -46,9 +47,8 @@ class Share:
         self.weight, self.outline = weight, Outline()
         self._entries: Entries | None = None
         self._dense: Tensor | None = None
-        if (reuse := RowStore.of(weight).reuse()) is not None:
-            with reuse.guard.lock:
-                reuse.pins.before_averaging(weight)
+        self._table = RowStore.of(weight).table
+        self._origin = None if weight.grad is None else mend_(weight.grad, self._table())
         if not has_inputs or (grad := weight.grad) is None:
             return
         if isinstance(grad, RowGradient) and (entries := grad.entries()):
@@ -60,7 +60,11 @@ class Share:
             entries = Entries(sparse_indices(grad)[0], sparse_values(grad).detach())
             self._take(Kind.SPARSE, entries if grad.is_coalesced() else summed(entries, len(weight)))
         else:
-            self._dense = dense = plain(grad.to_dense()).detach().to(weight.dtype)
+            self._dense = dense = (
+                plain(grad.built() if isinstance(grad, RowGradient) else grad.to_dense())
+                .detach()
+                .to(weight.dtype)
+            )
             self._rows = ((dense.amax(1) != 0) | (dense.amin(1) != 0)).nonzero().view(-1)
             self.outline = Outline(Kind.DENSE, len(self._rows))
 
@@ -84,11 +88,18 @@ class Share:
             return as_dense(self._entries, self.weight.shape, self.weight.dtype)
         return torch.zeros(self.weight.shape, dtype=self.weight.dtype, device=self.weight.device)
 
+    def inherit(self, average: Tensor) -> Tensor:
+        """Have ``average`` keep the rows that this rank's gradient had pinned, and return it."""
+        if self._table() is not None:
+            set_origin_(average, self._origin or Origin.now())
+        return average
+
     def built(self, kind: int, parts: list[Entries]) -> Tensor:
         """Return the sum of ``parts``, as a gradient of that kind."""
         weight = self.weight
         if kind == Kind.UNBUILT:
-            return row_gradient(weight, Contents(parts))
+            contents = Contents(None, 0, None, self._table).holding(parts)
+            return row_gradient(weight.shape, weight.dtype, weight.device, contents)
         none = torch.empty(0, dtype=torch.int64, device=weight.device)
         entries = joined(parts) if parts else Entries(none, none.new_empty((0, weight.shape[1])).float())
         if kind == Kind.SPARSE:
@@ -127,7 +138,10 @@ def averages(
                 rest = [next(tensors).to(device) if is_sent else None for is_sent in (num_bags, has_scales)]
                 parts.append(Entries(rows, values, *rest))
         results[number] = shares[number].built(kind, parts)
-    return results
+    return [
+        result if result is None else share.inherit(result)
+        for share, result in zip(shares, results, strict=True)
+    ]
 
 
 def _forms(outline: Outline, weight: Tensor) -> list[Form]:

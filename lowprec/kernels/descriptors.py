@@ -1,24 +1,19 @@
 """What kernels are told of many tables and their batch. Every back end reads these records."""
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
-from itertools import chain, pairwise, repeat
-from operator import attrgetter
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lowprec.kernels.reference.scaled import dtype_of
-from lowprec.kernels.rules import Rule, Scalars
 
 FP32, BF16, FP16, INT8, INT4 = range(5)
 MAX_SCALED_WIDTH = 8192  # a packed row is encoded from scratch space on the stack
 FORMATS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
 
 PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter])
-
-_form = attrgetter("dtype", "shape", "is_cpu")
 
 
 class Descriptor(NamedTuple):
@@ -56,12 +51,13 @@ class Batch(NamedTuple):
 class Layout(NamedTuple):
     """Which table each feature reads. Table ``t`` has those from ``starts[t]`` to ``starts[t + 1]``."""
 
-    starts: Sequence[int]
-    tables: Sequence[int]  # for each feature
-    means: Sequence[bool]  # for each table: whether its bags are averaged
+    starts: tuple[int, ...]
+    tables: tuple[int, ...]  # for each feature
+    means: tuple[bool, ...]  # for each table: whether its bags are averaged
     is_joined: bool  # whether the features' outputs are the columns of one tensor
 
 
+@cache
 def lone_layout(is_mean: bool) -> Layout:
     """Return the layout of one table with one feature."""
     return Layout((0, 1), (0,), (is_mean,), False)
@@ -91,49 +87,52 @@ class NewRows(NamedTuple):
     spill: Spill | None = None  # on a GPU, more rows, each of which is its own id
 
 
-class Step(NamedTuple):
-    """One table's sparse step. See ``reference.sparse_step_``."""
+class RowStart(NamedTuple):
+    """How a ZCH table's rows start when they change hands. See ``reference.init_rows_``."""
 
     table: Tensor
-    states: list[Tensor]
-    entries: Entries
-    rule: Rule
-    scalars: Scalars
-    stream: Sequence[int]  # the words of the noise stream
-    nearest: bool
+    width: int
+    key: int  # of the values of a row that goes to an id
+    free_key: int  # and of one that goes to none, for which its own number stands
+    bounds: list[float]
+    states: Sequence[tuple[Tensor, float]]  # tensors with an entry for each row, and its value
+
+    def of(self, rows: Tensor, ids: Tensor | None, spill: Spill | None = None) -> NewRows:
+        """Return the start of ``rows``, for ``ids`` or for none."""
+        key, ids = (self.free_key, rows) if ids is None else (self.key, ids)
+        return NewRows(self.table, rows, ids, key, self.bounds, self.states, self.width, spill)
 
 
-class Descriptors(tuple[Descriptor, ...]):
-    """Those of several tables."""
-
-    are_apart: bool  # whether no two of them share memory
+Form = tuple[int, torch.dtype, torch.Size] | None
 
 
-def describe(tables: Sequence[Tensor], widths: Iterable[int] = ()) -> Descriptors | None:
-    """Return the descriptors of CPU tables, or None unless kernels can read them all in place.
+def forms_of(tensors: Iterable[Any]) -> tuple[Form, ...]:
+    """Return all that a CPU kernel must know of each tensor, or None for one that it cannot read in place.
 
-    They are cached under all that they hold, so a table that has moved or grown cannot meet a stale one.
-    Packed rows need their ``widths``.
+    Programs are cached under these, so a table that has moved or grown cannot meet a stale one.
     """
-    if not (PLAIN_TYPES.issuperset(map(type, tables)) and all(map(Tensor.is_contiguous, tables))):
+    return tuple(
+        [
+            (each.data_ptr(), each.dtype, each.shape)
+            if type(each) in PLAIN_TYPES and each.is_cpu and each.is_contiguous()
+            else None
+            for each in tensors
+        ]
+    )
+
+
+def described(form: Form, width: int = 0) -> Descriptor | None:
+    """Return a table's descriptor, if the CPU's kernels have its format. Packed rows need a ``width``."""
+    if form is None:
         return None
-    return _descriptors(tuple(map(_form, tables)), tuple(widths), tuple(map(Tensor.data_ptr, tables)))
+    start, dtype, shape = form
+    if dtype in FORMATS:
+        return Descriptor(start, FORMATS[dtype], shape[0], shape[1:].numel())
+    if dtype == torch.uint8 and 0 < width <= MAX_SCALED_WIDTH:
+        return Descriptor(start, INT8 if dtype_of(shape[-1], width) == torch.int8 else INT4, shape[0], width)
+    return None
 
 
-@lru_cache(maxsize=1024)
-def _descriptors(
-    forms: tuple[Any, ...], widths: tuple[int, ...], starts: tuple[int, ...]
-) -> Descriptors | None:
-    described, spans = [], []
-    for (dtype, shape, is_cpu), width, start in zip(forms, chain(widths, repeat(0)), starts, strict=False):
-        if is_cpu and dtype in FORMATS:
-            described += [Descriptor(start, FORMATS[dtype], shape[0], shape[1:].numel())]
-        elif is_cpu and dtype == torch.uint8 and 0 < width <= MAX_SCALED_WIDTH:
-            codec = INT8 if dtype_of(shape[-1], width) == torch.int8 else INT4
-            described += [Descriptor(start, codec, shape[0], width)]
-        else:
-            return None
-        spans += [(start, start + shape.numel() * dtype.itemsize)]
-    result = Descriptors(described)
-    result.are_apart = all(end <= start for (_, end), (start, _) in pairwise(sorted(spans)))
-    return result
+def describe(table: Tensor, width: int = 0) -> Descriptor | None:
+    """Return the descriptor of a table, or None unless the CPU's kernels can read it in place."""
+    return described(forms_of([table])[0], width)

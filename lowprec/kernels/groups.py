@@ -1,45 +1,72 @@
 """The phases of a step, each for many tables at once.
 
-On the CPU a phase is one kernel call over the tables' descriptors. On a GPU it is a few launches for
-all the tables of one width and format. Other devices, and tables that those kernels cannot read in
-place, go through ``ops`` one table after another.
+On the CPU a phase is one call of a program that lasts as long as the tables stay where they are. On a GPU it
+is a few launches for all the tables of one width and format. Other devices, and tables that those kernels
+cannot read in place, go through ``ops`` one table after another.
 """
 
 from collections.abc import Sequence
 from itertools import pairwise
-from operator import attrgetter, sub
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from lowprec.compat.engine import num_dispatch_modes
 from lowprec.kernels import ops
-from lowprec.kernels.descriptors import (
-    FORMATS,
-    PLAIN_TYPES,
-    Batch,
-    Descriptors,
-    Entries,
-    Layout,
-    NewRows,
-    Step,
-    describe,
-)
+from lowprec.kernels.descriptors import PLAIN_TYPES, Batch, Entries, Layout, NewRows, forms_of
 from lowprec.kernels.device_steps import DeviceStep
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.idmaps import idmap_for
 
-_dtype, _width = attrgetter("dtype"), attrgetter("width")
+
+class Gradients(Protocol):
+    """The gradient of each table of a lookup."""
+
+    def __getitem__(self, number: int, /) -> Entries: ...
 
 
-def read(tables: Sequence[Tensor], widths: Sequence[int], layout: Layout, batch: Batch) -> list[Tensor]:
+def read(
+    tables: Sequence[Tensor], widths: tuple[int, ...], layout: Layout, batch: Batch, are_ids: bool = False
+) -> tuple[list[Tensor], Tensor]:
     """Return the vectors of each feature's bags, or one tensor of them all if the layout is joined.
 
-    The batch holds rows in place of ids, in contiguous int64 tensors. See ``reference.pool``.
+    The batch holds rows in contiguous int64 tensors, which are returned too. A negative row is none. If they
+    ``are_ids`` of the user's, it is out of range instead, and a copy is returned. See ``reference.pool``.
     """
-    if _are_native(batch.ids, [batch.weights]) and (described := describe(tables, widths)):
-        return ops.load("cpu").read(described, layout, batch)
+    is_native = are_native(batch.ids, [batch.weights])
+    if is_native and (reader := ops.load("cpu").reader(forms_of(tables), widths, layout)):
+        return reader(batch, are_ids)
+    if are_ids:
+        batch = batch._replace(ids=_checked_ids(tables, layout, batch))
+    return _read_rows(tables, widths, layout, batch), batch.ids
+
+
+def checked_rows(ids: Tensor, num_rows: int) -> Tensor:
+    """Return a copy of int64 ``ids`` that are rows of a table, or raise if one is out of range."""
+    if backend_of(ids.device) == "triton":  # asserted on the device, so that the host need not wait
+        return ops.load("triton").checked_rows(ids, num_rows)
+    if ids.numel():
+        least, most = map(int, ids.aminmax())
+        if least < 0 or most >= num_rows:
+            raise IndexError(
+                f"index {least if least < 0 else most} is out of range for a table of {num_rows:,} rows"
+            )
+    return ids.clone()
+
+
+def _checked_ids(tables: Sequence[Tensor], layout: Layout, batch: Batch) -> Tensor:
+    if (
+        len(layout.tables) == 1 or backend_of(batch.ids.device) == "triton"
+    ):  # its read checks each table's end
+        return checked_rows(batch.ids, max(len(table) for table in tables))
+    spans = zip(layout.tables, pairwise(batch.id_starts), strict=True)
+    return torch.cat(
+        [checked_rows(batch.ids[first:end], len(tables[table])) for table, (first, end) in spans]
+    )
+
+
+def _read_rows(tables: Sequence[Tensor], widths: Sequence[int], layout: Layout, batch: Batch) -> list[Tensor]:
     if (gpu := _triton_for([batch.ids, *tables], [batch.weights])) and all(
         map(gpu.has_kernel, tables, widths)
     ):
@@ -54,20 +81,25 @@ def read(tables: Sequence[Tensor], widths: Sequence[int], layout: Layout, batch:
             if offsets is None
             else ops.pool(table, rows, offsets, weights, mean, width)
         )
-        sizes = list(map(sub, batch.bag_starts[first + 1 : end + 1], batch.bag_starts[first:end]))
+        sizes = [stop - start for start, stop in pairwise(batch.bag_starts[first : end + 1])]
         outputs += [vectors] if len(sizes) == 1 else map(Tensor.clone, vectors.split(sizes))
     return [torch.cat(outputs, dim=1)] if layout.is_joined and outputs[1:] else outputs
 
 
 def spread(
-    widths: Sequence[int], layout: Layout, batch: Batch, trained: Tensor, grads: Sequence[Tensor], copy: bool
-) -> list[Entries]:
+    widths: tuple[int, ...],
+    layout: Layout,
+    batch: Batch,
+    trained: Tensor,
+    grads: Sequence[Tensor],
+    copy: bool,
+) -> Gradients:
     """Return each table's gradient, given those of the outputs of :func:`read` and the rows that train.
 
     With ``copy`` the entries have memory of their own. Without it they can be differentiated.
     """
-    if copy and _are_native(trained, [batch.weights, *grads]):
-        return ops.load("cpu").spread(widths, layout, batch, trained, grads)
+    if copy and are_native(trained, [batch.weights, *grads]):
+        return ops.load("cpu").Spread(widths, layout, batch, trained, grads)
     if copy and (gpu := _triton_for([trained], [batch.weights, *grads])):
         return gpu.spread(widths, layout, batch, trained, grads)
     if layout.is_joined:
@@ -84,17 +116,20 @@ def spread(
     return gradients
 
 
+def cpu_record_of(entries: Entries) -> Any:
+    """Return the record that the CPU's sparse step reads, if the entries are float32 and on the CPU."""
+    if not (are_native(entries.rows, [entries.values, entries.scales]) and entries.rows.is_cpu):
+        return None
+    return ops.load("cpu").record_of(ops.load("cpu").checked(entries))
+
+
 def start_rows_(changes: Sequence[NewRows]) -> None:
     """Give rows their starting values and state. The rows must be in range, or on a device -1."""
     states = [state for change in changes for state, _ in change.states]
-    if _are_native(changes[0].rows, ()):
-        tables, described = (
-            describe([change.table for change in changes], map(_width, changes)),
-            describe(states),
-        )
-        if tables is not None and described is not None:
-            ops.load("cpu").start_rows_(tables, described, changes)
-            return
+    if are_native(changes[0].rows, ()):
+        changes = [change for change in changes if not ops.load("cpu").start_rows_(change)]
+    if not changes:
+        return
     if gpu := _triton_for([x for change in changes for x in change[:3]] + states):
         gpu.start_rows_(changes)
         return
@@ -103,7 +138,7 @@ def start_rows_(changes: Sequence[NewRows]) -> None:
             rows = ids = torch.cat([rows, spill.listed()])
         if backend_of(rows.device) != "triton":  # only Triton's kernels pass over a -1
             rows, ids = rows[rows >= 0], ids[rows >= 0]
-        ops.init_rows_(table, rows.to(table.device), ids.to(table.device), key, bounds, width)
+        ops.init_rows_(table.data, rows.to(table.device), ids.to(table.device), key, bounds, width)
         for state, value in own_states:
             fill_rows_(state, rows, value)
 
@@ -114,22 +149,6 @@ def fill_rows_(tensor: Tensor, rows: Tensor, value: float) -> None:
         idmap_for(rows.device).fill_rows_(tensor, rows, value)
     else:
         tensor.index_fill_(0, rows[rows >= 0].to(tensor.device), value)
-
-
-def step_rows_(steps: Sequence[Step]) -> None:
-    """Take sparse steps, whose shapes have been checked. Tables that share memory step one after another."""
-    if described := _described(steps):
-        ops.load("cpu").step_rows_(*described, steps)
-        return
-    on_device = []
-    for table, own_states, gradient, rule, scalars, stream, nearest in steps:
-        as_tables = [state.view(len(state), -1) for state in own_states]
-        if can_step(step := DeviceStep(table, as_tables, gradient, rule, scalars, stream, nearest)):
-            on_device.append(step)
-        else:
-            words = torch.tensor(stream, dtype=torch.int64, device="cpu")
-            ops.sparse_step_(table, as_tables, *gradient, rule, list(scalars), words, nearest)
-    step_on_device_(on_device)
 
 
 def can_step(step: DeviceStep) -> bool:
@@ -152,45 +171,18 @@ def _triton_for(tensors: Sequence[Tensor], reals: Sequence[Tensor | None] = ()) 
         backend_of(device) == "triton"
         and not num_dispatch_modes()
         and all(type(x) in PLAIN_TYPES and x.device == device for x in (*tensors, *own))
-        and set(map(_dtype, own)) <= {torch.float32}
+        and all(x.dtype is torch.float32 for x in own)
     )
     return ops.load("triton") if is_plain else None
 
 
-def _are_native(rows: Tensor, reals: Sequence[Tensor | None]) -> bool:
+def are_native(rows: Tensor, reals: Sequence[Tensor | None]) -> bool:
     """Return whether the CPU's kernels can be given the addresses of these tensors."""
     for each in reals:
         if each is not None and (type(each) not in PLAIN_TYPES or each.dtype is not torch.float32):
             return False
     is_plain = type(rows) in PLAIN_TYPES and rows.dtype is torch.int64
     return is_plain and backend_of(rows.device) == "cpu" and not num_dispatch_modes()
-
-
-def _described(steps: Sequence[Step]) -> tuple[Descriptors, Descriptors] | None:
-    """Return the descriptors of the tables and of their state, if the CPU can take all the steps at once."""
-    tables, states, widths = [], [], []
-    given: list[Tensor] = []
-    for table, own, (rows, values, sources, scales), _, _, _, _ in steps:
-        tables += [table]
-        states += own
-        widths += [values.shape[1]]
-        given += (rows, values) if sources is None else (rows, values, sources)
-        given += () if scales is None else (scales,)
-        if (
-            rows.dtype is not torch.int64
-            or values.dtype not in FORMATS
-            or (sources is not None and sources.dtype is not torch.int64)
-            or (scales is not None and scales.dtype is not torch.float32)
-        ):
-            return None
-    if not _are_native(given[0], ()) or set(map(type, given)) != {Tensor}:
-        return None
-    if any(map(Tensor.is_neg, given)) or not all(map(Tensor.is_contiguous, given)):
-        return None
-    described, of_states = describe(tables, widths), describe(states)
-    if described is None or of_states is None or not described.are_apart:
-        return None
-    return (described, of_states) if 0 < min(widths) <= max(widths) <= ops.load("cpu").MAX_WIDTH else None
 
 
 def share(batch: Batch, first: int, end: int) -> tuple[Tensor, Tensor | None, Tensor | None]:

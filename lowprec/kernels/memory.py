@@ -18,6 +18,7 @@ DEVICE_CHUNK_ELEMENTS = 2**26
 HUGE_PAGE = 2**21  # Linux aligns a mapping to this, if its length is a multiple
 LEAST_KEPT, _MOST_KEPT = 2**20, 2**28  # bytes in a block of scratch memory
 
+_CPU = torch.device("cpu")
 _blocks: deque[tuple[Tensor, Any]] = deque(maxlen=8)  # each with a weak reference to what last used it
 
 
@@ -43,16 +44,16 @@ def release_pages(spent: Tensor) -> None:
         _advise(spent, mmap.MADV_DONTNEED)
 
 
-def scratch(count: int, dtype: torch.dtype) -> Tensor:
-    """Return an uninitialised CPU vector for one step's work.
+def scratch(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Return an uninitialised CPU tensor for one step's work.
 
     The allocator gives large blocks back to the system, and faulting them in again costs more than
     filling them. So the last few are kept, and one is used again once no tensor refers to it.
     """
-    size = count * dtype.itemsize
+    size = math.prod(shape) * dtype.itemsize
     if not LEAST_KEPT <= size <= _MOST_KEPT:
-        vector = torch.empty(count, dtype=dtype, device="cpu")
-        return vector if size < LEAST_KEPT else use_huge_pages(vector)
+        fresh = torch.empty(shape, dtype=dtype, device=_CPU)
+        return fresh if size < LEAST_KEPT else use_huge_pages(fresh)
     for _ in range(len(_blocks)):
         try:
             block, user = entry = _blocks.popleft()
@@ -65,7 +66,7 @@ def scratch(count: int, dtype: torch.dtype) -> Tensor:
         block = empty_table((size + size // 8,), torch.uint8, "cpu")
     lent = block.numpy()[:size]
     _blocks.append((block, weakref.ref(lent)))
-    return torch.from_numpy(lent).view(dtype)
+    return torch.from_numpy(lent).view(dtype).view(shape).data  # to autograd, no view
 
 
 def sent_to(numbers: Sequence[int], device: torch.device) -> Tensor:

@@ -54,6 +54,15 @@ class Scalars(NamedTuple):
     root_scale: float = 1.0  # multiplies the second moment's root, before eps is added
 
 
+class Update(NamedTuple):
+    """One parameter's step."""
+
+    rule: Rule
+    scalars: Scalars
+    states: tuple[str, ...] = ()  # the names of its state, in the rule's order
+    start: float = 0.0  # the value of state that is new
+
+
 def working_dtype(tensor: torch.Tensor) -> torch.dtype:
     """Return the dtype in which arithmetic on ``tensor`` is done."""
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32

@@ -3,7 +3,6 @@
 import math
 import weakref
 from collections.abc import Callable
-from itertools import repeat
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -17,40 +16,40 @@ from lowprec.compat.compiler import disable_dynamo
 from lowprec.compat.distributed import local_of, origin_of, with_local
 from lowprec.compat.tensors import no_subclass_functions, sparse_indices, sparse_values
 from lowprec.kernels import groups, ops
-from lowprec.kernels.descriptors import Entries, Step
+from lowprec.kernels.descriptors import Entries
 from lowprec.kernels.device_steps import Clock, DeviceStep
 from lowprec.kernels.memory import empty_table
-from lowprec.kernels.rules import Rule, Scalars, working_dtype
-from lowprec.kernels.streams import SEED, STEP, Purpose, derive, new_stream, words_at
+from lowprec.kernels.rules import Rule, Scalars, Update, working_dtype
+from lowprec.kernels.streams import SEED, STEP, derive, new_stream, words_at
 from lowprec.optim import capturable
+from lowprec.optim.row_steps import PLAIN_SEED, RowSteps, plain_streams
+from lowprec.tables import optimizers
 from lowprec.tables.gradient import RowGradient
 from lowprec.tables.state import PART_OF_ROWS, is_part_of_rows, plain
-from lowprec.tables.store import RowStore
+from lowprec.tables.store import RowStore, nothing
 from lowprec.tensor.dtypes import STORAGE_DTYPES, check_state_dtype
 from lowprec.tensor.subclass import SRTensor, packing_of
 
 Group = dict[str, Any]
 
-_PLAIN_SEED = derive(Purpose.OPTIMIZER)
 
+class _Plan(NamedTuple):
+    """A parameter's checked step. ``own`` is this rank's part of the weight."""
 
-class Update(NamedTuple):
-    """One parameter's step."""
-
-    rule: Rule
-    scalars: Scalars
-    states: tuple[str, ...] = ()
-    start: float = 0.0  # the value of state that is new
-
-
-# A parameter's place, group, self, own part and values, then its gradient, its update and its state.
-_Plan = tuple[int, Group, Tensor, Tensor, Tensor, Tensor | Entries, Update, dict[str, Any]]
+    number: int
+    group: Group
+    weight: Tensor
+    own: Tensor
+    grad: Tensor | Entries
+    update: Update
+    step: int
 
 
 class FusedOptimizer(Optimizer):
     """A subclass checks its own options, and says what a step is."""
 
     _ROW_STATE: tuple[str, ...] = ()  # the names of all the state that it may keep for each row
+    reports_its_steps = True  # to ZCH tables, which otherwise hear of them through torch's hooks
 
     def __init__(
         self,
@@ -120,10 +119,10 @@ class FusedOptimizer(Optimizer):
 
     @disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none:
+            super().zero_grad(False)
+            return
         with no_subclass_functions():  # which would cost each converted weight six Python calls
-            if not set_to_none:
-                super().zero_grad(False)
-                return
             for group in self.param_groups:  # torch's own spends longer on a label for the profiler
                 for weight in group["params"]:
                     weight.grad = None
@@ -140,63 +139,88 @@ class FusedOptimizer(Optimizer):
 
     @disable_dynamo
     def _step_all(self) -> None:
-        weights = [(group, weight) for group in self.param_groups for weight in group["params"]]
-        updates: dict[Any, Update] = {}
         with no_subclass_functions():
-            # Every parameter is checked before any is changed.
-            plans = [
-                self._plan(number, *pair, updates)
-                for number, pair in enumerate(weights)
-                if pair[1].grad is not None
-            ]
-            fresh = [  # all of it first, since a table's disk may be full
-                (weight, name, _new_state(group, update, weight))
-                for _, group, weight, _, _, _, update, state in plans
-                for name in update.states
-                if name not in state or state[name] is None
-            ]
-            for weight, name, value in fresh:
-                self.state[weight][name] = value
-            on_device: list[DeviceStep] = []
-            if steps := list(filter(None, map(self._begin, plans, repeat(on_device)))):
-                groups.step_rows_(steps)
-            groups.step_on_device_(on_device)
-            torch.autograd.graph.increment_version([plan[2] for plan in plans])
+            optimizers.stepping(self, self._update_all)
+
+    def _update_all(self) -> None:
+        """Check every parameter, make all new state, and only then change any."""
+        by_rows, others = self._sorted_by_way()
+        updates: dict[Any, Update] = {}
+        plans = [self._plan(number, group, weight, updates) for number, group, weight in others]
+        fresh = [  # a table's disk may be full
+            (plan.weight, name, _new_state(plan.group, plan.update, plan.weight))
+            for plan in plans
+            for name in plan.update.states
+            if self.state.get(plan.weight, {}).get(name) is None
+        ]
+        for weight, name, value in fresh:
+            self.state[weight][name] = value
+        for steps in by_rows:
+            steps.take()
+        groups.step_on_device_([step for plan in plans if (step := self._begin(plan)) is not None])
+        changed = [weight for steps in by_rows for weight in steps.weights] + [plan.weight for plan in plans]
+        torch.autograd.graph.increment_version(changed)
+        for plan in plans:
+            if (store := _zch_store(plan.weight)) is not None:
+                optimizers.after_update(self, store)
+
+    def _sorted_by_way(self) -> tuple[list[RowSteps], list[tuple[int, Group, Tensor]]]:
+        """Return the sparse steps that share a kernel call, and the other parameters that have gradients."""
+        members = [(group, weight) for group in self.param_groups for weight in group["params"]]
+        if len(getattr(self, "_plain_streams", ())) != len(members):
+            self._plain_streams = plain_streams(len(members))
+        batches: dict[tuple[int, int], RowSteps] = {}
+        others = []
+        for number, (group, weight) in enumerate(members):
+            if (grad := weight.grad) is None:
+                continue
+            state = self.state.get(weight) if type(grad) is RowGradient else None
+            if state and type(step := state.get("step")) is int and (record := grad.record()) is not None:
+                if (steps := batches.get(key := (id(group), step))) is None:
+                    steps = batches[key] = RowSteps(
+                        self._update(group, weight, state, step + 1, True), step + 1
+                    )
+                if not group.get("capturable") and steps.add(
+                    weight, self._plain_streams[number], state, record
+                ):
+                    continue
+            others.append((number, group, weight))
+        ready = [steps for steps in batches.values() if steps.weights and steps.prepare()]
+        if len(ready) < len(batches):
+            left = {
+                id(weight) for steps in batches.values() if steps not in ready for weight in steps.weights
+            }
+            others += [(number, *member) for number, member in enumerate(members) if id(member[1]) in left]
+        return ready, others
 
     def _plan(self, number: int, group: Group, weight: Tensor, updates: dict[Any, Update]) -> _Plan:
         own = weight if isinstance(weight, SRTensor) else local_of(weight)
-        if (
-            type(stored := plain(own)).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        ):  # it has no memory of its own
-            raise TypeError(
-                f"lowprec.optim cannot update a {type(stored).__name__}; use a torch.optim optimizer"
-            )
-        given = weight.grad
-        grad = (given.entries() if type(given) is RowGradient else None) or _gradient(weight)
-        is_sparse = isinstance(grad, Entries)
+        if (kind := type(plain(own))).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # it has no memory
+            raise TypeError(f"lowprec.optim cannot update a {kind.__name__}; use a torch.optim optimizer")
+        if (store := _zch_store(weight)) is not None:
+            optimizers.before_update(self, store, is_ours=True)
+        is_sparse = isinstance(grad := _gradient(weight), Entries)
         if not is_sparse and group["sparse_step"] and isinstance(own, SRTensor):
             self._explain_dense_step(weight)
         state = self.state.get(weight, {})
         is_clocked = group.get("capturable")  # a `Clock` then supplies what depends on the step and `lr`
         step = 1 if is_clocked else int(state.get("step", 0)) + 1
-        kind = id(group), step, is_sparse, weight.dim() > 1, state.get("momentum_buffer") is None
-        if kind not in updates:  # these are all that `_update` asks, so most tables share one answer
-            updates[kind] = self._update(
+        key = id(group), step, is_sparse, weight.dim() > 1, state.get("momentum_buffer") is None
+        if key not in updates:  # these are all that `_update` asks, so most parameters share one answer
+            updates[key] = self._update(
                 {**group, "lr": 1.0} if is_clocked else group, weight, state, step, is_sparse
             )
-        self._check_state(update := updates[kind], weight, state)
+        self._check_state(update := updates[key], weight, state)
         if update.rule == Rule.ROWWISE_ADAGRAD and own is not weight and _splits_rows(weight):
             raise ValueError("RowwiseAdagrad needs whole rows on each rank; shard the weight with Shard(0)")
-        return number, group, weight, own, stored, grad, update, state
+        return _Plan(number, group, weight, own, grad, update, step)
 
-    def _begin(self, plan: _Plan, on_device: list[DeviceStep]) -> Step | None:
-        """Take a parameter's step, unless it can share a kernel call: then return it, or list it."""
-        number, group, weight, own, stored, grad, update, state = plan
-        state, states = state or self.state[weight], []
-        for name in update.states:
-            states += [state[name] if own is weight else local_of(state[name])]
-        # A plain parameter's noise follows from its place and step, so it needs no saving.
-        stream, nearest = [_PLAIN_SEED, number, 0, 0], False
+    def _begin(self, plan: _Plan) -> DeviceStep | None:
+        """Take a parameter's step, unless it can share its launches on a GPU: then return it."""
+        number, group, weight, own, grad, update, _ = plan
+        state, stored = self.state[weight], plain(own).data
+        states = [local_of(state[name]) for name in update.states]
+        stream, nearest, clock = [PLAIN_SEED, number, plan.step, 0], False, None
         if isinstance(own, SRTensor):
             words = words_at(own._stream.data_ptr())
             stream, nearest = words[:], own._settings.nearest
@@ -204,24 +228,18 @@ class FusedOptimizer(Optimizer):
             stream[STEP] = capturable.noise_offset(own, state)
             clock = capturable.clock_of(group, state, stored.device, isinstance(grad, Entries))
         else:
-            state["step"], clock = int(state.get("step", 0)) + 1, None
+            state["step"] = plan.step
             if isinstance(own, SRTensor):
                 words[STEP] += 1  # first, so that a checkpoint taken at any moment replays no noise
-            else:
-                stream[STEP] = state["step"]
         if own is not weight:  # a shard's replicas share its noise, and no other shard does
             stream[SEED] = derive(stream[SEED], origin_of(weight))
         if clock is not None or not stored.is_cpu:
-            if step := _device_step(stored.data, states, grad, update, stream, nearest, clock):
-                on_device.append(step)
-                return None
+            if step := _device_step(stored, states, grad, update, stream, nearest, clock):
+                return step
             if clock is not None:
                 stream[STEP] += (count := int(clock.steps.add_(1)))
                 update = update._replace(scalars=clock.applied(update.scalars, count))
-        is_table = stored.dim() == 2 and stored.numel() and all(map(Tensor.is_contiguous, (stored, *states)))
-        if is_table and isinstance(grad, Entries):
-            return Step(stored, states, grad, update.rule, update.scalars, stream, nearest)
-        _apply(stored.data, states, grad, update, new_stream(*stream[:3]), nearest)
+        _apply(stored, states, grad, update, new_stream(*stream[:3]), nearest)
         return None
 
     def _explain_dense_step(self, weight: Tensor) -> None:
@@ -282,10 +300,11 @@ class FusedOptimizer(Optimizer):
         stores = []
         for group in self.param_groups:
             for store in (RowStore.of(weight) for weight in group["params"] if weight.dim() == 2):
-                store.stepper = weakref.ref(self) if group["sparse_step"] else type(None)
+                store.stepper = weakref.ref(self) if group["sparse_step"] else nothing
                 store.add_trainer(self, group, self._ROW_STATE)
                 stores.append(store)
         self._stores = stores
+        optimizers.look_again()
 
 
 def check_at_least_zero(group: Group, *names: str) -> None:
@@ -302,11 +321,16 @@ def common_scalars(group: Group) -> Scalars:
     return Scalars(float(group["lr"]), -1.0 if group["maximize"] else 1.0, float(group["weight_decay"]))
 
 
+def _zch_store(weight: Tensor) -> RowStore | None:
+    store = RowStore.existing(weight)
+    return store if store is not None and store.table() is not None else None
+
+
 def _gradient(weight: Tensor) -> Tensor | Entries:
     grad = weight.grad
     assert grad is not None
     if isinstance(grad, RowGradient):
-        return grad.to_dense()
+        return grad.entries() or grad.built()
     if local_of(grad) is not grad:
         sharded: Any = weight
         grad = local_of(sharded.grad.redistribute(placements=sharded.placements))
@@ -329,7 +353,8 @@ def _new_state(group: Group, update: Update, weight: Tensor, saved: Tensor | Non
     )
     dtype = working_dtype(plain(own)) if dtype == torch.float32 else dtype
     shape = own.shape[:1] if update.rule == Rule.ROWWISE_ADAGRAD else own.shape
-    if weight.dim() == 2 and (table := RowStore.of(weight).table) is not None:
+    if (store := _zch_store(weight)) is not None:
+        table = store.table()
         state = table.new_state(shape, dtype, used := table.extent if saved is None else len(saved))
         state[:used] = update.start if saved is None else saved
         return state

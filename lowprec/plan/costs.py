@@ -82,6 +82,7 @@ def shard_cost(table: Table, shard: Shard, job: Job) -> Cost:
         rows = -(-table.held * rows // table.rows)
         room = min(capacity, rows * 3 // 2)  # the index grows by half at a time
         index += _index_bytes(room, table.eviction, None) - _index_bytes(capacity, table.eviction, None)
+        index -= torch.int32.itemsize * (room - rows)  # only the rows in use have stamps
     weights = rows * columns * plain.itemsize
     state = _state_bytes((rows, width), job.optimizer, job.state_dtype)
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from lowprec.kernels import groups
 from lowprec.kernels.descriptors import NewRows
 from lowprec.kernels.streams import Purpose, derive
-from lowprec.tables.lock import reading
 from lowprec.tables.starts import range_bounds
 from lowprec.tables.state import plain
 from lowprec.tables.zch_table import MappedTable, table_of
@@ -78,10 +77,9 @@ def read_table(module: Any, work: Callable[[Contents], _T]) -> _T:
     table = table_of(module)
 
     def read() -> _T:
-        table.finish_change()
         return work(LocalContents(module.weight, table))
 
-    return reading([table.guard], read, locked=True)
+    return table.reading(read)
 
 
 def is_zch(module: Any) -> bool:

@@ -76,7 +76,7 @@ class Freezer:
         self._copies: dict[int, Any] = {}  # deepcopy's memo
         self._seen: set[int] = set()
         self._wrappers: list[tuple[nn.Module, nn.Module]] = []
-        self._replaced: list[nn.Module] = []
+        self._replaced: dict[int, nn.Module] = {}
         self._shared_rows: dict[Any, Rows] = {}
 
     def copy_of(self, model: nn.Module) -> nn.Module:
@@ -89,7 +89,9 @@ class Freezer:
         for wrapper, inner in self._wrappers:
             self._copies[id(wrapper)] = copy.deepcopy(inner, self._copies)
         frozen = copy.deepcopy(model, self._copies)
-        for module in self._replaced:  # a hook may be a method of the model, which must not be the live one
+        for (
+            module
+        ) in self._replaced.values():  # a hook may be a method of the model, which must not be the live one
             copy_forward_hooks(module, self._copies[id(module)], self._copies)
         for module in frozen.modules():
             detach_hooks(module)
@@ -135,7 +137,7 @@ class Freezer:
 
         if id(table) not in self._copies:
             self._copies[id(table)] = frozen = self.read(prefix, table, build)
-            self._shared_rows[key] = frozen.rows
+            self._shared_rows[key], self._replaced[id(table)] = frozen.rows, table
         return self._copies[id(table)]
 
     def read(self, prefix: str, table: Any, build: Callable[[Contents], FrozenTable]) -> FrozenTable:
@@ -162,7 +164,7 @@ class Freezer:
             self._visit(prefix + "".join(f"{n}." for n, child in named.items() if child is inner), inner)
             self._wrappers.append((module, inner))
         elif (frozen := self.replacement(prefix, module)) is not None:
-            self._replaced.append(module)
+            self._replaced[id(module)] = module
             self._copies[id(module)] = frozen
         else:
             for name, tensor in (

@@ -1,8 +1,7 @@
 """Checking the input of a lookup, and bringing bags into one form."""
 
 from collections.abc import Sequence
-from itertools import accumulate
-from operator import sub
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -32,9 +31,9 @@ def selected(batch: Batch, features: Sequence[int]) -> Batch:
         return batch
 
     def pick(values: Tensor, starts: Sequence[int]) -> tuple[Tensor, list[int]]:
-        sizes = list(map(sub, starts[1:], starts))
-        parts = list(map(values.split_with_sizes(sizes).__getitem__, features))
-        return torch.cat(parts), [0, *accumulate(map(sizes.__getitem__, features))]
+        sizes = [end - start for start, end in pairwise(starts)]
+        parts = values.split_with_sizes(sizes)
+        return torch.cat([parts[f] for f in features]), [0, *accumulate(sizes[f] for f in features)]
 
     ids, id_starts = pick(batch.ids, batch.id_starts)
     weights = None if batch.weights is None else pick(batch.weights, batch.id_starts)[0]
@@ -44,19 +43,27 @@ def selected(batch: Batch, features: Sequence[int]) -> Batch:
     return Batch(ids, F.pad(sizes.cumsum(0), (1, 0)), weights, id_starts, bag_starts)
 
 
-def checked_rows(ids: Tensor, num_rows: int) -> Tensor:
-    """Return a copy of int64 ``ids`` that are rows of a table, or raise if one is out of range."""
-    if backend_of(ids.device) == "triton":  # asserted on the device, so that the host need not wait
-        return ops.load("triton").checked_rows(ids, num_rows)
-    if _suits_kernel(ids) and (rows := ops.load("cpu").copied_rows(ids, num_rows)) is not None:
-        return rows
-    if ids.numel():
-        least, most = map(int, ids.aminmax())
-        if least < 0 or most >= num_rows:
-            raise IndexError(
-                f"index {least if least < 0 else most} is out of range for a table of {num_rows:,} rows"
-            )
-    return ids.clone()
+def joined_batches(batches: Sequence[Batch]) -> Batch:
+    """Return batches of one feature each as one batch. Either all of them have weights, or none."""
+    ids = torch.cat([batch.ids for batch in batches])
+    id_starts = [0, *accumulate([batch.id_starts[1] for batch in batches])]
+    if all(batch.offsets is None for batch in batches):
+        return Batch(ids, None, None, id_starts, id_starts)
+    ends = [
+        torch.arange(first + 1, end + 1, device=ids.device)
+        if batch.offsets is None
+        else batch.offsets[1:] + first
+        for batch, (first, end) in zip(batches, pairwise(id_starts), strict=True)
+    ]
+    weights = [batch.weights for batch in batches if batch.weights is not None]
+    bag_starts = [0, *accumulate([batch.bag_starts[1] for batch in batches])]
+    return Batch(
+        ids,
+        torch.cat([ids.new_zeros(1), *ends]),
+        torch.cat(weights) if weights else None,
+        id_starts,
+        bag_starts,
+    )
 
 
 def offsets_of(lengths: Tensor, firsts: Sequence[int]) -> tuple[Tensor, list[int], bool]:

@@ -56,13 +56,19 @@ def joined(parts: list[Entries]) -> Entries:
     )
 
 
+def is_among(rows: Tensor, others: Tensor) -> Tensor:
+    """Return which of ``rows`` are rows of ``others``. Unlike ``torch.isin``, it waits for no device."""
+    ordered, rows = others.sort().values, rows.contiguous()
+    return (torch.searchsorted(ordered, rows) < torch.searchsorted(ordered, rows, right=True)) & (rows >= 0)
+
+
 def _stacked(blocks: list[Tensor]) -> Tensor:
     if not all(
         type(b) is Tensor and b.is_cpu and b.dtype is torch.float32 and not b.requires_grad for b in blocks
     ):
         return torch.cat(blocks)
     rows, width = sum(map(len, blocks)), blocks[0].shape[1]
-    return torch.cat(blocks, out=scratch(rows * width, torch.float32).view(rows, width))
+    return torch.cat(blocks, out=scratch((rows, width), torch.float32))
 
 
 def _requires_grad(entries: Entries) -> bool:

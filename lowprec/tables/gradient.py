@@ -11,6 +11,7 @@ from lowprec.compat.aten import aten_op, foreach_method, is_composite, is_mutabl
 from lowprec.compat.tensors import (
     disabled_torch_function,
     make_wrapper_subclass,
+    no_subclass_functions,
     sparse_indices,
     sparse_values,
     tree_leaves,
@@ -18,10 +19,9 @@ from lowprec.compat.tensors import (
 )
 from lowprec.kernels.descriptors import Entries
 from lowprec.kernels.devices import backend_of
-from lowprec.kernels.groups import fill_rows_
-from lowprec.tables import loose
-from lowprec.tables.entries import as_dense, as_sparse, joined, summed
-from lowprec.tables.rowset import is_among
+from lowprec.kernels.groups import Gradients, cpu_record_of, fill_rows_
+from lowprec.tables.entries import as_dense, as_sparse, is_among, joined, summed
+from lowprec.tables.origin import Origin, combined, keep, of_sum, origin_of, stamp_
 
 aten = torch.ops.aten
 
@@ -29,19 +29,45 @@ _DETACH = aten.detach.default
 
 
 class Contents:
-    """Shared by a gradient and its aliases. Entries are replaced, never changed in place."""
+    """Shared by a gradient and its aliases. Entries are replaced, never changed in place.
 
-    dense: Tensor | None = None
-    is_summed = False
-    tokens: frozenset[loose.Token] = frozenset()
+    Until someone needs its entries, it only points at table ``number``'s share of a lookup's ``gradients``.
+    That of a ZCH table has an ``origin``, and a weak reference to the ``table``.
+    """
 
-    def __init__(self, parts: list[Entries]) -> None:
-        self.parts = parts
+    __slots__ = ("_parts", "dense", "gradients", "is_summed", "number", "origin", "table")
+
+    def __init__(
+        self, gradients: Gradients | None, number: int, origin: Origin | None, table: Callable[[], Any]
+    ) -> None:
+        self.gradients, self.number, self.origin, self.table = gradients, number, origin, table
+        self._parts: list[Entries] = []
+        self.dense: Tensor | None = None
+        self.is_summed = False
+
+    @property
+    def parts(self) -> list[Entries]:
+        """The gradients that it holds side by side, yet to be added up."""
+        if self.gradients is not None:
+            self.parts = [self.gradients[self.number]]
+        return self._parts
+
+    @parts.setter
+    def parts(self, parts: list[Entries]) -> None:
+        self._parts, self.gradients, self.is_summed = parts, None, False
+
+    def holding(self, parts: list[Entries]) -> "Contents":
+        """Return the contents of a gradient that is computed from this one."""
+        contents = Contents(None, 0, self.origin, self.table)
+        contents.parts = parts
+        return contents
 
 
-def row_gradient(like: Any, contents: Contents) -> "RowGradient":
-    """Return a gradient with the shape, dtype and device of ``like``."""
-    gradient = make_wrapper_subclass(RowGradient, like.shape, dtype=like.dtype, device=like.device)
+def row_gradient(
+    shape: torch.Size, dtype: torch.dtype, device: torch.device, contents: Contents
+) -> "RowGradient":
+    """Return a gradient of a table of ``shape``."""
+    gradient = make_wrapper_subclass(RowGradient, shape, dtype=dtype, device=device)
     gradient._contents = contents
     return gradient
 
@@ -59,7 +85,7 @@ class RowGradient(Tensor):
     @property
     def data(self) -> Tensor:
         """An alias. Assigning to it replaces the gradient."""
-        return row_gradient(self, self._contents)
+        return _like(self, self._contents)
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -69,13 +95,19 @@ class RowGradient(Tensor):
             self._contents = value._contents
         else:
             _warn_of_dense_step("assigning to .data")
-            self._contents = Contents([])
+            self._contents = self._contents.holding([])
             self._contents.dense = value.to_dense()
+            self._contents.origin = origin_of(value) or self._contents.origin
 
     @property
     def is_built(self) -> bool:
         """Whether an op that needed every row has made it an ordinary dense gradient."""
         return self._contents.dense is not None
+
+    @property
+    def unbuilt_origin(self) -> Origin | None:
+        """See ``origin_of``."""
+        return self._contents.origin
 
     @property
     def num_parts(self) -> int:
@@ -94,21 +126,34 @@ class RowGradient(Tensor):
             else None
         )
 
-    def follow(self, tokens: frozenset[loose.Token]) -> None:
-        """Hold ``tokens``, as a ``LooseGradient`` does."""
-        self._contents.tokens |= tokens
+    def record(self) -> Any:
+        """Return what a step on the CPU reads, if it can. Rows that have gone to other ids are left out."""
+        contents = self._contents
+        if (
+            (origin := contents.origin)
+            and (table := contents.table())
+            and table.stamps.latest[0] > origin.oldest
+        ):
+            mend_(self, table)
+        if (record := getattr(contents.gradients, "record", None)) is not None:
+            return record(contents.number)
+        return None if (entries := self.entries()) is None else cpu_record_of(entries)
 
-    def to_dense(self, *_: Any, **__: Any) -> Tensor:
-        """Return the values as a plain tensor."""
-        loose.keep(self._contents.tokens)
+    def built(self) -> Tensor:
+        """Return the values as a plain tensor that does not carry their origin."""
         entries, dense = self.entries(), self._contents.dense
         return as_dense(entries, self.shape, self.dtype) if entries else dense  # type: ignore[return-value]
 
+    def to_dense(self, *_: Any, **__: Any) -> Tensor:
+        """Return the values as a plain tensor."""
+        return _stamped(self.built().detach(), [self])
+
     def to_sparse(self, *_: Any, **__: Any) -> Tensor:
         """Return the rows as a sparse tensor."""
-        loose.keep(self._contents.tokens)
         entries = self.entries()
-        return as_sparse(entries, self.shape, self.dtype) if entries else self.to_dense().to_sparse(1)
+        return _stamped(
+            as_sparse(entries, self.shape, self.dtype) if entries else self.built().to_sparse(1), [self]
+        )
 
     def tolist(self) -> Any:
         """Return the values as nested lists."""
@@ -130,7 +175,7 @@ class RowGradient(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is _DETACH:  # autograd does this to each gradient that it stores
-            return row_gradient(args[0], args[0]._contents)
+            return _like(args[0], args[0]._contents)
         kwargs = kwargs or {}
         result = _BY_ROWS[func](func, *args, **kwargs) if func in _BY_ROWS else NotImplemented
         if result is not NotImplemented:
@@ -142,39 +187,94 @@ class RowGradient(Tensor):
         for tensor in tree_leaves(args) if may_write_any else written_tensors(func, args, kwargs):
             if _is_unbuilt(tensor):
                 _build(tensor, func)
-        plain_args, plain_kwargs = tree_map_only(RowGradient, RowGradient.to_dense, (args, kwargs))
-        result = func(*plain_args, **plain_kwargs)
-        return args[0] if is_mutable(func) and result is plain_args[0] else result
+        plain_args, plain_kwargs = tree_map_only(RowGradient, RowGradient.built, (args, kwargs))
+        with no_subclass_functions():
+            result = func(*plain_args, **plain_kwargs)
+        given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        if not is_mutable(func):
+            return tree_map_only(Tensor, lambda each: _stamped(each, given) if each.dim() else each, result)
+        for target in written_tensors(func, args, kwargs):
+            _stamped(target, given, is_new=False)
+        return args[0] if result is plain_args[0] else result
 
 
-def is_clear(gradient: Tensor | None) -> bool | Tensor:
-    """Return whether a gradient is absent or all zeros. For a dense one, the answer is on its device."""
-    if gradient is None:
-        return True
-    if _is_unbuilt(gradient):
-        return not gradient._contents.parts
-    return not len(sparse_values(gradient)) if gradient.is_sparse else ~gradient.any()
+def set_origin_(gradient: Tensor, origin: Origin) -> None:
+    """Have a gradient of any form carry ``origin``."""
+    if isinstance(gradient, RowGradient):
+        gradient._contents.origin = origin
+    else:
+        stamp_(gradient, origin)
 
 
-def without_rows(tensor: Tensor, rows: Tensor) -> Tensor:
-    """Return a gradient or a sparse buffer with ``rows`` zeroed. A dense one is changed in place."""
+def mend_(gradient: Tensor, table: Any) -> Origin | None:
+    """Drop what a gradient has for rows of ``table`` that have gone to other ids, and return its new origin.
+
+    Raise if it has been added up from before and after such a change, since the two cannot be parted.
+    """
+    if (origin := origin_of(gradient)) is None or table is None:
+        return origin
+    mended = Origin.now(origin.renewed(0).guard, origin.lookups)
+    if mended.guard is None and table.may_have_changed_hands(origin.oldest):
+        stamps, extent = table.stamps, table.extent
+        with no_subclass_functions():
+            if origin.oldest < origin.newest:
+                _check_has_nothing_for(gradient, stamps.rows_after(origin.oldest, extent, origin.newest))
+            if _is_unbuilt(gradient):
+                _mask_(gradient, lambda rows: stamps.are_after(rows, origin.oldest))
+            else:
+                drop_rows_(gradient, stamps.rows_after(origin.oldest, extent).to(gradient.device))
+    set_origin_(gradient, mended)
+    return mended
+
+
+@torch.no_grad()
+def drop_rows_(tensor: Tensor, rows: Tensor) -> None:
+    """Zero ``rows`` of a gradient, or of a sparse buffer. A row of -1 is none."""
     if _is_unbuilt(tensor):
-        parts = tensor._contents.parts
-        return _derived(
-            tensor, [p._replace(rows=p.rows.masked_fill(is_among(p.rows, rows), -1)) for p in parts]
-        )
+        _mask_(tensor, lambda own: is_among(own, rows))
+        return
     if not tensor.is_sparse:
-        fill_rows_(tensor.to_dense().detach(), rows, 0)
-        return tensor
+        fill_rows_((tensor.built() if isinstance(tensor, RowGradient) else tensor).detach(), rows, 0)
+        return
     indices, values = sparse_indices(tensor), sparse_values(tensor)
     is_dropped = is_among(indices[0], rows)
     if backend_of(tensor.device) == "cpu":
         indices, values = indices[:, ~is_dropped], values[~is_dropped]
     else:  # to leave them out, the host would have to count them
         values = values.masked_fill(is_dropped.view(-1, *[1] * (values.dim() - 1)), 0)
-    return torch.sparse_coo_tensor(
-        indices, values, tensor.shape, device=tensor.device, check_invariants=False
+    tensor.copy_(
+        torch.sparse_coo_tensor(indices, values, tensor.shape, device=tensor.device, check_invariants=False)
     )
+
+
+def _mask_(gradient: RowGradient, is_dropped: Callable[[Tensor], Tensor]) -> None:
+    contents = gradient._contents
+    contents.parts = [
+        part._replace(rows=part.rows.masked_fill(is_dropped(part.rows), -1)) for part in contents.parts
+    ]
+
+
+def _check_has_nothing_for(gradient: Tensor, rows: Tensor) -> None:
+    rows = rows[rows >= 0].to(gradient.device)
+    if len(rows) and gradient.index_select(0, rows).to_dense().any():
+        raise RuntimeError(
+            "this gradient of a ZCH table was added up from before and after some of its rows went to other "
+            "ids, so it would train an id with another's gradient; combine only gradients of the same step"
+        )
+
+
+def _like(gradient: RowGradient, contents: Contents) -> RowGradient:
+    return row_gradient(gradient.shape, gradient.dtype, gradient.device, contents)
+
+
+def _stamped(result: Tensor, sources: list[Tensor], is_new: bool = True) -> Tensor:
+    """Return ``result`` with the origin of the gradients that it has been computed from."""
+    if origins := [origin for source in sources if (origin := origin_of(source))]:
+        if is_new or isinstance(result, RowGradient) or origin_of(result):
+            set_origin_(result, combined(origins))
+        else:
+            keep(combined(origins), result)
+    return result
 
 
 def _is_unbuilt(value: Any) -> TypeGuard[RowGradient]:
@@ -190,7 +290,7 @@ def _warn_of_dense_step(cause: object) -> None:
 
 def _build(gradient: RowGradient, func: Any) -> None:
     _warn_of_dense_step(func)
-    gradient._contents.dense, gradient._contents.parts = gradient.to_dense(), []
+    gradient._contents.dense, gradient._contents.parts = gradient.built(), []
 
 
 def _summed(gradient: RowGradient) -> Entries:
@@ -201,13 +301,11 @@ def _summed(gradient: RowGradient) -> Entries:
 
 
 def _derived(gradient: RowGradient, parts: list[Entries]) -> RowGradient:
-    result = row_gradient(gradient, Contents(parts))
-    result.follow(gradient._contents.tokens)
-    return result
+    return _like(gradient, gradient._contents.holding(parts))
 
 
 def _share(func: Any, gradient: RowGradient) -> RowGradient:
-    return row_gradient(gradient, gradient._contents)
+    return _like(gradient, gradient._contents)
 
 
 def _clone(func: Any, gradient: RowGradient, **_: Any) -> Any:
@@ -215,7 +313,8 @@ def _clone(func: Any, gradient: RowGradient, **_: Any) -> Any:
 
 
 def _zero(func: Any, gradient: RowGradient) -> RowGradient:
-    gradient._contents.__dict__ = {"parts": []}
+    contents = gradient._contents
+    contents.parts, contents.dense, contents.origin = [], None, None
     return gradient
 
 
@@ -230,22 +329,22 @@ def _add(func: Any, target: Tensor, other: Any, *, alpha: Any = 1) -> Any:
     if func is aten.add.Tensor:
         first, second = (target, other) if _is_unbuilt(other) else (other, target)
         return _add(aten.add_.Tensor, first.clone(), second) if _is_unbuilt(second) else NotImplemented
-    if not _is_unbuilt(target):
-        if not _is_unbuilt(other):
-            return NotImplemented
-        return target.add_(other.to_sparse())
-    contents = target._contents
-    if _is_unbuilt(other):
-        contents.parts = contents.parts + other._contents.parts
-        target.follow(other._contents.tokens)
-    elif other.is_sparse and other.sparse_dim() == 1:
-        contents.parts = [
-            *contents.parts,
-            Entries(sparse_indices(other)[0].clone(), sparse_values(other).clone()),
-        ]
-    else:
-        contents.dense, contents.parts = target.to_dense().add_(other), []
-    contents.is_summed = False
+    table = next(each._contents.table() for each in (target, other) if isinstance(each, RowGradient))
+    origins = [origin for each in (target, other) if (origin := mend_(each, table))]
+    with no_subclass_functions():
+        if not _is_unbuilt(target):
+            if not _is_unbuilt(other):
+                return NotImplemented
+            return _stamped(target.add_(other.to_sparse()), [target, other], is_new=False)
+        contents = target._contents
+        if _is_unbuilt(other):
+            contents.parts = contents.parts + other._contents.parts
+        elif other.is_sparse and other.sparse_dim() == 1:
+            added = Entries(sparse_indices(other)[0].clone(), sparse_values(other).clone())
+            contents.parts = [*contents.parts, added]
+        else:
+            contents.dense, contents.parts = target.built().add_(other), []
+    contents.origin = of_sum(origins)
     return target
 
 
@@ -288,9 +387,9 @@ def _zero_each(func: Any, gradients: list[Tensor]) -> None:
 def _unscale(func: Any, gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
     def values(gradient: Tensor) -> Tensor:
         if not _is_unbuilt(gradient):
-            return gradient.to_dense()
+            return gradient.built() if isinstance(gradient, RowGradient) else gradient
         own = _summed(gradient)
-        gradient._contents.parts = [Entries(own.rows, own.values.clone())]
+        gradient._contents.parts, gradient._contents.is_summed = [Entries(own.rows, own.values.clone())], True
         return gradient._contents.parts[0].values
 
     for gradient in gradients:

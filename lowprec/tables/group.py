@@ -1,10 +1,10 @@
 """The table group: a lookup in many tables as one autograd node, with one kernel call each way."""
 
+import weakref
 from collections.abc import Sequence
-from functools import partial
-from itertools import compress, pairwise, repeat
-from operator import attrgetter, is_not, itemgetter
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,125 +24,151 @@ from lowprec.compat.engine import (
 )
 from lowprec.compat.tensors import no_subclass_functions
 from lowprec.kernels import groups
-from lowprec.kernels.descriptors import Batch, Entries, Layout, lone_layout
+from lowprec.kernels.descriptors import Batch, Layout, lone_layout
 from lowprec.kernels.devices import backend_of
-from lowprec.tables import loose
 from lowprec.tables.bags import lone_batch
 from lowprec.tables.entries import as_dense, as_sparse
-from lowprec.tables.gradient import Contents, row_gradient
-from lowprec.tables.lock import Guard
+from lowprec.tables.gradient import Contents, RowGradient, mend_, row_gradient, set_origin_
 from lowprec.tables.memory.paging import USE_SPARSE_STEP
-from lowprec.tables.pins import Lookup, Pins
+from lowprec.tables.origin import Origin, of_sum, origin_of
+from lowprec.tables.pins import Lookup
 from lowprec.tables.store import RowStore
 
-# What a ZCH table's share of a lookup answers to in the backward pass. Without a Lookup, no row is pinned.
-Pin = tuple[Guard, Pins, Lookup | None]
 
-_weight, _shape, _dtype = attrgetter("weight"), attrgetter("shape"), attrgetter("dtype")
-_requires_grad, _is_given, _second = attrgetter("requires_grad"), partial(is_not, None), itemgetter(1)
-
-
-class TableGroup(NamedTuple):
+class TableGroup:
     """Tables on one device that are read together. A store may come twice.
 
     Tensor subclasses' ``__torch_function__`` must be off while it is used.
 
-    Attributes:
+    Args:
         sparse: Whether each table's gradient is a sparse tensor, where it is built at all.
         is_max: Whether a lone table's bags take the greatest of their vectors.
-        stand_ins: For some of the tables, by number, stored rows that are read in place of their own.
     """
 
-    stores: Sequence[RowStore]
-    layout: Layout
-    sparse: Sequence[bool]
-    is_max: bool = False
-    stand_ins: Sequence[tuple[int, Tensor]] = ()
+    def __init__(
+        self, stores: Sequence[RowStore], layout: Layout, sparse: Sequence[bool], is_max: bool = False
+    ) -> None:
+        self.stores, self.layout, self.sparse, self.is_max = stores, layout, sparse, is_max
+        self.weights = [store.weight for store in stores]
 
     @staticmethod
     def alone(weight: Tensor, mode: str | None, sparse: bool) -> "TableGroup":
         """Return a group of one table. With no ``mode``, it gives a vector for each id."""
         return TableGroup([RowStore.of(weight)], lone_layout(mode == "mean"), [sparse], mode == "max")
 
-    def read(self, batch: Batch, trained: Tensor | None = None, pins: Sequence[Pin] = ()) -> list[Tensor]:
+    def read(
+        self,
+        batch: Batch,
+        trained: Tensor | None = None,
+        lookup: Lookup | None = None,
+        substitutes: dict[int, Tensor] | None = None,
+    ) -> list[Tensor]:
         """Return each feature's vectors in its table's reported dtype, or one tensor if the layout is joined.
 
-        ``batch`` has the rows to read in place of ids, and ``trained`` those that get the gradient, if
-        they differ. A negative row is none. The backward pass keeps both, so nobody may change them.
+        Args:
+            batch: It has the rows to read in place of ids. A negative row is none.
+            trained: The rows that get the gradient, if they differ. Nobody may change either afterwards.
+            lookup: What pins the rows, if the tables are ZCH ones.
+            substitutes: For some of the tables, by number, stored rows that are read in place of their own.
         """
-        trained = batch.ids if trained is None else trained
+        call = _Call(self, batch, False, batch.ids if trained is None else trained, lookup, substitutes)
+        return [self._greatest(call)] if self.is_max else call.run()
+
+    def read_ids(self, batch: Batch) -> list[Tensor]:
+        """As ``read``, for a user's ids that are the rows themselves. They are checked and copied."""
         if self.is_max:
-            return [self._greatest(batch, trained, pins)]
-        weights = list(map(_weight, self.stores))
-        if not torch.is_grad_enabled() and not is_in_dual_level():
-            return self._outputs(batch, weights, list(map(_second, map(_shape, weights))))
-        # A table that comes twice gets its gradients last first, as it would from separate lookups.
-        return list(_Read.apply((self, batch, trained, pins), batch.weights, *weights[::-1]))
+            return self.read(batch._replace(ids=groups.checked_rows(batch.ids, len(self.weights[0]))))
+        return _Call(self, batch, True, batch.ids).run()
 
-    def _outputs(self, batch: Batch, weights: Sequence[Tensor], widths: list[int]) -> list[Tensor]:
-        tables = list(map(getattr, weights, repeat("stored"), weights))
-        for number, rows in self.stand_ins:
-            tables[number] = rows
-        outputs = groups.read(tables, widths, self.layout, batch)
-        if set(map(_dtype, weights)) == {torch.float32}:
-            return outputs
-        return [
-            output.to(weights[table].dtype)
-            for output, table in zip(outputs, self.layout.tables, strict=False)
-        ]
-
-    def _greatest(self, batch: Batch, trained: Tensor, pins: Sequence[Pin]) -> Tensor:
-        rows, offsets, present, group = batch.ids, batch.offsets, batch.ids >= 0, self._replace(is_max=False)
+    def _greatest(self, call: "_Call") -> Tensor:
+        rows, offsets, present = call.batch.ids, call.batch.offsets, call.batch.ids >= 0
         if backend_of(rows.device) == "triton":
             # Dropping absent rows would wait for the device. They point at a row of padding instead.
-            padding = len(rows)
+            call.batch, padding = lone_batch(rows), len(rows)
             places = torch.where(present, torch.arange(padding, device=rows.device), padding)
-            vectors = F.pad(group.read(lone_batch(rows), trained, pins)[0], (0, 0, 0, 1))
+            vectors = F.pad(call.run()[0], (0, 0, 0, 1))
             return F.embedding_bag(
                 places, vectors, offsets, mode="max", include_last_offset=True, padding_idx=padding
             )
-        (vectors,) = group.read(lone_batch(rows[present]), trained[present], pins)
+        call.batch, call.trained = lone_batch(rows[present]), call.trained[present]
         places, offsets = (
-            torch.arange(len(vectors), device=rows.device),
+            torch.arange(len(call.trained), device=rows.device),
             F.pad(present.cumsum(0), (1, 0))[offsets],
         )
-        return F.embedding_bag(places, vectors, offsets, mode="max", include_last_offset=True)
+        return F.embedding_bag(places, call.run()[0], offsets, mode="max", include_last_offset=True)
 
 
 def is_replicated(weight: Tensor, ddp: Any) -> bool:
     """Return whether ``ddp``, which may be None, averages the gradient of ``weight``."""
-    return ddp is not None and id(weight) in map(id, replicated_parameters(ddp))
+    return ddp is not None and any(weight is each for each in replicated_parameters(ddp))
 
 
-_Call = tuple[TableGroup, Batch, Tensor, Sequence[Pin]]  # the arguments of `read`
+@dataclass(slots=True)
+class _Call:
+    """One lookup in a group, from its forward pass to its backward pass."""
 
+    group: TableGroup
+    batch: Batch
+    are_ids: bool
+    trained: Tensor
+    lookup: Lookup | None = None
+    substitutes: dict[int, Tensor] | None = None
+    shapes: Sequence[torch.Size] = ()
+    widths: tuple[int, ...] = ()
+    ddp: Any = None
+    has_vectors: bool = False  # whether the vectors that were read are saved, or else the weights
+    spent: frozenset[int] = frozenset()  # the tables whose last backward pass has run
 
-class _Pass(list[bool]):
-    """A backward pass. The engine holds it, so it is dropped if the pass fails, and empties it at the end."""
+    def run(self) -> list[Tensor]:
+        if not torch.is_grad_enabled() and not is_in_dual_level():
+            return self.outputs()
+        # A table that comes twice gets its gradients last first, as it would from separate lookups.
+        return list(_Read.apply(self, self.batch.weights, *reversed(self.group.weights)))
+
+    def outputs(self) -> list[Tensor]:
+        weights, layout = self.group.weights, self.group.layout
+        self.shapes = [weight.shape for weight in weights]
+        self.widths = tuple([shape[1] for shape in self.shapes])
+        tables = [getattr(weight, "stored", weight) for weight in weights]
+        for number, rows in (self.substitutes or {}).items():
+            tables[number] = rows
+        outputs, rows = groups.read(tables, self.widths, layout, self.batch, self.are_ids)
+        if self.are_ids:
+            self.batch, self.trained = Batch(rows, *self.batch[1:]), rows
+        if layout.is_joined:
+            return outputs
+        return [
+            output if weights[table].dtype is output.dtype else output.to(weights[table].dtype)
+            for output, table in zip(outputs, layout.tables, strict=True)
+        ]
+
+    def vectors(self, weights: Sequence[Tensor]) -> list[Tensor]:
+        """Return each table's vector for each of its ids, as read from ``weights``."""
+        own, count = self.group.layout, len(weights)
+        starts = [self.batch.id_starts[at] for at in own.starts]
+        layout = Layout(tuple(range(count + 1)), tuple(range(count)), own.means, False)
+        each = TableGroup([RowStore.of(weight) for weight in weights], layout, self.group.sparse)
+        return each.read(Batch(self.batch.ids, None, None, starts, starts), substitutes=self.substitutes)
 
 
 class _Read(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, scales: Tensor | None, *last_first: Tensor) -> tuple[Tensor, ...]:
-        (group, batch, trained, pins), weights = call, last_first[::-1]
-        widths = list(map(_second, shapes := list(map(_shape, weights))))
-        batch = batch if scales is None else batch._replace(weights=scales.detach())
+    def forward(ctx: Any, call: _Call, scales: Tensor | None, *_: Tensor) -> tuple[Tensor, ...]:
+        if scales is not None:
+            call.batch = call.batch._replace(weights=scales.detach())
+        outputs = call.outputs()
         if any(ctx.needs_input_grad):
             ctx.set_materialize_grads(False)
-            ctx.call, ctx.widths, ctx.is_lazy = (group, batch, trained, pins), widths, _laziness(group)
-            ctx.shapes = shapes
-            saved: Sequence[Any] = ()
+            ctx.call, call.ddp, saved = call, active_ddp(), []
             if ctx.needs_input_grad[1]:
                 # A row that is read but not trained is not pinned either, so its vector is copied.
-                ctx.has_vectors = batch.ids is not trained
-                saved = (
-                    _vectors(group, batch, [each.detach() for each in weights])
-                    if ctx.has_vectors
-                    else weights
-                )
+                call.has_vectors, saved = call.batch.ids is not call.trained, call.group.weights
+                if call.has_vectors:
+                    saved = call.vectors([weight.detach() for weight in saved])
             ctx.save_for_backward(scales, *saved)
-            ctx.spent = set()
-        return tuple(group._outputs(batch, weights, widths))
+            if call.lookup is not None:
+                call.lookup.await_backward(weakref.ref(ctx))
+        return tuple(outputs)
 
     @staticmethod
     def jvp(ctx: Any, *_: Any) -> Any:
@@ -152,72 +178,58 @@ class _Read(torch.autograd.Function):
         )
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if are_transforms_active() or any(map(is_batched_gradient, filter(_is_given, grads))):
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        given = [grad for grad in grads if grad is not None]
+        if are_transforms_active() or any(is_batched_gradient(grad) for grad in given):
             raise NotImplementedError(
                 "batched gradients (is_grads_batched, vectorize=True, vmap over autograd.grad) do not work "
                 "through a lowprec lookup; take them one at a time, or for a converted table use torch.func"
             )
-        (group, batch, trained, pins), layout, widths = ctx.call, ctx.call[0].layout, ctx.widths
+        call: _Call = ctx.call
         # Each table's outputs may have a backward pass of their own, as if each table had its own node.
-        reached = set(layout.tables if layout.is_joined else compress(layout.tables, map(_is_given, grads)))
-        is_needed = batch.weights is not None or not reached.isdisjoint(ctx.spent)
-        kept: Any = ctx.saved_tensors if is_needed else [None]  # it raises at a second pass
-        scales, *saved = kept
+        reached = _reached(call.group.layout, grads, len(given))
+        is_needed = call.batch.weights is not None or not reached.isdisjoint(call.spent)
+        everything: Any = ctx.saved_tensors if is_needed else [None]  # it raises at a second pass
+        scales, *saved = everything
+        lookup, is_differentiable = call.lookup, torch.is_grad_enabled()
+        origin = None if lookup is None else _pin_to_gradient(call, lookup, reached)
         if not keeps_graph():
-            ctx.spent |= reached
-        is_wanted = list(ctx.needs_input_grad[:1:-1])
+            call.spent |= reached
+            call.lookup = None if len(call.spent) == len(call.widths) else lookup
         with no_subclass_functions():
-            if type(None) in map(type, grads):
-                grads = _with_zeros(grads, ctx.call, widths, is_wanted)
+            if len(given) < len(grads):
+                grads = _with_zeros(grads, call)
+            batch = call.batch._replace(weights=scales) if is_differentiable else call.batch
+            if not is_differentiable:
+                grads = tuple([grad.detach() if grad.requires_grad else grad for grad in grads])
             # Unbuilt gradients outlive the backward pass, so they copy what the caller may reuse.
-            is_lazy = [False] * len(widths) if torch.is_grad_enabled() else ctx.is_lazy
-            if torch.is_grad_enabled():
-                batch = batch._replace(weights=scales)
-            elif any(map(_requires_grad, grads)):
-                grads = tuple(map(Tensor.detach, grads))  # type: ignore[arg-type]
-            entries = groups.spread(widths, layout, batch, trained, grads, any(is_lazy))  # type: ignore[arg-type]
-            if pins:
-                _pin(ctx, entries, is_wanted, reached)
-            scales_grad = None
-            if ctx.needs_input_grad[1]:
-                vectors = saved if ctx.has_vectors else _vectors(group, batch, saved)
-                terms = [
-                    (own * each.values[each.sources]).sum(1)
-                    for own, each in zip(vectors, entries, strict=True)
-                ]
-                scales_grad = torch.where(batch.ids >= 0, torch.cat(terms), 0).to(scales.dtype)
-            return None, scales_grad, *_gradients(ctx, entries, is_wanted, is_lazy)
+            is_lazy = [False] * len(call.widths) if is_differentiable else _laziness(call)
+            spread = groups.spread(call.widths, call.group.layout, batch, call.trained, grads, any(is_lazy))
+            scales_grad = (
+                _scales_gradient(call, spread, saved).to(scales.dtype) if ctx.needs_input_grad[1] else None
+            )
+            return None, scales_grad, *_gradients(ctx, spread, reached, is_lazy, origin)
 
 
-def _gradients(ctx: Any, entries: list[Entries], is_wanted: list[bool], is_lazy: list[bool]) -> list[Any]:
-    """Return the gradient of each weight, last first."""
-    group = ctx.call[0]
-    lazy: dict[RowStore, Contents] = {}
-    gradients: list[Any] = [None] * len(entries)
-    for place, number in enumerate(reversed(range(len(entries)))):
-        store, own = group.stores[number], entries[number]
-        if not is_wanted[number]:
-            continue
-        if not is_lazy[number]:
-            build = as_sparse if group.sparse[number] else as_dense
-            gradients[place] = build(own, ctx.shapes[number], store.weight.dtype)
-            if build is as_dense and (table := store.table) is not None:
-                table.fill_all("a dense step", USE_SPARSE_STEP)
-        elif store in lazy:
-            lazy[store].parts += [own]
-        else:
-            lazy[store] = Contents([own])
-            gradients[place] = row_gradient(store.weight, lazy[store])
-    return gradients
+def _reached(layout: Layout, grads: Sequence[Tensor | None], num_given: int) -> frozenset[int]:
+    """Return the tables that have an output with a gradient."""
+    if num_given == len(grads):
+        return frozenset(layout.tables)
+    return frozenset(table for table, grad in zip(layout.tables, grads, strict=False) if grad is not None)
 
 
-def _laziness(group: TableGroup) -> list[bool]:
+def _pin_to_gradient(call: _Call, lookup: Lookup, reached: frozenset[int]) -> Origin:
+    """Pass the pins on from the graph, and return the origin of the gradients that are to hold them."""
+    lookup.await_step(None if len(reached) == len(call.widths) else reached, keeps_graph())
+    return Origin.now(lookup.guard, [lookup])
+
+
+def _laziness(call: _Call) -> list[bool]:
     """Return which tables' gradients stay unbuilt."""
-    is_lazy, ddp = [store.stepper() is not None for store in group.stores], active_ddp()
-    for number, store in enumerate(group.stores):
-        store.was_looked_up = True
-        if ddp is not None and is_lazy[number] and is_replicated(store.weight, ddp):
+    group = call.group
+    is_lazy = [store.stepper() is not None for store in group.stores]
+    for number, weight in enumerate(group.weights if call.ddp is not None else ()):
+        if is_lazy[number] and is_replicated(weight, call.ddp):
             is_lazy[number] = False
             if not group.sparse[number]:
                 warn(
@@ -228,74 +240,79 @@ def _laziness(group: TableGroup) -> list[bool]:
     return is_lazy
 
 
-def _pin(ctx: Any, entries: list[Entries], is_wanted: list[bool], reached: set[int]) -> None:
-    """Move each table's pins from its graph to the gradient that it is about to get."""
-    is_last, this_pass = not keeps_graph(), _Pass([True])
-    after_backward(this_pass.clear)
-    nodes = ctx.next_functions[::-1]
-    for number, ((guard, pins, lookup), store) in enumerate(
-        zip(ctx.call[3], ctx.call[0].stores, strict=True)
+def _gradients(
+    ctx: Any, spread: groups.Gradients, reached: frozenset[int], is_lazy: list[bool], origin: Origin | None
+) -> list[Tensor | None]:
+    """Return the gradient of each weight, last first."""
+    call: _Call = ctx.call
+    stores, device = call.group.stores, call.trained.device
+    gradients: list[Tensor | None] = [None] * len(stores)
+    for place, is_wanted in enumerate(ctx.needs_input_grad[2:]):
+        number = len(stores) - 1 - place
+        if not is_wanted or number not in reached:
+            continue
+        store, weight = stores[number], stores[number].weight
+        store.was_looked_up = True
+        if is_lazy[number]:
+            contents = Contents(spread, number, origin, store.table)
+            gradients[place] = row_gradient(call.shapes[number], weight.dtype, device, contents)
+        else:
+            build = as_sparse if call.group.sparse[number] else as_dense
+            gradients[place] = build(spread[number], call.shapes[number], weight.dtype)
+            if build is as_dense and (table := store.table()) is not None:
+                table.fill_all("a dense step", USE_SPARSE_STEP)
+        if origin is not None and not (is_lazy[number] and isinstance(weight.grad, RowGradient | None)):
+            _follow(store, origin, ctx.next_functions[place - len(stores)][0])
+    return gradients
+
+
+def _follow(store: RowStore, origin: Origin, node: Any) -> None:
+    """Give ``origin`` to the plain tensor in which a gradient ends, since the engine's sums would drop it."""
+    weight, this_pass = store.weight, backward_pass_id()
+    try:
+        is_accumulated = will_accumulate(node)
+    except RuntimeError as error:
+        if "autograd.grad" not in str(error):
+            raise
+
+        def on_returned(gradient: Tensor) -> None:
+            if backward_pass_id() == this_pass:
+                _add_origins(gradient, [origin])
+            else:  # that pass failed
+                handle.remove()
+
+        handle = weight.register_hook(on_returned)
+        after_backward(handle.remove)
+    else:
+        if is_accumulated:
+            earlier = None if weight.grad is None else mend_(weight.grad, store.table())
+            after_backward(lambda: _add_origins(weight.grad, [origin, earlier]))
+    if (table := store.table()) is not None:
+        for lookup in origin.lookups:
+            lookup.note_version(table)
+
+
+def _add_origins(gradient: Tensor | None, origins: list[Origin | None]) -> None:
+    if gradient is not None and (
+        origin := of_sum([each for each in (*origins, origin_of(gradient)) if each])
     ):
-        if number not in reached:
-            continue
-        if pins.is_replaced:
-            raise RuntimeError(
-                "a ZCH table was loaded, grown or reset between a lookup and its backward pass, or had "
-                "ids removed; do that between steps"
-            )
-        if lookup is None:
-            if pins.awaits_backward:
-                with guard.lock:
-                    pins.on_unpinned_backward(store.weight)
-            continue
-        with guard.lock:
-            pins.on_backward(lookup, store.weight, this_pass, is_last)
-            try:
-                is_wanted[number] = is_wanted[number] and will_accumulate(nodes[number][0])
-            except RuntimeError as error:
-                if "autograd.grad" not in str(error):
-                    raise
-                pins.claims += [_claim(store, entries[number].rows)]
-            else:
-                if is_wanted[number]:
-                    pins.held.add(entries[number].rows)
+        set_origin_(gradient, origin)
 
 
-def _claim(store: RowStore, rows: Tensor) -> loose.Claim:
-    """Pin ``rows`` to the gradient that ``torch.autograd.grad`` returns, once all its terms are summed."""
-    token, this_pass = loose.Token(), backward_pass_id()
-
-    def follow(gradient: Tensor) -> None:
-        if backward_pass_id() == this_pass:
-            loose.follow(gradient, frozenset([token]))
-        else:  # that pass failed
-            handle.remove()
-
-    handle = store.weight.register_hook(follow)
-    after_backward(handle.remove)
-    return loose.Claim(store.weight, store.values, rows, token)
+def _scales_gradient(call: _Call, spread: groups.Gradients, saved: list[Tensor]) -> Tensor:
+    terms = []
+    for number, vectors in enumerate(saved if call.has_vectors else call.vectors(saved)):
+        entries = spread[number]
+        terms.append((vectors * entries.values[entries.sources]).sum(1))
+    return torch.where(call.batch.ids >= 0, torch.cat(terms), 0)
 
 
-def _with_zeros(
-    grads: Sequence[Any], call: _Call, widths: list[int], is_wanted: list[bool]
-) -> tuple[Any, ...]:
-    """Fill in the gradients of unused outputs. A table with none but those gets no gradient."""
-    group, batch, trained, _ = call
-    layout, starts = group.layout, batch.bag_starts
-    if layout.is_joined:
-        is_wanted[:] = [False] * len(widths)
-        return (trained.new_zeros((starts[1], sum(widths[t] for t in layout.tables)), dtype=torch.float32),)
-    for number, (first, end) in enumerate(pairwise(layout.starts)):
-        is_wanted[number] &= any(grad is not None for grad in grads[first:end])
+def _with_zeros(grads: Sequence[Tensor | None], call: _Call) -> tuple[Tensor, ...]:
+    """Fill in the gradients of unused outputs."""
+    layout, starts = call.group.layout, call.batch.bag_starts
+    widths = [call.widths[table] for table in layout.tables]
+    shapes = [(end - first, width) for (first, end), width in zip(pairwise(starts), widths, strict=True)]
     return tuple(
-        trained.new_zeros((end - first, widths[table]), dtype=torch.float32) if grad is None else grad
-        for grad, table, (first, end) in zip(grads, layout.tables, pairwise(starts), strict=True)
+        call.trained.new_zeros(shape, dtype=torch.float32) if grad is None else grad
+        for grad, shape in zip(grads, [(starts[1], sum(widths))] if layout.is_joined else shapes, strict=True)
     )
-
-
-def _vectors(group: TableGroup, batch: Batch, weights: Sequence[Tensor]) -> list[Tensor]:
-    """Return each table's vector for each of its ids."""
-    starts, numbers = [batch.id_starts[at] for at in group.layout.starts], range(len(weights))
-    layout = Layout(range(len(weights) + 1), numbers, group.layout.means, False)
-    each = TableGroup(list(map(RowStore.of, weights)), layout, group.sparse, False, group.stand_ins)
-    return each.read(Batch(batch.ids, None, None, starts, starts))

@@ -1,186 +1,126 @@
 """The rows that a gradient may still reach, which must not go to another id.
 
-A row is pinned from its lookup until the graph is freed or its backward pass has run, and from then
-until the gradient is applied or dropped. Whoever calls these methods holds the table's lock.
-
-Only the training thread looks at ``.grad``: torch crashes if one thread reads it as another clears it.
+A lookup pins its rows while its graph lives and has a backward pass to come, and then while its gradient
+lives and has not been stepped. The graph and the gradient are what hold it, so dropping them frees the rows.
 """
 
-import threading
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lowprec.compat.engine import version_of
-from lowprec.kernels.devices import backend_of
-from lowprec.tables.gradient import is_clear, without_rows
-from lowprec.tables.loose import Claim, settle
-from lowprec.tables.rowset import RowSet, is_among
+from lowprec.tables.lock import Guard
+from lowprec.tables.stamps import now
 
-_ANY_GRADIENT: Any = object()
+# A table is known here by a weak reference, since its weight's gradient holds its lookups.
+Reference = Callable[[], Any]
+
+_NONE: frozenset[Reference] = frozenset()
+
+
+class RowLists(NamedTuple):
+    """Some rows of each table of a group: those within its span. A negative row is none."""
+
+    rows: Tensor
+    spans: Sequence[tuple[int, int]]
 
 
 class Lookup:
-    """One table's share of a lookup that awaits its backward pass. It pins its rows while its graph lives."""
+    """A lookup in the tables that ``numbers`` gives places to.
 
-    __slots__ = ("__weakref__", "_rows", "borrowed", "ids", "is_stale", "span", "thread")
+    Attributes:
+        borrowed: The rows that were read, if some misses fell back to rows of others.
+        awaits_backward: The tables that a backward pass may yet reach, if the graph lives.
+        awaits_step: The tables whose gradient has been made, and not yet applied.
+        sizes: The most rows that it pins in each table, if it has no graph.
+    """
 
-    def __init__(self, pins: "Pins", ids: Tensor, span: slice, rows: Tensor, borrowed: Tensor | None) -> None:
-        self.ids, self._rows, self.span = ids, rows, span  # the whole group's, and where this table's are
-        self.thread = threading.get_ident()
-        self.borrowed = borrowed  # the rows that its misses fell back to, and -1 for the rest
-        self.is_stale: Any = False  # whether one of those has since gone to a new id
-        pins.lookups = [*filter(weakref.ref.__call__, pins.lookups), weakref.ref(self)]
+    def __init__(
+        self, guard: Guard, numbers: dict[Reference, int], ids: Tensor, rows: Tensor, starts: Sequence[int]
+    ) -> None:
+        self.guard, self.numbers, self.time = guard, numbers, now()
+        self.ids, self.rows, self.starts = ids, rows, starts
+        self.borrowed: Tensor | None = None
+        self.awaits_backward = self.awaits_step = _NONE
+        self.sizes: dict[Reference, int] = {}
+        self._graph: Reference | None = None
+        self._versions: dict[Reference, int] = {}
+        guard.lookups.add(weakref.ref(self, guard.lookups.discard))
 
-    @property
-    def rows(self) -> Tensor:
-        return self._rows[self.span]
+    def await_backward(self, graph: Reference) -> None:
+        """Pin the rows for as long as ``graph`` lives."""
+        self._graph, self.awaits_backward = graph, frozenset(self.numbers)
 
-
-class Pins:
-    """``is_replaced`` is set when the table's rows change hands wholesale, and a new ``Pins`` takes over."""
-
-    def __init__(self, capacity: int) -> None:
-        self.is_replaced = False
-        self.lookups: list[weakref.ref[Lookup]] = []
-        self.kept: list[Lookup] = []  # those that no graph is known to hold
-        self.held = RowSet(capacity)  # rows whose gradient is in `.grad`, or on its way there
-        self.claims: list[Claim] = []  # rows whose gradient `torch.autograd.grad` has returned
-        self.backward: Callable[[], Any] = type(None)  # returns the backward pass that is under way
-        self.awaits_backward = True  # whether it must hear even of a backward pass that pins nothing
-        self._thread: int | None = None  # the last to have trained
-        self._stale = RowSet(capacity)  # rows that went to new ids while `.grad` was this gradient:
-        self._stale_in: Tensor | None = None
-
-    @property
-    def may_hold_rows(self) -> bool:
-        """If this is false, ``rows`` would return None."""
-        return bool(self.lookups or self.held.parts or self.claims)
-
-    def rows(self, weight: Tensor, device: torch.device) -> Tensor | None:
-        """Return the pinned rows, with repeats and -1 among them, or None if there are none."""
-        if not (self.lookups or self.held.parts or self.claims):
-            return None
-        if self._thread == threading.get_ident():
-            self._release_if_cleared(weight)
-        if self.claims:
-            version = version_of(weight)  # if it has moved, the gradient has been applied by hand
-            self.claims = [claim for claim in self.claims if claim.is_live and claim.version == version]
-        holders: list[Any] = [*self._live(), *self.claims]
-        parts = [each.rows.to(device) for each in holders]
-        parts += [self.held.rows(device)] if self.held.parts else []
-        return torch.cat(parts) if parts else None
-
-    def on_backward(self, lookup: Lookup, weight: Tensor, backward: Any, is_last: bool) -> None:
-        """Prepare for the gradient of ``lookup``, in a pass that lasts while ``backward`` is true."""
-        self._thread = lookup.thread  # it waits, if a device's thread is running the pass
-        if not self.backward():
-            if self.held.parts:
-                self._release_if_cleared(weight)
-            self.backward = weakref.ref(backward)
-        if self._stale.parts:
-            self._purge(weight)
-        if is_last:
-            self.lookups = list(filter(weakref.ref(lookup).__ne__, self.lookups))
-            self.kept = [each for each in self.kept if each is not lookup] if self.kept else []
-
-    def on_unpinned_backward(self, weight: Tensor) -> None:
-        """Prepare for a gradient in a table whose rows change hands only between steps."""
-        self._thread, self.awaits_backward = self._thread or threading.get_ident(), False
-        if self._stale.parts:
-            self._purge(weight)
-
-    def before_averaging(self, weight: Tensor) -> None:
-        """Make ``weight.grad`` fit for other ranks, and for being replaced with their average."""
-        self._thread = self._thread or threading.get_ident()  # a rank may get a gradient with no lookup
-        if self._stale.parts:
-            self._purge(weight)
-        for claim in self.claims:
-            if claim.is_live:
-                claim.keep()
-
-    def before_step(self, weight: Tensor) -> None:
-        """Make ``weight.grad`` fit for an optimizer."""
-        self._thread = threading.get_ident()
-        if self._stale.parts:
-            self._purge(weight)
-        if self.claims:
-            settle(weight.grad)
-
-    def after_step(self) -> None:
-        """Release the rows whose gradient an optimizer has applied."""
-        for claim in self.claims:
-            claim.release()
-        self.held.parts, self.kept, self.claims = [], [], []
-
-    def on_reuse(self, weight: Tensor, rows: Tensor, may_have_gradient: bool) -> None:
-        """Note that ``rows`` have new values, and that what ``.grad`` has for them is not their new ids'.
-
-        This may be any thread, so ``.grad`` is left for the training thread to mend.
-        """
-        for lookup in self._live() if self.lookups else ():
-            if lookup.borrowed is not None:
-                lookup.is_stale = is_among(lookup.borrowed.to(rows.device), rows).any() | lookup.is_stale
-        if not may_have_gradient or self._thread is None:
-            return
-        can_look = self._thread == threading.get_ident() and not self.backward()
-        if (gradient := weight.grad if can_look else _ANY_GRADIENT) is not None:
-            if self._stale_in is not gradient and self._stale_in is not _ANY_GRADIENT:
-                self._stale.parts = self._stale.parts if gradient is _ANY_GRADIENT else []
-                self._stale_in = gradient
-            self._stale.add(rows)
-            self.awaits_backward = True
-
-    def on_spill(self, count: Tensor) -> None:
-        """Note that ``count`` free rows have new values. A miss may have fallen back to any of them."""
-        for lookup in self._live():
-            if lookup.borrowed is not None:
-                lookup.is_stale = (count > 0) | lookup.is_stale
-
-    def replay(self, ids: Tensor) -> Lookup | None:
-        """Return the lookup that an activation checkpoint is redoing.
-
-        An id that missed then may have been inserted since, and must miss again.
-        """
-        same = [lookup for lookup in self._live() if torch.equal(lookup.ids[lookup.span], ids)]
-        if not all(torch.equal(lookup.rows, same[0].rows) for lookup in same):
+    def await_step(self, numbers: Collection[int] | None, keeps_graph: bool) -> None:
+        """Note a backward pass that has reached these tables, or all. Raise if it has come too late."""
+        tables = frozenset(
+            self.numbers if numbers is None else (t for t, n in self.numbers.items() if n in numbers)
+        )
+        if self.guard.current.rewritten_at > self.time and any(
+            (table := reference()) is not None and table.replaced_at > self.time for reference in tables
+        ):
             raise RuntimeError(
-                "the same ids were looked up twice with different outcomes, and an activation checkpoint "
-                "does not say which lookup it is redoing; do the lookups outside the checkpoint"
+                "a ZCH table was loaded, grown or reset between a lookup and its backward pass, or had "
+                "ids removed; do that between steps"
             )
-        if any(lookup.is_stale for lookup in same):
-            raise RuntimeError(
-                "a row that a missed id fell back to has since gone to a new id, so an activation "
-                "checkpoint cannot redo the lookup; do it outside the checkpoint, or use on_miss='zeros'"
-            )
-        return same[-1] if same else None
+        self.awaits_step |= tables
+        if not keeps_graph:
+            self.awaits_backward -= tables
 
-    def successor(self, capacity: int) -> "Pins":
-        """Return the pins of a table in which each id that stays keeps its row, but no graph goes on."""
-        pins = Pins(capacity)
-        pins.claims, pins._thread, pins._stale_in = self.claims, self._thread, self._stale_in
-        for old, new in ((self.held, pins.held), (self._stale, pins._stale)):
-            if old.parts:
-                new.add(old.rows(old.parts[-1].device))
-        return pins
+    def note_version(self, table: Any) -> None:
+        """Have a later write to a table's weight count as a step, as when a gradient is applied by hand."""
+        self._versions = self._versions | {table.reference: version_of(table.store.weight)}
 
-    def _live(self) -> list[Lookup]:
-        return list(filter(None, map(weakref.ref.__call__, self.lookups)))
+    def span_of(self, table: Reference) -> slice:
+        """Return where a table's ids and rows are."""
+        number = self.numbers[table]
+        return slice(self.starts[number], self.starts[number + 1])
 
-    def _release_if_cleared(self, weight: Tensor) -> None:
-        if not self.held.parts or self.backward():  # during a backward pass, `.grad` lags behind
-            return
-        cleared = is_clear(weight.grad)
-        if isinstance(cleared, Tensor) and backend_of(cleared.device) != "cpu":
-            self.held.parts = [self.held.rows(cleared.device).masked_fill_(cleared, -1)]
-        elif cleared:
-            self.held.parts = []
+    def is_pending(self, table: Reference) -> bool:
+        """Return whether a backward pass may yet reach a table."""
+        return table in self.awaits_backward and self._graph is not None and self._graph() is not None
 
-    def _purge(self, weight: Tensor) -> None:
-        gradient = weight.grad
-        if gradient is not None and (self._stale_in is gradient or self._stale_in is _ANY_GRADIENT):
-            weight.grad = without_rows(gradient, self._stale.rows(gradient.device))
-        self._stale.parts, self._stale_in = [], None
+    def pinned_tables(self) -> frozenset[Reference]:
+        """Return the tables in which it pins rows."""
+        for reference, version in self._versions.items():
+            if (table := reference()) is None or version_of(table.store.weight) != version:
+                self.awaits_step -= {reference}
+        has_graph = self._graph is not None and self._graph() is not None
+        return self.awaits_backward | self.awaits_step if has_graph else self.awaits_step
+
+
+def lookups_in(guard: Guard) -> list[Lookup]:
+    """Return the lookups in a guard's tables that something still holds."""
+    return [lookup for reference in list(guard.lookups) if (lookup := reference()) is not None]
+
+
+def pinned_lists(guard: Guard, numbers: dict[Reference, int]) -> list[RowLists]:
+    """Return the pinned rows of the tables of a group."""
+    lists = []
+    for lookup in lookups_in(guard):
+        if len(pinned := lookup.pinned_tables()) == len(numbers) and lookup.numbers is numbers:
+            lists.append(RowLists(lookup.rows, list(pairwise(lookup.starts))))
+        elif not pinned.isdisjoint(numbers):
+            spans = [lookup.span_of(table) if table in pinned else slice(0, 0) for table in numbers]
+            lists.append(RowLists(lookup.rows, [(span.start, span.stop) for span in spans]))
+    return lists
+
+
+def rows_in(lists: Sequence[RowLists], number: int, device: torch.device) -> Tensor | None:
+    """Return all the rows that ``lists`` have for one table, or None if there are none."""
+    parts = [rows[slice(*spans[number])].to(device) for rows, spans in lists if spans[number][1]]
+    return torch.cat(parts) if parts else None
+
+
+def release(guard: Guard, stepped: frozenset[Reference]) -> None:
+    """Free the rows whose gradient an optimizer has applied."""
+    for lookup in lookups_in(guard):
+        lookup.awaits_step -= stepped
+        if not (lookup.awaits_step or lookup.awaits_backward):
+            guard.lookups.discard(weakref.ref(lookup))
+    if guard.unclaimed:
+        guard.unclaimed[:] = [lookup for lookup in guard.unclaimed if stepped.isdisjoint(lookup.numbers)]

@@ -1,7 +1,10 @@
 """What happens to a table when its process forks, or hands it to another.
 
-A process that shares a table's rows must share its index too, or it would look an id up in a row that
-has since gone to another. The process that shared them goes on as the owner, and the rest are guests.
+A process that shares a table's rows must share its index too, or it would look an id up in a row that has
+since gone to another. The process that shared them goes on as the owner, and the rest are guests.
+
+A forked child sees the rows of a table in files as they change, but has the index as it was at the fork. So
+it drops the ids whose rows have been stamped since.
 """
 
 import os
@@ -9,14 +12,14 @@ import threading
 import time
 import weakref
 from multiprocessing.reduction import ForkingPickler
-from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
 
 from lowprec.compat.hooks import once
-from lowprec.tables.forks import ChildsWords, Handovers
-from lowprec.tables.lock import exclusively, is_stepping_elsewhere, without_readers
+from lowprec.tables.guests import SharedVersion
+from lowprec.tables.lock import PAUSE
+from lowprec.tables.stamps import now
 
 _TABLES: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _FORKING = threading.local()
@@ -31,17 +34,13 @@ def register(table: Any) -> None:
 def share(table: Any) -> Tensor | None:
     """Move a table to shared memory between two of its changes, and return the tensor of its version."""
 
-    def move() -> None:
+    def hand_over() -> Tensor:
+        prepare(table)
         table.store.weight.share_memory_()
         table.index.share_memory_()
+        return _version_of(table).words
 
-    def hand_over() -> Tensor:
-        table.finish_change()
-        prepare(table)
-        without_readers(table.guard, move)
-        return table.guard.share()
-
-    return None if table.store.values.is_meta else exclusively([table.guard], hand_over)
+    return None if table.store.values.is_meta else table.guard.exclusively(hand_over)
 
 
 def prepare(table: Any) -> None:
@@ -73,6 +72,13 @@ def _received(shared: Tensor | None) -> Tensor | None:
     return shared
 
 
+def _version_of(table: Any) -> SharedVersion:
+    if table.shared is None:
+        table.shared, table.guard.has_guests = SharedVersion(), True
+        table.revise()
+    return table.shared
+
+
 def _install() -> None:
     ForkingPickler.register(Link, lambda link: (_received, (share(link.table),)))
     if hasattr(os, "register_at_fork"):
@@ -81,26 +87,21 @@ def _install() -> None:
 
 def _before_fork() -> None:
     """Wait for every change that is under way, and let no other begin."""
-    tables = sorted(
-        filter(None, map(weakref.ref.__call__, _TABLES.valuerefs())), key=lambda t: id(t.guard.lock)
-    )
-    _FORKING.locks = []
-    while True:
-        for lock in map(attrgetter("guard.lock"), tables):
-            _FORKING.locks.append(lock)
-            lock.acquire()
-        if not any(is_stepping_elsewhere(table.guard) for table in tables):
-            break
-        _release()
-        time.sleep(1e-3)
+    tables, _FORKING.locks = [table for reference in _TABLES.valuerefs() if (table := reference())], []
     for table in tables:
-        if (values := table.store.values).is_cpu and values.is_shared():
+        if table.shared is None and (values := table.store.values).is_cpu and values.is_shared():
             share(table)
-        elif table.folder is not None and values.is_cpu and not table.guard.is_guest:
-            table.finish_change()
-            table.handovers = table.handovers or Handovers()
-            table.handovers.before_fork(table.extent)
-            table.guard.share()
+        elif table.folder is not None and table.store.values.is_cpu:
+            table.guard.exclusively(lambda table=table: (table.stamps, _version_of(table)))
+    while True:
+        guards = sorted({table.guard for table in tables}, key=id)
+        for guard in guards:
+            _FORKING.locks.append(guard.mutex)
+            guard.mutex.acquire()
+        if not any(guard.current is not guard or guard.is_stepping_elsewhere() for guard in guards):
+            return
+        _release()
+        time.sleep(PAUSE)
 
 
 def _release() -> None:
@@ -115,7 +116,27 @@ def _release() -> None:
 def _in_child() -> None:
     _release()
     for table in _TABLES.values():
-        table.guard.lock, table.guard.stepper = threading.RLock(), None
-        table.guard.is_guest = table.guard.shared is not None
-        if table.handovers is not None:
-            table.guard.words, table.handovers = ChildsWords(table, table.handovers), None
+        table.guard.forget_threads()
+        if table.shared is not None and not table.shared.is_guest:
+            table.shared.is_guest = True
+            table.revise()
+            if table.folder is not None:
+                table.shared.catch_up = _LostIds(table)
+
+
+class _LostIds:
+    """Drops from a forked child's index the ids whose rows its parent has since given to others."""
+
+    def __init__(self, table: Any) -> None:
+        self._table, self._seen = table.reference, now() - 1
+
+    def __call__(self, latest: int) -> None:
+        if latest > self._seen and (table := self._table()) is not None:
+            table.guard.exclusively(lambda: self._drop(table, latest))
+
+    def _drop(self, table: Any, latest: int) -> None:
+        index = table.index
+        is_lost = table.stamps.are_after(slice(index.extent), self._seen, latest) & index.occupied()
+        rows = is_lost.nonzero().view(-1)
+        index.exchange(rows, rows[:0], rows[:0], None)
+        self._seen = latest

@@ -1,23 +1,26 @@
 """What optimizers keep for each row: finding it, resetting it, and resizing it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lowprec.compat.engine import version_of
 from lowprec.compat.tensors import sparse_indices, sparse_values
+from lowprec.kernels.descriptors import PLAIN_TYPES
 from lowprec.kernels.groups import fill_rows_
 from lowprec.kernels.memory import empty_table
-from lowprec.tables.gradient import RowGradient, without_rows
+from lowprec.tables.gradient import RowGradient, drop_rows_
 from lowprec.tables.memory.limits import check_fits
 from lowprec.tables.memory.paging import USE_SPARSE_STEP, pieces
 
 # State that does not start at zero, and the option that it starts at: Adagrad's and Rprop's.
 _STARTS = {"sum": "initial_accumulator_value", "step_size": "lr"}
 _AVERAGE = "ax"  # ASGD's, which starts as the weight
+_DEEPEST = 4  # levels of nesting that are searched for state
 
 PART_OF_ROWS = (
     "this parameter is a view into a table of 8 or 4 bits that is not a run of its whole rows, so it "
@@ -25,18 +28,114 @@ PART_OF_ROWS = (
 )
 
 
-@dataclass
 class Trainer:
-    """An optimizer of a table. Ours declare the ``names`` of their state; others' is told by shape."""
+    """An optimizer of a table. Ours declare the ``names`` of their state; others' is told by shape.
 
-    optimizer: Callable[[], Optimizer | None]
-    group: dict[str, Any]
-    names: Sequence[str] | None = None
-    is_behind: bool = True  # whether its state may be older than the rows given out since the last step
-    # If a state dict has been loaded since its last step: the ids that its state is for, which rows had
-    # one, and how many of those rows have other ids now.
-    former_ids: tuple[Tensor, Tensor] | None = None
-    num_moved: int = 0
+    Attributes:
+        is_behind: Whether its state may be older than the rows that have changed hands since the last step.
+        former_ids: If the table has been loaded since its last step: the ids that its state is for, and which
+            rows had one.
+    """
+
+    def __init__(
+        self,
+        optimizer: Callable[[], Optimizer | None],
+        group: dict[str, Any],
+        weight: Tensor,
+        names: Sequence[str] | None = None,
+    ) -> None:
+        self.optimizer, self.group, self.weight, self.names = optimizer, group, weight, names
+        self.is_behind = True
+        self.former_ids: tuple[Tensor, Tensor] | None = None
+        self._noted: list[tuple[int, int]] | None = None
+
+    def fills(self) -> tuple[list[tuple[Tensor, float]], bool]:
+        """Return the state that a kernel can fill, each with its start, and whether there is any other."""
+        fills, has_others = [], False
+        for name, value in self.by_row():
+            if self._is_filled(name, value):
+                fills.append((plain(value), self._start(name)))
+            else:
+                has_others = True
+        return fills, has_others
+
+    def by_row(self) -> list[tuple[str, Tensor]]:
+        """Return each tensor of its state that has an entry for each row, with its name."""
+        shape, found = self.weight.shape, []
+        for name, value in self._tensors():
+            if is_per_row(value, shape):
+                found.append((name, value))
+            elif value.shape == (shape.numel(),) and value.layout == torch.strided and value.is_contiguous():
+                found.append((name, value.view(shape)))
+        return found
+
+    def reset(self, rows: Tensor) -> None:
+        """Give ``rows`` their starting state. A row of -1 is none."""
+        was_its_own = self.has_own_state()
+        for name, value in self.by_row():
+            if value.is_sparse or isinstance(value, RowGradient):
+                drop_rows_(value, rows.to(value.device))
+            elif name == _AVERAGE:
+                own = rows[rows >= 0].to(value.device)
+                value[own] = self.weight.detach()[own].to(value.dtype)
+            else:
+                fill_rows_(plain(value).data, rows, self._start(name))
+        if was_its_own:
+            self.note_state()
+
+    def start_unused(self, rows: slice) -> None:
+        """Start the state of rows that were never used, and so hold zeros. What was loaded there stays."""
+        for state, start in self.fills()[0]:
+            for _, piece in pieces(state.data[rows]) if start else ():
+                piece.masked_fill_(piece == 0, start)
+
+    def note_state(self) -> None:
+        """Note that the state is as a step, or lowprec, has left it."""
+        self._noted = self._versions()
+
+    def has_own_state(self) -> bool:
+        """Return whether nobody has loaded the state, or written to it, since ``note_state``."""
+        return self._noted == self._versions()
+
+    def check_can_reset(self) -> None:
+        """Raise if there is state that follows the rows, in a form in which one row's cannot be found."""
+        (rows, width), optimizer = self.weight.shape, self.optimizer()
+        cause = "a history of whole steps" if isinstance(optimizer, torch.optim.LBFGS) else ""
+        for name, value in self._tensors():
+            is_by_row = is_per_row(value, (rows, width)) or value.shape == (rows * width,)
+            is_coded = is_by_row and value.dtype in (torch.uint8, torch.int8)
+            if is_coded or not (is_by_row or value.numel() < rows or {*value.shape} <= {1, width}):
+                cause = f"{name!r} as {value.dtype} of shape {tuple(value.shape)}"
+        if cause:
+            raise RuntimeError(
+                f"{type(optimizer).__name__} keeps {cause}, in which a row of a ZCH table cannot be reset, "
+                "so a new id would train with an evicted id's state; give tables that evict another optimizer"
+            )
+
+    def _tensors(self) -> list[tuple[str, Tensor]]:
+        optimizer = self.optimizer()
+        state = {} if optimizer is None else optimizer.state.get(self.weight, {})
+        if self.names is not None:
+            return [(name, value) for name in self.names if (value := state.get(name)) is not None]
+        return [
+            (name, tensor)
+            for name, value in list(state.items())
+            for tensor in _tensors_in(value, self.weight)
+        ]
+
+    def _versions(self) -> list[tuple[int, int]]:
+        return [(id(value), version_of(value)) for _, value in self._tensors() if value.dim()]
+
+    def _is_filled(self, name: str, value: Tensor) -> bool:
+        is_plain = type(plain(value)) in PLAIN_TYPES and not value.is_sparse
+        return is_plain and name != _AVERAGE and value.device == self.weight.device
+
+    def _start(self, name: str) -> float:
+        if (option := _STARTS.get(name)) is None:
+            return 0.0
+        if option in self.group:
+            return float(self.group[option])
+        return float(getattr(self.optimizer(), "defaults", {}).get(option, 0))
 
 
 def trainer_of(optimizer: Optimizer, weight: Tensor) -> Trainer:
@@ -45,7 +144,7 @@ def trainer_of(optimizer: Optimizer, weight: Tensor) -> Trainer:
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
     for group in optimizer.param_groups:
         if any(weight is parameter for parameter in group["params"]):
-            return Trainer(lambda: optimizer, group)
+            return Trainer(lambda: optimizer, group, weight)
     raise ValueError(
         f"this {type(optimizer).__name__} does not train the table; pass the optimizer that does"
     )
@@ -54,48 +153,6 @@ def trainer_of(optimizer: Optimizer, weight: Tensor) -> Trainer:
 def is_per_row(value: Any, shape: Sequence[int]) -> bool:
     """Return whether a piece of optimizer state has an entry for each row of a table of ``shape``."""
     return isinstance(value, Tensor) and value.shape in (shape, (shape[0],), (shape[0], 1))
-
-
-def split(trainer: Trainer, weight: Tensor, values: Tensor) -> tuple[list[tuple[Tensor, float]], list[str]]:
-    """Return the state that a kernel can fill, each with its start, and the names of the rest."""
-    optimizer, fills, others = trainer.optimizer(), [], []
-    if optimizer is None or not (state := optimizer.state.get(weight)):
-        return [], []
-    shapes = weight.shape, weight.shape[:1], (weight.shape[0], 1)
-    for name in list(state) if trainer.names is None else trainer.names:
-        if not isinstance(value := state.get(name), Tensor) or value.shape not in shapes:
-            continue
-        if value.is_sparse or name == _AVERAGE or value.device != values.device:
-            others += [name]
-        else:
-            start = trainer.group.get(_STARTS[name]) if name in _STARTS else 0.0
-            fills += [
-                (getattr(value, "stored", value), _start(trainer, name) if start is None else float(start))
-            ]
-    return fills, others
-
-
-def reset(trainer: Trainer, weight: Tensor, rows: Tensor, names: Sequence[str] | None = None) -> None:
-    """Give ``rows`` their starting state: all of it, or that under ``names``. A row of -1 is none."""
-    optimizer = trainer.optimizer()
-    state = {} if optimizer is None else optimizer.state.get(weight, {})
-    for name in names or list(state):
-        if not is_per_row(value := state[name], weight.shape):
-            continue
-        if value.is_sparse:
-            state[name] = without_rows(value, rows.to(value.device))
-        elif name == _AVERAGE:
-            own = rows[rows >= 0].to(value.device)
-            value[own] = weight.detach()[own].to(value.dtype)
-        else:
-            fill_rows_(plain(value).detach(), rows, _start(trainer, name))
-
-
-def start_unused(trainer: Trainer, weight: Tensor, rows: slice) -> None:
-    """Start the state of rows that were never used, and so hold zeros. State that was loaded there stays."""
-    for state, start in split(trainer, weight, plain(weight))[0]:
-        for _, piece in pieces(state.detach()[rows]) if start else ():
-            piece.masked_fill_(piece == 0, start)
 
 
 def resized(tensor: Tensor, capacity: int, moves: tuple[Tensor, Tensor] | None = None) -> Tensor:
@@ -107,7 +164,7 @@ def resized(tensor: Tensor, capacity: int, moves: tuple[Tensor, Tensor] | None =
     none = torch.empty(0, dtype=torch.int64, device="cpu")
     sources, targets = (rows.to(tensor.device) for rows in moves or (none, none))
     if isinstance(tensor, RowGradient):
-        tensor = tensor.to_dense() if tensor.is_built else tensor.to_sparse()
+        tensor = tensor.built() if tensor.is_built else tensor.to_sparse()
     if tensor.is_sparse:
         rows = sparse_indices(tensor)[0]
         if len(sources):
@@ -148,9 +205,14 @@ def holding(like: Any, values: Tensor) -> Tensor:
     )
 
 
-def _start(trainer: Trainer, name: str) -> float:
-    if (option := _STARTS.get(name)) is None:
-        return 0.0
-    if option in trainer.group:
-        return float(trainer.group[option])
-    return float(getattr(trainer.optimizer(), "defaults", {}).get(option, 0))
+def _tensors_in(value: Any, weight: Tensor, depth: int = _DEEPEST) -> list[Tensor]:
+    """Return the tensors in a piece of state, which may be nested in containers or objects."""
+    if isinstance(value, Tensor):
+        return [] if value is weight else [value]
+    if not depth or isinstance(value, (Optimizer, str, bytes)) or callable(value):
+        return []
+    if isinstance(value, Mapping):
+        value = value.values()
+    elif not isinstance(value, (list, tuple, deque)):
+        value = getattr(value, "__dict__", {}).values()
+    return [tensor for each in list(value) for tensor in _tensors_in(each, weight, depth - 1)]

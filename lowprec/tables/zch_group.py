@@ -1,251 +1,184 @@
-"""A lookup in several ZCH tables at once: ids become rows, and the table group reads those."""
+"""ZCH tables that are looked up together: ids become rows, and a table group reads those."""
 
-import threading
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from functools import partial
 from itertools import pairwise
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lowprec.compat.engine import (
-    active_ddp,
-    are_transforms_active,
-    backward_pass_id,
-    enclosing_node,
-    is_forward_ad_enabled,
-    version_of,
-)
+from lowprec.compat.engine import active_ddp, are_transforms_active, backward_pass_id, version_of
 from lowprec.compat.tensors import no_subclass_functions
 from lowprec.kernels.descriptors import Batch, Layout
 from lowprec.kernels.idmaps import hashed
+from lowprec.tables import recomputation
+from lowprec.tables.admitter import Admitter
 from lowprec.tables.checks import REPLICATED
 from lowprec.tables.group import TableGroup, is_replicated
-from lowprec.tables.index.interface import Change, IdBatch, Request
-from lowprec.tables.lock import exclusively, is_running, reading, when_settled
+from lowprec.tables.guests import read_as_guest
+from lowprec.tables.index.interface import IdBatch
 from lowprec.tables.pins import Lookup
-from lowprec.tables.policies import eviction
-from lowprec.tables.store import start_rows
-from lowprec.tables.zch_table import MappedTable
+from lowprec.tables.zch_table import MappedTable, Use
 
-_guard, _store, _index = attrgetter("guard"), attrgetter("store"), attrgetter("index")
-
-
-class Use(NamedTuple):
-    """A table, and what its module says of this lookup. ``feature`` selects a TTL."""
-
-    table: MappedTable
-    training: bool
-    sparse: bool
-    feature: str | None
-
+_MOST_GROUPS = 64
 
 # Set while DDP runs a forward pass. It takes in the ids of all the ranks, and returns the tables that did.
-AGREEMENT: ContextVar[Callable[[Sequence[Use], list[Tensor]], Container[MappedTable]]] = ContextVar(
+AGREEMENT: ContextVar[Callable[[Sequence[Use], list[Tensor]], Collection[MappedTable]]] = ContextVar(
     "agreement"
 )
 
 
-def look_up(
-    uses: Sequence[Use], layout: Layout, batch: Batch, is_max: bool = False
-) -> tuple[list[Tensor], Tensor]:
-    """Return the outputs of ``TableGroup.read`` for a checked batch, and the row that each id read, or -1.
+class Result(NamedTuple):
+    """The outputs of ``TableGroup.read``, and the row that each id read, or -1."""
 
-    No table may come twice. In training, new ids get their rows first.
-    """
-    if are_transforms_active():
-        raise NotImplementedError(
-            "torch.func's transforms (vmap, grad, jvp, per-sample gradients) do not work through a lookup in "
-            "a ZCH table; look the ids up first, and transform the function of their vectors"
-        )
-    tables, training, sparse, _ = zip(*uses, strict=True)
-    group, guards = TableGroup(list(map(_store, tables)), layout, sparse, is_max), list(map(_guard, tables))
-    work = partial(_look_up, uses, group, batch)
-    with no_subclass_functions():
-        if any(training):
-            if (agree := AGREEMENT.get(None)) and backward_pass_id() == -1:
-                spans = pairwise(batch.id_starts[at] for at in layout.starts)
-                work = partial(work, agree(uses, [batch.ids[first:end] for first, end in spans]))
-            return exclusively(guards, partial(when_settled, guards, work))
-        return reading(guards, work, locked=torch.is_grad_enabled())
+    outputs: list[Tensor]
+    rows: Tensor
 
 
-def _look_up(
-    uses: Sequence[Use], group: TableGroup, batch: Batch, agreed: Container[MappedTable] = ()
-) -> tuple[list[Tensor], Tensor]:
-    tables, device = [use.table for use in uses], batch.ids.device
-    indexes = list(map(_index, tables))
-    if (place := indexes[0].device) != device or len(set(map(type, indexes))) > 1:
-        for table in tables:  # a weight may have been moved by hand
-            table.follow_weight()
-        indexes = list(map(_index, tables))
-        place = indexes[0].device
-    ids, starts = batch.ids.to(place), [batch.id_starts[at] for at in group.layout.starts]
-    found = indexes[0].batch(indexes, ids, starts)
-    is_redoing = backward_pass_id() != -1  # for an activation checkpoint
-    if not is_redoing and (requests := _requests(uses, starts, agreed)):
-        assign(tables, found, requests)
+class ZCHGroups:
+    """The groups that one module has lately used, such as one for training and one for eval."""
 
-    read, pins, stand_ins, keeper = found.rows, [], [], _keeper()
-    for number, (table, training, _, _) in enumerate(uses):
-        (_, evicts, admits), record, borrowed = table.policies, None, None
-        span = slice(starts[number], starts[number + 1])
-        is_tracked = evicts is not None or admits is not None or table.on_miss == "fallback"
-        if is_redoing and is_tracked and (record := _replay(table, training, ids[span])):
-            found.rows[span] = record.rows
-        if table.folder is not None:
-            table.folder.fetch(found.rows[span], None if training else table.store.values)
-        may_miss = found.misses[number] or record
-        if table.on_miss == "fallback" and may_miss:
-            own = found.rows[span]
-            borrowed = (hashed(ids[span], 0) % (table.capacity - table.spare)).masked_fill_(own >= 0, -1)
-            read = read.clone() if read is found.rows else read
-            read[span] = own.maximum(borrowed)
-            if indexes[number].extent < indexes[number].capacity:
-                stand_ins += [(number, table.read(own.maximum(borrowed)))]
-        elif table.on_miss == "error" and may_miss and (is_redoing or not training):
-            _check_all_found(ids[span], found.rows[span])
-        if may_miss and not training:
-            _warn_if_ids_were_lost(table)
-        if (
-            is_tracked
-            and record is None
-            and (keeper is True or (keeper and training and table.store.weight.requires_grad))
-        ):
-            record = Lookup(table.reuse.pins, ids, span, found.rows, borrowed)
-            if keeper is not True:
-                keeper(table, record)
-        pins += [(table.guard, table.reuse.pins, record)]
-    trained = found.rows.to(device)
-    read = trained if read is found.rows else read.to(device)
-    places = read
-    if stand_ins:  # a fallback must not touch a row that was never used, so those tables' rows were copied
-        places, group = read.clone(), group._replace(stand_ins=stand_ins)
-        for number, rows in stand_ins:
-            torch.arange(len(rows), out=places[starts[number] : starts[number + 1]])
-    return group.read(Batch(places, *batch[1:]), trained, pins), read
+    def __init__(self) -> None:
+        self._groups: list[ZCHGroup] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ZCHGroups, ()
+
+    def look_up(self, uses: list[Use], layout: Layout, batch: Batch, is_max: bool = False) -> Result:
+        """Look up a checked batch. No table may come twice. In training, new ids get their rows first."""
+        if are_transforms_active():
+            raise NotImplementedError(
+                "torch.func's transforms (vmap, grad, jvp, per-sample gradients) do not work through a "
+                "lookup in a ZCH table; look the ids up first, and transform the function of their vectors"
+            )
+        key = uses, layout, is_max, batch.ids.device
+        for group in self._groups:
+            if group.key == key:
+                return group.look_up(batch)
+        group = ZCHGroup(uses, layout, is_max, batch.ids.device)
+        self._groups = [group, *[each for each in self._groups if each.is_current()]][:_MOST_GROUPS]
+        return group.look_up(batch)
 
 
-def _requests(uses: Sequence[Use], starts: Sequence[int], agreed: Container[MappedTable]) -> list[Request]:
-    """Check the tables that are training, and work out the time of their lookups. Nothing changes."""
-    requests, ddp = [], active_ddp()
-    ticks: dict[Any, eviction.Tick | None] = {}  # tables in step share one, unless it may read a clock
-    for number, (table, training, _, feature) in enumerate(uses):
-        if not training or table in agreed:
-            continue
-        weight, policy = table.store.weight, table.policies.eviction
-        if (
-            table.guard.is_guest
-            or table.refuses_training
-            or table.unfinished
-            or table.store.reuse() is not table.reuse
-        ):
-            prepare(table)
-        if ddp is not None and is_replicated(weight, ddp) and ddp.process_group.size() > 1:
-            raise RuntimeError(REPLICATED)
-        turnovers = (starts[number + 1] - starts[number]) / (table.index.capacity - table.spare)
-        times = table.index.host_times
-        if (kind := (id(policy), turnovers, *(times or ()))) not in ticks or type(policy) is eviction.TTL:
-            ticks[kind] = None if policy is None else eviction.tick(policy, times, feature, 1, turnovers)
-        requests += [
-            Request(number, ticks[kind], table.reuse.pins, weight, table.on_miss == "error", table.withheld)
+class ZCHGroup:
+    """All that follows from ``uses`` is worked out here, once. It lasts for as long as they stay equal."""
+
+    def __init__(self, uses: list[Use], layout: Layout, is_max: bool, device: torch.device) -> None:
+        self._admitter = admitter = Admitter(uses)
+        self._uses = uses = admitter.uses
+        self.key, self._tables = (uses, layout, is_max, device), admitter.tables
+        stores, sparse = [table.store for table in self._tables], [use.sparse for use in uses]
+        self._group = TableGroup(stores, layout, sparse, is_max)
+        self._guests = [table.shared for table in self._tables if table.shared and table.shared.is_guest]
+        self._is_training = any(use.training for use in uses)
+        self._others: dict[frozenset[MappedTable], Admitter] = {}  # for the tables that DDP leaves to us
+        self._unusual = [n for n, use in enumerate(uses) if use.table.folder or use.on_miss != "zeros"]
+        self._may_be_empty = [
+            use.table for use in uses if not use.training and use.table.options.has_every_id
         ]
-    return requests
+        self._copies = [table for table in self._tables if table.original is not None]
+        self._may_differ_later = [
+            number
+            for number, use in enumerate(uses)
+            if use.table.policies.eviction or use.table.policies.admission or use.on_miss == "fallback"
+        ]
 
+    def is_current(self) -> bool:
+        """Return whether none of the tables has been loaded, grown or moved since."""
+        return all(use.revision == use.table.revision for use in self._uses)
 
-def prepare(table: MappedTable) -> None:
-    """Raise unless a table may train, and finish a lookup that was stopped. The caller holds its lock."""
-    table.check_owned()
-    if table.refuses_training:
-        raise RuntimeError(table.refuses_training)
-    table.claim_store()
-    if table.unfinished:
-        check_not_reentered(table)
-        table.finish_change()
-        table.unfinished = None
+    def look_up(self, batch: Batch) -> Result:
+        """See ``ZCHGroups.look_up``."""
+        layout, guard = self._group.layout, self._admitter.guard.current
+        starts = batch.id_starts
+        if len(layout.tables) > len(self._tables):
+            starts = [starts[at] for at in layout.starts]
+        with no_subclass_functions():
+            is_redoing = backward_pass_id() != -1  # for an activation checkpoint
+            admitter = self._admitter_for(batch.ids, starts) if self._is_training and not is_redoing else None
+            work = partial(self._look_up, batch, starts, admitter, is_redoing)
+            locked = partial(guard.training if self._is_training else guard.reading, work)
+            return read_as_guest(self._guests, locked) if self._guests else locked()
 
+    def _admitter_for(self, ids: Tensor, starts: Sequence[int]) -> Admitter | None:
+        """Let DDP take in the ids of its tables, and return what takes in those of the rest, if any."""
+        admitter = self._admitter
+        if (agree := AGREEMENT.get(None)) is not None:
+            agreed = frozenset(agree(self._uses, [ids[first:end] for first, end in pairwise(starts)]))
+            if agreed not in self._others:
+                rest = [use._replace(training=use.training and use.table not in agreed) for use in self._uses]
+                self._others[agreed] = Admitter(rest)
+            admitter = self._others[agreed]
+        ddp, trained = active_ddp(), (use.table.store.weight for use in admitter.uses if use.training)
+        if ddp is not None and ddp.process_group.size() > 1 and any(is_replicated(w, ddp) for w in trained):
+            raise RuntimeError(REPLICATED)
+        return admitter if admitter.members else None
 
-def check_not_reentered(table: MappedTable) -> None:
-    """Raise if a signal handler is about to change a table whose lookup it has interrupted."""
-    if table.unfinished and is_running(threading.get_ident(), assign.__code__):
-        raise RuntimeError(
-            "a signal handler may read or save a ZCH table, but cannot change it in mid-lookup"
-        )
+    def _look_up(
+        self, batch: Batch, starts: Sequence[int], admitter: Admitter | None, is_redoing: bool
+    ) -> Result:
+        for table in self._copies:
+            table.check_not_mixed()
+        device, ids = batch.ids.device, batch.ids.to(self._admitter.device)
+        found = self._admitter.find(ids, starts) if admitter is None else admitter.admit(ids, starts)
+        for number in self._may_differ_later if is_redoing else ():
+            span, use = slice(*starts[number : number + 2]), self._uses[number]
+            if (rows := recomputation.first_rows(use.table, use.training, ids[span])) is not None:
+                found.rows[span] = rows
+        read, substitutes = self._serve_unusual(found, ids, starts, is_redoing)
+        if self._may_be_empty and found.may_miss:
+            self._warn_if_ids_were_lost()
 
+        lookup = None
+        is_held = self._is_training and bool(self._may_differ_later) and recomputation.may_be_redone()
+        if is_held or torch.is_grad_enabled():
+            lookup = Lookup(self._admitter.guard.current, self._admitter.numbers, ids, found.rows, starts)
+            lookup.borrowed = None if read is found.rows else read
+            if is_held and not is_redoing:
+                recomputation.hold(lookup)
+            elif is_redoing and not is_held:
+                recomputation.let_go(lookup)
+        trained = found.rows.to(device)
+        places = read = trained if read is found.rows else read.to(device)
+        if substitutes:
+            places = read.clone()
+            for number, rows in substitutes.items():
+                torch.arange(len(rows), out=places[starts[number] : starts[number + 1]])
+        return Result(self._group.read(Batch(places, *batch[1:]), trained, lookup, substitutes), read)
 
-def assign(tables: Sequence[MappedTable], found: IdBatch, requests: Sequence[Request]) -> None:
-    """Give the new ids among ``found`` their rows. The caller has the tables exclusively."""
-    for request in requests:
-        if (table := tables[request.number]).folder is not None and found.misses[request.number]:
-            table.reserve(table.index.size + found.misses[request.number])
-    changes = found.assign(requests)
-    try:
-        if changes:
-            _start_rows(tables, found, changes)
-        found.insert()
-    except BaseException:
-        for change in changes:
-            tables[change.number].finish_change()
-        raise
-    for change in changes:
-        tables[change.number].unfinished = None
-    for change in changes:
-        if change.is_full:
-            tables[change.number].warn_full()
-    if found.refusal is not None:
-        raise found.refusal
+    def _serve_unusual(
+        self, found: IdBatch, ids: Tensor, starts: Sequence[int], is_redoing: bool
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """Serve the tables that are in files, or whose misses do not read zeros.
 
+        Return the rows to read. A fallback must not touch a row that was never used, so also return copies
+        of the rows of each table where it might.
+        """
+        read, substitutes = found.rows, {}
+        for number in self._unusual:
+            use, span = self._uses[number], slice(*starts[number : number + 2])
+            table, own = use.table, found.rows[span]
+            if table.folder is not None:
+                table.folder.fetch(own, None if use.training else table.store.values)
+            if not (found.misses(number) or is_redoing):
+                continue
+            if use.on_miss == "fallback":
+                read = read.clone() if read is found.rows else read
+                read[span] = own.where(own >= 0, hashed(ids[span], 0) % (table.capacity - table.spare))
+                if table.extent < table.capacity:
+                    substitutes[number] = table.read(read[span])
+            elif use.on_miss == "error" and (is_redoing or not use.training) and (own < 0).any():
+                raise KeyError(f"id {ids[span][own < 0][0]} is not in the table (on_miss='error')")
+        return read, substitutes
 
-def _start_rows(tables: Sequence[MappedTable], found: IdBatch, changes: Sequence[Change]) -> None:
-    """Evict, and leave no trace of the old ids in the rows that they had."""
-    for change in changes:
-        tables[change.number].unfinished = change
-    found.evict()
-    wiped, started = [], []
-    for number, rows, ids, freed, _, spill in changes:
-        tables[number].guard.count_change()
-        started += [tables[number].restart(rows, ids)]
-        wiped += [] if freed is None else [tables[number].restart(freed, None, spill)]
-    if wiped:
-        start_rows(wiped)
-    start_rows(started)
-
-
-def _keeper() -> Any:
-    """Return True if a graph will keep a lookup's pins, None if it needs none, or else what keeps them."""
-    if torch.is_grad_enabled():
-        return True
-    # A reentrant checkpoint runs its first pass inside a Function, where both kinds of AD are off.
-    if is_forward_ad_enabled() or torch.is_inference_mode_enabled():
-        return None
-    node = enclosing_node()
-
-    def keep(table: MappedTable, record: Lookup) -> None:
-        (table.reuse.pins.kept if node is None else vars(node).setdefault("lowprec_pins", [])).append(record)
-
-    return keep
-
-
-def _replay(table: MappedTable, training: bool, ids: Tensor) -> Lookup | None:
-    if training and not table.store.weight.requires_grad:
-        raise RuntimeError(
-            "an activation checkpoint cannot redo the lookup of a frozen ZCH table that is still taking "
-            "in ids; put the table in eval mode"
-        )
-    return table.reuse.pins.replay(ids)
-
-
-def _check_all_found(ids: Tensor, rows: Tensor) -> None:
-    if (rows < 0).any():
-        raise KeyError(f"id {ids[rows < 0][0]} is not in the table (on_miss='error')")
-
-
-def _warn_if_ids_were_lost(table: MappedTable) -> None:
-    if table.options.has_every_id and table.index.is_untouched and version_of(table.store.weight):
-        table.warn_once(
-            f"this {table.options.noun} has had its weight written but holds no ids, so every lookup "
-            "misses. Ids are not parameters or buffers: copy them with load_state_dict or import_rows."
-        )
+    def _warn_if_ids_were_lost(self) -> None:
+        self._may_be_empty = [table for table in self._may_be_empty if table.index.is_untouched]
+        for table in self._may_be_empty:
+            if version_of(table.store.weight):
+                table.warn_once(
+                    f"this {table.options.noun} has had its weight written but holds no ids, so every lookup "
+                    "misses. Ids are not parameters or buffers: copy them with load_state_dict or "
+                    "import_rows."
+                )

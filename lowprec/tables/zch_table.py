@@ -3,8 +3,8 @@
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -13,28 +13,32 @@ from torch.optim import Optimizer
 
 from lowprec._checks import warn
 from lowprec.kernels import groups
-from lowprec.kernels.descriptors import NewRows, Spill
+from lowprec.kernels.descriptors import RowStart
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.streams import Purpose, derive
-from lowprec.tables import sharing
-from lowprec.tables.forks import Handovers
+from lowprec.tables import optimizers, sharing
+from lowprec.tables.copies import Original
+from lowprec.tables.guests import SharedVersion, read_as_guest
 from lowprec.tables.index import moved, new_index
-from lowprec.tables.index.interface import COUNTERS, Change, IdIndex, Policies, find
-from lowprec.tables.lock import Guard, reading
+from lowprec.tables.index.interface import COUNTERS, IdIndex, Policies, find
+from lowprec.tables.lock import Guard
 from lowprec.tables.memory import space
 from lowprec.tables.memory.disk import Folder
 from lowprec.tables.memory.limits import check_fits
-from lowprec.tables.memory.paging import mapping_of
-from lowprec.tables.pins import Pins
+from lowprec.tables.memory.paging import mapping_of, untouched
 from lowprec.tables.signals import uninterrupted
+from lowprec.tables.stamps import Stamps, now
 from lowprec.tables.starts import range_bounds
 from lowprec.tables.state import plain
-from lowprec.tables.store import Reuse, RowStore, Start, start_rows
+from lowprec.tables.store import RowStore, nothing
+
+_T = TypeVar("_T")
 
 OnMiss = Literal["zeros", "fallback", "error"]
 
-_STEPS_PER_CHECK = 256  # how often optimizer steps ask a device whether its table is full
 _RUN = 2**18
+_PICKLED = {"store", "policies", "options", "on_miss", "refuses_training", "folder", "index", "spare"}
+_PICKLED |= {"withheld", "_bounds", "_first_extent"}
 _USE_FILES = "give the table storage=FOLDER"
 
 
@@ -48,16 +52,35 @@ class Options(NamedTuple):
     shard: tuple[int, int] = (0, 1)  # its number, or -1 on a rank with no rows, and of how many
 
 
+class Use(NamedTuple):
+    """A table, and all that a group of tables may take for granted of it. ``feature`` selects a TTL."""
+
+    table: "MappedTable"
+    revision: int
+    training: bool
+    sparse: bool
+    feature: str | None
+    on_miss: OnMiss
+    withheld: int
+
+
 class MappedTable:
     """Gives each id a row of ``weight``, and gives a row fresh values whenever it goes to a new id.
 
     The free rows below ``extent`` hold the starting values of their own numbers, which a fallback reads.
     Those from ``extent`` on have never been touched, and what a fallback would find there is worked out.
+
+    Attributes:
+        revision: It rises whenever the groups that the table is in must be worked out again.
+        replaced_at: When it last lost ids or moved its rows outside a lookup. No graph goes on past that.
+        shared: Its count of changes, once another process can see it.
+        original: If it is a deep copy that has not trained, what it knows of the table that it was made from.
+        copies: Such copies of it that still have its ids.
     """
 
     spare = 0  # how many of a shard's rows are beyond an even share of the whole table's
     withheld = 0  # how many of its last rows it may not give out for now
-    handovers: Handovers | None = None  # once a table in files has forked
+    was_last_captured = False  # whether its last training lookup was captured in a CUDA graph
 
     def __init__(
         self,
@@ -67,39 +90,51 @@ class MappedTable:
         on_miss: OnMiss,
         folder: Folder | None = None,
     ) -> None:
-        self.store, self.policies, self.options, self.on_miss = (
-            RowStore.of(weight),
-            policies,
-            options,
-            on_miss,
-        )
+        self.store, self.policies, self.options = RowStore.of(weight), policies, options
+        self.on_miss = on_miss
         self.refuses_training = ""  # or else, why
         self._bounds = range_bounds(options.init_range, self.store.dtype)
         self.folder, self._first_extent = folder, 0 if self.is_paged else self.capacity
-        self._begin(Guard())
+        self._begin(None)
         self.fill_free_rows(0, self._first_extent)
 
-    def _begin(self, guard: Guard) -> None:
-        self.guard, self.reuse = guard, Reuse(self.capacity, guard)
-        self.reuse.table = weakref.ref(self)
-        self.unfinished: Change | None = None  # what a training lookup is doing, or was when it was stopped
+    def _begin(self, shared: SharedVersion | None) -> None:
+        self.reference, self.shared, self._guard = weakref.ref(self), shared, Guard()
+        self.revision = self.replaced_at = self.loaded_at = 0
+        self.original: Original | None = None
+        self.copies: weakref.WeakSet[Original] = weakref.WeakSet()
         self._warned: set[str] = set()
-        self._steps = 0
         self.claim_store()
         sharing.register(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        self.finish_change()
-        made = ("guard", "reuse", "unfinished", "_warned", "_steps", "handovers")
-        rest = {name: value for name, value in vars(self).items() if name not in made}
+        rest = {name: value for name, value in vars(self).items() if name in _PICKLED}
         return {"link": sharing.Link(self), **rest}  # the link goes first, to share the rest under the lock
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        shared = state.pop("link")
-        vars(self).update(state, refuses_training=state["refuses_training"] if shared is not None else "")
-        self._begin(Guard(shared))
+        words = state.pop("link")
+        vars(self).update(state, refuses_training=state["refuses_training"] if words is not None else "")
+        self._begin(None if words is None else SharedVersion(words))
         self.follow_weight()
         self.move_to_files()
+
+    @property
+    def guard(self) -> Guard:
+        """The lock that it shares with the tables that it has been looked up with."""
+        return self._guard.current
+
+    @property
+    def is_guest(self) -> bool:
+        """Whether it belongs to another process."""
+        return self.shared is not None and self.shared.is_guest
+
+    @cached_property
+    def stamps(self) -> Stamps:
+        """They are on the device of the index, and a forked child sees those of a table in files."""
+        with torch.inference_mode(False):
+            if self.index.device.type == "cpu" and (self.is_paged or self.folder is not None):
+                return Stamps(untouched((self.capacity,), torch.int32, is_shared=self.folder is not None))
+            return Stamps(torch.zeros(self.capacity, dtype=torch.int32, device=self.index.device))
 
     @property
     def capacity(self) -> int:
@@ -125,52 +160,109 @@ class MappedTable:
 
     @property
     def num_ids(self) -> int:
-        self._check_if_full()
+        self.check_if_full()
         return self.index.size
 
     def stats(self) -> dict[str, int | float]:
         num_ids, capacity, index = self.num_ids, self.capacity, self.index
         sizes = {"num_ids": num_ids, "capacity": capacity, "load": num_ids / capacity}
         counters = dict(zip(COUNTERS, index.counters, strict=True))
-        return {**counters, **sizes, "bytes": self.store.values[: index.extent].nbytes + index.nbytes}
+        by_row = self.store.values[: index.extent].nbytes + torch.int32.itemsize * index.extent  # with stamps
+        return {**counters, **sizes, "bytes": by_row + index.nbytes}
 
     def contains(self, ids: Tensor) -> Tensor:
-        rows = reading([self.guard], lambda: find(self.index, ids))
+        rows = self._as_any_process(lambda: self.guard.reading(lambda: find(self.index, ids)))
         return (rows >= 0).view(ids.shape).to(ids.device)
+
+    def reading(self, work: Callable[[], _T]) -> _T:
+        """Return ``work()``, done while the table does not change. In a guest it may run more than once."""
+        self.check_not_mixed()
+        return self._as_any_process(lambda: self.guard.holding(work))
+
+    def _as_any_process(self, work: Callable[[], _T]) -> _T:
+        return read_as_guest([self.shared], work) if self.shared and self.shared.is_guest else work()
+
+    def changing(self, work: Callable[[], object]) -> None:
+        """Do ``work``, which rewrites rows that have ids and must not fail, unseen until it is done."""
+
+        def marked() -> None:
+            self.part_from_copies(torch.empty(0, dtype=torch.int64, device="cpu"))
+            if (shared := self.shared) is not None:
+                shared.begin_change()
+            try:
+                work()
+            finally:
+                self.guard.rewritten_at = now()
+                if shared is not None:
+                    shared.end_change(self.stamps.latest[0])
+            if self.original is not None:
+                self.original.follow()
+
+        self.guard.check_not_in_lookup()
+        self.guard.exclusively(lambda: uninterrupted(marked))
+
+    def revise(self) -> None:
+        """Have the groups that it is in worked out again."""
+        self.revision += 1
 
     def take_weight(self, weight: Tensor) -> None:
         """Keep the rows in another weight from now on."""
-        if self.store.reuse() is self.reuse:
-            self.store.reuse = type(None)
+        if self.store.table() is self:
+            self.store.table = nothing
         self.store = RowStore.of(weight)
-        if self.store.reuse() is None:  # if another table has it, this one may still read it
+        if self.store.table() is None:  # if another table has it, this one may still read it
             self.claim_store()
+        self.revise()
         self.follow_weight()
 
     def claim_store(self) -> None:
         """Hear of the weight's optimizers. That cannot wait for a lookup, which may be inside a step."""
-        self.store.claim(self.reuse)
-        says_at_once = backend_of(self.store.values.device) == "cpu"
-        self.reuse.on_step = None if says_at_once else partial(_after_step, weakref.ref(self))
+        if self.store.table() is None:
+            self.store.table = self.reference
+            optimizers.watch(self.store)
+        elif self.store.table() is not self:
+            raise RuntimeError(
+                "two ZCH tables share one weight, and each would give its rows to different ids; "
+                "use the same module in both places instead"
+            )
 
     def follow_weight(self) -> None:
         """Bring the index, if it has been made, to the device of the weight."""
-        if "index" in vars(self):
-            first, self.index = self.index.extent, moved(self.index, self.store.values.device)
-            if first < self.index.capacity and not self.is_paged:
+        if "index" in vars(self) and (index := moved(self.index, self.store.values.device)) is not self.index:
+            first, self.index = self.index.extent, index
+            if "stamps" in vars(self):
+                self.stamps.values = self.stamps.values.to(index.device)
+            if first < index.capacity and not self.is_paged:
                 self._fill_from(first)
-        if self.store.reuse() is self.reuse:
-            self.claim_store()
+            self.revise()
+            optimizers.look_again()
+
+    def check_may_train(self) -> None:
+        """Raise unless a lookup may give new ids rows."""
+        self.check_owned()
+        if self.refuses_training:
+            raise RuntimeError(self.refuses_training)
+        self.claim_store()
 
     def check_owned(self) -> None:
         """Raise unless this process may change the table, and its rows are real."""
         self.check_real()
-        if self.guard.is_guest:
+        if self.is_guest:
             raise RuntimeError(
                 "this ZCH table is in shared memory or in files, and belongs to the process that shared it: "
                 "two that changed it would give one row to different ids. Put it in eval mode to fix its "
                 "ids, or change a copy.deepcopy of it."
             )
+
+    def check_not_mixed(self) -> None:
+        """Raise if it is an average that was made by hand, in which rows have come to mix two ids."""
+        if self.original is not None:
+            self.original.check()
+
+    def part_from_copies(self, rows: Tensor) -> None:
+        """Tell its copies that ``rows``, and perhaps others, are about to change hands."""
+        for copy in list(self.copies):
+            copy.part(rows)
 
     def check_real(self) -> torch.device:
         """Return the device of the rows, or raise if they have no memory."""
@@ -178,39 +270,85 @@ class MappedTable:
             raise RuntimeError("the table is on the meta device; call to_empty(device=...) before using it")
         return values.device
 
-    def replace_index(self, index: IdIndex, pins: Pins | None = None) -> None:
-        """Take another set of ids. The lookups made before can have no backward pass."""
-        old = vars(self).get("index")
-        if pins is None:  # any row may have changed hands
-            if self.handovers is not None:
-                self.handovers.note(None)
-            for trainer in list(self.store.trainers.values()):
-                trainer.former_ids = None
+    def replace_index(self, index: IdIndex, keeps_rows: bool = False) -> None:
+        """Take another index. Unless each id ``keeps_rows``, any row may have changed hands."""
+        old, stamps = vars(self).get("index"), vars(self).pop("stamps", None)
         if type(old) is type(index) and (old.capacity, old.device) == (index.capacity, index.device):
             old.become(index)
         else:
             self.index = index
-        self.replace_pins(pins or Pins(index.capacity))
-        self.policies, self.unfinished, self._warned = index.policies, None, set()
-        self.reuse.unstepped.parts, self.reuse.unstepped.capacity = [], index.capacity
-        self.claim_store()
+        if stamps is not None:
+            self._keep_stamps(stamps, self.extent)
+            if not keeps_rows:
+                stamps.mark(slice(self.extent))
+        self.policies, self.replaced_at, self._warned = index.policies, now(), set()
+        self.revise()
+        if not keeps_rows:
+            self.loaded_at = self.replaced_at
+            for trainer in list(self.store.trainers.values()):
+                trainer.former_ids = None
 
-    def replace_pins(self, pins: Pins) -> None:
-        self.reuse.pins.is_replaced = True
-        self.reuse.pins = pins
+    def _keep_stamps(self, old: Stamps, used: int) -> None:
+        """Go on with ``old``, at the present capacity. A forked child keeps their memory if it has room."""
+        mapping, device = mapping_of(old.values), self.index.device
+        if (
+            mapping is not None
+            and device.type == "cpu"
+            and self.capacity * torch.int32.itemsize <= len(mapping)
+        ):
+            old.values = mapping.tensor((self.capacity,), torch.int32)
+        elif (len(old.values), old.values.device) != (self.capacity, device):
+            used, new = min(used, len(old.values)), self.stamps.values
+            new[:used] = old.values[:used]
+            if self.folder is not None:  # a child could no longer tell, so it must drop all its ids
+                old.mark(slice(used))
+            old.values = new
+        self.stamps = old
+
+    def may_have_changed_hands(self, time: int) -> bool:
+        """Return False only if no row has lost an id, or had its vector replaced, after ``time``."""
+        if self.stamps.latest[0] <= time:
+            return False
+        if self.guard.rewritten_at > time:
+            return True
+        is_known = backend_of(self.index.device) == "cpu"  # a device would have to be waited for
+        return self.policies.eviction is not None and not (is_known and self.stats()["evictions"] == 0)
+
+    def meet(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
+        """Bring the state in ``optimizer`` up to date with the table's ids, and keep it so."""
+        trainer = self.store.trainers.get(id(optimizer))
+        if trainer is None or trainer.group is not group:
+            trainer = self.store.add_trainer(optimizer, group)
+        if trainer.former_ids is not None and trainer.has_own_state():  # or else it has been loaded too
+            ids, had_id = trainer.former_ids
+            count = min(len(ids), self.extent)
+            is_kept = had_id[:count] & self.index.occupied()[:count].cpu()
+            is_kept &= ids[:count] == self.index.ids_of(slice(count)).cpu()
+            trainer.reset((had_id & ~F.pad(is_kept, (0, len(ids) - count))).nonzero().view(-1))
+        if trainer.is_behind and trainer.by_row() and self.stamps.latest[0] > (since := self._settled_at()):
+            trainer.reset(self.stamps.rows_after(since, self.extent))
+        trainer.former_ids, trainer.is_behind = None, False
+
+    def awaits_optimizer(self) -> bool:
+        """Return whether rows have changed hands that an optimizer, known or not, has yet to hear of."""
+        is_known = self.store.trainers and not any(each.is_behind for each in self.store.trainers.values())
+        return not is_known and self.stamps.latest[0] > self._settled_at()
+
+    def _settled_at(self) -> int:
+        return max(self.guard.stepped_at, self.loaded_at)
 
     def reserve(self, rows: int) -> None:
         """Have disk space for ``rows`` rows and their state, if they are in files, or raise ``OSError``."""
-        if self.folder is not None and not self.guard.is_guest:
+        if self.folder is not None and not self.is_guest:
             self.folder.reserve(min(rows, self.capacity))
 
     def new_state(self, shape: Sequence[int], dtype: torch.dtype, used: int) -> Tensor:
         """Return a tensor for ``lowprec.optim``'s state, whose first ``used`` rows the caller fills."""
-        device, folder = self.store.values.device, None if self.guard.is_guest else self.folder
+        device, folder = self.store.values.device, None if self.is_guest else self.folder
         self.reserve(used)
         if folder is None and device.type == "cpu":
             check_fits(used * math.prod(shape[1:]) * dtype.itemsize, "the optimizer's state", _USE_FILES)
-        state = space.allocate(shape, dtype, device, folder)
+        state = space.allocate(shape, dtype, device, folder, self.is_paged)
         return state if mapping_of(state) is not None else state.zero_()
 
     def move_to_files(self) -> None:
@@ -229,10 +367,9 @@ class MappedTable:
     def fill_all(self, cause: str, way_out: str) -> None:
         """Fill the rows that have never been used, and their state, for something that touches them all."""
         if self.extent < self.capacity and not (values := self.store.values).is_meta:
-            with self.guard.lock:
-                if values.is_cpu and self.folder is None:
-                    check_fits(values[self.extent :].nbytes, f"filling the unused rows for {cause}", way_out)
-                uninterrupted(lambda: self._fill_from(self.index.extent))
+            if values.is_cpu and self.folder is None:
+                check_fits(values[self.extent :].nbytes, f"filling the unused rows for {cause}", way_out)
+            self.guard.exclusively(lambda: uninterrupted(lambda: self._fill_from(self.index.extent)))
 
     def _fill_from(self, first: int) -> None:
         index = self.index
@@ -263,37 +400,25 @@ class MappedTable:
         return found
 
     def _start_free(self, target: Tensor, places: Tensor, rows: Tensor) -> None:
-        key, width = derive(self.policies.seed, Purpose.INIT, 1), self.store.weight.shape[1]
-        groups.start_rows_([NewRows(target, places, rows, key, self._bounds, (), width)])
+        start = self.row_start()[0]._replace(table=target, states=())
+        groups.start_rows_([start.of(places, rows)._replace(key=start.free_key)])
 
-    def restart(self, rows: Tensor, ids: Tensor | None, spill: Spill | None = None) -> Start:
-        """Note that free ``rows`` start afresh, for ``ids`` or for none. Return what ``start_rows`` needs."""
-        (seed, eviction, _), reuse = self.policies, self.reuse
-        if self.folder is not None:
-            self.folder.fetch(rows, is_lookup=False)
-            if self.handovers is not None:
-                self.handovers.note(rows)
-                self.guard.count_again()
-        reuse.unstepped.add(rows)
-        reuse.pins.on_reuse(self.store.weight, rows, eviction is not None or ids is None)
-        if spill is not None:
-            reuse.pins.on_spill(spill.size)
-        if ids is None:
-            return self.store, rows, rows, derive(seed, Purpose.INIT, 1), self._bounds, spill
-        return self.store, rows, ids, derive(seed, Purpose.INIT), self._bounds, None
+    def row_start(self) -> tuple[RowStart, bool]:
+        """Return how rows start when they change hands, and whether there is state that that leaves out."""
+        weight, states, has_others = self.store.weight, [], False
+        for trainer in list(self.store.trainers.values()):
+            fills, others = trainer.fills()
+            states += fills
+            has_others |= others
+        keys = derive(self.policies.seed, Purpose.INIT), derive(self.policies.seed, Purpose.INIT, 1)
+        return RowStart(plain(weight), weight.shape[1], *keys, self._bounds, states), has_others
 
-    def finish_change(self) -> None:
-        """Wipe the rows that a training lookup has freed, in case it was stopped before it could."""
-        with self.guard.lock:
-            if (change := self.unfinished) is None:
-                return
-            self.guard.count_change()
-            spilled = None if change.spill is None else change.spill.listed()
-            for rows, ids in ((change.freed, None), (spilled, None), (change.new_rows, change.new_ids)):
-                if rows is not None:
-                    occupied = F.pad(self.index.occupied(), (0, 1))  # a new row may be past its end
-                    is_free = (rows >= 0) & ~occupied[rows.clamp(max=len(occupied) - 1)]
-                    start_rows([self.restart(rows[is_free], None if ids is None else ids[is_free])])
+    def wipe(self, rows: Tensor) -> None:
+        """Leave no trace of their last ids in ``rows``, which are free."""
+        start, has_others = self.row_start()
+        groups.start_rows_([start._replace(table=self.store.values).of(rows.to(start.table.device), None)])
+        if has_others:
+            self.store.reset_state(rows)
 
     def warn_full(self) -> None:
         remedy = (
@@ -312,7 +437,7 @@ class MappedTable:
             self._warned.add(message)
             warn(message)
 
-    def _check_if_full(self) -> None:
+    def check_if_full(self) -> None:
         """Give the warning that a lookup on a device could not give without waiting for it."""
         if self.index.has_turned_away:
             self.warn_full()
@@ -330,10 +455,3 @@ def row_runs(first: int, end: int, device: torch.device) -> Iterator[Tensor]:
     """Yield the rows from ``first`` to ``end``, some at a time."""
     for start in range(first, end, _RUN):
         yield torch.arange(start, min(start + _RUN, end), device=device)
-
-
-def _after_step(reference: "Callable[[], MappedTable | None]") -> None:
-    if (table := reference()) is not None:
-        table._steps += 1
-        if not table._steps % _STEPS_PER_CHECK:
-            table._check_if_full()

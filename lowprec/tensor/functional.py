@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lowprec.compat.engine import are_transforms_active, is_in_dual_level
 from lowprec.compat.tensors import tracing_state
-from lowprec.kernels.descriptors import Batch
-from lowprec.tables.bags import as_bags, check_ids, checked_rows, lone_batch
+from lowprec.kernels.groups import checked_rows
+from lowprec.tables.bags import as_bags, check_ids, lone_batch
 from lowprec.tables.group import TableGroup
 from lowprec.tables.state import is_part_of_rows
 from lowprec.tensor.handlers import overrides
@@ -32,9 +32,12 @@ def _embedding(
     if scale_grad_by_freq or not _is_plain_lookup(input, weight):
         return NotImplemented
     check_ids(input, weight.device)
-    batch = lone_batch(input)
-    rows, unpadded = _rows(batch.ids, weight, padding_idx, max_norm, norm_type)
-    (vectors,) = TableGroup.alone(weight, None, sparse).read(Batch(rows, *batch[1:]), unpadded)
+    batch, group = lone_batch(input), TableGroup.alone(weight, None, sparse)
+    if padding_idx is None and max_norm is None:
+        (vectors,) = group.read_ids(batch)
+    else:
+        rows, unpadded = _rows(batch.ids, weight, padding_idx, max_norm, norm_type)
+        (vectors,) = group.read(batch._replace(ids=rows), unpadded)
     return vectors.view(*input.shape, weight.shape[1])
 
 
@@ -55,8 +58,10 @@ def _embedding_bag(
     if scale_grad_by_freq or not _is_plain_lookup(input, weight):
         return NotImplemented
     bags = as_bags(input, offsets, per_sample_weights, mode, include_last_offset, weight.device)
-    _, rows = _rows(bags.ids, weight, padding_idx, max_norm, norm_type)
-    return TableGroup.alone(weight, mode, sparse).read(Batch(rows, *bags[1:]))[0]
+    group = TableGroup.alone(weight, mode, sparse)
+    if padding_idx is None and max_norm is None:
+        return group.read_ids(bags)[0]
+    return group.read(bags._replace(ids=_rows(bags.ids, weight, padding_idx, max_norm, norm_type)[1]))[0]
 
 
 def _is_plain_lookup(ids: Tensor, weight: Tensor) -> bool:

@@ -19,7 +19,7 @@ from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 from lowprec.compat.engine import after_backward, keeps_graph
 from lowprec.compat.hooks import once
 from lowprec.tables import state
-from lowprec.tables.gradient import RowGradient, without_rows
+from lowprec.tables.gradient import RowGradient, drop_rows_
 from lowprec.tensor.subclass import SRTensor
 
 USE_ZCH_COLLECTION = "use lowprec.torchrec.ZCHEmbeddingBagCollection or ZCHEmbeddingCollection"
@@ -113,7 +113,7 @@ class UnshardedTable(CollisionTable):
     def drop_miss_gradient(self) -> None:
         weight = self.weight
         if weight.grad is not None:
-            weight.grad = without_rows(weight.grad, torch.tensor([len(weight) - 1], device=weight.device))
+            drop_rows_(weight.grad, torch.tensor([len(weight) - 1], device=weight.device))
 
     def pending_rows(self) -> list[Tensor]:
         gradient = self.weight.grad
@@ -134,7 +134,7 @@ class UnshardedTable(CollisionTable):
     def _reset(self, optimizer: Optimizer, rows: Tensor) -> None:
         if optimizer.state.get(self.weight):
             with torch.no_grad():
-                state.reset(state.trainer_of(optimizer, self.weight), self.weight, rows)
+                state.trainer_of(optimizer, self.weight).reset(rows)
 
 
 class FusedTable(CollisionTable):

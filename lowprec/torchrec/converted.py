@@ -1,36 +1,22 @@
 """Running a stock collection that ``quantize_`` has converted as one table group."""
 
 import weakref
-from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTensor
 
-from lowprec.compat.casts import are_plainly_called
-from lowprec.compat.engine import are_transforms_active, is_in_dual_level
-from lowprec.compat.tensors import no_subclass_functions, tracing_state
-from lowprec.kernels.descriptors import Batch
+from lowprec.compat.casts import registered_children
+from lowprec.compat.tensors import no_subclass_functions
+from lowprec.grouping import ConvertedGroups, can_group, plain_converted_weight
 from lowprec.kernels.devices import backend_of
-from lowprec.tables.bags import checked_rows
-from lowprec.tables.group import TableGroup
 from lowprec.tables.store import RowStore
-from lowprec.tensor.scaled import ScaledTensor
 from lowprec.tensor.subclass import SRTensor
-from lowprec.torchrec.features import Member, Schema
+from lowprec.torchrec.features import Schema
 from lowprec.torchrec.lookup import layout_of
 from lowprec.torchrec.modules import schema_of, tables_of
 
 _STOCK = {EmbeddingBagCollection: nn.EmbeddingBag, EmbeddingCollection: nn.Embedding}
-
-_weight, _sparse, _mode = (
-    attrgetter("weight"),
-    attrgetter("sparse"),
-    attrgetter("mode", "include_last_offset"),
-)
-_options = attrgetter("__class__", "padding_idx", "max_norm", "scale_grad_by_freq")
-_form = attrgetter("dtype", "stored.__class__", "device")
 
 
 def group_collections(model: nn.Module) -> None:
@@ -52,6 +38,7 @@ class GroupedForward:
     def __init__(self, collection: nn.Module) -> None:
         self._collection = weakref.ref(collection)  # a cycle would keep the tables until the next collection
         self._schema: Schema | None = None
+        self._groups = ConvertedGroups()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GroupedForward, (self._collection(),)
@@ -65,9 +52,8 @@ class GroupedForward:
         return type(collection).forward.__get__(collection)
 
     def __call__(self, features: KeyedJaggedTensor) -> Any:
-        is_traced = torch.compiler.is_compiling() or tracing_state() or are_transforms_active()
         if (
-            not (is_traced or is_in_dual_level())
+            can_group()
             and type(features) is KeyedJaggedTensor
             and (collection := self._collection()) is not None
         ):
@@ -77,52 +63,33 @@ class GroupedForward:
         return self.__wrapped__(features)
 
     def _grouped(self, collection: nn.Module, features: KeyedJaggedTensor) -> Any:
-        tables = dict(tables_of(collection).items())
+        tables = registered_children(tables_of(collection))
+        kind: Any = _STOCK[type(collection)]
         try:
             self._schema = schema = self._schema or schema_of(collection)
             # Each feature is a lookup of its own, as it is in torchrec, so its gradient is summed alike.
-            members = _by_feature(schema.members)
-            modules = [tables[member.table] for member in members]
-            weights = list(map(_weight, modules))
-            if not set(map(type, weights)) <= {SRTensor, ScaledTensor} or not are_plainly_called(modules):
+            members, weights = schema.members_by_feature, []
+            for member, width in zip(members, schema.widths, strict=True):
+                table: Any = tables[member.table]
+                if (weight := plain_converted_weight(table)) is None or type(table) is not kind:
+                    return None
+                if weight.shape[1] != width or (
+                    member.mode and (table.mode != member.mode or not table.include_last_offset)
+                ):
+                    return None
+                weights.append(weight)
+            if len(devices := {weight.device for weight in weights}) > 1:
                 return None
-            device = weights[0].device
-            is_plain = set(map(_options, modules)) == {(_STOCK[type(collection)], None, None, False)}
-            if (
-                not is_plain
-                or set(map(_form, weights)) != {(torch.float32, Tensor, device)}
-                or device.type == "meta"
-            ):
-                return None
-            if schema.is_pooled and list(map(_mode, modules)) != [(member.mode, True) for member in members]:
-                return None
-            given = schema.read(features, device)
+            given = schema.read(features, *devices)
         except (KeyError, TypeError, ValueError):  # torchrec takes more forms of input, and explains the rest
             return None
-        if type(given.batch.ids) is not Tensor or [weight.shape[1] for weight in weights] != schema.widths:
+        if type(given.batch.ids) is not Tensor:
             return None
-        is_shared = members is not schema.members and backend_of(device) == "triton"
+        is_shared = len(members) > len(schema.members) and backend_of(*devices) == "triton"
         if is_shared and all(RowStore.of(weight).stepper() is not None for weight in weights):
             # Joining the gradients of a table's features would take a GPU several calls for each table.
             members = schema.members
-            modules = [tables[member.table] for member in members]
-            weights = list(map(_weight, modules))
+            weights = [tables[member.table].weight for member in members]
         layout = layout_of(members, schema.is_pooled and given.inverse is None)
-        group = TableGroup(list(map(RowStore.of, weights)), layout, list(map(_sparse, modules)))
-        return schema.output(given, group.read(given.simplest._replace(ids=_rows(given.batch, weights))))
-
-
-def _by_feature(members: tuple[Member, ...]) -> tuple[Member, ...]:
-    if sum(map(attrgetter("num_features"), members)) == len(members):
-        return members
-    return tuple(Member(member.table, member.mode) for member in members for _ in range(member.num_features))
-
-
-def _rows(batch: Batch, weights: list[Tensor]) -> Tensor:
-    """Return a copy of the ids, none of them negative. The kernels refuse one past the end of its table."""
-    if backend_of(batch.ids.device) == "triton":
-        return checked_rows(batch.ids, 2**63 - 1)
-    if len(batch.ids) and int(batch.ids.min()) < 0:
-        for weight, first, end in zip(weights, batch.id_starts, batch.id_starts[1:], strict=False):
-            checked_rows(batch.ids[first:end], len(weight))
-    return batch.ids.clone()
+        group = self._groups.of(weights, layout, [tables[member.table].sparse for member in members])
+        return schema.output(given, group.read_ids(given.simplest))

@@ -20,6 +20,7 @@ from torchrec.distributed.types import LazyAwaitable
 from lowprec.compat.tensors import assert_on_device
 from lowprec.kernels.descriptors import Batch
 from lowprec.kernels.memory import sent_to
+from lowprec.tables.zch_group import Result, ZCHGroups
 from lowprec.torchrec import replies
 from lowprec.torchrec.features import Member
 from lowprec.torchrec.flight import Flight
@@ -57,6 +58,13 @@ class Exchange:
 
     def __init__(self, tables: dict[str, Any], ranks: Ranks, is_weighted: bool) -> None:
         self.tables, self.ranks, self.is_weighted = tables, ranks, is_weighted
+        self._groups = ZCHGroups()
+
+    def look_up(self, members: Sequence[Member], batch: Batch, may_join: bool) -> Result:
+        """Look ids up in this rank's own tables."""
+        return look_up(
+            self._groups, [self.tables[member.table] for member in members], tuple(members), batch, may_join
+        )
 
     def request(
         self, ctx: Context, members: Sequence[Member], read: Callable[[], tuple[Batch, bool, _Finish]]
@@ -86,7 +94,7 @@ class Exchange:
         """Look up what all the ranks asked of this one, with one lookup for each member."""
         if (request := ctx.request) is None:
             assert ctx.batch is not None
-            return look_up(self.tables, ctx.members, ctx.batch, ctx.may_join)[0]
+            return self.look_up(ctx.members, ctx.batch, ctx.may_join).outputs
         if request.is_bad:
             self.ranks.raise_any(ctx.error)
         shards, size = [self.tables[member.table] for member in ctx.members], self.ranks.size
@@ -107,7 +115,7 @@ class Exchange:
             # What each rank asks of a member is a feature, so that its vectors are a tensor of their own.
             mode = None if batch.offsets is None else "sum"
             sums = [ctx.members[number]._replace(mode=mode, num_features=size) for number in held]
-            return replies.pieces_of(ctx.runs, held, batch, *look_up(self.tables, sums, batch, False))
+            return replies.pieces_of(ctx.runs, held, batch, *self.look_up(sums, batch, False))
         except Exception as error:
             ctx.error = error
             return [batch.ids.new_zeros(replies.sizes_of(ctx.runs, request.given).sum(), dtype=torch.float32)]

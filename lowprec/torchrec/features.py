@@ -63,18 +63,31 @@ class Schema:
                     f"{sorted(eviction.ttl)}; they must be the same"
                 )
         self.members = tuple(members)
+        self.members_by_feature = tuple(
+            Member(m.table, m.mode) for m in members for _ in range(m.num_features)
+        )
 
     def read(self, features: KeyedJaggedTensor, device: torch.device) -> "Input":
         """Check the input of a forward pass."""
         return Input(maybe_td_to_kjt(features, None), self, device)
 
+    def places_among(self, keys: list[str]) -> Sequence[int]:
+        """Return where each feature is among the keys of an input."""
+        if keys == self.features and len(set(keys)) == len(keys):
+            return range(len(keys))
+        places = {key: place for place, key in enumerate(keys)}
+        if missing := set(self.features).difference(places):
+            raise KeyError(f"the input lacks the features {sorted(missing)}; it has {keys}")
+        if len(places) < len(keys):
+            raise ValueError(f"a feature appears twice in the input's keys, {keys}")
+        return [places[feature] for feature in self.features]
+
     def output(self, given: "Input", vectors: Sequence[Tensor]) -> Any:
         """Turn each feature's vectors, or one tensor of them all, into what torchrec would return."""
         if not self.is_pooled:
             lengths = given.lengths.split_with_sizes(given.bag_counts)
-            ids = (
-                given.values.split_with_sizes(given.id_counts) if self.need_indices else [None] * len(lengths)
-            )
+            counts = [end - start for start, end in pairwise(given.id_starts)]
+            ids = given.values.split_with_sizes(counts) if self.need_indices else [None] * len(lengths)
             return {
                 name: JaggedTensor(own, ids[place], lengths[place])
                 for name, own, place in zip(self.outputs, vectors, given.places, strict=True)
@@ -99,12 +112,7 @@ class Input:
         if not isinstance(features, KeyedJaggedTensor):
             raise TypeError(f"features must be a KeyedJaggedTensor, got {type(features).__name__}")
         keys, values, self.lengths = features.keys(), features.values(), features.lengths().reshape(-1)
-        places = dict(zip(keys, range(len(keys)), strict=True))
-        if missing := set(schema.features).difference(places):
-            raise KeyError(f"the input lacks the features {sorted(missing)}; it has {keys}")
-        if len(places) < len(keys):
-            raise ValueError(f"a feature appears twice in the input's keys, {keys}")
-        self.values, self.places = values, list(map(places.__getitem__, schema.features))
+        self.values, self.places = values, schema.places_among(keys)
         if not values.numel():  # torchrec's own empty input has float values
             values = values.long()
         check_ids(values, device, "features.values()")
@@ -126,7 +134,7 @@ class Input:
         )
         if starts[-1] != len(values):
             raise ValueError(f"the input's lengths add up to {starts[-1]}, but it has {len(values)} values")
-        self.id_counts = [end - start for start, end in pairwise(starts)]
+        self.id_starts = starts
         whole = Batch(values.long().contiguous(), None, weights, starts, starts)
         if offsets is None:
             whole, lengths = whole._replace(bag_starts=firsts), self.lengths.to(values.device)
@@ -146,7 +154,11 @@ class Input:
         return [0, *accumulate(counts)]
 
     def _checked_inverse(self, features: KeyedJaggedTensor, schema: Schema) -> dict[str, Tensor] | None:
-        counts = dict(zip(schema.features, map(self.bag_counts.__getitem__, self.places), strict=True))
+        if features.inverse_indices_or_none() is None and len(set(self.bag_counts)) == 1:
+            return None
+        counts = {
+            name: self.bag_counts[place] for name, place in zip(schema.features, self.places, strict=True)
+        }
         if features.inverse_indices_or_none() is None:
             if len(set(counts.values())) > 1:
                 raise ValueError(f"the features have different batch sizes, {counts}; give inverse_indices")

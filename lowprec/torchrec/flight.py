@@ -35,7 +35,9 @@ def new_buffer(count: int, device: torch.device) -> Tensor:
     """Return an uninitialised float32 vector for one step's work."""
     is_here = device.type == "cpu"
     return (
-        scratch(count, torch.float32) if is_here else torch.empty(count, dtype=torch.float32, device=device)
+        scratch((count,), torch.float32)
+        if is_here
+        else torch.empty(count, dtype=torch.float32, device=device)
     )
 
 

@@ -10,6 +10,7 @@ from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
+from lowprec.compat.exporting import has_forward_hooks
 from lowprec.serving.capture import after_zero, guarded, is_captured
 from lowprec.serving.modules import FrozenTable, flat_ids
 
@@ -57,7 +58,10 @@ class FrozenEmbeddingBagCollection(FrozenCollection):
             for feature in self._features[number]:
                 place = _place(keys, feature)
                 own = weights[place] if self._is_weighted else None
-                pooled = table.pool(ids[place], offsets[place], own)  # type: ignore[operator]
+                if torch.jit.is_scripting():
+                    pooled = table.pool(ids[place], offsets[place], own)  # type: ignore[operator]
+                else:
+                    pooled = _pooled(table, ids[place], offsets[place], own)
                 inverse = features.inverse_indices_or_none()
                 if inverse is not None:
                     pooled = pooled.index_select(0, inverse[1][_place(inverse[0], feature)])
@@ -90,8 +94,12 @@ class FrozenEmbeddingCollection(FrozenCollection):
         for number, table in enumerate(self.embeddings.values()):
             for turn, feature in enumerate(self._features[number]):
                 place = _place(keys, feature)
+                if torch.jit.is_scripting():
+                    vectors = table.rows(table.index(ids[place]))  # type: ignore[operator]
+                else:
+                    vectors = _vectors(table, ids[place])
                 outputs[self._outputs[number][turn]] = JaggedTensor(
-                    values=table.rows(table.index(ids[place])),  # type: ignore[operator]
+                    values=vectors,
                     lengths=(offsets[place][1:] - offsets[place][:-1]).to(features.lengths().dtype),
                     weights=ids[place].to(features.values().dtype) if self._need_indices else None,
                 )
@@ -108,6 +116,16 @@ class FrozenEmbeddingCollection(FrozenCollection):
 
     def need_indices(self) -> bool:
         return self._need_indices
+
+
+def _pooled(table: Any, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
+    if has_forward_hooks(table):
+        return table(input=ids, offsets=offsets, per_sample_weights=weights)
+    return table.pool(ids, offsets, weights)
+
+
+def _vectors(table: Any, ids: Tensor) -> Tensor:
+    return table(input=ids) if has_forward_hooks(table) else table.rows(table.index(ids))
 
 
 def _checked(features: Any) -> KeyedJaggedTensor:

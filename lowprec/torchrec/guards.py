@@ -11,6 +11,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from lowprec.compat.exporting import has_forward_hooks
 from lowprec.compat.modules import children
 from lowprec.compat.torchrec import has_optimizer_in_backward
+from lowprec.grouping import is_plain_zch
 from lowprec.torchrec.modules import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, tables_of
 from lowprec.zch.module import TableModule
 
@@ -28,8 +29,8 @@ def check_not_subclassed(path: str, module: nn.Module) -> None:
         )
 
 
-def check_ordinary(tables: Mapping[str, Any]) -> None:
-    """Raise if a table has settings or code that its replacement would not have."""
+def check_ordinary(tables: Mapping[str, Any], is_alone: bool = False) -> None:
+    """Raise if a table has settings or code that its replacement would lack. A lone one keeps its hooks."""
     for name, table in tables.items():
         if has_optimizer_in_backward(table.weight):
             raise ValueError(
@@ -40,7 +41,7 @@ def check_ordinary(tables: Mapping[str, Any]) -> None:
         for option, default in {"padding_idx": None, "max_norm": None, "scale_grad_by_freq": False}.items():
             if getattr(table, option, default) != default:
                 raise ValueError(f"table {name!r} sets {option}, which torchrec's configs cannot express")
-        if not (isinstance(table, TableModule) or runs_only_stock_code(table)):
+        if not (is_alone or is_plain_zch(table) or runs_only_stock_code(table)):
             raise ValueError(
                 f"table {name!r} has a forward or forward hooks of its own, which its replacement would not "
                 "run; move that code to the collection's hooks, or to the module that calls it"

@@ -26,10 +26,12 @@ from lowprec.kernels.streams import resolve_seed, signed
 from lowprec.tables.bags import check_ids
 from lowprec.tables.checks import check_policies
 from lowprec.tables.index import new_index
-from lowprec.tables.index.interface import MAX_CAPACITY, IdIndex, Policies, Request, find, flat_ids
-from lowprec.tables.pins import Pins
+from lowprec.tables.index.host_group import HostGroup
+from lowprec.tables.index.interface import MAX_CAPACITY, IdIndex, Member, Policies, find, flat_ids
+from lowprec.tables.pins import RowLists
 from lowprec.tables.policies.admission import Admission
-from lowprec.tables.policies.eviction import Adaptive, Eviction, as_saved, tick
+from lowprec.tables.policies.eviction import Adaptive, Eviction, as_saved, read_clock
+from lowprec.tables.stamps import now
 from lowprec.torchrec.collision_sharder import ShardedWeightedBags
 from lowprec.torchrec.collision_tables import (
     USE_ZCH_COLLECTION,
@@ -89,6 +91,7 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
         self._size, self._first, self._segments, self._is_shard = zch_size, 0, [0, zch_size], False
         self._eviction, self._admission, self._seed = eviction, admission, resolve_seed(seed)
         self._index: IdIndex | None = None  # made at first use, so that a meta module costs nothing
+        self._group = HostGroup([Member(0)])
         self._tables: list[CollisionTable] = []  # those that it is in front of, as far as it knows
         self._reused: list[Tensor] = []  # for `evict`, if it knows of none
         self._is_in_collection = False
@@ -120,19 +123,13 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
         for table in self._tables:
             table.prepare_to_train(evicts=self._eviction is not None)
         index, ids = self._map(), torch.cat([flat_ids(feature.values()) for feature in features.values()])
-        batch, now = index.batch([index], ids, (0, len(ids))), None
-        if self._eviction is not None:
-            now = tick(self._eviction, index.host_times, None, turnovers=len(ids) / index.capacity)
-        pins = Pins(index.capacity)
-        pins.held.add(self._pending_rows())
-        changes = batch.assign([Request(0, now, pins, ids, False)])
-        batch.evict()
+        found = self._group.find([index], ids, (0, len(ids)))
+        found.choose(self._pending_rows, [read_clock(self._eviction)])
         # The lowest free row goes first, so all the rows below a mark have been used.
-        if changes and len(rows := changes[0].new_rows):
+        if len(rows := found.new_rows(0)):
             self._restart(rows[rows < self._rows_used])
             self._rows_used = max(self._rows_used, int(rows.max()) + 1)
-        batch.insert()
-        if changes and changes[0].is_full and not self._has_warned:
+        if found.apply([None], now()) and not self._has_warned:
             self._has_warned = True
             warn(
                 f"this ZCHManagedCollisionModule is full, so new ids miss. It needs more than {self._size:,} "
@@ -224,13 +221,14 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
     def _new_index(self) -> IdIndex:
         return new_index(self._size - 1, Policies(self._seed, self._eviction, self._admission), _CPU)
 
-    def _pending_rows(self) -> Tensor:
+    def _pending_rows(self) -> list[RowLists]:
         """Return the rows that must keep their ids."""
         parts = [torch.empty(0, dtype=torch.int64, device=_CPU)]
         if self._eviction is not None:
             parts += [rows.cpu() for table in self._tables for rows in table.pending_rows()]
         rows = torch.cat(parts)
-        return rows[rows < self._size - 1]
+        rows = rows[rows < self._size - 1]
+        return [RowLists(rows, [(0, len(rows))])]
 
     def _restart(self, rows: Tensor) -> None:
         if not len(rows):

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torchrec import (
     EmbeddingBagCollection,
     EmbeddingBagConfig,
@@ -17,21 +18,26 @@ from torchrec import (
 )
 from torchrec.modules.embedding_configs import pooling_type_to_str
 
-from lowprec.compat.casts import have_call_hooks
+from lowprec.compat.casts import has_global_hooks, registered_children
 from lowprec.compat.collections import present_as_pooled, present_as_sequence
 from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
+from lowprec.grouping import is_plain_zch
+from lowprec.kernels.descriptors import Batch
+from lowprec.tables.bags import selected
 from lowprec.tables.checks import check_not_exported
 from lowprec.tables.policies.admission import Admission
 from lowprec.tables.policies.eviction import Eviction
+from lowprec.tables.zch_group import ZCHGroups
 from lowprec.tables.zch_table import OnMiss, table_of
 from lowprec.tensor.dtypes import Rounding
 from lowprec.torchrec.configs import PerTable, checked_configs, new_tables
 from lowprec.torchrec.features import Schema
-from lowprec.torchrec.lookup import look_up
+from lowprec.torchrec.lookup import features_of, look_up
 
 
 class _Collection(nn.Module):
     _schema: Schema
+    _groups: ZCHGroups
 
     @property
     def device(self) -> torch.device:
@@ -45,18 +51,34 @@ class _Collection(nn.Module):
 
     @torch.compiler.disable
     def _look_up(self, features: KeyedJaggedTensor) -> Any:
-        schema, tables = self._schema, dict(tables_of(self).items())
-        first = table_of(tables[schema.members[0].table])
-        if have_call_hooks(tables.values()):
-            first.warn_once(
-                f"a {type(self).__name__} reads its tables together and does not call them, so their forward "
-                "and backward hooks never run. Register those on the collection."
+        schema, tables = self._schema, registered_children(tables_of(self))
+        modules = [tables[member.table] for member in schema.members]
+        given = schema.read(features, table_of(modules[0]).check_real())
+        if not has_global_hooks() and all(is_plain_zch(module) for module in modules):
+            may_join = schema.is_pooled and given.inverse is None
+            return schema.output(
+                given, look_up(self._groups, modules, schema.members, given.simplest, may_join).outputs
             )
-        given = schema.read(features, first.check_real())
-        vectors, _ = look_up(
-            tables, schema.members, given.simplest, schema.is_pooled and given.inverse is None
-        )
-        return schema.output(given, vectors)
+        return schema.output(given, self._call_tables(modules, given.batch))
+
+    def _call_tables(self, modules: list[Any], batch: Batch) -> list[Tensor]:
+        """Call each table that has a hook or code of its own, and look the others up together."""
+        members, vectors = self._schema.members, {}
+        grouped = [n for n, module in enumerate(modules) if is_plain_zch(module) and not has_global_hooks()]
+        if features := features_of(members, grouped):
+            some = [modules[n] for n in grouped], tuple(members[n] for n in grouped)
+            outputs, _ = look_up(self._groups, *some, selected(batch, features), False)
+            vectors = dict(zip(features, outputs, strict=True))
+        for number in sorted(set(range(len(members))).difference(grouped)):
+            own = selected(batch, features := features_of(members, [number]))
+            arguments: dict[str, Any] = {"input": own.ids}
+            if feature := members[number].ttl_feature:
+                arguments["feature"] = feature
+            if self._schema.is_pooled:
+                arguments |= {"offsets": own.offsets, "per_sample_weights": own.weights}
+            sizes = [end - start for start, end in pairwise(own.bag_starts)]
+            vectors.update(zip(features, modules[number](**arguments).float().split(sizes), strict=True))
+        return [vectors[feature] for feature in sorted(vectors)]
 
 
 class ZCHEmbeddingBagCollection(_Collection, EmbeddingBagCollection):
@@ -111,6 +133,7 @@ class ZCHEmbeddingBagCollection(_Collection, EmbeddingBagCollection):
         options = _options(eviction, admission, on_miss, sparse, state_dtype, rounding, storage)
         self.embedding_bags = new_tables(configs, build, seed, options)
         self._schema = Schema(configs, self.embedding_bags, is_pooled=True, is_weighted=is_weighted)
+        self._groups = ZCHGroups()
         present_as_pooled(self, configs, is_weighted)
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
@@ -158,6 +181,7 @@ class ZCHEmbeddingCollection(_Collection, EmbeddingCollection):
         options = _options(eviction, admission, on_miss, sparse, state_dtype, rounding, storage)
         self.embeddings = new_tables(configs, build, seed, options)
         self._schema = Schema(configs, self.embeddings, is_pooled=False, need_indices=need_indices)
+        self._groups = ZCHGroups()
         present_as_sequence(self, configs, need_indices)
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:

@@ -17,8 +17,8 @@ from lowprec.compat.torchrec_shards import (
     TensorProperties,
     from_local_shards,
 )
+from lowprec.kernels.groups import checked_rows
 from lowprec.kernels.memory import sent_to
-from lowprec.tables.bags import checked_rows
 from lowprec.tables.index.interface import flat_ids
 from lowprec.torchrec.ranks import Ranks
 from lowprec.zch.owners import shards_of

@@ -113,7 +113,7 @@ def census(shards: Sequence[Any], ids: Sequence[Tensor]) -> Tensor:
     """Return a row for each shard: how many ids it has, and how many of its ``ids`` would be new to it."""
     indexes, starts = [table_of(shard).index for shard in shards], [0, *accumulate(map(len, ids))]
     joined = flat_ids(torch.cat(list(ids)), indexes[0].device)
-    is_new = indexes[0].batch(indexes, joined, starts).rows < 0
+    is_new = indexes[0].group(()).find(indexes, joined, starts).rows < 0
     sizes = torch.cat([index.tallies()[0][:1] for index in indexes])
     return torch.stack([sizes, _count_distinct(joined, is_new, starts)], 1)
 

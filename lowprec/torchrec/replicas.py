@@ -19,16 +19,15 @@ from torchrec.distributed.types import LazyAwaitable
 from lowprec import init
 from lowprec.compat.tensors import no_subclass_functions
 from lowprec.kernels.descriptors import Batch
-from lowprec.kernels.groups import share
+from lowprec.kernels.groups import checked_rows, share
 from lowprec.kernels.memory import sent_to
-from lowprec.tables.bags import checked_rows, lone_batch, selected
+from lowprec.tables.bags import lone_batch, selected
 from lowprec.tables.group import TableGroup
 from lowprec.tables.zch_table import table_of
 from lowprec.tensor import get_rng_state, set_rng_state
 from lowprec.torchrec.configs import has_default_init
 from lowprec.torchrec.exchange import Context, Deferred, Exchange
 from lowprec.torchrec.features import Member
-from lowprec.torchrec.lookup import look_up
 from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.replies import by_feature
 from lowprec.torchrec.shards import Shard
@@ -156,7 +155,7 @@ class MixedExchange(Exchange):
         # Policies count every sighting, so an id is a bag of its repeats, of which only the first has weight.
         weights = torch.zeros_like(ids, dtype=torch.float32).index_fill_(0, offsets[:-1], 1)
         summed = member._replace(mode="sum", num_features=1)
-        (vectors,), rows = look_up(self.tables, [summed], lone_batch(ids, offsets, weights), False)
+        (vectors,), rows = self.look_up([summed], lone_batch(ids, offsets, weights), False)
         return vectors, rows[offsets[:-1]] >= 0
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed.types import ShardedModule
 
+from lowprec.compat.casts import has_own_calls
 from lowprec.embedding import ZCHEmbeddingBag
 from lowprec.kernels.descriptors import Batch
 from lowprec.tables.bags import as_bags, check_ids, lone_batch
@@ -93,6 +94,12 @@ class ShardedCollection(_Sharded):
         schema = self._schema
 
         def read() -> tuple[Batch, bool, Any]:
+            for name, table in self._exchange.tables.items():
+                if has_own_calls(table):
+                    raise RuntimeError(
+                        f"table {name!r} has a hook, but a sharded collection does not call its tables; "
+                        "register the hook on the collection"
+                    )
             given = schema.read(features, next(self.parameters()).device)
             return given.batch, schema.is_pooled and given.inverse is None, partial(schema.output, given)
 

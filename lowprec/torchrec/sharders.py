@@ -189,7 +189,7 @@ class Sharder(BaseEmbeddingSharder):
             raise ValueError("lowprec tables need a ShardingEnv.from_process_group, with no replica groups")
         ranks, tables = Ranks(env.process_group, torch.device(device or "cpu")), _tables(module)
         with ranks.together():
-            guards.check_ordinary(tables)
+            guards.check_ordinary(tables, is_alone=isinstance(module, TableModule))
             if (model := model_being_sharded()) is not None:
                 guards.check_untied(model, [module])
             holders = {name: _holders(name, params.get(name), ranks.size) for name in tables}

@@ -85,7 +85,6 @@ def sharded_contents(shard: Any) -> SpreadContents:
 
     if is_zch(shard):
         table = table_of(shard)
-        table.finish_change()
         own |= {"occupied": table.index.occupied(), "ids": table.index.ids_of(slice(None))}
         used = ranks.gather(min(table.extent, layout.rows_of(ranks.own)))
         return _zch_contents(read, [used[rank] for rank in layout.holders], layout.rows, dtype, shard.weight)

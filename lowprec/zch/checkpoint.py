@@ -316,5 +316,5 @@ def _saved_scores(
             f"the checkpoint was saved under another eviction policy than {policy}, "
             "so every id counts as just seen, once"
         )
-    now = eviction.tick(policy, times, None, steps=0).value
+    now = eviction.tick(policy, times, None, 0, reading=eviction.read_clock(policy)).value
     return occupied.new_full((), now, dtype=torch.float64).expand(len(occupied)), times

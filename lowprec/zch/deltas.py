@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from lowprec.kernels.idmaps import hashed
 from lowprec.kernels.streams import derive
 from lowprec.tables.index.interface import find
-from lowprec.tables.lock import exclusively, reading
 from lowprec.tables.memory.limits import check_fits
 from lowprec.tables.memory.paging import piece_length, pieces
 from lowprec.tables.signals import uninterrupted
@@ -62,10 +61,10 @@ class DeltaLog:
         """
         table = table_of(self._table)
         # With signals held, a handler that asks for a delta of its own cannot get the same number.
-        return exclusively([table.guard], lambda: uninterrupted(lambda: self._next(table, path)))
+        return table.guard.holding(lambda: uninterrupted(lambda: self._next(table, path)))
 
     def _next(self, table: MappedTable, path: str | os.PathLike[str] | None) -> dict[str, Tensor]:
-        delta, *seen = reading([table.guard], lambda: self._changes(table), locked=True)
+        delta, *seen = table.reading(lambda: self._changes(table))
         if path is not None:
             files.write(path, delta)
         self._ids, self._occupied, self._digests = seen
@@ -131,7 +130,7 @@ def apply(table: MappedTable, delta: Mapping[str, Tensor]) -> None:
         positions[own] = log, number
         records.write_rows(table, ids, vectors, gone, tuple(positions))
 
-    exclusively([table.guard], write)
+    table.guard.exclusively(write)
 
 
 def _shard_of(delta: Mapping[str, Tensor]) -> tuple[int, int]:

@@ -16,7 +16,6 @@ from torch import Tensor
 from lowprec.tables.memory import lazy, space
 from lowprec.tables.memory.disk import Folder
 from lowprec.tables.memory.paging import MAX_ROWS, piece_length, pieces
-from lowprec.tables.state import split
 from lowprec.tables.zch_table import MappedTable
 from lowprec.tensor.packing import saved_shape
 from lowprec.zch import checkpoint, files
@@ -91,7 +90,6 @@ def need_of(table: MappedTable) -> Need:
     count = _at_least(table, table.index.size)
     if table.extent == table.capacity and count >= _FULL_ENOUGH * length:
         return Need(length, length)
-    table.finish_change()
     if not _are_free_rows_fresh(table):
         return Need(max(length, table.extent))
     index = table.index
@@ -166,12 +164,10 @@ def _at_least(table: MappedTable, rows: int) -> int:
 
 def _are_free_rows_fresh(table: MappedTable) -> bool:
     """Return whether they hold their starting values and state, which only a dense step changes."""
-    values, fills = table.store.values, []
-    for trainer in list(table.store.trainers.values()):
-        simple, others = split(trainer, table.store.weight, values)
-        if others:
-            return False
-        fills += simple
+    start, has_other_state = table.row_start()
+    if has_other_state:
+        return False
+    values, fills = table.store.values, start.states
     was_filled = table.extent == table.capacity  # or else a dense step came before a load or growth, if ever
     if not (was_filled or table.on_miss == "fallback"):
         return True

@@ -4,6 +4,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lowprec._checks import positive_int
+from lowprec.compat.tensors import no_subclass_functions
+from lowprec.tables.gradient import mend_, set_origin_
 from lowprec.tables.index.interface import MAX_CAPACITY
 from lowprec.tables.memory import space
 from lowprec.tables.state import holding, is_per_row, plain, resized
@@ -31,7 +33,9 @@ def grow(table: MappedTable, capacity: int, optimizer: Optimizer | None) -> None
 
     def enlarge() -> None:
         check_replaceable("the table's weight", weight)
-        store.catch_up()
+        for trainer in list(store.trainers.values()):
+            if (own := trainer.optimizer()) is not None:
+                table.meet(own, trainer.group)
         values, index = store.values, table.index
         if hasattr(index, "enlarged") and space.is_paged(
             (capacity, values.shape[1]), values.dtype, values.device
@@ -52,19 +56,25 @@ def grow(table: MappedTable, capacity: int, optimizer: Optimizer | None) -> None
         new = nn.Parameter(wider(weight), weight.requires_grad)
         if table.folder is not None:
             table.folder.reserve(index.extent)
-        table.reuse.pins.before_step(weight)
-        pins = table.reuse.pins.successor(capacity)
-        grad = None if weight.grad is None else resized(weight.grad, capacity)
+        grad = weight.grad
+        origin = None if grad is None else mend_(grad, table)
+        with no_subclass_functions():
+            grad = None if grad is None else resized(grad, capacity)
         replace_(weight, new)
         weight.grad = grad
-        table.replace_index(index, pins)
+        if grad is not None and origin is not None:
+            set_origin_(grad, origin)
+        table.replace_index(index, keeps_rows=True)
         table.fill_free_rows(before, index.extent)
         for own, state in zip(optimizers, larger, strict=True):
             own.state.get(weight, {}).update(state)
         table.reset_state(before, index.extent)
+        for trainer in list(store.trainers.values()):
+            trainer.note_state()
 
     if capacity > before:
         change(table, enlarge, needs_rows=False)
         if table.folder is None:  # guests keep the smaller table, which no longer changes
-            table.guard.unshare()
+            table.shared = None
         table.refuses_training = ""
+        table.revise()

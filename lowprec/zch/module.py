@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -11,13 +12,12 @@ from torch.optim import Optimizer
 
 from lowprec import init
 from lowprec._checks import positive_int
-from lowprec.compat.casts import REPLICA_MARKS, MovableModule, without_load_hooks
+from lowprec.compat.casts import REPLICA_MARKS, MovableModule, registered_parameters, without_load_hooks
 from lowprec.kernels.streams import new_stream, resolve_seed
 from lowprec.tables import sharing
 from lowprec.tables.bags import check_ids
 from lowprec.tables.checks import NOT_EXPORTABLE, REPLICATED, SHARED, check_on_miss, check_policies
 from lowprec.tables.index.interface import MAX_CAPACITY, Policies
-from lowprec.tables.lock import exclusively, reading, without_readers
 from lowprec.tables.memory import space
 from lowprec.tables.memory.disk import Folder
 from lowprec.tables.memory.limits import check_fits
@@ -25,8 +25,8 @@ from lowprec.tables.policies.admission import Admission
 from lowprec.tables.policies.eviction import Eviction
 from lowprec.tables.starts import checked_range
 from lowprec.tables.state import holding, plain
-from lowprec.tables.zch_group import Use
-from lowprec.tables.zch_table import MappedTable, OnMiss, Options, table_of
+from lowprec.tables.zch_group import ZCHGroups
+from lowprec.tables.zch_table import MappedTable, OnMiss, Options, Use, table_of
 from lowprec.tensor.convert import new_parameter
 from lowprec.tensor.dtypes import TABLE_DTYPES, Rounding, check_state_dtype, is_nearest
 from lowprec.tensor.packing import packing_for, row_form
@@ -90,7 +90,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         self.weight = (
             nn.Parameter(stored) if is_plain else new_parameter(stored, new_stream(policies.seed), settings)
         )
-        self.sparse = sparse
+        self.sparse, self._groups = sparse, ZCHGroups()
         watch_ddp()
         self._held = MappedTable(
             self.weight, policies, Options(virtual_size, init_range, type(self).__name__), on_miss, folder
@@ -248,7 +248,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         table, weight, copy_module = table_of(self), self.weight, super().__deepcopy__
-        earlier = {key for key in memo if isinstance(key, int)} if table.guard.is_guest else None
+        earlier = {key for key in memo if isinstance(key, int)} if table.is_guest else None
 
         def copied() -> Any:
             for key in () if earlier is None else memo.keys() - earlier:
@@ -262,10 +262,11 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
                 memo[id(own)] = nn.Parameter(rows, weight.requires_grad) if own is weight else rows
             return copy_module(memo)
 
-        return reading([table.guard], copied, locked=True)
+        return table.reading(copied)
 
     def _move(self, move: Callable[[], Any], convert: Callable[[Tensor], Tensor]) -> None:
-        exclusively([table_of(self).guard], lambda: self._move_between_steps(move, convert))
+        table, work = table_of(self), partial(self._move_between_steps, move, convert)
+        table.guard.exclusively(work if table.original is None else partial(table.original.moving, work))
 
     def _move_between_steps(self, move: Callable[[], Any], convert: Callable[[Tensor], Tensor]) -> None:
         table = table_of(self)
@@ -288,12 +289,13 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
                 self.weight = weight
             self._make_real(sample.device)
         else:
-            without_readers(table.guard, move)
+            move()
         table = table_of(self)
         if was_meta and not self.weight.is_meta:
             self.reset_parameters()
         table.follow_weight()
         table.move_to_files()
+        table.revise()
         if _is_shared(table) and not was_shared:
             sharing.share(table)
             table.refuses_training = SHARED
@@ -344,10 +346,12 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
 
 def use_of(module: Any, feature: str | None = None) -> Use:
     """Return what a lookup needs to know of a module."""
-    table = module._held if module._held.store.weight is module.weight else table_of(module)
+    table = module._held
+    if table.store.weight is not registered_parameters(module).get("weight"):
+        table = table_of(module)
     if module.training and not vars(module).keys().isdisjoint(REPLICA_MARKS):
         raise RuntimeError(REPLICATED)
-    return Use(table, module.training, module.sparse, feature)
+    return Use(table, table.revision, module.training, module.sparse, feature, table.on_miss, table.withheld)
 
 
 def _is_shared(table: MappedTable) -> bool:

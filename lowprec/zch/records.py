@@ -8,13 +8,12 @@ from torch import Tensor
 from lowprec.kernels.reference.scaled import is_scaled
 from lowprec.tables.bags import check_ids
 from lowprec.tables.index.interface import check_distinct, find, flat_ids
-from lowprec.tables.lock import exclusively, reading
 from lowprec.tables.memory.lazy import copy_rows_, streamed
 from lowprec.tables.memory.paging import pieces
 from lowprec.tables.policies import eviction
 from lowprec.tables.policies.admission import counters_of
 from lowprec.tables.signals import uninterrupted
-from lowprec.tables.store import start_rows
+from lowprec.tables.stamps import now
 from lowprec.tables.zch_table import MappedTable
 from lowprec.tensor.packing import (
     check_values,
@@ -37,7 +36,7 @@ def export_rows(table: MappedTable) -> tuple[Tensor, Tensor]:
             vectors = decode_rows(vectors, table.store.weight.shape[1])
         return table.index.ids_of(rows).to(vectors.device), vectors
 
-    return reading([table.guard], read, locked=True)
+    return table.reading(read)
 
 
 def import_rows(table: MappedTable, ids: Tensor, vectors: Tensor) -> None:
@@ -45,7 +44,7 @@ def import_rows(table: MappedTable, ids: Tensor, vectors: Tensor) -> None:
     check_ids(ids, None, "ids")
     if ids.dim() != 1:
         raise ValueError(f"ids must be 1-D, got shape {tuple(ids.shape)}")
-    exclusively([table.guard], lambda: write_rows(table, ids, vectors, ids[:0]))
+    table.guard.exclusively(lambda: write_rows(table, ids, vectors, ids[:0]))
 
 
 def write_rows(
@@ -83,22 +82,26 @@ def write_rows(
             f"grow it to {needed:,} or more"
         )
     policy = table.policies.eviction
-    tick = None if policy is None else eviction.tick(policy, index.times, None, steps=0)
+    tick = (
+        None
+        if policy is None
+        else eviction.tick(policy, index.times, None, 0, reading=eviction.read_clock(policy))
+    )
 
     def write() -> None:
         table.reserve(needed)
         index.reserve(needed)
         index.exchange(freed, ids[:0], rows[:0], None)
-        start_rows([table.restart(freed, None)])
+        table.wipe(freed)
+        table.stamps.mark(freed)
         for place, piece in pieces(vectors):
             rows[place] = index.exchange(freed[:0], ids[place], rows[place], tick)
             store.write(rows[place], as_stored(table, piece))
         for _, some in pieces(rows):
             store.reset_state(some)
-        table.reuse.unstepped.add(rows)
-        table.reuse.pins.on_reuse(store.weight, rows, True)
+            table.stamps.mark(some)
         if len(freed):  # a gradient that is still to come may be for an id that has gone
-            table.replace_pins(table.reuse.pins.successor(index.capacity))
+            table.replaced_at = now()
         index.last_delta = position
 
     change(table, write)
@@ -118,11 +121,11 @@ def remove(table: MappedTable, ids: Tensor) -> int:
         if index.sketch is not None:
             places = counters_of(own, table.policies.seed, len(index.sketch))
             if len(counted := places[:, index.sketch[places].amin(0) > 0].reshape(-1)):
-                table.guard.count_change()  # so that replicas check that all have done it
+                table.stamps.mark(own[:0])  # so that replicas check that all have done it
                 index.clear_counters(counted)
         return len(held)
 
-    return exclusively([table.guard], lambda: uninterrupted(erase))
+    return table.guard.exclusively(lambda: uninterrupted(erase))
 
 
 def metadata(table: MappedTable, ids: Tensor) -> dict[str, Tensor]:
@@ -141,5 +144,5 @@ def metadata(table: MappedTable, ids: Tensor) -> dict[str, Tensor]:
         return known
 
     table.check_real()
-    known = reading([table.guard], read, locked=True)
+    known = table.reading(read)
     return {name: fact.view(ids.shape).to(ids.device) for name, fact in known.items()}

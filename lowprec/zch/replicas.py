@@ -7,7 +7,6 @@ an index's decisions depend on is sent: the ids, the time on a TTL's clock, and 
 No table's lock is held during a collective.
 """
 
-import dataclasses
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
@@ -22,13 +21,12 @@ from lowprec.compat.ddp import offer_models
 from lowprec.compat.tensors import no_subclass_functions
 from lowprec.distributed.channel import Form
 from lowprec.kernels.memory import CHUNK_ELEMENTS, mark_changed
-from lowprec.tables import zch_group as lookup
-from lowprec.tables.index.interface import Request
-from lowprec.tables.lock import exclusively
-from lowprec.tables.pins import Pins
+from lowprec.tables.admitter import Admitter
+from lowprec.tables.pins import RowLists, pinned_lists, rows_in
 from lowprec.tables.policies import eviction
 from lowprec.tables.policies.eviction import TTL
-from lowprec.tables.zch_table import MappedTable, table_of
+from lowprec.tables.zch_group import AGREEMENT
+from lowprec.tables.zch_table import MappedTable, OnMiss, Use, table_of
 from lowprec.tensor.replicas import Errand, Header, Replicas, is_converted_table, tables_of
 from lowprec.zch import checkpoint, gaps, transfer
 
@@ -52,12 +50,10 @@ class _Offer(NamedTuple):
 class _Joint(NamedTuple):
     """One table's lookup, with the ids of all the ranks."""
 
-    table: MappedTable
+    use: Use
     ids: Tensor
-    feature: int
     time: float
-    must_fit: bool
-    pins: Pins
+    pinned: list[Tensor]
 
 
 class ZCHReplicas(Replicas):
@@ -70,6 +66,7 @@ class ZCHReplicas(Replicas):
         self._stamps: list[Any] = [None] * len(modules)  # what they were when last known to be identical
         self._token: Any = None  # set during a forward pass that has rounds
         self._has_met = False
+        self._admitters: dict[tuple[MappedTable, ...], Admitter] = {}
 
     def describe(self) -> list[str]:
         described = super().describe()
@@ -91,7 +88,7 @@ class ZCHReplicas(Replicas):
         table.check_real()
         state = _index_state(table)
         forms = {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in state.items()}
-        reports = channel.objects((_digests(table, state), forms, table.guard.is_guest))
+        reports = channel.objects((_digests(table, state), forms, table.is_guest))
         (digests, forms, _), takers = reports[rank], [r for r in reports if r[0] != reports[rank][0]]
         if any(is_guest for *_, is_guest in takers):
             raise RuntimeError(
@@ -116,7 +113,7 @@ class ZCHReplicas(Replicas):
     def begin_forward(self, will_sync: bool) -> None:
         # A rank whose tables are in eval mode, in a model that trains, may have peers whose tables are not.
         if any(module.training for module in self._owners) or (will_sync and self._root.training):
-            self._token, self.is_broken, self._has_met = lookup.AGREEMENT.set(self._agree), False, False
+            self._token, self.is_broken, self._has_met = AGREEMENT.set(self._agree), False, False
 
     def catch_up(self) -> None:
         if self._token is not None:
@@ -126,7 +123,7 @@ class ZCHReplicas(Replicas):
 
     def end_forward(self, has_failed: bool) -> None:
         if self._token is not None:
-            lookup.AGREEMENT.reset(self._token)
+            AGREEMENT.reset(self._token)
             self._token = None
             if has_failed and not self.is_broken:
                 self.channel.last_words(self.header(Errand.FAILED))
@@ -155,7 +152,7 @@ class ZCHReplicas(Replicas):
         self.copy_noise(present[0])
         self._stamps, self.is_in_doubt = list(map(_stamp, self._tables)), False
 
-    def _agree(self, uses: Sequence[lookup.Use], ids: Sequence[Tensor]) -> set[MappedTable]:
+    def _agree(self, uses: Sequence[Use], ids: Sequence[Tensor]) -> set[MappedTable]:
         """Take in the ids of a training lookup along with the other ranks'. Return the tables that did."""
         own = {
             self._numbers[use.table]: (use, each)
@@ -166,11 +163,11 @@ class ZCHReplicas(Replicas):
             self._round(own)
         return {use.table for use, _ in own.values()}
 
-    def _round(self, own: dict[int, tuple[lookup.Use, Tensor]]) -> bool:
+    def _round(self, own: dict[int, tuple[Use, Tensor]]) -> bool:
         """Return whether any rank had a lookup."""
         if self.is_broken:
             raise RuntimeError("this forward pass has already failed on another rank")
-        mine = [_Offer(flags=_HAS_PINS * table.reuse.pins.may_hold_rows) for table in self._tables]
+        mine = [_Offer(flags=_HAS_PINS * bool(_pinned_lists(table))) for table in self._tables]
         for number, (use, ids) in own.items():
             mine[number] = _offer(use, len(ids), mine[number].flags)
         headers = self.meet(Errand.LOOKUP if own else Errand.FINISHED, mine)
@@ -192,9 +189,9 @@ class ZCHReplicas(Replicas):
             counts[rank] = sizes + [each[rank].num_ids for each in offers.values() if each[rank].feature >= 0]
         forms: list[list[Form]] = [[(torch.int64, (size,)) for size in sizes] for sizes in counts]
         received = list(map(iter, channel.tensors(own_pins + own_ids, forms)))
-        pins = {number: Pins(tables[number].capacity) for number in offers}
+        pins: dict[int, list[Tensor]] = {number: [] for number in offers}
         for number in pinning:
-            pins[number].held.add(torch.cat(list(map(next, received))))
+            pins[number].append(torch.cat([next(each) for each in received]).to(tables[number].index.device))
         # Ranks that name different features of one table take turns, since each has a TTL of its own.
         turns: dict[tuple[int, str], list[_Joint]] = {}
         for number, each in offers.items():
@@ -208,12 +205,32 @@ class ZCHReplicas(Replicas):
             table.follow_weight()
             for turn, feature in enumerate(sorted({offer.feature for offer, _ in given})):
                 ids = torch.cat([ids for offer, ids in given if offer.feature == feature])
-                joint = _Joint(table, ids.to(table.index.device), feature, time, must_fit, pins[number])
+                on_miss: OnMiss = "error" if must_fit else "zeros"
+                use = Use(
+                    table, table.revision, True, False, _name_of(table, feature), on_miss, table.withheld
+                )
+                joint = _Joint(use, ids.to(table.index.device), time, pins[number])
                 turns.setdefault((turn, str(table.index.device)), []).append(joint)
         for _, joints in sorted(turns.items()):
-            exclusively([joint.table.guard for joint in joints], partial(_assign, joints))
+            self._admit(joints)
         for number in offers:
             self._stamps[number] = _stamp(tables[number])
+
+    def _admit(self, joints: Sequence[_Joint]) -> None:
+        uses, sizes = [joint.use for joint in joints], [len(joint.ids) for joint in joints]
+        if (
+            admitter := self._admitters.get(key := tuple(use.table for use in uses))
+        ) is None or admitter.uses != uses:
+            admitter = self._admitters[key] = Admitter(uses)
+        lists = [
+            RowLists(rows, [(0, len(rows) if other is joint else 0) for other in joints])
+            for joint in joints
+            for rows in joint.pinned
+        ]
+        ids, readings = torch.cat([joint.ids for joint in joints]), [joint.time for joint in joints]
+        work = partial(admitter.admit, ids, [0, *accumulate(sizes)], lambda: lists, readings)
+        for joint, rows in zip(joints, admitter.guard.current.training(work).rows.split(sizes), strict=True):
+            joint.pinned.append(rows)  # against the next turn
 
 
 def _adopt(ddp: Any, synced: set[int], obstacle: str) -> ZCHReplicas | None:
@@ -244,14 +261,14 @@ def _described(policy: Any) -> str:
     return f"TTL({spans}{', clock' if policy.clock else ''})"  # each rank has a clock of its own
 
 
-def _offer(use: lookup.Use, num_ids: int, flags: int) -> _Offer:
+def _offer(use: Use, num_ids: int, flags: int) -> _Offer:
     """Check a lookup, and read its clock. Nothing changes."""
-    table, policy, feature, time = use.table, use.table.policies.eviction, 0, 0.0
-    with table.guard.lock:
-        lookup.prepare(table)
-    if isinstance(policy, TTL):
-        time = eviction.tick(policy, table.index.times, use.feature).times[0]
-        feature = sorted(policy.ttl).index(use.feature or "") if isinstance(policy.ttl, Mapping) else 0
+    table, policy = use.table, use.table.policies.eviction
+    table.check_may_train()
+    eviction.advance(policy, use.feature)  # it checks the feature
+    feature, time = 0, eviction.read_clock(policy)
+    if isinstance(policy, TTL) and isinstance(policy.ttl, Mapping):
+        feature = sorted(policy.ttl).index(use.feature or "")
     (bits,) = struct.unpack("q", struct.pack("d", time))
     return _Offer(feature, num_ids, bits, flags | _MUST_FIT * (table.on_miss == "error"))
 
@@ -268,41 +285,33 @@ def _needs_pins(table: MappedTable, offers: list[_Offer]) -> bool:
     return isinstance(policy, TTL) or table.index.size + sum(o.num_ids for o in offers) > table.capacity
 
 
+def _name_of(table: MappedTable, feature: int) -> str | None:
+    policy = table.policies.eviction
+    return (
+        sorted(policy.ttl)[feature] if isinstance(policy, TTL) and isinstance(policy.ttl, Mapping) else None
+    )
+
+
+def _pinned_lists(table: MappedTable) -> list[RowLists]:
+    return pinned_lists(table.guard, {table.reference: 0}) if table.policies.eviction else []
+
+
 def _pinned_rows(table: MappedTable, device: torch.device) -> Tensor:
-    with table.guard.lock:
-        rows = table.reuse.pins.rows(table.store.weight, device)
+    rows = rows_in(_pinned_lists(table), 0, device)
     return torch.empty(0, dtype=torch.int64, device=device) if rows is None else rows.unique()
-
-
-def _assign(joints: Sequence[_Joint]) -> None:
-    requests = []
-    for number, (table, ids, feature, time, must_fit, pins) in enumerate(joints):
-        lookup.prepare(table)
-        policy, name, tick = table.policies.eviction, None, None
-        if isinstance(policy, TTL):
-            name = sorted(policy.ttl)[feature] if isinstance(policy.ttl, Mapping) else None
-            policy = dataclasses.replace(policy, clock=policy.clock and partial(float, time))
-        if policy is not None:
-            tick = eviction.tick(policy, table.index.host_times, name, 1, len(ids) / table.capacity)
-        requests.append(Request(number, tick, pins, table.store.weight, must_fit, table.withheld))
-    tables, sizes = [joint.table for joint in joints], [len(joint.ids) for joint in joints]
-    indexes = [table.index for table in tables]
-    found = indexes[0].batch(indexes, torch.cat([joint.ids for joint in joints]), [0, *accumulate(sizes)])
-    lookup.assign(tables, found, requests)
-    for joint, rows in zip(joints, found.rows.split(sizes), strict=True):
-        joint.pins.held.add(rows)  # against the next turn
 
 
 def _stamp(table: MappedTable) -> tuple[int, int]:
     """Return what any change to a table's ids, scores or clocks moves on."""
-    return table.guard.version, table.index.counters[0]
+    return table.stamps.latest[0], table.index.counters[0]
 
 
 def _index_state(table: MappedTable) -> dict[str, Tensor]:
-    with table.guard.lock:
+    def describe() -> dict[str, Tensor]:
         table.fill_free_rows(table.extent, rows := gaps.needed_length(table))
-        table.finish_change()
         return checkpoint.describe(table.index, rows)
+
+    return table.guard.holding(describe)
 
 
 def _digests(table: MappedTable, state: dict[str, Tensor]) -> tuple[int, int]:

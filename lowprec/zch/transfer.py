@@ -14,15 +14,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lowprec.kernels.streams import SEED
+from lowprec.tables import optimizers
 from lowprec.tables.index import new_index
 from lowprec.tables.index.interface import IdIndex
-from lowprec.tables.lock import exclusively, reading
 from lowprec.tables.memory import lazy, space
 from lowprec.tables.memory.limits import check_fits
 from lowprec.tables.memory.paging import pieces
-from lowprec.tables.state import holding, plain, reset, resized, start_unused, trainer_of
-from lowprec.tables.store import start_rows
-from lowprec.tables.zch_group import check_not_reentered
+from lowprec.tables.state import holding, plain, resized, trainer_of
 from lowprec.tables.zch_table import MappedTable, row_runs
 from lowprec.tensor.packing import (
     check_values,
@@ -68,7 +66,7 @@ def state_of(table: MappedTable, copy: bool = True) -> dict[str, Tensor]:
             state["format_version"].clamp_(min=checkpoint.PACKED_VERSION)
         return state
 
-    return reading([table.guard], describe, locked=True)
+    return table.reading(describe)
 
 
 def _saved_weight(table: MappedTable, values: Tensor, copy: bool) -> Tensor:
@@ -78,8 +76,6 @@ def _saved_weight(table: MappedTable, values: Tensor, copy: bool) -> Tensor:
         check_fits(new.nbytes + _INDEX_BYTES * rows, f"a state dict of all {rows:,} rows", _USE_SAVE)
     if not copy:
         table.fill_free_rows(used, rows)
-    table.finish_change()
-    if not copy:
         return values
     weight = torch.empty_like(values)
     weight[:used] = values[:used]
@@ -95,9 +91,9 @@ def save(table: MappedTable, path: str | os.PathLike[str], optimizer: Optimizer 
     def write() -> None:
         if optimizer is not None:
             meet(table, optimizer)
-        part = reading([table.guard], lambda: gaps.part_for(table, [gaps.need_of(table)]), locked=True)
+        part = table.reading(lambda: gaps.part_for(table, [gaps.need_of(table)]))
         with gaps.shortened({table: (part := part._replace(may_be_lazy=True))}):
-            state = state_of(table, copy=table.guard.is_guest)  # an owner does not wait long for a guest
+            state = state_of(table, copy=table.is_guest)  # an owner does not wait long for a guest
         if part.lists_sketch:
             state |= checkpoint.list_sketch(state.pop("admission_counts"))
         if isinstance(weight, SRTensor):
@@ -106,18 +102,14 @@ def save(table: MappedTable, path: str | os.PathLike[str], optimizer: Optimizer 
             state |= checkpoint.describe_optimizer(optimizer, weight, partial(part.of, table))
         files.write(path, state)
 
-    exclusively([table.guard], write)
+    table.guard.holding(write)
 
 
 def meet(table: MappedTable, optimizer: Optimizer) -> None:
     """Bring the state in ``optimizer`` up to date with the table's ids, and keep it so."""
-    with table.guard.lock:
-        group = trainer_of(optimizer, table.store.weight).group
-        table.claim_store()
-        if id(optimizer) not in table.store.trainers:  # a known one may have just stepped the new rows
-            table.store.add_trainer(optimizer, group)
-        table.store.catch_up()
-        table.finish_change()
+    group = trainer_of(optimizer, table.store.weight).group
+    table.claim_store()
+    table.guard.holding(lambda: table.meet(optimizer, group))
 
 
 def check(table: MappedTable, state: Mapping[str, Tensor]) -> Checked:
@@ -162,33 +154,32 @@ def install(table: MappedTable, checked: Checked, then: Callable[[], None] = lam
                 store.weight._stream.copy_(stream)
         then()
         for rows in gaps.free_rows(index.occupied()[: len(vectors)]) if was_listed else ():
-            rows = rows.to(store.values.device)
-            start_rows([table.restart(rows, None)])
-        table.reuse.unstepped.parts = []
+            table.wipe(rows)
 
     change(table, replace)
 
 
 def install_alone(table: MappedTable, checked: Checked) -> None:
-    """As ``install``, where optimizers keep their state. Count the rows where that is now another id's."""
+    """As ``install``, where optimizers keep their state, which may yet be loaded too.
 
-    def held() -> tuple[Tensor, Tensor]:
-        return table.index.ids_of(slice(None)).to("cpu", copy=True), table.index.occupied().cpu()
+    If it has not been by the time that it is next used, that of each row which has changed hands is reset.
+    """
 
-    def count() -> None:
-        now = held()
+    def note_former_ids() -> None:
         for trainer, former in formers:
-            rows = min(len(former[0]), len(now[0]))
-            old_ids, was_held, ids, is_held = (each[:rows] for each in (*former, *now))
-            moved = was_held & is_held & (old_ids != ids)
-            trainer.former_ids, trainer.num_moved = former, int(moved.count_nonzero())
+            trainer.former_ids = former
+            if former is None:  # it has just been loaded, and is taken to belong with these ids
+                trainer.note_state()
+            elif (optimizer := trainer.optimizer()) is not None:
+                optimizers.settle_before_saving(optimizer)
+        optimizers.look_again()
 
-    if not (trainers := [each for each in list(table.store.trainers.values()) if not each.is_behind]):
-        install(table, checked)
-        return
-    before = held()
-    formers = [(each, each.former_ids or before) for each in trainers]
-    install(table, checked, count)
+    formers, held = [], None
+    for trainer in list(table.store.trainers.values()):
+        if trainer.has_own_state() and trainer.former_ids is None and held is None:
+            held = table.index.ids_of(slice(None)).to("cpu", copy=True), table.index.occupied().cpu()
+        formers.append((trainer, (trainer.former_ids or held) if trainer.has_own_state() else None))
+    install(table, checked, note_former_ids)
 
 
 def load(table: MappedTable, state: Mapping[str, Tensor], optimizer: Optimizer | None) -> None:
@@ -216,7 +207,8 @@ def prepare_load(
             give_state()
             meet(table, optimizer)
             for free in row_runs(len(checked.vectors), table.extent, torch.device("cpu")):
-                reset(trainer_of(optimizer, weight), weight, free)
+                trainer_of(optimizer, weight).reset(free)
+            table.store.trainers[id(optimizer)].note_state()
 
     return partial(install, table, checked, replace_state)
 
@@ -261,7 +253,7 @@ def _take_index(table: MappedTable, build: Callable[[], IdIndex], num_saved: int
     table.replace_index(index := build())
     table.fill_free_rows(num_saved, index.extent)
     for trainer in list(table.store.trainers.values()):
-        start_unused(trainer, table.store.weight, slice(used, index.extent))
+        trainer.start_unused(slice(used, index.extent))
     return index
 
 
@@ -288,13 +280,7 @@ def as_stored(table: MappedTable, vectors: Tensor) -> Tensor:
 def change(table: MappedTable, work: Callable[[], object], needs_rows: bool = True) -> None:
     """Do ``work``, which must not fail, as one change to the table."""
 
-    def checked() -> None:
-        if needs_rows or table.guard.is_guest:
-            table.check_owned()
-        check_not_reentered(table)
-        table.claim_store()
-        table.finish_change()
-        table.unfinished = None
-        table.guard.changing(work)
-
-    exclusively([table.guard], checked)
+    if needs_rows or table.is_guest:
+        table.check_owned()
+    table.claim_store()
+    table.changing(work)

@@ -1,5 +1,6 @@
 """The kernels that serve many id indexes at once take the decisions of plain torch, one index at a time."""
 
+import math
 import random
 
 import pytest
@@ -7,18 +8,18 @@ import torch
 
 from lowprec import zch
 from lowprec.kernels.scoring import powers
-from lowprec.tables.index.device import DeviceBatch, Index
+from lowprec.tables.index.device import Index
+from lowprec.tables.index.device_batch import DeviceBatch
 from lowprec.tables.index.interface import Contents, Policies, Request
 from lowprec.tables.policies import eviction
 
 pytestmark = pytest.mark.triton_only
 
 
-class Pinned(list):
-    """Stands for ``Pins``."""
+def with_kernels(*arguments):
+    from lowprec.tables.index.gpu_batch import GpuBatch
 
-    def rows(self, _, device):
-        return torch.tensor(self, device=device) if self else None
+    return GpuBatch(*arguments)
 
 
 def look_up(kind, indexes, ids, pins, withheld=0, must_fit=False, skip=None):
@@ -29,9 +30,13 @@ def look_up(kind, indexes, ids, pins, withheld=0, must_fit=False, skip=None):
         [],
     )
     for number, index in enumerate(indexes):
-        policy, times = index.policies.eviction, index.times if kind is DeviceBatch else None
-        tick = policy and eviction.tick(policy, times, None, 1, len(ids[number]) / index.capacity)
-        requests += [Request(number, tick, Pinned(pins), None, must_fit, withheld)] * (number != skip)
+        policy, turnovers = index.policies.eviction, len(ids[number]) / index.capacity
+        tick = policy and eviction.tick(policy, index.times, None, 1, turnovers, eviction.read_clock(policy))
+        if policy and kind is with_kernels:
+            advance = eviction.advance(policy, None, turnovers, eviction.read_clock(policy))
+            tick = eviction.Tick([], math.nan, advance=advance)
+        pinned = torch.tensor(pins, device=index.device) if pins and policy else None
+        requests += [Request(number, tick, pinned, must_fit, withheld)] * (number != skip)
     changes = batch.assign(requests)
     batch.evict()
     batch.insert()
@@ -60,8 +65,8 @@ def assert_same(first, second):
 
 @pytest.fixture(autouse=True)
 def _short_lists(device, monkeypatch):
-    monkeypatch.setattr("lowprec.tables.index.device_batch._LEAST_LISTED", 1)
-    monkeypatch.setattr("lowprec.tables.index.device_batch._LISTED_PER_ID", 2)
+    monkeypatch.setattr("lowprec.tables.index.gpu_batch._LEAST_LISTED", 1)
+    monkeypatch.setattr("lowprec.tables.index.gpu_batch._LISTED_PER_ID", 2)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +91,7 @@ def test_shortlists_that_run_out_are_refilled_and_change_no_decision(device, pol
         assert_same(
             *(
                 look_up(k, own, ids, pins, **options)
-                for k, own in zip((Index.batch, DeviceBatch), pair, strict=True)
+                for k, own in zip((with_kernels, DeviceBatch), pair, strict=True)
             )
         )
     assert all(index.counters[-1] for index in pair[0] if index.policies.eviction)
@@ -104,7 +109,7 @@ def test_a_pass_that_many_programs_share_orders_rows_by_score_and_then_number(de
     )
     order = sorted(range(capacity), key=lambda row: (-float("inf") if row % 1000 == 7 else scores[row], row))
     used, pinned = order[6], order[9]
-    rows = look_up(Index.batch, [index], [[used, *range(-30, 0)]], [pinned])[0]
+    rows = look_up(with_kernels, [index], [[used, *range(-30, 0)]], [pinned])[0]
     assert rows.tolist() == [used, *[row for row in order if row not in (used, pinned)][:30]]
 
 
@@ -121,7 +126,7 @@ def test_rows_expire_as_in_plain_torch_however_few_of_them_the_shortlist_holds(d
         now += chance.choice([0, 0.1, 0.1, 0.3] * 9 + [9]) if step > 8 else 1.25
         ids, pins = [[chance.randrange(99) for _ in range(3)]], [chance.randrange(taken)]
         results = [
-            look_up(k, [own], ids, pins) for k, own in zip((Index.batch, DeviceBatch), pair, strict=True)
+            look_up(k, [own], ids, pins) for k, own in zip((with_kernels, DeviceBatch), pair, strict=True)
         ]
         assert_same(*results)
         spilled += len(results[0][1][0][3]) > len(pair[0].shortlist.rows) // 2
@@ -144,7 +149,7 @@ def test_a_lookup_reads_no_score_beyond_the_shortlist(device, policy):
     index = Index(64, Policies(0, policy, None), device)
     rows = index.exchange(torch.arange(0), torch.arange(64), torch.full((64,), -1), None)
     index.scores[rows] = torch.where(rows < 3, rows / 4, 9).double()
-    assert look_up(Index.batch, [index], [[100, 100]], [])[0].tolist() == [0, 0]
+    assert look_up(with_kernels, [index], [[100, 100]], [])[0].tolist() == [0, 0]
     index.scores[63] = -1.0  # which a pass over the table would find
-    assert look_up(Index.batch, [index], [[101, 102]], [])[0].tolist() == [1, 2]
+    assert look_up(with_kernels, [index], [[101, 102]], [])[0].tolist() == [1, 2]
     assert index.occupied()[63]

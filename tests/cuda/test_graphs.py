@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from lowprec import ZCHEmbedding, optim, zch
+from lowprec.kernels.scoring import elapsed
 from lowprec.tables.policies import adaptive
 from lowprec.tables.zch_table import table_of
 from tests.cuda import stand_in
@@ -24,14 +25,14 @@ POLICIES = {
     "t3": (
         zch.Adaptive(),
         None,
-        [adaptive.ERA - 4 * adaptive.elapsed(5 / 7) + 256],
+        [adaptive.ERA - 4 * elapsed(5 / 7) + 256],
     ),  # and these are set back
     "t4": (zch.TTL(1), None, [0.0]),
 }
 
 
 def short_lists():
-    return mock.patch.multiple("lowprec.tables.index.device_batch", _LEAST_LISTED=1, _LISTED_PER_ID=2)
+    return mock.patch.multiple("lowprec.tables.index.gpu_batch", _LEAST_LISTED=1, _LISTED_PER_ID=2)
 
 
 def ids(*values):

@@ -13,9 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lowprec
 from lowprec import ZCHEmbedding, ZCHEmbeddingBag, zch
 from lowprec.kernels import devices
-from lowprec.kernels.descriptors import Spill
+from lowprec.tables import stamps
 from lowprec.tables.index.device import Index as DeviceIndex
-from lowprec.tables.pins import Lookup
 from lowprec.tables.zch_table import table_of
 from tests.zch.support import WIDTH, ints
 
@@ -85,21 +84,26 @@ def test_rows_that_expire_all_at_once_are_wiped_as_on_the_cpu(device, monkeypatc
         assert table.num_ids == 4
         return table.state_dict(), optimizer.state[table.weight]["sum"]
 
-    monkeypatch.setattr("lowprec.tables.index.device_batch._LEAST_LISTED", 1)
+    monkeypatch.setattr("lowprec.tables.index.gpu_batch._LEAST_LISTED", 1)
     for name in ("_OVERSIZE", "_PATIENCE"):  # so that the first lookup's long list is dropped
-        monkeypatch.setattr(f"lowprec.tables.index.device_batch.{name}", 1)
+        monkeypatch.setattr(f"lowprec.tables.index.gpu_batch.{name}", 1)
     with on_the_cpu():
         expected = run()
     assert_equal(run(), expected)
 
 
-@pytest.mark.parametrize("spilled", [0, 1])
-def test_a_checkpoint_cannot_redo_a_fallback_once_unlisted_rows_were_wiped(device, spilled):
-    table, ids = table_of(ZCHEmbedding(4, WIDTH)), ints(7)
-    lookup = Lookup(table.reuse.pins, ids, slice(None), ints(-1), ints(2))
-    table.restart(ints(-1), None, Spill(ints(2).int(), ints(spilled)[0]))
-    with pytest.raises(RuntimeError, match="cannot redo") if spilled else contextlib.nullcontext():
-        assert table.reuse.pins.replay(ids) is lookup
+def test_rows_that_expire_beyond_the_list_are_stamped_too(device, monkeypatch):
+    monkeypatch.setattr("lowprec.tables.index.gpu_batch._LEAST_LISTED", 1)
+    monkeypatch.setattr("lowprec.tables.index.gpu_batch._OVERSIZE", 1)
+    monkeypatch.setattr("lowprec.tables.index.gpu_batch._PATIENCE", 1)
+    table = ZCHEmbedding(60, WIDTH, eviction=zch.TTL(2.5))
+    with torch.no_grad():
+        for ids in (range(50), [1], [1]):
+            table(ints(*ids))
+        before = stamps.now()
+        table(ints(1))
+    changed = table_of(table).stamps.are_after(slice(50), before)
+    assert table.num_ids == 1 and changed.tolist() == [row != 1 for row in range(50)]
 
 
 def saved_and_loaded(table, device, tmp_path):

@@ -8,21 +8,21 @@ import torch
 import torch.distributed.checkpoint.state_dict
 import torch.distributed.fsdp
 
-from lowprec.kernels.cpu import launch
+from lowprec.kernels.cpu import compiler
 from tests.tensor.drift import constant
 
-_compile = launch.Kernel._compile
+_compile = compiler.compile_function
 
 
-def _compile_in_turn(kernel, constants):
+def _compile_in_turn(*arguments):
     """The first rank to need a kernel compiles it, and the others find it in Numba's cache."""
     with open(__file__) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        return _compile(kernel, constants)
+        return _compile(*arguments)
 
 
 def _warm_up():
-    launch.Kernel._compile = _compile_in_turn
+    compiler.compile_function = _compile_in_turn
     torch.set_num_threads(1)
     torch.compile(lambda weight: weight.add_(1e-3), backend="aot_eager")(constant(2))
     torch.compiler.reset()

@@ -123,7 +123,7 @@ def test_no_table_is_locked_during_a_collective(rank, _):
     ddp, real = DDP(zch(16, eviction=LRU())), dist.all_to_all_single
 
     def checked(*args, **kwargs):
-        assert not table_of(ddp.module).guard.lock._is_owned()
+        assert not table_of(ddp.module).guard.mutex._is_owned()
         return real(*args, **kwargs)
 
     with mock.patch.object(dist, "all_to_all_single", checked), warnings.catch_warnings(action="ignore"):

@@ -120,7 +120,7 @@ def test_average_made_by_hand_is_never_saved_without_ids_but_a_snapshot_is(dtype
     average, snapshot = copy.deepcopy(table), copy.deepcopy(table)
     train(table)
     average.weight.data.lerp_(table.weight.data, 0.5)
-    with pytest.raises(RuntimeError, match="none of the ids"):
+    with pytest.raises(RuntimeError, match="copy of a ZCH table whose weight has been written"):
         average.state_dict()
     assert not snapshot.state_dict()["occupied"].any()
 

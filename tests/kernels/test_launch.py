@@ -143,31 +143,25 @@ def test_every_phase_of_a_large_step_asks_for_torchs_team_and_has_work_for_it(po
     table = lowprec.ZCHEmbeddingBag(100_000, 17, mode="sum", **policies)
     optimizer = lowprec.optim.RowwiseAdagrad(table.parameters(), sparse_step=True)
     table(torch.arange(100_000).view(1, -1))
-    teams, items, run, parts = [], {}, pool.run, launch.Kernel.parts
+    teams, items, run = [], [], pool.run
 
-    def counted(kernel, own):
-        items[kernel._body.__name__] = sum(part[0] for part in own)
-        return parts(kernel, own)
+    def counted(function, block, team):
+        run(function, block, team)
+        teams.append(team)
+        at = launch._FIRST_STAGE
+        for _ in range(block[launch._NUM_STAGES]):
+            items.append(block[at + launch._DONE])
+            at += launch._NEXT + block[at + launch._NUM_PARTS]
 
-    monkeypatch.setattr(pool, "run", lambda *given: (teams.append(given[2]), run(*given)))
-    monkeypatch.setattr(launch.Kernel, "parts", counted)
+    monkeypatch.setattr(pool, "run", counted)
     with threads(16):
         table(torch.randperm(150_000 if policies else 100_000)[:81_920].view(-1, 20)).sum().backward()
         optimizer.step()
     assert set(teams) == {16}
-    in_order = {
-        "collect",
-        "lowest_free",
-        "arrange",
-        "take",
-        "offer",
-        "vacate",
-        "occupy",
-    }  # who gets which row
-    assert {"find", "record", "_pool", "_deal", "_sort", "_sparse"} <= items.keys()
-    assert {name for name, count in items.items() if count < 16} <= (
-        in_order | {"_fill"} if policies else set()
-    )
+    # Find, pool, number the bags, deal, sort and step; with policies, also start new rows and score.
+    assert sum(count >= 16 for count in items) >= (8 if policies else 6)
+    # Choosing rows, giving them out and moving the noise on are one item for each table.
+    assert [count for count in items if 0 < count < 16] == [1] * (3 if policies else 2)
 
 
 def test_a_processor_without_fp16_instructions_gets_kernels_with_the_same_bits(tmp_path):

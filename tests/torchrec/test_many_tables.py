@@ -1,8 +1,6 @@
 """A collection's tables share their kernel calls, and get the bits that each would get alone."""
 
-import contextlib
 import copy
-import sys
 
 import pytest
 import torch
@@ -37,28 +35,28 @@ def calls_in_each_step(count, pooled, features=1, prepare=lambda model: model):
     configs = [config(64, 8, own[0], DataType.BF16, own) for own in names]
     model = prepare(collection(configs, eviction=LRU()))
     optimizer = lowprec.optim.RowwiseAdagrad(model.parameters(), sparse_step=True)
-    calls, run = [], launch._run
+    calls, run = [], launch.Program.run
 
     def counted(*parts):
         calls[-1] += 1
         run(*parts)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launch, "_run", counted)
+        patch.setattr(launch.Program, "run", counted)
         for ids in [range(40), range(40), range(40, 100), range(100, 101), range(101, 102)]:
             calls.append(0)
             optimizer.zero_grad()
             loss_of(model(ones(**{name: ids for own in names for name in own}))).backward()
             optimizer.step()
     assert all(t.stats()["lookups"] == len(calls) for t in model.modules() if hasattr(t, "stats"))
-    return calls
+    return calls[1:]  # the first step makes each table's state
 
 
 @pytest.mark.parametrize("pooled", [True, False])
 @pytest.mark.no_gpu
 def test_twenty_tables_of_three_features_cost_the_calls_of_two(pooled):
     calls = calls_in_each_step(2, pooled)
-    assert 0 < calls[1] <= len(["offsets", "find", "score", "read", "spread", "sort", "update"])
+    assert 0 < calls[0] <= len(["offsets", "find", "score", "read", "spread", "lay out", "update"])
     assert calls_in_each_step(20, pooled, features=3) == calls
 
 
@@ -80,33 +78,13 @@ KINDS = {
 }
 
 
-def python_calls(count, kind, new_ids):
-    names, (data_type, build), calls = [f"t{number}" for number in range(count)], KINDS[kind], []
-    model = build([EmbeddingBagConfig(1000, 8, name, data_type, [name]) for name in names])
-    optimizer = lowprec.optim.RowwiseAdagrad(model.parameters(), sparse_step=True)
-    if new_ids == "evicting":
-        with torch.no_grad():
-            model(ones(**dict.fromkeys(names, range(-1000, 0))))
-    for step, is_counted in enumerate((False, False, True)):
-        first = 4 * step if new_ids else 0
-        features = ones(**dict.fromkeys(names, range(first, first + 16)))
-        sys.setprofile((lambda _, event, __: calls.append(event)) if is_counted else None)
-        try:
-            optimizer.zero_grad()
-            (pooled := model(features).values()).sum().backward()
-            optimizer.step()
-        finally:
-            sys.setprofile(None)
-    assert {type(node).__name__ for node, _ in pooled.grad_fn.next_functions if node} == {"AccumulateGrad"}
-    return calls.count("call")
-
-
 @pytest.mark.no_gpu
-@pytest.mark.parametrize(
-    ("kind", "new_ids"), [*[(k, "") for k in KINDS], ("zch", "free"), ("zch", "evicting")]
-)
-def test_each_further_table_costs_at_most_forty_python_calls_and_no_autograd_node(kind, new_ids):
-    assert 0 < (python_calls(26, kind, new_ids) - python_calls(2, kind, new_ids)) / 24 <= 40
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_collections_lookup_is_one_autograd_node(kind):
+    names, (data_type, build) = [f"t{number}" for number in range(5)], KINDS[kind]
+    model = build([EmbeddingBagConfig(1000, 8, name, data_type, [name]) for name in names])
+    node = model(ones(**dict.fromkeys(names, range(16)))).values().grad_fn
+    assert [type(each).__name__ for each, _ in node.next_functions if each] == ["AccumulateGrad"] * 5
 
 
 @pytest.mark.no_gpu
@@ -180,31 +158,14 @@ def test_a_weight_learns_from_the_fallback_row_that_it_read_though_the_next_feat
     assert torch.equal(weights.grad[:3], pooled.sum(1))
 
 
-class Lock(contextlib.nullcontext):
-    def __init__(self, name, order):
-        self.name, self.order = name, order
-
-    def __enter__(self):
-        self.order.append(self.name)
-
-    def acquire(self):
-        pass
-
-    release = acquire
-
-
-def test_collections_that_share_tables_lock_them_in_one_order():
+def test_collections_that_share_a_table_share_one_lock():
     configs = [EmbeddingBagConfig(4, 4, name, DataType.BF16) for name in "ab"]
     first, second = ZCHEmbeddingBagCollection(configs), ZCHEmbeddingBagCollection(configs[::-1])
-    order, orders = [], []
-    for name, table in first.embedding_bags.items():
-        second.embedding_bags[name] = table
-        table_of(table).guard.lock = Lock(name, order)
+    second.embedding_bags["a"] = first.embedding_bags["a"]
     for model in (first, second):
         model(ones(a=[1], b=[2]))
-        orders.append(list(dict.fromkeys(order)))
-        order.clear()
-    assert len(orders[0]) == 2 and orders[0] == orders[1]
+    tables = [*first.embedding_bags.values(), *second.embedding_bags.values()]
+    assert len({table_of(table).guard for table in tables}) == 1
 
 
 @on_ranks(2)

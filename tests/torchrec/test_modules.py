@@ -212,18 +212,21 @@ def test_copies_and_state_dicts_keep_the_ids():
         assert_close(vectors(twin.eval()(features)), expected)
 
 
-@pytest.mark.parametrize("register", ["register_forward_hook", "register_full_backward_pre_hook"])
-def test_a_hook_on_an_inner_table_gets_one_warning(register):
+def test_hooks_on_an_inner_table_run_until_they_are_removed():
     tables, features = ZCHEmbeddingBagCollection(bag_configs()), ones(user=[1], seen=[2], bought=[3])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        tables.register_forward_hook(lambda *_: None)
-        tables(features)
-        assert not caught
-        getattr(tables.embedding_bags["users"], register)(lambda *_: None)
-        tables(features)
-        tables(features)
-    assert ["hooks never run" in str(each.message) for each in caught] == [True]
+    plain, users, gradients = tables(features).to_dict(), tables.embedding_bags["users"], []
+    with (
+        users.register_forward_hook(lambda _, __, output: output + 1),
+        users.register_full_backward_pre_hook(lambda _, given: gradients.append(given[0])),
+        warnings.catch_warnings(action="ignore"),  # torch says that ids have no gradient
+    ):
+        hooked = tables(features)
+        hooked.values().sum().backward()
+    torch.testing.assert_close(
+        hooked.to_dict(), plain | {key: plain[key] + 1 for key in ("user", "seen@users")}
+    )
+    torch.testing.assert_close(gradients, [torch.ones(2, 4)])
+    torch.testing.assert_close(tables(features).to_dict(), plain)
 
 
 def kjt(values=(1, 2, 3), lengths=(1, 1, 1), keys=("user", "seen", "bought"), weights=(1.0, 1.0, 1.0)):

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from lowprec import ZCHEmbedding, zch
+from lowprec.tables.policies import admission
 from tests.zch.support import WIDTH, held, ints
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -57,7 +58,7 @@ def test_a_sketch_above_todays_default_size_is_loaded_whole(monkeypatch):
     """Release 0.1.0 gave every row four counters, however large the table."""
     old = ZCHEmbedding(2**17, 1, admission=zch.MinCount(2))
     old(torch.tensor([7]))
-    monkeypatch.setattr(zch.admission, "_MOST_COUNTERS", 2**18)
+    monkeypatch.setattr(admission, "_MOST_COUNTERS", 2**18)
     new = ZCHEmbedding(2**17, 1, admission=zch.MinCount(2))
     new.load_state_dict(old.state_dict())
     new(torch.tensor([7, 8]))

@@ -8,6 +8,7 @@ import torch
 
 import lowprec
 from lowprec import ZCHEmbedding, zch
+from lowprec.kernels import groups
 from tests.zch.support import WIDTH, at_line, elsewhere, held, interrupt, ints, train, vectors
 
 NEW = ints(10, 11)
@@ -128,7 +129,7 @@ def test_a_signal_sees_all_of_a_change_or_none_and_leaves_no_lock_held(change, c
 
 def test_a_handler_that_changes_the_table_in_mid_lookup_is_refused(monkeypatch):
     table, _ = build(zch.LRU())
-    monkeypatch.setattr(zch.lookup, "start_rows", lambda _: table.import_rows(ints(7), torch.ones(1, WIDTH)))
+    monkeypatch.setattr(groups, "read", lambda *_: table.import_rows(NEW[:1], torch.ones(1, WIDTH)))
     with pytest.raises(RuntimeError, match="cannot change it in mid-lookup"):
         table(NEW)
 

@@ -277,7 +277,9 @@ def test_what_needs_every_row_refuses_and_names_the_way_out():
 
 def test_a_table_that_never_steps_takes_no_more_memory_for_each_write():
     table, ids = ZCHEmbedding(HUGE, 1), torch.arange(5000)
+    table.import_rows(ids, torch.ones(5000, 1))
+    before = table.stats()["bytes"]
     for _ in range(150):
         table.import_rows(ids, torch.ones(5000, 1))
-    unstepped = table_of(table).reuse.unstepped.rows(ids.device)
-    assert len(unstepped) <= 20 * len(ids) and torch.equal(unstepped.unique(), ids)
+    assert table.stats()["bytes"] == before
+    assert torch.equal(table_of(table).stamps.rows_after(0, table_of(table).extent), ids)

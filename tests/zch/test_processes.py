@@ -138,8 +138,8 @@ def test_a_table_that_is_handed_to_a_worker_goes_on_training_and_only_its_owner_
 
 def test_a_worker_whose_owner_died_in_mid_change_says_so(worker):
     table = plain_table().share_memory()
-    ask, guard = worker(table), table_of(table).guard
-    writer = FORK.Process(target=guard.changing, args=(lambda: os.kill(os.getpid(), signal.SIGKILL),))
+    ask, change = worker(table), table_of(table).changing
+    writer = FORK.Process(target=change, args=(lambda: os.kill(os.getpid(), signal.SIGKILL),))
     writer.start()
     writer.join()
     assert "ended in the middle of a change" in str(ask(read, 1))
@@ -154,7 +154,7 @@ def test_a_fork_waits_for_another_threads_change_and_inherits_no_lock(worker):
         time.sleep(0.2)
         table.import_rows(ints(2), own_values(ints(2), 1))
 
-    changer = threading.Thread(target=table_of(table).guard.changing, args=(slow_change,))
+    changer = threading.Thread(target=table_of(table).changing, args=(slow_change,))
     changer.start()
     has_begun.wait(60)
     ask = worker(table)

@@ -1,5 +1,4 @@
 import copy
-import warnings
 
 import pytest
 import torch
@@ -137,13 +136,13 @@ def test_an_id_that_has_gone_leaves_neither_its_vector_nor_its_state(remove):
 
 @pytest.mark.parametrize("optimize", [torch.optim.Adam, lowprec.optim.Adam], ids=["stock", "ours"])
 @pytest.mark.parametrize("also", ["nothing", "optimizer first", "optimizer last", "put back"])
-def test_state_dict_that_leaves_ids_with_the_optimizer_state_of_others_warns(optimize, also):
+def test_loading_older_weights_leaves_no_id_with_the_optimizer_state_of_another(optimize, also):
     table = ZCHEmbedding(4, WIDTH, eviction=zch.LRU())
     optimizer = optimize(table.parameters())
     train(table, optimizer, ints(1, 2, 3, 4))
     early, its_state = copy.deepcopy((table.state_dict(), optimizer.state_dict()))
     train(table, optimizer, ints(1, 5, 6))
-    late = table.state_dict()
+    late, its_late_state = copy.deepcopy((table.state_dict(), optimizer.state_dict()))
     if also == "optimizer first":
         optimizer.load_state_dict(its_state)
     table.load_state_dict(early)
@@ -151,8 +150,10 @@ def test_state_dict_that_leaves_ids_with_the_optimizer_state_of_others_warns(opt
         optimizer.load_state_dict(its_state)
     if also == "put back":
         table.load_state_dict(late)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        for _ in range(2):
-            train(table, optimizer, ints(1))
-    said = [str(each.message)[:27] for each in caught]
-    assert said == ["load_state_dict gave 2 rows"] * (also == "nothing")
+    saved = its_state if also.startswith("optimizer") else its_late_state
+    expected = 0.9 * saved["state"][0]["exp_avg"][1:]
+    if also == "nothing":
+        expected[:2] = 0  # the rows of ids 2 and 3 had gone to 5 and 6
+    assert saved["state"][0]["exp_avg"].all()
+    train(table, optimizer, ints(1))
+    torch.testing.assert_close(optimizer.state[table.weight]["exp_avg"][1:] + 0, expected, rtol=0.02, atol=0)

@@ -14,8 +14,9 @@ import torch
 import lowprec
 from lowprec import ZCHEmbedding, zch
 from lowprec.kernels import groups
+from lowprec.optim.row_steps import RowSteps
 from lowprec.tables.index import host
-from lowprec.tables.lock import Guard, holding
+from lowprec.tables.lock import Guard
 from tests.zch.support import WIDTH, elsewhere, held, ints, vectors
 
 pytestmark = pytest.mark.filterwarnings("ignore:this ZCH")
@@ -176,19 +177,19 @@ def test_a_table_moves_to_shared_memory_only_once_the_lookups_under_way_have_end
 
 def test_a_thread_that_waits_for_one_table_of_a_group_holds_no_other():
     """A signal handler that has interrupted work on the second may want to save the first."""
-    first, second = sorted((Guard(), Guard()), key=lambda guard: id(guard.lock))
+    first, second = Guard(), Guard()
     with ThreadPoolExecutor(1) as pool:
-        with second.lock:
-            waiting = pool.submit(holding, [first, second], lambda: "done")
+        with second.mutex:
+            waiting = pool.submit(Guard.joined, [first, second])
             time.sleep(0.2)
-            assert first.lock.acquire(timeout=10)
-            first.lock.release()
-        assert waiting.result(60) == "done"
+            assert first.mutex.acquire(timeout=10)
+            first.mutex.release()
+        assert waiting.result(60) is first is second.current
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int4], ids=str)
 def test_lookup_never_reads_a_packed_row_that_a_step_has_half_written(dtype, monkeypatch):
-    def half_write_first(steps, step=groups.step_rows_):
+    def half_write_first(steps, step=RowSteps.take):
         whole = table.weight.stored.clone()
         table.weight.stored[:, :2] ^= 0xFF
         reads.append(pool.submit(read))
@@ -203,8 +204,9 @@ def test_lookup_never_reads_a_packed_row_that_a_step_has_half_written(dtype, mon
     table, reads = ZCHEmbedding(10, 16, dtype=dtype), []
     optimizer = lowprec.optim.SGD(table.parameters(), lr=1, sparse_step=True)
     table(ints(7)).sum().backward()
+    optimizer.step()
     table.eval()
-    monkeypatch.setattr(groups, "step_rows_", half_write_first)
+    monkeypatch.setattr(RowSteps, "take", half_write_first)
     with ThreadPoolExecutor(1) as pool:
         optimizer.step()
     assert torch.equal(reads[0].result(), read())
@@ -232,7 +234,7 @@ def test_a_table_moves_only_once_another_threads_step_has_ended():
         assert not table.weight.stored.is_shared()
 
     table, moves, pool = ZCHEmbedding(4, WIDTH), [], ThreadPoolExecutor(1)
-    optimizer = lowprec.optim.SGD(table.parameters())
+    optimizer = torch.optim.SGD(table.parameters())
     optimizer.register_step_pre_hook(share_meanwhile)
     table(ints(1)).sum().backward()
     optimizer.step()

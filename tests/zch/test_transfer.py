@@ -90,8 +90,8 @@ def test_a_state_dict_stays_true_while_its_rows_change_hands():
     with torch.inference_mode():
         table.load_state_dict(state)
     assert vectors(table) == expected
-    with pytest.warns(UserWarning, match="still has the state of their former ids"):
-        churn(table, optimizer, range(2))
+    churn(table, optimizer, range(2))
+    assert vectors(table) != expected
 
 
 @pytest.mark.filterwarnings("error:load_state_dict gave")

@@ -1,12 +1,14 @@
-"""The Numba back end. ``read``, ``spread``, ``start_rows_`` and ``step_rows_`` serve many tables."""
+"""The Numba back end. ``Spread``, ``reader`` and ``row_steps`` serve many tables at once."""
 
+from lowprec.kernels.cpu.gradients import Spread, record_of
 from lowprec.kernels.cpu.init import start_rows_
-from lowprec.kernels.cpu.inputs import copied_offsets, copied_rows, offsets_of
-from lowprec.kernels.cpu.lookup import read, spread
+from lowprec.kernels.cpu.inputs import copied_offsets, offsets_of
+from lowprec.kernels.cpu.lookup import reader
 from lowprec.kernels.cpu.pointwise import pointwise_, round_
 from lowprec.kernels.cpu.routing import route
 from lowprec.kernels.cpu.single import (
     bag_entries,
+    checked,
     dense_step_,
     gather,
     init_rows_,
@@ -15,26 +17,26 @@ from lowprec.kernels.cpu.single import (
     sparse_step_,
     sum_rows,
 )
-from lowprec.kernels.cpu.step import MAX_WIDTH, step_rows_
+from lowprec.kernels.cpu.step import row_steps
 
 __all__ = [
-    "MAX_WIDTH",
+    "Spread",
     "bag_entries",
+    "checked",
     "copied_offsets",
-    "copied_rows",
     "dense_step_",
     "gather",
     "init_rows_",
     "offsets_of",
     "pointwise_",
     "pool",
-    "read",
+    "reader",
+    "record_of",
     "round_",
     "route",
+    "row_steps",
     "scatter_",
     "sparse_step_",
-    "spread",
     "start_rows_",
-    "step_rows_",
     "sum_rows",
 ]

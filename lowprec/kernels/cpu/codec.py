@@ -36,7 +36,7 @@ def fetch(table: Table, row: int, column: int, count: int) -> None:
     if not is_scaled(table):
         floats.fetch(_elements(table), row * table.width + column, count)
     elif column == 0:
-        start, size = _start(table, row), scaled.row_bytes(_bits(table), table.width)
+        start, size = _start(table, row), row_bytes(table)
         for line in range(0, size, 64):
             prefetch(start + line)
         prefetch(start + size - 1)
@@ -72,6 +72,14 @@ def commit(table: Table, row: int, draft: Draft, is_new: bool) -> None:
 
 
 @inlined
+def row_bytes(table: Table) -> int:
+    """Return the size of a row."""
+    if is_scaled(table):
+        return scaled.row_bytes(_bits(table), table.width)
+    return table.width * floats.element_bytes(table.codec)
+
+
+@inlined
 def is_scaled(table: Table) -> bool:
     """Return whether the rows are packed."""
     return table.codec == INT8 or table.codec == INT4
@@ -89,4 +97,4 @@ def _bits(table: Table) -> int:
 
 @inlined
 def _start(table: Table, row: int) -> int:
-    return table.address + row * scaled.row_bytes(_bits(table), table.width)
+    return table.address + row * row_bytes(table)

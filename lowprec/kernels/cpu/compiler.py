@@ -1,12 +1,13 @@
-"""Compiling a kernel to C functions that take their arguments as a block of 8-byte words.
+"""Compiling a kernel to C functions that take their arguments as blocks of 8-byte words.
 
-A kernel's annotations give the layout of the block. A ``NamedTuple`` stands for its fields, in
-order, and pointers are bare addresses: whoever launches a kernel has checked what they point at.
+A kernel's annotations give the layout of a block. A ``NamedTuple`` stands for its fields, in order, and
+pointers are bare addresses: whoever launches a kernel has checked what they point at.
 """
 
 import inspect
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
 from types import FunctionType
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
@@ -17,6 +18,7 @@ from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, register_jitable
 
+from lowprec.kernels.cpu.simd import address_of, pointer_at
 from lowprec.kernels.sources import source_digest
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
@@ -46,21 +48,35 @@ Width: TypeAlias = Annotated[int, Word(types.int64, constant=lambda n: n if n in
 _NUMBERS = {int: Word(types.int64), float: Word(types.float32, "d")}
 
 
-def words_of(body: Callable[..., None]) -> list[Word]:
-    """Return the words that ``body(first, last, *arguments)`` takes after its first two."""
-    return [word for hint in _hints(body) for word in _flattened(hint)]
+def hints_of(body: Callable[..., None]) -> list[Any]:
+    """Return the annotations of the arguments of ``body(first, last, *arguments)``."""
+    return [parameter.annotation for parameter in inspect.signature(body).parameters.values()][2:]
 
 
-def compile_variant(body: Callable[..., None], jitted: Any, constants: tuple[int | None, ...]) -> Any:
-    """Return ``void f(int64 first, int64 last, int64 *words)``, given a constant or None for each word.
+def words_of(hints: Sequence[Any]) -> list[Word]:
+    """Return the words that arguments with these annotations take."""
+    return [word for hint in hints for word in _flattened(hint)]
 
-    Numba translates the ``jitted`` body once. LLVM then drops every branch on a constant.
+
+def compile_variant(
+    name: str, body: Any, size: Any, hints: list[Any], constants: Sequence[int | None]
+) -> Any:
+    """Return ``int64 f(int64 first, int64 last, int64 *own, int64 *shared)``, which runs the jitted ``body``.
+
+    ``constants`` has a number or None for each word of ``own``, and the remaining words are in ``shared``.
+    Numba translates the body once, and LLVM then drops every branch on a constant.
+
+    With ``first`` at -1, it returns item ``last`` of ``size(*arguments)``. With no ``size``, ``shared`` holds
+    that pair and then all the words.
     """
-    unpack = _unpacker(_hints(body), constants)
-    entry = FunctionType(_entry.__code__, {**globals(), "_body": jitted, "_unpack": unpack})
+    template = _entry if size else _entry_without_size
+    names = {"_body": body, "_size": size, "_unpack": _unpacker(hints, constants)}
     variant = "_".join(str(constant) for constant in constants if constant is not None)
-    name = f"{body.__module__.rpartition('.')[2]}_{body.__name__}_{variant}"
-    return compile_function(entry, name, types.void(types.int64, types.int64, types.CPointer(types.int64)))
+    words = types.CPointer(types.int64)
+    signature = types.int64(types.int64, types.int64, words, words)
+    return compile_function(
+        FunctionType(template.__code__, globals() | names), f"{name}_{variant}", signature
+    )
 
 
 def compile_function(function: Any, name: str, signature: Any) -> Any:
@@ -83,17 +99,25 @@ def _compile_with_cache(function: Any, signature: Any) -> Any:
         return compile_it(function)
 
 
-# Each kernel's copy of `_entry` finds its own pair of these.
+# Each kernel's copy of an entry finds its own values of these.
 _body: Any = None
+_size: Any = None
 _unpack: Any = None
 
 
-def _entry(first: int, last: int, words: Any) -> None:
-    _body(first, last, *_unpack(words))
+def _entry(first: int, last: int, own: Any, shared: Any) -> int:
+    if first < 0:
+        items, cost = _size(*_unpack(own, shared))
+        return cost if last else items
+    _body(first, last, *_unpack(own, shared))
+    return 0
 
 
-def _hints(body: Callable[..., None]) -> list[Any]:
-    return [parameter.annotation for parameter in inspect.signature(body).parameters.values()][2:]
+def _entry_without_size(first: int, last: int, own: Any, shared: Any) -> int:
+    if first < 0:
+        return shared[last]
+    _body(first, last, *_unpack(pointer_at(address_of(shared) + 16, types.int64), shared))
+    return 0
 
 
 def _is_record(hint: Any) -> bool:
@@ -116,23 +140,25 @@ def _numba_type(hint: Any) -> Any:
     return next(_flattened(hint)).numba_type
 
 
-def _unpacker(hints: list[Any], constants: tuple[int | None, ...]) -> Any:
+def _unpacker(hints: list[Any], constants: Sequence[int | None]) -> Any:
     arguments = types.Tuple([_numba_type(hint) for hint in hints])
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        places = iter(enumerate(constants))
+        places = count()
 
         def value_of(kind: Any) -> Any:
             if isinstance(kind, types.BaseTuple):
                 return context.make_tuple(builder, kind, [value_of(field) for field in kind])
-            place, constant = next(places)
-            if constant is not None:
-                return context.get_constant(kind, constant)
-            word = builder.load(builder.gep(args[0], [context.get_constant(types.intp, place)]))
+            block, place = args[0], next(places)
+            if place >= len(constants):
+                block, place = args[1], place - len(constants)
+            elif constants[place] is not None:
+                return context.get_constant(kind, constants[place])
+            word = builder.load(builder.gep(block, [context.get_constant(types.intp, place)]))
             if isinstance(kind, types.Float):
                 return context.cast(builder, builder.bitcast(word, ir.DoubleType()), types.float64, kind)
             return word if kind == types.int64 else builder.inttoptr(word, context.get_value_type(kind))
 
         return value_of(arguments)
 
-    return intrinsic(lambda _, words: (arguments(words), codegen))
+    return intrinsic(lambda _, own, shared: (arguments(own, shared), codegen))

@@ -79,12 +79,18 @@ def write_rounded(array: Floats, at: int, count: int, x: Any, draws: Any) -> Non
 @inlined
 def fetch(array: Floats, at: int, count: int) -> None:
     """Start loading ``count`` elements from position ``at``."""
-    size = 4 if array[1] == FP32 else 2
+    size = element_bytes(array[1])
     first = array[0] + size * at
     for line in range(0, size * count, 64):
         prefetch(first + line)
     if count & (count - 1):  # other lengths divide a cache line, or are a whole number of them
         prefetch(first + size * count - 1)
+
+
+@inlined
+def element_bytes(kind: int) -> int:
+    """Return the size of an element."""
+    return 4 if kind == FP32 else 2
 
 
 @inlined

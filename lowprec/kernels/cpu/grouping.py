@@ -6,16 +6,18 @@ of a row's entries depends on neither the number of partitions nor that of the t
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from numba import float32, int32, int64, uint64
 from torch import Tensor
 
-from lowprec.kernels.cpu import threads
+from lowprec.kernels.cpu import codec
 from lowprec.kernels.cpu.codec import Table
-from lowprec.kernels.cpu.compiler import Constant, Ints, Reals, inlined
-from lowprec.kernels.cpu.launch import Kernel, addresses, results
+from lowprec.kernels.cpu.compiler import Ints, inlined
+from lowprec.kernels.cpu.gradients import Given, given_at, record_of
+from lowprec.kernels.cpu.launch import Kernel, Program, Stage, results, stage, team_for, words
 from lowprec.kernels.cpu.lookup import Terms, sum_span
 from lowprec.kernels.cpu.simd import address_of, pointer_at, stack
 from lowprec.kernels.descriptors import Descriptor, Entries
@@ -28,6 +30,19 @@ _SLACK = 8  # spare words after each partition's entries
 _ENTRIES_AHEAD = 8
 _SCATTER = 0x1E3779B97F4A7C15  # times a row's cache line of state, its top bits spread rows evenly
 
+# A report starts with these. A fault is the number of a table plus one. Each table then has two words.
+_WORDS, _ENTRIES, _TOO_LONG, _DEAL_FAULT, _SORT_FAULT, _FIRST_TABLE = range(6)
+_START, _PARTITIONS = range(2)
+
+
+class Sorting(NamedTuple):
+    """What the stages of a program that sorts gradients share."""
+
+    records: Ints  # the address of each gradient's record
+    report: Ints
+    memory: int
+    ascending: int  # whether partitions are in order of row
+
 
 class Sorted(NamedTuple):
     """A gradient's scratch memory, inside a kernel: ``_arrays`` finds its parts."""
@@ -35,7 +50,7 @@ class Sorted(NamedTuple):
     memory: Ints
     size: int
     partitions: int
-    is_scaled: Constant
+    is_scaled: bool
 
 
 class _Groups(NamedTuple):
@@ -47,71 +62,61 @@ class _Groups(NamedTuple):
     terms: Terms
 
 
-def sort(
-    gradients: Sequence[Entries], heights: Sequence[int], ascending: bool = False
-) -> tuple[list[Any], Tensor]:
-    """Return the words of each gradient's ``Sorted``, and the memory that they point into.
+class Sort:
+    """Sorts the gradients of tables of these ``heights``, and goes on to ``stages`` in the same call."""
 
-    The entries must be contiguous and of one length. With ``ascending``, partitions are in order of row.
-    """
-    counts = [entries.rows.shape[0] for entries in gradients]
-    most = (
-        min(_MOST_PARTITIONS, 4 * team)
-        if max(counts) >> _PARTITION_BITS + 1 and (team := threads.team_size()) > 1
-        else 1
-    )
-    splits = [
-        1 if most == 1 else 1 << min(most, count >> _PARTITION_BITS | 1).bit_length() - 1 for count in counts
-    ]
-    sizes = [
-        (4 + (entries.scales is not None)) * (count + _SLACK * n) + n * (n + 3)
-        for entries, count, n in zip(gradients, counts, splits, strict=True)
-    ]
-    memory = scratch(sum(sizes), torch.int64)
-    (faults, fault_at), at = results(len(counts)), memory.data_ptr()
-    words, dealing, sorting = [], [], []
-    places = addresses([entries.rows for entries in gradients])
-    for (_, values, sources, scales), rows_at, height, count, n, size in zip(
-        gradients, places, heights, counts, splits, sizes, strict=True
-    ):
-        if count >> 31 or height * (count + values.shape[0]) >> 61:
-            raise ValueError(f"{count:,} ids in one step are too many for a table of {height:,} rows")
-        own = at, count, n, scales is not None
-        given = rows_at, 0 if sources is None else sources.data_ptr(), scales.data_ptr() if own[3] else 0
-        shared = *own, *given, height, values.shape[0], ascending, fault_at
-        words += [own]
-        dealing += [(n, 8 * count // n, *shared)] if n > 1 else []  # `_sort` deals a lone partition
-        sorting += [(n, 32 * count // n, *shared)]
-        at, fault_at = at + 8 * size, fault_at + 8
-    for kernel, parts in ((_deal, dealing), (_sort, sorting)):
-        if parts:
-            kernel(parts)
-        if any(faults):  # checked after each, since a faulty deal leaves keys that must not be sorted
-            fault, height = next(pair for pair in zip(faults, heights, strict=True) if pair[0])
-            raise IndexError(
-                f"entry {fault - 1} of a gradient is out of range for a table of {height:,} rows"
-            )
-    return words, memory
+    def __init__(self, heights: Sequence[int], stages: Sequence[Stage] = ()) -> None:
+        tables = list(enumerate(heights))
+        self._heights, self._heights_at = words(heights)
+        self._program = Program([_deal.over(tables), _sort.over(tables), *stages])
+
+    def run(self, records: Sequence[int], cost: int, ascending: bool, *rest: Any) -> tuple[Tensor, int]:
+        """Return the scratch memory and the first gradient's number of partitions.
+
+        ``records`` has the address of each gradient's record, and ``cost`` is that of an entry.
+        """
+        (_kept, records_at), (report, report_at) = words(records), results(_FIRST_TABLE + 2 * len(records))
+        team = team_for(2**62)
+        most = min(_MOST_PARTITIONS, 4 * team) if team > 1 else 1
+        _lay_out(1, 0, records_at, self._heights_at, len(records), most, report_at)
+        if table := report[_TOO_LONG]:
+            raise ValueError(f"one step has too many ids for a table of {self._heights[table - 1]:,} rows")
+        memory = scratch((report[_WORDS],), torch.int64)
+        self._program.run(cost * report[_ENTRIES], records_at, report_at, memory.data_ptr(), ascending, *rest)
+        if table := report[_DEAL_FAULT] or report[_SORT_FAULT]:
+            height = self._heights[table - 1]
+            raise IndexError(f"an entry of a gradient is out of range for a table of {height:,} rows")
+        return memory, report[_FIRST_TABLE + _PARTITIONS]
 
 
 def sum_rows(entries: Entries, values: Descriptor, num_rows: int) -> tuple[Tensor, Tensor]:
     """See ``reference.sum_rows``."""
-    (own,), memory = sort([entries], [num_rows], ascending=True)
-    _, count, partitions, _ = own
+    record, count = record_of(entries), len(entries.rows)
+    memory, partitions = _sort_alone(num_rows).run([record.address], 32, True)
     size = sum(memory[:partitions].tolist())
     rows, sums = memory.new_empty(size), memory.new_empty((size, values.width), dtype=torch.float32)
-    _sum([(partitions, values.width * count // partitions, *own, *values, rows.data_ptr(), sums.data_ptr())])
+    own = memory.data_ptr(), count, partitions, entries.scales is not None
+    _sum(partitions, values.width * count // partitions, *own, *values, rows.data_ptr(), sums.data_ptr())
     return rows, sums
 
 
-class _Given(NamedTuple):
-    """A gradient's entries, and the bounds on their rows and sources."""
+@lru_cache(maxsize=256)
+def _sort_alone(height: int) -> Sort:
+    return Sort([height])
 
-    rows: Ints
-    sources: Ints
-    scales: Reals
-    num_rows: int
-    num_values: int
+
+@inlined
+def sorted_of(number: int, call: Sorting) -> Sorted:
+    """Return where the gradient of table ``number`` is sorted."""
+    given, at = given_at(call.records[number]), _FIRST_TABLE + 2 * number
+    memory = pointer_at(call.memory + 8 * call.report[at + _START], int64)
+    return Sorted(memory, given.count, call.report[at + _PARTITIONS], address_of(given.scales) != 0)
+
+
+@inlined
+def is_sorted(call: Sorting) -> bool:
+    """Return whether all the gradients were in range."""
+    return call.report[_DEAL_FAULT] == 0 and call.report[_SORT_FAULT] == 0
 
 
 @inlined
@@ -125,33 +130,65 @@ def groups_of(own: Sorted, partition: int) -> Any:
 
 
 @inlined
-def sum_group(out: int, values: Table, groups: Any, i: int) -> None:
-    """Write the sum of group ``i`` to the address ``out``."""
-    sum_span(out, values, groups.terms, (groups.starts[i], groups.starts[i + 1], _ENTRIES_AHEAD), 1)
+def sum_group(out: int, values: Table, stride: int, groups: Any, i: int) -> None:
+    """Write the sum of group ``i`` to the address ``out``. Rows of ``values`` are ``stride`` bytes apart."""
+    sum_span(out, values, stride, groups.terms, (groups.starts[i], groups.starts[i + 1], _ENTRIES_AHEAD), 1)
 
 
 @Kernel
-def _sum(first: int, last: int, own: Sorted, values: Table, rows: Ints, sums: int) -> None:
-    at = 0
+def _lay_out(
+    _first: int, _last: int, records: Ints, heights: Ints, size: int, most: int, report: Ints
+) -> None:
+    for number in range(size):
+        given = given_at(records[number])
+        n = 1 << _bit_length(min(most, given.count >> _PARTITION_BITS | 1)) - 1
+        if given.count >> 31 or _bit_length(heights[number]) + _entry_bits(given) > 62:
+            report[_TOO_LONG] = number + 1
+        report[_FIRST_TABLE + 2 * number + _START] = report[_WORDS]
+        report[_FIRST_TABLE + 2 * number + _PARTITIONS] = n
+        report[_WORDS] += (4 + (address_of(given.scales) != 0)) * (given.count + _SLACK * n) + n * (n + 3)
+        report[_ENTRIES] += given.count
+
+
+@Kernel
+def _sum(
+    first: int,
+    last: int,
+    memory: Ints,
+    count: int,
+    partitions: int,
+    is_scaled: int,
+    values: Table,
+    rows: Ints,
+    sums: int,
+) -> None:
+    own, at = Sorted(memory, count, partitions, is_scaled != 0), 0
     for partition in range(last):
         groups = groups_of(own, partition)
         for i in range(groups.size if partition >= first else 0):
             rows[at + i] = groups.rows[i]
-            sum_group(sums + 4 * (at + i) * values.width, values, groups, i)
+            sum_group(sums + 4 * (at + i) * values.width, values, codec.row_bytes(values), groups, i)
         at += groups.size
 
 
-@Kernel
-def _deal(first: int, last: int, own: Sorted, given: _Given, ascending: int, fault: Ints) -> None:
-    _deal_chunks(first, last, own, given, ascending, fault)
+def _chunks(number: int, _: int, call: Sorting) -> tuple[int, int]:
+    own = sorted_of(number, call)
+    return own.partitions if own.partitions > 1 else 0, 8 * own.size // own.partitions  # or `_sort` deals
+
+
+@stage(_chunks)
+def _deal(first: int, last: int, number: int, num_rows: int, call: Sorting) -> None:
+    given = given_at(call.records[number])
+    if not _deal_chunks(first, last, sorted_of(number, call), given, num_rows, call.ascending):
+        call.report[_DEAL_FAULT] = number + 1
 
 
 @inlined
-def _deal_chunks(first: int, last: int, own: Sorted, given: _Given, ascending: int, fault: Ints) -> None:
-    """Write each chunk's keys, ``row << entry_bits | entry``, in order of partition."""
-    has_sources, entry_bits, n = address_of(given.sources) != 0, _entry_bits(own, given), own.partitions
-    rows, places = given.rows, stack(int64, _MOST_PARTITIONS)
-    low_bits = max(_bit_length(given.num_rows - 1) - _bit_length(n - 1), 0)
+def _deal_chunks(first: int, last: int, own: Sorted, given: Given, num_rows: int, ascending: int) -> bool:
+    """Write each chunk's keys, ``row << entry_bits | entry``, in order of partition, if all are in range."""
+    has_sources, entry_bits, n = address_of(given.sources) != 0, _entry_bits(given), own.partitions
+    rows, places, is_in_range = given.rows, stack(int64, _MOST_PARTITIONS), True
+    low_bits = max(_bit_length(num_rows - 1) - _bit_length(n - 1), 0)
     rule = (low_bits, 1, 0, n - 1) if ascending else (4, _SCATTER, 40, n - 1)
     for chunk in range(first, last):
         start, stop = own.size * chunk // n, own.size * (chunk + 1) // n
@@ -167,31 +204,35 @@ def _deal_chunks(first: int, last: int, own: Sorted, given: _Given, ascending: i
         place = start
         for i in range(start, stop):
             row, source = rows[i], given.sources[i] if has_sources else i
-            if uint64(row) < uint64(given.num_rows) and uint64(source) < uint64(given.num_values):
-                keys[_take(places, _partition_of(row, rule)) if n > 1 else place] = row << entry_bits | (
-                    i if own.is_scaled else source
-                )
+            if uint64(row) < uint64(num_rows) and uint64(source) < uint64(given.num_values):
+                key = row << entry_bits | (i if own.is_scaled else source)
+                keys[_take(places, _partition_of(row, rule)) if n > 1 else place] = key
                 place += 1
             elif row >= 0:
-                fault[0] = i + 1
+                is_in_range = False
         edges[n] = place
+    return is_in_range
 
 
-@Kernel
-def _sort(first: int, last: int, own: Sorted, given: _Given, ascending: int, fault: Ints) -> None:
+def _partitions(number: int, _: int, call: Sorting) -> tuple[int, int]:
+    own = sorted_of(number, call)
+    return 0 if call.report[_DEAL_FAULT] else own.partitions, 32 * own.size // own.partitions
+
+
+@stage(_partitions)
+def _sort(first: int, last: int, number: int, num_rows: int, call: Sorting) -> None:
     """Collect each partition's keys, sort them by radix, and find where each row's run starts."""
-    if own.partitions == 1:
-        _deal_chunks(0, 1, own, given, ascending, fault)
-    entry_bits, row_bits = _entry_bits(own, given), max(_bit_length(given.num_rows - 1), 1)
+    own, given = sorted_of(number, call), given_at(call.records[number])
+    if own.partitions == 1 and not _deal_chunks(0, 1, own, given, num_rows, call.ascending):
+        call.report[_SORT_FAULT] = number + 1
+    entry_bits, row_bits = _entry_bits(given), max(_bit_length(num_rows - 1), 1)
     dealt, places = _arrays(own, 0)[3], stack(int32, 1 << _MAX_DIGIT)
     for partition in range(first, last):
         origin, count = _SLACK * partition, 0
         for chunk in range(own.partitions):
             edges = _edges(own, chunk)
-            origin, count = (
-                origin + edges[partition] - edges[0],
-                count + edges[partition + 1] - edges[partition],
-            )
+            origin += edges[partition] - edges[0]
+            count += edges[partition + 1] - edges[partition]
         passes = -(-row_bits // min(max(_bit_length(count), 4), _MAX_DIGIT))
         digit = -(-row_bits // passes)
         rows, _, ordered, _ = _arrays(own, origin)
@@ -233,7 +274,7 @@ def _radix_pass(target: Ints, keys: Ints, count: int, places: Any, shift: int, d
 
 
 @inlined
-def _find_runs(own: Sorted, given: _Given, origin: int, count: int, entry_bits: int) -> int:
+def _find_runs(own: Sorted, given: Given, origin: int, count: int, entry_bits: int) -> int:
     """Turn a partition's sorted keys into its groups, and return how many there are."""
     rows, starts, ordered, _ = _arrays(own, origin)
     size, previous = 0, -1
@@ -289,8 +330,8 @@ def _partition_of(row: int, rule: tuple[int, int, int, int]) -> int:
 
 
 @inlined
-def _entry_bits(own: Sorted, given: _Given) -> int:
-    return _bit_length(max(own.size, given.num_values))
+def _entry_bits(given: Given) -> int:
+    return _bit_length(max(given.count, given.num_values))
 
 
 @inlined

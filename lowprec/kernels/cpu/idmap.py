@@ -1,4 +1,4 @@
-"""The map from id to row. ``zch.index.host`` launches these kernels, and keeps their rows in range.
+"""The map from id to row. ``tables.index.host`` owns its memory, and keeps rows in range.
 
 An id's hash picks a bucket, which is one cache line of 32-bit words::
 
@@ -7,7 +7,7 @@ An id's hash picks a bucket, which is one cache line of 32-bit words::
     a slot is 0, or  | spare bits of the hash | row + 1 |
 
 ``ids[row]`` settles whether a slot with the right hash is the right id, so no id is reserved. A slot
-never moves, so threads can insert or erase side by side, and can search while others do.
+never moves, so threads can insert side by side, and a search is safe while another process writes.
 """
 
 import math
@@ -56,13 +56,31 @@ class Index(NamedTuple):
 def hash_ids(ids: Tensor, key: int) -> Tensor:
     """See ``reference.idmap.hash_ids``."""
     hashes = torch.empty_like(ids)
-    _hash([(ids.numel(), 2, address(hashes), address(ids, torch.int64), key)])
+    _hash(ids.numel(), 2, address(hashes), address(ids, torch.int64), key)
     return hashes
 
 
-@Kernel
-def find(first: int, last: int, header: Ints, wanted: Ints, rows: Ints, misses: Ints) -> None:
-    """Write the row of each wanted id, or -1, and count the latter."""
+def insert(header: int, ids: Tensor, rows: Tensor, score: float) -> None:
+    """Put distinct ids that are absent into rows that are free."""
+    _link(len(rows), CHANGE_COST, header, address(ids, torch.int64), address(rows, torch.int64), score)
+    _occupy(1, 0, header, rows.data_ptr(), len(rows))
+
+
+def erase(header: int, rows: Tensor) -> None:
+    """Free distinct, occupied rows."""
+    _erase(1, 0, header, address(rows, torch.int64), len(rows))
+
+
+def lowest_free(header: int, count: int) -> Tensor:
+    """Return the lowest ``count`` free rows."""
+    rows = torch.empty(count, dtype=torch.int64, device="cpu")
+    _lowest_free(1, 0, header, rows.data_ptr(), count)
+    return rows
+
+
+@inlined
+def find_all(header: Ints, wanted: Ints, rows: Ints, first: int, last: int) -> int:
+    """Write the row of each wanted id, or -1, and return how many are the latter."""
     index, hashes, missed = opened(header), stack(int64, _BATCH), 0
     for start in range(first, last, _BATCH):
         count = min(_BATCH, last - start)
@@ -79,63 +97,54 @@ def find(first: int, last: int, header: Ints, wanted: Ints, rows: Ints, misses: 
             if rows[i] == -2 or (rows[i] >= 0 and index.ids[rows[i]] != wanted[i]):
                 rows[i] = row_of(index, wanted[i])
             missed += rows[i] < 0
-    atomic_add(misses, 0, missed)
+    return missed
 
 
-@Kernel
-def lowest_free(_first: int, _last: int, header: Ints, rows: Ints, count: int) -> None:
-    """Write the lowest ``count`` free rows. There must be that many."""
+@inlined
+def list_free(header: Ints, rows: Ints, count: int) -> None:
+    """Write the lowest ``count`` free rows. They may lie past the index's room."""
     occupied, row = opened(header).occupied, header[at.FIRST_FREE]
     for i in range(count):
-        while has(occupied, row):
+        while row < header[at.ROOM] and has(occupied, row):
             row = (row | 63) + 1 if occupied[row >> 6] == -1 else row + 1
         rows[i] = row
         row += 1
-    header[at.NEXT_FREE] = row
 
 
-@Kernel
-def unlink(first: int, last: int, header: Ints, rows: Ints) -> None:
-    """Take the ids of distinct, occupied rows out of the buckets. ``vacate`` goes in the same call."""
-    index, has_scores = opened(header), header[at.OCCUPIED] > header[at.SCORES]
-    for i in range(first, last):
-        prefetch(address_of(index.ids) + 8 * rows[min(i + 2 * _AHEAD, last - 1)])
-        fetch_bucket(index, index.ids[rows[min(i + _AHEAD, last - 1)]])
+@inlined
+def remove(header: Ints, rows: Ints, count: int, are_reused: bool) -> None:
+    """Take the ids of distinct, occupied rows out of the buckets. Rows that ``are_reused`` stay occupied."""
+    index = opened(header)
+    for i in range(count):
+        prefetch(address_of(index.ids) + 8 * rows[min(i + 2 * _AHEAD, count - 1)])
+        _fetch_bucket(index, index.ids[rows[min(i + _AHEAD, count - 1)]])
         row = rows[i]
         hashed = mix(index.ids[row])
         bucket, slot = home(hashed, index.num_buckets), _tag(index, hashed) | row + 1
         while not _lanes_with(index, bucket, slot):
-            atomic_add(index.buckets, LANES * bucket + _PASSED, -1)
+            index.buckets[LANES * bucket + _PASSED] -= 1
             bucket = _next(index, bucket)
         index.buckets[LANES * bucket + lowest_bit(_lanes_with(index, bucket, slot))] = 0
-        index.ids[row] = 0
-        if has_scores:
-            index.scores[row] = math.inf
+        if not are_reused:
+            index.ids[row] = 0
+            if header[at.NUM_CLOCKS]:
+                index.scores[row] = math.inf
+            put(index.occupied, row, 0)
+            header[at.FIRST_FREE] = min(header[at.FIRST_FREE], row)
+            header[at.SIZE] -= 1
 
 
-@Kernel
-def vacate(_first: int, _last: int, header: Ints, rows: Ints, count: int, reused: int) -> None:
-    """Mark rows as free. The first ``reused`` of them are about to be taken again."""
-    occupied = opened(header).occupied
-    for i in range(count):
-        put(occupied, rows[i], 0)
-        header[at.FIRST_FREE] = min(header[at.FIRST_FREE], rows[i])
-        if i >= reused:
-            header[at.NEXT_FREE] = min(header[at.NEXT_FREE], rows[i])
-    header[at.SIZE] -= count
-
-
-@Kernel
-def link(first: int, last: int, header: Ints, ids: Ints, rows: Ints, score: Double) -> None:
-    """Put absent ids into the buckets, with free rows. ``occupy`` goes in the same call."""
-    index, has_scores = opened(header), header[at.OCCUPIED] > header[at.SCORES]
+@inlined
+def link(header: Ints, ids: Ints, rows: Ints, first: int, last: int, score: float) -> None:
+    """Put absent ids into the buckets, with rows that have none."""
+    index = opened(header)
     for i in range(first, last):
         ahead = min(i + _AHEAD, last - 1)
-        fetch_bucket(index, ids[ahead])
+        _fetch_bucket(index, ids[ahead])
         prefetch(address_of(index.ids) + 8 * rows[ahead])
         prefetch(address_of(index.scores) + 8 * rows[ahead])
         index.ids[rows[i]], hashed = ids[i], mix(ids[i])
-        if has_scores:
+        if header[at.NUM_CLOCKS]:
             index.scores[rows[i]] = score
         bucket, slot = home(hashed, index.num_buckets), _tag(index, hashed) | rows[i] + 1
         while True:
@@ -147,14 +156,36 @@ def link(first: int, last: int, header: Ints, ids: Ints, rows: Ints, score: Doub
                 break
 
 
-@Kernel
-def occupy(_first: int, _last: int, header: Ints, rows: Ints, count: int) -> None:
-    """Mark rows as taken. They must include all that ``lowest_free`` last gave."""
+@inlined
+def occupy(header: Ints, rows: Ints, count: int, are_lowest: bool) -> None:
+    """Mark free rows as taken."""
     occupied = opened(header).occupied
     for i in range(count):
         put(occupied, rows[i], 1)
+        header[at.EXTENT] = max(header[at.EXTENT], rows[i] + 1)
+        if are_lowest or rows[i] == header[at.FIRST_FREE]:
+            header[at.FIRST_FREE] = rows[i] + 1
     header[at.SIZE] += count
-    header[at.FIRST_FREE] = header[at.NEXT_FREE]
+
+
+@Kernel
+def _link(first: int, last: int, header: Ints, ids: Ints, rows: Ints, score: Double) -> None:
+    link(header, ids, rows, first, last, score)
+
+
+@Kernel
+def _occupy(_first: int, _last: int, header: Ints, rows: Ints, count: int) -> None:
+    occupy(header, rows, count, False)
+
+
+@Kernel
+def _erase(_first: int, _last: int, header: Ints, rows: Ints, count: int) -> None:
+    remove(header, rows, count, False)
+
+
+@Kernel
+def _lowest_free(_first: int, _last: int, header: Ints, rows: Ints, count: int) -> None:
+    list_free(header, rows, count)
 
 
 @Kernel
@@ -197,8 +228,7 @@ def row_of(index: Index, wanted: int) -> int:
 
 
 @inlined
-def fetch_bucket(index: Index, wanted: int) -> None:
-    """Prefetch the bucket in which the search for an id begins."""
+def _fetch_bucket(index: Index, wanted: int) -> None:
     prefetch(_line(index, home(mix(wanted), index.num_buckets)))
 
 

@@ -4,20 +4,13 @@ from array import array
 from collections.abc import Sequence
 
 import torch
-from numba import int64, uint64
+from numba import int64
 from torch import Tensor
 
 from lowprec.kernels.cpu.compiler import Constant, Ints, Ints32
 from lowprec.kernels.cpu.launch import Kernel, results
 
 _IS_BAD, _IS_UNEVEN = range(2)
-
-
-def copied_rows(ids: Tensor, num_rows: int) -> Tensor | None:
-    """Return a copy of contiguous int64 ``ids``, or None unless each is at least 0 and below ``num_rows``."""
-    rows, (fault, fault_at) = torch.empty_like(ids), results(1)
-    _copy_rows([(ids.numel(), 1, rows.data_ptr(), ids.data_ptr(), num_rows, fault_at)])
-    return None if fault[0] else rows
 
 
 def copied_offsets(offsets: Tensor, count: int, include_last_offset: bool) -> tuple[Tensor | None, bool]:
@@ -28,7 +21,7 @@ def copied_offsets(offsets: Tensor, count: int, include_last_offset: bool) -> tu
     given, (report, report_at) = offsets.shape[0], results(2)
     size = given + (not include_last_offset)
     bounds = torch.empty_like(offsets) if include_last_offset else offsets.new_empty(size)
-    _close([(size, 1, bounds.data_ptr(), size, offsets.data_ptr(), given, count, report_at)])
+    _close(size, 1, bounds.data_ptr(), size, offsets.data_ptr(), given, count, report_at)
     return None if report[_IS_BAD] or not size else bounds, not report[_IS_UNEVEN]
 
 
@@ -40,7 +33,7 @@ def offsets_of(lengths: Tensor, firsts: Sequence[int]) -> tuple[Tensor, list[int
     count, offsets = lengths.shape[0], lengths.new_empty(lengths.shape[0] + 1, dtype=torch.int64)
     report, at = array("q", [1, 1, *firsts]), lengths.data_ptr()
     given = at, at, lengths.dtype is torch.int64, count
-    _accumulate([(1, count, offsets.data_ptr(), *given, report.buffer_info()[0], len(report))])
+    _accumulate(1, count, offsets.data_ptr(), *given, report.buffer_info()[0], len(report))
     return offsets, report[2:].tolist(), report[0], report[1]
 
 
@@ -64,16 +57,6 @@ def _accumulate(
     report[0], report[1] = least, most
     for i in range(2, size):
         report[i] = offsets[report[i]]
-
-
-@Kernel
-def _copy_rows(first: int, last: int, rows: Ints, ids: Ints, num_rows: int, fault: Ints) -> None:
-    strays = 0
-    for i in range(first, last):
-        rows[i] = ids[i]
-        strays += uint64(rows[i]) >= uint64(num_rows)
-    if strays:
-        fault[0] = 1
 
 
 @Kernel

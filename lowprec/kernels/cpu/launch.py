@@ -1,22 +1,22 @@
-"""Running a kernel for many tables in one call, on torch's own threads.
+"""Running kernels on torch's own threads: one alone, or a program of several over many tables.
 
-A call is a block of words with a part for each table::
+A program is a list of stages, and a stage has a part for each table::
 
-    | threads | length | left | must wait |  function | length | next | items | cost | arguments...  | ...
+    block   | threads | stages | ...  | a stage's parts, done, next item of each part | ...  | shared words |
+    part    | function | the table's own words |
 
-Every thread walks the block, claiming ranges of each part's items until none is left. So threads
-share a large table and take small ones whole, and each part has the function compiled for its
-own codec and width. No signal handler runs during a call, so Python sees all of it or none.
+The parts last, so a call only copies the block and fills in the shared words. Every thread walks the stages,
+claiming ranges of each part's items until none is left. So threads share a large table and take small ones
+whole, and each part has the function compiled for its own codec and width. No signal handler runs during a
+call, so Python sees all of it or none.
 """
 
 import ctypes
 import struct
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
-from itertools import starmap
-from operator import add, itemgetter, mul
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
@@ -25,82 +25,123 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from lowprec.kernels.cpu import compiler, threads
-from lowprec.kernels.cpu.simd import address_of, atomic_add, atomic_read
+from lowprec.kernels.cpu.simd import address_of, atomic_add, atomic_read, pointer_at
 
 _WORK_PER_CLAIM = 2**15  # below this many elements, waking a second thread costs more than it saves
 _CLAIMS_PER_THREAD = 16
+_SPINS = 2**14  # a thread that waits longer than this may be keeping the one that it waits for off its core
 
-_THREADS, _END, _LEFT, _MUST_WAIT, _FIRST_PART = range(5)
-_FUNCTION, _LENGTH, _NEXT, _ITEMS, _COST, _ARGUMENTS = range(6)
+_THREADS, _ARRIVED, _NUM_STAGES, _SHARED, _YIELD, _FIRST_STAGE = range(6)
+_PARTS, _NUM_PARTS, _PART_LENGTH, _DONE, _NEXT = range(5)
 
 _ZERO = array("q", [0])
-_HEADER = struct.Struct("q" * _FIRST_PART)
 
-_items, _cost = itemgetter(0), itemgetter(1)
-
-
-Parts = tuple[bytes, int, int]  # one kernel's share of a call: its words, its items and their cost
+Size = Callable[..., tuple[int, int]]
+_Form = tuple[int | None, ...]  # the constants that a kernel is compiled for
 
 
 class Kernel:
-    """Decorates ``body(first, last, *arguments)``, which does items ``first`` to ``last`` of a part.
+    """``body(first, last, *arguments)`` does items ``first`` to ``last`` of some work.
 
-    A part is a flat tuple: the number of items, the cost of one in the time that rounding an element
-    takes, and the arguments' words. The caller keeps alive the tensors whose addresses it gives.
+    A cost is the time of one item, counted in the time that rounding an element takes. The caller keeps
+    alive the tensors whose addresses it gives.
     """
 
-    def __init__(self, body: Callable[..., None]) -> None:
-        self._body, self._jitted, self._words = body, compiler.inlined(body), compiler.words_of(body)
-        self._pack = struct.Struct("q" * _ARGUMENTS + "".join(word.layout for word in self._words)).pack
-        self._places = [place for place, word in enumerate(self._words) if word.constant]
-        self._form = itemgetter(*(2 + place for place in self._places), slice(0))
-        self._heads: dict[tuple[Any, ...], tuple[int, int, int]] = {}
-        self._variants: dict[tuple[int | None, ...], Any] = {}
+    def __init__(self, body: Callable[..., None], size: Size | None = None) -> None:
+        self._name = f"{body.__module__.rpartition('.')[2]}_{body.__name__}"
+        self._body, self._size = compiler.inlined(body), size and compiler.inlined(size)
+        self._hints = compiler.hints_of(body)
+        self._words = compiler.words_of(self._hints[:-1] if size else self._hints)
+        self._constants = [(place, word.constant) for place, word in enumerate(self._words) if word.constant]
+        self._own = _layout(self._words if size else [])
+        self._shared = _layout(compiler.words_of(self._hints[-1:] if size else [int, int, *self._hints]))
+        self._variants: dict[_Form, Any] = {}
+        self._programs: dict[_Form, Program] = {}
 
-    def __call__(self, parts: Sequence[tuple[Any, ...]]) -> None:
-        """Run ``parts`` in one call."""
-        _run(*self.parts(parts))
+    def __call__(self, items: int, cost: int, *words: Any) -> None:
+        """Run a kernel that is no stage."""
+        if items:
+            if (form := self._form(words)) not in self._programs:
+                part = array("q", [self._function(form)])
+                self._programs[form] = Program([Stage(part, 1, self._shared)])
+            self._programs[form].run(items * cost if items > 1 else 0, items, cost, *words)
 
-    def parts(self, parts: Sequence[tuple[Any, ...]]) -> Parts:
-        """Pack ``parts`` for :func:`run`. The loops are ``map``'s, so a further table costs no Python."""
-        try:
-            if not parts[1:] and parts:
-                (part,) = parts
-                return self._pack(*self._heads[self._form(part)], *part), part[0], part[0] * part[1]
-            heads = list(map(self._heads.__getitem__, map(self._form, parts)))
-        except KeyError as new:
-            (form,) = new.args
+    def over(self, tables: Sequence[Sequence[Any]]) -> "Stage":
+        """Return the stage that has a part for each table, given that table's own words."""
+        parts = array("q")
+        for words in tables:
+            parts.append(self._function(self._form(words)))
+            parts.frombytes(self._own.pack(*words))
+        return Stage(parts, len(tables), self._shared)
+
+    def _form(self, words: Sequence[Any]) -> _Form:
+        return tuple([constant(words[place]) for place, constant in self._constants])
+
+    def _function(self, form: _Form) -> int:
+        if form not in self._variants:
+            given = {place: value for (place, _), value in zip(self._constants, form, strict=True)}
+            constants = [given.get(place) for place in range(len(self._words))]
+            compiled = compiler.compile_variant(self._name, self._body, self._size, self._hints, constants)
+            self._variants.setdefault(form, compiled)
+        return self._variants[form].address
+
+
+def stage(size: Size) -> Callable[[Callable[..., None]], Kernel]:
+    """Decorate a kernel whose last argument is the record that all the parts of a program share.
+
+    ``size(*arguments)`` returns a part's number of items and their cost. Each thread asks for itself, so
+    the answer must not depend on anything that the same stage writes.
+    """
+    return partial(Kernel, size=size)
+
+
+class Stage(NamedTuple):
+    """A kernel's parts, and the layout of the words that they share."""
+
+    parts: "array[int]"
+    num_parts: int
+    shared: struct.Struct
+
+    def address_of(self, part: int) -> int:
+        """Return where a part is, for a kernel that runs it with :func:`run_part`."""
+        return self.parts.buffer_info()[0] + 8 * part * (len(self.parts) // self.num_parts)
+
+
+class Program:
+    """Stages that run in one call, each once all of the one before is done.
+
+    A stage's shared record may be only the start of another's.
+    """
+
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        self._stages = stages  # the block points into them
+        self._shared = max((each.shared for each in stages), key=lambda layout: layout.size)
+        words = [1, 0, len(stages), 0, threads.yield_address()]
+        for parts, count, _ in stages:
+            words += [parts.buffer_info()[0], count, len(parts) // max(count, 1), *[0] * (1 + count)]
+        words[_SHARED] = len(words)
+        self._block = array("q", words) + _ZERO * (self._shared.size // 8)
+
+    def run(self, work: int, *shared: Any) -> None:
+        """Run every stage. ``work`` is about the cost of all their items, and decides if threads help."""
+        block = self._block[:]
+        self._shared.pack_into(block, 8 * block[_SHARED], *shared)
+        block[_THREADS] = count = team_for(work)
+        if count == 1:
+            _driver()[0](block.buffer_info()[0])
         else:
-            words, items = b"".join(starmap(self._pack, map(add, heads, parts))), list(map(_items, parts))
-            return words, sum(items), sum(map(mul, items, map(_cost, parts)))
-        self._heads[form] = self._function(form).address, _ARGUMENTS + len(self._words), 0
-        return self.parts(parts)
-
-    def _function(self, form: tuple[Any, ...]) -> Any:
-        given = dict(zip(self._places, form, strict=False))
-        constants = tuple(word.constant and word.constant(given[n]) for n, word in enumerate(self._words))
-        return self._variants.get(constants) or self._variants.setdefault(constants, self._compile(constants))
-
-    def _compile(self, constants: tuple[int | None, ...]) -> Any:
-        return compiler.compile_variant(self._body, self._jitted, constants)
+            threads.run(_driver()[0], block, count)
 
 
-def run(*kernels: Parts) -> None:
-    """Run all the parts of ``kernels`` in one call. They may run in any order, or at once."""
-    words, items, work = zip(*kernels, strict=True)
-    _run(b"".join(words), sum(items), sum(work))
+def team_for(work: int) -> int:
+    """Return how many threads do this much work."""
+    return threads.team_size() if work >= 2 * _WORK_PER_CLAIM else 1
 
 
-def _run(words: bytes, items: int, work: int) -> None:
-    if not items:
-        return
-    count = threads.team_size() if items > 1 and work >= 2 * _WORK_PER_CLAIM else 1
-    must_wait = count > 1 and not threads.joins()
-    block = array("q", _HEADER.pack(count, _FIRST_PART + len(words) // 8, items, must_wait) + words)
-    if count == 1:
-        _driver()[0](block.buffer_info()[0])
-    else:
-        threads.run(_driver()[0], block, count)
+@compiler.inlined
+def run_part(part: int, first: int, last: int, shared: int) -> int:
+    """Inside a kernel, run items of the part at the address ``part``."""
+    return _call(pointer_at(part, types.int64)[0], first, last, part + 8, shared)
 
 
 def packed(tensor: Tensor) -> Tensor:
@@ -121,15 +162,20 @@ def address(tensor: Tensor | None, dtype: torch.dtype | None = None) -> int:
     return start
 
 
-def addresses(tensors: Iterable[Tensor]) -> Iterable[int]:
-    """Return where tensors are that are known to suit a kernel."""
-    return map(Tensor.data_ptr, tensors)
+def words(values: Iterable[int]) -> tuple["array[int]", int]:
+    """Return numbers as words that a kernel can read, and their address."""
+    own = array("q", values)
+    return own, own.buffer_info()[0]
 
 
 def results(count: int) -> tuple["array[int]", int]:
     """Return ``count`` zeroed words for kernels to report in, and their address."""
-    words = _ZERO * count
-    return words, words.buffer_info()[0]
+    own = _ZERO * count
+    return own, own.buffer_info()[0]
+
+
+def _layout(own: Sequence[compiler.Word]) -> struct.Struct:
+    return struct.Struct("".join(word.layout for word in own))
 
 
 @cache
@@ -140,33 +186,38 @@ def _driver() -> tuple[Any, Any]:
 
 
 def _drive(block: Any) -> None:
-    team, at, done = block[_THREADS], _FIRST_PART, 0
-    while at < block[_END]:
-        items, claim = block[at + _ITEMS], block[at + _ITEMS]
-        if team > 1:
-            claim = max(
-                -(-_WORK_PER_CLAIM // max(1, block[at + _COST])), items // (team * _CLAIMS_PER_THREAD)
-            )
-        while atomic_read(block, at + _NEXT) < items:
-            first = atomic_add(block, at + _NEXT, claim)
-            if first < items:
-                last = min(first + claim, items)
-                _call(block[at + _FUNCTION], first, last, address_of(block) + 8 * (at + _ARGUMENTS))
-                done += last - first
-        at += block[at + _LENGTH]
-    if block[_MUST_WAIT]:
-        atomic_add(block, _LEFT, -done)
-        while atomic_read(block, _LEFT):
-            pass
+    team, shared, at = block[_THREADS], address_of(block) + 8 * block[_SHARED], _FIRST_STAGE
+    own_place = atomic_add(block, _ARRIVED, 1)
+    for stages_left in range(block[_NUM_STAGES], 0, -1):
+        count, total, done = block[at + _NUM_PARTS], 0, 0
+        for turn in range(count):
+            number = (turn + own_place * count // team) % count  # so that a small table keeps to one core
+            part = block[at + _PARTS] + 8 * number * block[at + _PART_LENGTH]
+            items = claim = run_part(part, -1, 0, shared)
+            if team > 1:
+                least = -(-_WORK_PER_CLAIM // max(1, run_part(part, -1, 1, shared)))
+                claim = max(least, items // (team * _CLAIMS_PER_THREAD))
+            while atomic_read(block, at + _NEXT + number) < items:
+                first = atomic_add(block, at + _NEXT + number, claim)
+                if first < items:
+                    run_part(part, first, min(first + claim, items), shared)
+                    done += min(claim, items - first)
+            total += items
+        atomic_add(block, at + _DONE, done)
+        spins = 0
+        while stages_left > 1 and atomic_read(block, at + _DONE) < total:
+            spins += 1
+            if spins > _SPINS and block[_YIELD]:
+                _call(block[_YIELD], 0, 0, 0, 0)
+        at += _NEXT + count
 
 
 @intrinsic
-def _call(_: Any, function: Any, first: Any, last: Any, words: Any) -> Any:
+def _call(_: Any, function: Any, first: Any, last: Any, own: Any, shared: Any) -> Any:
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         word = ir.IntType(64)
-        kind = ir.FunctionType(ir.VoidType(), [word, word, word.as_pointer()])
-        callee = builder.inttoptr(args[0], kind.as_pointer())
-        builder.call(callee, [args[1], args[2], builder.inttoptr(args[3], word.as_pointer())])
-        return context.get_dummy_value()
+        kind = ir.FunctionType(word, [word, word, word.as_pointer(), word.as_pointer()])
+        blocks = [builder.inttoptr(block, word.as_pointer()) for block in args[3:]]
+        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), [*args[1:3], *blocks])
 
-    return types.void(*[types.int64] * 4), codegen
+    return types.int64(*[types.int64] * 5), codegen

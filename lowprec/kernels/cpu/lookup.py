@@ -1,9 +1,9 @@
-"""Reading the rows of a batch, and sending its gradient back. ``kernels.groups`` says what each returns."""
+"""Reading the rows of a batch, for all its features in one call."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate
-from operator import sub
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from numba import float32, uint64
@@ -11,11 +11,11 @@ from torch import Tensor
 
 from lowprec.kernels.cpu import codec
 from lowprec.kernels.cpu.codec import Table
-from lowprec.kernels.cpu.compiler import Constant, Ints, Reals, Width, inlined
-from lowprec.kernels.cpu.launch import Kernel, address, addresses, packed, results, run
-from lowprec.kernels.cpu.simd import LANES, fill, load, prefetch, store
-from lowprec.kernels.descriptors import Batch, Descriptor, Entries, Layout
-from lowprec.kernels.memory import LEAST_KEPT, scratch, use_huge_pages
+from lowprec.kernels.cpu.compiler import Constant, Ints, Reals, inlined
+from lowprec.kernels.cpu.launch import Program, address, stage, words
+from lowprec.kernels.cpu.simd import LANES, fill, prefetch, store
+from lowprec.kernels.descriptors import Batch, Descriptor, Form, Layout, described
+from lowprec.kernels.memory import scratch
 
 _ROWS_AHEAD = 24
 _GROUP = 4 * LANES  # columns that are summed in registers at once
@@ -27,214 +27,214 @@ class Terms(NamedTuple):
     rows: Ints
     size: int
     scales: Reals
-    is_scaled: Constant
+    is_scaled: bool
 
 
-class _Vectors(NamedTuple):
-    """Float32 vectors, which may be some columns of a wider tensor."""
+class Place(NamedTuple):
+    """Where a feature's float32 vectors are, among the outputs of a lookup or among their gradients."""
 
-    address: int
+    feature: int
+    tensor: int
+    column: int
+
+
+class _Source(NamedTuple):
+    place: Place
     stride: int
+    table: Table
 
 
-def read(tables: Sequence[Descriptor], layout: Layout, batch: Batch) -> list[Tensor]:
-    """See ``groups.read``."""
-    rows, offsets, weights, id_starts, bag_starts = batch
-    widths = [tables[table].width for table in layout.tables]
-    sizes = list(map(sub, bag_starts[1:], bag_starts))
-    shapes = [(sizes[0], sum(widths))] if layout.is_joined else zip(sizes, widths, strict=True)
-    outputs = [rows.new_empty(shape, dtype=torch.float32) for shape in shapes]
-    if outputs[0].nbytes >> 22:  # it is fresh from the system, and would fault in page by page
-        use_huge_pages(outputs[0])
-    places = _places(outputs, widths, layout.is_joined)
-    (faults, fault_at), rows_at = results(len(tables)), address(rows, torch.int64)
-    features = zip(layout.tables, sizes, widths, places, id_starts, id_starts[1:], bag_starts, strict=False)
-    if offsets is None:
-        _gather(
-            [
-                (size, width, *tables[table], *out, rows_at + 8 * first, fault_at + 8 * table)
-                for table, size, width, out, first, _, _ in features
-            ]
+class _Reading(NamedTuple):
+    ids: Ints
+    rows: Ints
+    offsets: Ints
+    weights: Reals
+    id_starts: Ints
+    bag_starts: Ints
+    outputs: Ints
+    fault: Ints  # a feature that has a row out of range, plus one
+
+
+class Reader:
+    """Reads tables that stay where they are. See ``groups.read``."""
+
+    def __init__(self, tables: Sequence[Descriptor], layout: Layout) -> None:
+        self._tables, self._layout = tables, layout
+        self._widths = [tables[table].width for table in layout.tables]
+        self._total_width, self._widest = sum(self._widths), max(self._widths)
+        self._programs: dict[tuple[bool, ...], Program] = {}
+
+    def __call__(self, batch: Batch, are_ids: bool) -> tuple[list[Tensor], Tensor]:
+        ids, offsets, weights, id_starts, bag_starts = batch
+        if self._layout.is_joined:
+            outputs = [scratch((bag_starts[1], self._total_width), torch.float32)]
+        else:
+            sizes = zip(bag_starts, bag_starts[1:], self._widths, strict=False)
+            outputs = [scratch((end - first, width), torch.float32) for first, end, width in sizes]
+        rows = torch.empty_like(ids) if are_ids else ids
+        places, places_at = words([0, *id_starts, *bag_starts, *[output.data_ptr() for output in outputs]])
+        id_starts_at, length = places_at + 8, 8 * len(id_starts)
+        self._program(offsets is not None, weights is not None, are_ids).run(
+            (id_starts[-1] + bag_starts[-1]) * self._widest // 2,
+            *(address(ids, torch.int64), rows.data_ptr()),
+            *(address(offsets, torch.int64), address(weights, torch.float32)),
+            *(id_starts_at, id_starts_at + length, id_starts_at + 2 * length, places_at),
         )
-    else:
-        offsets_at, scales = (
-            address(offsets, torch.int64),
-            (address(weights, torch.float32), weights is not None),
-        )
-        _pool(
-            [
-                (
-                    *(size, width * (1 + (end - first) // (size or 1)), *tables[table], *out),
-                    *(rows_at, end, *scales, offsets_at + 8 * bag, layout.means[table], fault_at + 8 * table),
+        if feature := places[0]:
+            least, most = map(int, ids[id_starts[feature - 1] : id_starts[feature]].aminmax())
+            height = self._tables[self._layout.tables[feature - 1]].num_rows
+            wrong = least if are_ids and least < 0 else most
+            raise IndexError(f"index {wrong} is out of range for a table of {height:,} rows")
+        return outputs, rows
+
+    def _program(self, *kind: bool) -> Program:
+        if kind not in self._programs:
+            (has_offsets, has_weights, are_ids), layout = kind, self._layout
+            sources = [
+                (*place, self._total_width if layout.is_joined else width, *self._tables[table])
+                for place, width, table in zip(
+                    places_of(self._widths, layout), self._widths, layout.tables, strict=True
                 )
-                for table, size, width, out, first, end, bag in features
             ]
+            stages = (
+                [_copy_ids.over([(f, self._tables[t].num_rows) for f, t in enumerate(layout.tables)])]
+                if are_ids
+                else []
+            )
+            if has_offsets:
+                means = [layout.means[table] for table in layout.tables]
+                stages.append(
+                    _pool.over([(*own, mean, has_weights) for own, mean in zip(sources, means, strict=True)])
+                )
+            else:
+                stages.append(_gather.over(sources))
+            self._programs[kind] = Program(stages)
+        return self._programs[kind]
+
+
+@lru_cache(maxsize=1024)
+def reader(forms: tuple[Form, ...], widths: tuple[int, ...], layout: Layout) -> Reader | None:
+    """Return what reads these tables, or None unless kernels can read them all in place."""
+    tables = [table for form, width in zip(forms, widths, strict=True) if (table := described(form, width))]
+    return Reader(tables, layout) if len(tables) == len(forms) else None
+
+
+def places_of(widths: Sequence[int], layout: Layout) -> list[Place]:
+    """Return the place of each feature, given their widths."""
+    if not layout.is_joined:
+        return [Place(feature, feature, 0) for feature in range(len(widths))]
+    return [Place(feature, 0, column) for feature, column in enumerate(accumulate(widths[:-1], initial=0))]
+
+
+def _all_ids(feature: int, _: int, call: _Reading) -> tuple[int, int]:
+    return call.id_starts[feature + 1] - call.id_starts[feature], 1
+
+
+@stage(_all_ids)
+def _copy_ids(first: int, last: int, feature: int, num_rows: int, call: _Reading) -> None:
+    start, strays = call.id_starts[feature], 0
+    for i in range(start + first, start + last):
+        call.rows[i] = call.ids[i]
+        strays += uint64(call.rows[i]) >= uint64(num_rows)
+    if strays:
+        call.fault[0] = feature + 1
+
+
+def _all_rows(source: _Source, call: _Reading) -> tuple[int, int]:
+    feature = source.place.feature
+    return call.id_starts[feature + 1] - call.id_starts[feature], source.table.width
+
+
+@stage(_all_rows)
+def _gather(first: int, last: int, source: _Source, call: _Reading) -> None:
+    table, rows, start = source.table, call.rows, call.id_starts[source.place.feature]
+    _fetch_first(table, rows, start + first, start + last)
+    for i in range(first, last):
+        codec.fetch(table, rows[start + min(i + _ROWS_AHEAD, last - 1)], 0, table.width)
+        row, out, ahead = (
+            rows[start + i],
+            _output(source, call, i),
+            _output(source, call, i + _ROWS_AHEAD // 2),
         )
-    if any(faults):
-        fault, table = next(pair for pair in zip(faults, tables, strict=True) if pair[0])
-        raise IndexError(f"row {~fault} is out of range for a table of {table.num_rows:,} rows")
-    return outputs
-
-
-def spread(
-    widths: Sequence[int], layout: Layout, batch: Batch, trained: Tensor, grads: Sequence[Tensor]
-) -> list[Entries]:
-    """See ``groups.spread``."""
-    rows, offsets, weights, id_starts, bag_starts = batch
-    if not layout.tables[1:] and grads[0].nbytes < LEAST_KEPT:  # one small block needs no plan
-        values = grads[0].clone(memory_format=torch.contiguous_format)
-        if offsets is None:
-            return [Entries(trained, values)]
-        sources, shares = bag_entries(rows, offsets, layout.means[0])
-        return [Entries(trained, values, sources, shares if weights is None else weights.clone())]
-    grads = [
-        grad if grad.stride(1) == 1 and not grad.is_neg() and grad.data_ptr() else _in_rows(grad)
-        for grad in grads
-    ]
-    own_widths, sizes = [widths[table] for table in layout.tables], list(map(sub, bag_starts[1:], bag_starts))
-    starts = [0, *accumulate(map(int.__mul__, sizes, own_widths))]
-    values = scratch(starts[-1], torch.float32)
-    values_at, places = values.data_ptr(), _places(grads, own_widths, layout.is_joined)
-    copies = _copy.parts(
-        [
-            (size, width // 2 + 1, values_at + 4 * start, width, *place)
-            for size, width, start, place in zip(sizes, own_widths, starts, places, strict=False)
-        ]
-    )
-    ids, bags, elements = ([each[at] for at in layout.starts] for each in (id_starts, bag_starts, starts))
-    counts, num_bags = list(map(sub, ids[1:], ids)), list(map(sub, bags[1:], bags))
-    blocks: Iterable[Tensor]
-    if len(set(widths)) == 1 and widths[0]:
-        blocks = _split(values.view(-1, widths[0]), num_bags)
-    else:
-        blocks = map(Tensor.view, _split(values, list(map(sub, elements[1:], elements))), num_bags, widths)
-    if offsets is None:
-        run(copies)
-        return list(map(Entries, _split(trained, counts), blocks))
-
-    sources = torch.empty_like(rows)
-    scales = (
-        values.new_empty(len(rows)) if any(layout.means) else None if weights is None else weights.clone()
-    )
-    shared, offsets_at = (sources.data_ptr(), address(scales), rows.data_ptr()), offsets.data_ptr()
-    numbering = [
-        (size, 1 + count // (size or 1), *shared, end, offsets_at + 8 * bag, mean)
-        for size, count, end, bag, mean in zip(num_bags, counts, ids[1:], bags, layout.means, strict=False)
-    ]
-    run(copies, _number_bags.parts(numbering))
-    own_scales: Any = [None] * len(counts) if scales is None else _split(scales, counts)
-    if weights is None:
-        own_scales = [own if mean else None for own, mean in zip(own_scales, layout.means, strict=True)]
-    return list(map(Entries, _split(trained, counts), blocks, _split(sources, counts), own_scales))
-
-
-def bag_entries(rows: Tensor, offsets: Tensor, mean: bool) -> tuple[Tensor, Tensor | None]:
-    """Return each entry's bag and, for a mean, its share of that bag."""
-    count, size, bags = rows.shape[0], offsets.shape[0] - 1, torch.empty_like(rows)
-    shares = torch.empty_like(rows, dtype=torch.float32) if mean else None
-    inputs = rows.data_ptr(), count, offsets.data_ptr(), mean
-    _number_bags([(size, 1 + count // (size or 1), bags.data_ptr(), address(shares), *inputs)])
-    return bags, shares
-
-
-def _split(tensor: Tensor, sizes: list[int]) -> Sequence[Tensor]:
-    return tensor.split_with_sizes(sizes) if sizes[1:] else [tensor]
-
-
-def _in_rows(grad: Tensor) -> Tensor:
-    """Return ``grad`` with each row in order in memory. That of a sum has only one row to copy."""
-    if not grad.data_ptr():  # some derivatives, such as that of sgn, are zeros with no memory
-        return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
-    return packed(grad) if grad.stride(0) else packed(grad[:1]).expand(grad.shape)
-
-
-def _places(tensors: Sequence[Tensor], widths: Sequence[int], is_joined: bool) -> list[tuple[int, int]]:
-    """Return each feature's ``_Vectors``."""
-    if not is_joined:
-        return list(zip(addresses(tensors), [tensor.stride(0) for tensor in tensors], strict=True))
-    start, stride = tensors[0].data_ptr(), tensors[0].stride(0)
-    return [(start + 4 * column, stride) for column in accumulate(widths[:-1], initial=0)]
-
-
-@Kernel
-def _gather(first: int, last: int, table: Table, out: _Vectors, rows: Ints, fault: Ints) -> None:
-    _fetch_first(table, rows, first, last)
-    for i in range(first, last):
-        codec.fetch(table, rows[min(i + _ROWS_AHEAD, last - 1)], 0, table.width)
-        row = rows[i]
-        present = _is_present(row, table.num_rows, fault)
+        is_present = _is_present(row, source, call)
         for column in range(0, table.width, LANES):
-            x = codec.decode(table, row, column) if present else fill(0, float32)
-            store(out.address + 4 * (i * out.stride + column), x, table.width - column)
+            prefetch(ahead + 4 * column)
+            x = codec.decode(table, row, column) if is_present else fill(0, float32)
+            store(out + 4 * column, x, table.width - column)
 
 
-@Kernel
+def _all_bags(source: _Source, _mean: int, _weighted: int, call: _Reading) -> tuple[int, int]:
+    feature = source.place.feature
+    bags = call.bag_starts[feature + 1] - call.bag_starts[feature]
+    return bags, source.table.width * (
+        1 + (call.id_starts[feature + 1] - call.id_starts[feature]) // max(bags, 1)
+    )
+
+
+@stage(_all_bags)
 def _pool(
-    first: int,
-    last: int,
-    table: Table,
-    out: _Vectors,
-    terms: Terms,
-    offsets: Ints,
-    mean: Constant,
-    fault: Ints,
+    first: int, last: int, source: _Source, mean: Constant, is_weighted: Constant, call: _Reading
 ) -> None:
-    _fetch_first(table, terms.rows, max(offsets[first], 0), terms.size)
+    table, feature = source.table, source.place.feature
+    terms, first_bag = (
+        Terms(call.rows, call.id_starts[feature + 1], call.weights, is_weighted != 0),
+        call.bag_starts[feature],
+    )
+    _fetch_first(table, terms.rows, max(call.offsets[first_bag + first], 0), terms.size)
     for bag in range(first, last):
-        start, stop = _span(offsets, bag, terms.size)
+        start, stop = span_of(call.offsets, first_bag + bag, terms.size)
         size = 0
         for i in range(start, stop):
-            size += _is_present(terms.rows[i], table.num_rows, fault)
-        divisor = max(size, 1) if mean else 1
-        sum_span(out.address + 4 * bag * out.stride, table, terms, (start, stop, _ROWS_AHEAD), divisor)
-
-
-@Kernel
-def _copy(first: int, last: int, target: int, width: Width, source: _Vectors) -> None:
-    for i in range(first, last):
-        for column in range(0, width, LANES):
-            at = source.address + 4 * (i * source.stride + column)
-            prefetch(at + 4 * 8 * source.stride)
-            store(target + 4 * (i * width + column), load(at, float32, width - column), width - column)
-
-
-@Kernel
-def _number_bags(
-    first: int, last: int, bags: Ints, shares: Reals, rows: Ints, count: int, offsets: Ints, mean: Constant
-) -> None:
-    for bag in range(first, last):
-        start, stop = _span(offsets, bag, count)
-        size = 0
-        for i in range(start, stop):
-            bags[i] = bag
-            size += rows[i] >= 0
-        if mean:
-            for i in range(start, stop):
-                shares[i] = float32(1) / float32(max(size, 1))
+            size += _is_present(terms.rows[i], source, call)
+        span, divisor = (start, stop, _ROWS_AHEAD), max(size, 1) if mean else 1
+        sum_span(_output(source, call, bag), table, codec.row_bytes(table), terms, span, divisor)
 
 
 @inlined
-def sum_span(out: int, table: Table, terms: Terms, span: tuple[int, int, int], divisor: int) -> None:
+def sum_span(
+    out: int, table: Table, stride: int, terms: Terms, span: tuple[int, int, int], divisor: int
+) -> None:
     """Write the sum of some rows, over ``divisor``, to ``out``. Rows out of range are passed over.
 
-    ``span`` is the first term, the end of these terms, and how many terms to prefetch ahead.
+    Rows are ``stride`` bytes apart. ``span`` is the first term, the end of these terms, and how many terms
+    to prefetch ahead.
     """
     (start, stop, ahead), rows = span, terms.rows
     for column in range(0, table.width, _GROUP):
         left = table.width - column
         a = b = c = d = fill(0, float32)
         for i in range(start, stop):
-            codec.fetch(table, rows[min(i + ahead, terms.size - 1)], column, min(left, _GROUP))
+            later = _from_row(table, rows[min(i + ahead, terms.size - 1)], stride)
+            codec.fetch(later, 0, column, min(left, _GROUP))
             if uint64(rows[i]) < uint64(table.num_rows):
-                row, scale = rows[i], terms.scales[i] if terms.is_scaled else float32(1)
-                a = a + scale * codec.decode(table, row, column)
-                b = b + scale * codec.decode(table, row, column + LANES)
-                c = c + scale * codec.decode(table, row, column + 2 * LANES)
-                d = d + scale * codec.decode(table, row, column + 3 * LANES)
+                row, scale = (
+                    _from_row(table, rows[i], stride),
+                    terms.scales[i] if terms.is_scaled else float32(1),
+                )
+                a = a + scale * codec.decode(row, 0, column)
+                b = b + scale * codec.decode(row, 0, column + LANES)
+                c = c + scale * codec.decode(row, 0, column + 2 * LANES)
+                d = d + scale * codec.decode(row, 0, column + 3 * LANES)
         store(out + 4 * column, a / divisor, left)
         store(out + 4 * (column + LANES), b / divisor, left - LANES)
         store(out + 4 * (column + 2 * LANES), c / divisor, left - 2 * LANES)
         store(out + 4 * (column + 3 * LANES), d / divisor, left - 3 * LANES)
+
+
+@inlined
+def span_of(offsets: Ints, bag: int, count: int) -> tuple[int, int]:
+    """Return a bag's entries. Callers check offsets; this only keeps bad ones within memory."""
+    return max(offsets[bag], 0), min(offsets[bag + 1], count)
+
+
+@inlined
+def _from_row(table: Table, row: int, stride: int) -> Table:
+    return Table(table.address + row * stride, table.codec, 1, table.width)
+
+
+@inlined
+def _output(source: _Source, call: _Reading, bag: int) -> int:
+    return call.outputs[source.place.tensor] + 4 * (bag * source.stride + source.place.column)
 
 
 @inlined
@@ -244,13 +244,7 @@ def _fetch_first(table: Table, rows: Ints, start: int, stop: int) -> None:
 
 
 @inlined
-def _span(offsets: Ints, bag: int, count: int) -> tuple[int, int]:
-    """Return a bag's entries. Callers check offsets; this only keeps bad ones within memory."""
-    return max(offsets[bag], 0), min(offsets[bag + 1], count)
-
-
-@inlined
-def _is_present(row: int, num_rows: int, fault: Ints) -> bool:
-    if row >= num_rows:
-        fault[0] = ~row
-    return 0 <= row < num_rows
+def _is_present(row: int, source: _Source, call: _Reading) -> bool:
+    if row >= source.table.num_rows:
+        call.fault[0] = source.place.feature + 1
+    return 0 <= row < source.table.num_rows

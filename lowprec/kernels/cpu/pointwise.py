@@ -24,7 +24,7 @@ def round_(out: Tensor, x: Tensor, stream: Tensor, start: int) -> None:
         reference.round_(out, x, stream, start)
     elif out.is_contiguous() and x.is_contiguous() and not x.is_neg():
         size = x.numel()
-        _cast([(-(-size // TILE), TILE, *floats(out), *floats(x), size, *key_and_step(stream), start)])
+        _cast(-(-size // TILE), TILE, *floats(out), *floats(x), size, *key_and_step(stream), start)
     else:
         for index, position in chunks(x.shape, start):
             rounded = out.new_empty(out[index].shape)
@@ -41,7 +41,7 @@ def pointwise_(
         return
     x, y = (*operands, target, target)[:2]
     size, arrays = target.numel(), (*floats(target), *floats(x), *floats(y))
-    _pointwise([(-(-size // TILE), TILE, *arrays, size, op, alpha, *key_and_step(stream), start)])
+    _pointwise(-(-size // TILE), TILE, *arrays, size, op, alpha, *key_and_step(stream), start)
 
 
 @Kernel

@@ -44,16 +44,19 @@ def route(batch: Batch, owners: Tensor, size: int) -> tuple[Tensor | None, ...]:
         *(len(bounds) - 1, 4 * count // len(bounds) + 1, bounds.ctypes.data, memory.ctypes.data),
         *(memory.shape[1], address(owners, torch.int64), address(offsets, torch.int64), offsets is not None),
     )
-    _count([chunks])
+    _count(*chunks)
     by_rank = tallies[:, :, :_LAST_BAG].transpose(1, 0, 2).reshape(-1, 2)
     starts = (by_rank.cumsum(0) - by_rank).reshape(size, len(bounds), 2)
     tallies[:, :, :_LAST_BAG], tallies[:, :, _LAST_BAG] = starts.transpose(1, 0, 2), 0
     counts = np.diff(starts[:, np.searchsorted(bounds, bag_starts)], axis=1).transpose(0, 2, 1)
 
-    new_ids, new_weights = scratch(count, torch.int64), None if weights is None else torch.empty_like(weights)
+    new_ids, new_weights = (
+        scratch((count,), torch.int64),
+        None if weights is None else torch.empty_like(weights),
+    )
     bags, ends = ids.new_empty(parts := int(starts[-1, -1, _PARTS])), ids.new_zeros(parts + 1)
     moved = address(ids, torch.int64), address(new_ids), address(weights, torch.float32), address(new_weights)
-    _deal([(*chunks, *moved, weights is not None, address(bags), address(ends))])
+    _deal(*chunks, *moved, weights is not None, address(bags), address(ends))
     return new_ids, new_weights, bags, ends.diff(), torch.from_numpy(counts)
 
 

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from lowprec.kernels import reference
 from lowprec.kernels.cpu import grouping, init, lookup, step
+from lowprec.kernels.cpu.gradients import Spread, record_of
 from lowprec.kernels.cpu.launch import address, packed
-from lowprec.kernels.descriptors import Batch, Entries, NewRows, Step, describe, lone_layout
+from lowprec.kernels.descriptors import Batch, Entries, NewRows, describe, forms_of, lone_layout
 from lowprec.kernels.reference.scaled import is_scaled
 from lowprec.kernels.rules import Rule, Scalars
 from lowprec.kernels.streams import key_and_step
@@ -14,62 +15,67 @@ from lowprec.kernels.streams import key_and_step
 
 def gather(table: Tensor, rows: Tensor, width: int = 0) -> Tensor:
     """See ``reference.gather``."""
-    if (tables := describe([table.detach()], [width])) is None:
+    if (read := lookup.reader(forms_of([table]), (width,), lone_layout(False))) is None:
         return reference.gather(table, rows, width)
     span = 0, rows.numel()
-    return lookup.read(tables, lone_layout(False), Batch(rows.contiguous(), None, None, span, span))[0]
+    return read(Batch(rows.contiguous(), None, None, span, span), False)[0][0]
 
 
 def pool(
     table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool, width: int = 0
 ) -> Tensor:
     """See ``reference.pool``."""
-    if (tables := describe([table.detach()], [width])) is None:
+    if (read := lookup.reader(forms_of([table]), (width,), lone_layout(mean))) is None:
         return reference.pool(table, rows, offsets, weights, mean, width)
     weights = None if weights is None else packed(weights.float()).view(rows.numel())
     batch = Batch(
         rows.contiguous(), offsets.contiguous(), weights, (0, rows.numel()), (0, offsets.numel() - 1)
     )
-    return lookup.read(tables, lone_layout(mean), batch)[0]
+    return read(batch, False)[0][0]
 
 
 def bag_entries(rows: Tensor, offsets: Tensor, mean: bool) -> tuple[Tensor, Tensor]:
     """See ``reference.bag_entries``."""
-    bags, shares = lookup.bag_entries(_indices(rows).view(-1), _indices(offsets), mean)
-    return bags, rows.new_empty(0, dtype=torch.float32) if shares is None else shares
+    rows, num_bags = _indices(rows).view(-1), max(offsets.numel() - 1, 0)
+    batch = Batch(rows, _indices(offsets), None, (0, len(rows)), (0, num_bags))
+    nothing = rows.new_empty((num_bags, 0), dtype=torch.float32)
+    _, _, bags, shares = Spread((0,), lone_layout(mean), batch, rows, [nothing])[0]
+    assert bags is not None
+    return bags, nothing.new_empty(0) if shares is None else shares
 
 
 def init_rows_(
     table: Tensor, rows: Tensor, ids: Tensor, key: int, bounds: list[float], width: int = 0
 ) -> None:
     """See ``reference.init_rows_``."""
-    if (tables := describe([table.detach()], [width])) is None:
-        reference.init_rows_(table, rows, ids, key, bounds, width)
-    elif count := rows.numel():
+    if count := rows.numel():
         _check_rows(rows, table)
-        change = NewRows(table, _indices(rows), _indices(ids).view(count), key, bounds)
-        init.start_rows_(tables, (), [change])
+        if not init.start_rows_(
+            NewRows(table, _indices(rows), _indices(ids).view(count), key, bounds, (), width)
+        ):
+            reference.init_rows_(table, rows, ids, key, bounds, width)
 
 
 def scatter_(table: Tensor, rows: Tensor, values: Tensor, stream: Tensor, start: int, nearest: bool) -> None:
     """See ``reference.scatter_``."""
     values = packed(values.detach())
-    if (described := describe([table.detach(), values], values.shape[1:])) is None:
+    target, source = describe(table, values.shape[1]), describe(values)
+    if target is None or source is None:
         reference.scatter_(table, rows, values, stream, start, nearest)
     elif count := rows.numel():
         _check_rows(rows := _indices(rows), table)
-        inputs = *described[0], rows.data_ptr(), *described[1][:2], *key_and_step(stream), start, nearest
-        step.scatter([(count, 2 * values.shape[1], *inputs)])
+        inputs = *target, rows.data_ptr(), *source[:2], *key_and_step(stream), start, nearest
+        step.scatter(count, 2 * values.shape[1], *inputs)
 
 
 def sum_rows(
     rows: Tensor, values: Tensor, sources: Tensor | None, scales: Tensor | None, num_rows: int
 ) -> tuple[Tensor, Tensor]:
     """See ``reference.sum_rows``."""
-    entries = _checked(Entries(rows, values, sources, scales))
-    if (described := describe([entries.values])) is None:
+    entries = checked(Entries(rows, values, sources, scales))
+    if (described := describe(entries.values)) is None:
         return reference.sum_rows(rows, values, sources, scales, num_rows)
-    return grouping.sum_rows(entries, described[0], num_rows)
+    return grouping.sum_rows(entries, described, num_rows)
 
 
 def dense_step_(
@@ -86,7 +92,7 @@ def dense_step_(
     if rule == Rule.ROWWISE_ADAGRAD or is_scaled(weight):
         rows = torch.arange(len(weight), device="cpu")
         sparse_step_(weight, states, rows, grad, None, None, rule, scalars, stream, nearest)
-    elif describe([tensor.detach() for tensor in (weight, grad, *states)]) is None:
+    elif None in [describe(tensor) for tensor in (weight, grad, *states)]:
         reference.dense_step_(weight, states, grad, rule, scalars, stream, nearest)
     else:
         step.step_all_(weight, states, grad, rule, Scalars(*scalars), stream, nearest)
@@ -105,13 +111,14 @@ def sparse_step_(
     nearest: bool,
 ) -> None:
     """See ``reference.sparse_step_``."""
-    entries = _checked(Entries(rows, values, sources, scales))
-    described = describe([tensor.detach() for tensor in (weight, entries.values, *states)], values.shape[1:])
-    if described is None or not 0 < described[0].width <= step.MAX_WIDTH:
+    entries = checked(Entries(rows, values, sources, scales))
+    own = stream.clone()  # the kernel moves it on, which here is for the caller to do
+    table = step.Stepped(forms_of([weight, *states]), values.shape[1], own.data_ptr(), nearest)
+    if (take := step.row_steps((table,), Rule(rule), Scalars(*scalars), values.dtype)) is None:
         reference.sparse_step_(weight, states, rows, values, sources, scales, rule, scalars, stream, nearest)
-        return
-    own = Step(weight, states, entries, Rule(rule), Scalars(*scalars), stream.tolist(), nearest)
-    step.step_rows_(described[:1], described[2:], [own])
+    else:
+        record = record_of(entries)
+        take([record.address], Scalars(*scalars))
 
 
 def _check_rows(rows: Tensor, table: Tensor) -> None:
@@ -125,7 +132,8 @@ def _indices(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _checked(entries: Entries) -> Entries:
+def checked(entries: Entries) -> Entries:
+    """Return entries as a kernel must have them."""
     rows, values, sources, scales = entries
     if any(each is not None and each.numel() != rows.numel() for each in (sources, scales)):
         raise ValueError(f"a gradient with {rows.numel():,} entries needs as many sources and scales")

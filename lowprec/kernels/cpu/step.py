@@ -3,17 +3,21 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+import torch
 from numba import float32, int64, uint16
 from torch import Tensor
 
 from lowprec.kernels.cpu import codec
 from lowprec.kernels.cpu.codec import Draft, Table
 from lowprec.kernels.cpu.compiler import Constant, Ints, inlined
-from lowprec.kernels.cpu.floats import Floats, fetch, floats, read, write, write_rounded
-from lowprec.kernels.cpu.grouping import Sorted, groups_of, sort, sum_group
-from lowprec.kernels.cpu.launch import Kernel
+from lowprec.kernels.cpu.floats import Floats, element_bytes, fetch, floats, read, write, write_rounded
+from lowprec.kernels.cpu.gradients import given_at
+from lowprec.kernels.cpu.grouping import Sort, Sorting, groups_of, is_sorted, sorted_of, sum_group
+from lowprec.kernels.cpu.idmap import mix
+from lowprec.kernels.cpu.launch import Kernel, stage
 from lowprec.kernels.cpu.noise import (
     PER_BLOCK,
     PER_CALL,
@@ -26,15 +30,15 @@ from lowprec.kernels.cpu.noise import (
 )
 from lowprec.kernels.cpu.pointwise import AHEAD, TILE
 from lowprec.kernels.cpu.simd import LANES, address_of, fill, first_lane, load, sqrt, stack, total, where
-from lowprec.kernels.descriptors import FORMATS, FP32, Descriptor, Step
+from lowprec.kernels.descriptors import FORMATS, FP32, INT8, Form, described
 from lowprec.kernels.rules import STATE_MULTIPLIERS, Rule, Scalars
-from lowprec.kernels.streams import Purpose, derive, key_and_step
+from lowprec.kernels.streams import SEED, STEP, TABLE, Purpose, key_and_step
 
 MAX_WIDTH = 8192  # a row's scratch space is on the stack
 
 _ROWS_AHEAD = 20
 _SLICE = 256  # entries in an item of the sparse step
-_NO_STATES = (0, FP32) * 3
+_NO_STATE = (0, FP32)
 _A, _B, _C = STATE_MULTIPLIERS
 
 
@@ -62,48 +66,86 @@ def step_all_(
 ) -> None:
     """Apply a rule that treats each element alone to all of them."""
     own = [word for state in (*states, None, None, None)[:3] for word in floats(state)]
-    update, size = (*_options(rule, scalars, nearest), *key_and_step(stream), *own), weight.numel()
-    _dense([(-(-size // TILE), TILE, *update, *floats(weight), *floats(grad), size)])
+    update = rule, *scalars, _alters_gradient(scalars), nearest, *key_and_step(stream), *own
+    _dense(-(-weight.numel() // TILE), TILE, *update, *floats(weight), *floats(grad), weight.numel())
 
 
-def step_rows_(tables: Sequence[Descriptor], states: Sequence[Descriptor], steps: Sequence[Step]) -> None:
-    """See ``groups.step_rows_``. ``states`` describes those of all the steps, in order."""
-    gradients, memory = sort([step.entries for step in steps], [table.num_rows for table in tables])
-    parts, described = [], iter(states)
-    for table, gradient, step in zip(tables, gradients, steps, strict=True):
-        seed, number, count, _ = step.stream
-        update = (
-            *_options(step.rule, step.scalars, step.nearest),
-            derive(seed, number, Purpose.ROUNDING),
-            count,
-        )
-        own: tuple[int, ...] = ()
-        for _, state in zip(step.states, described, strict=False):
-            own += state[:2]
-        (_, entries, partitions, _), values = gradient, step.entries.values
-        slices = entries // (partitions * _SLICE) + 1
-        items = partitions * slices
-        cost = 2 * table.width * entries // items
-        parts += [
-            (
-                items,
-                cost,
-                *update,
-                *(own + _NO_STATES)[:6],
-                *table,
-                values.data_ptr(),
-                FORMATS[values.dtype],
-                *gradient,
-                slices,
-            )
-        ]
-    _sparse(parts)
-    del memory
+class Stepped(NamedTuple):
+    """All that lasts of one table in a sparse step."""
+
+    forms: tuple[Form, ...]  # of its rows, and then of its state
+    width: int
+    stream: int  # the address of its noise stream
+    nearest: bool
+
+
+class RowSteps:
+    """Sparse steps of some tables under one rule. Each step moves the tables' noise streams on."""
+
+    def __init__(self, parts: Sequence[Sequence[Any]], heights: Sequence[int], cost: int) -> None:
+        advances = _advance.over([part[-1:] for part in parts])
+        self._sort, self._cost = Sort(heights, [_sparse.over(parts), advances]), cost
+
+    def __call__(self, records: Sequence[int], scalars: Scalars) -> None:
+        """Take a step, given the address of the record of each table's gradient."""
+        self._sort.run(records, self._cost, False, *scalars)
+
+
+def row_steps(
+    tables: tuple[Stepped, ...], rule: Rule, scalars: Scalars, gradient_dtype: torch.dtype = torch.float32
+) -> RowSteps | None:
+    """Return what steps ``tables``, or None unless one call can do it and their state fits them."""
+    return _row_steps(tables, rule, _alters_gradient(scalars), gradient_dtype)
 
 
 @lru_cache(maxsize=256)
-def _options(rule: int, scalars: Scalars, nearest: bool) -> tuple[Any, ...]:
-    return rule, *scalars, scalars.sign != 1 or scalars.l2 != 0, nearest
+def _row_steps(
+    tables: tuple[Stepped, ...], rule: Rule, alters_gradient: bool, gradient_dtype: torch.dtype
+) -> RowSteps | None:
+    parts, heights, spans = [], [], []
+    for number, (forms, width, stream, nearest) in enumerate(tables):
+        table, *states = own = [described(form, width) for form in forms]
+        if table is None or None in own or gradient_dtype not in FORMATS or not 0 < width <= MAX_WIDTH:
+            return None
+        shape = table.num_rows, 1 if rule == Rule.ROWWISE_ADAGRAD else width
+        if table.width != width or any(
+            state and (state[2:] != shape or state.codec >= INT8) for state in states
+        ):
+            return None
+        slots = [state[:2] for state in states if state] + [_NO_STATE] * (3 - len(states))
+        options = FORMATS[gradient_dtype], rule, alters_gradient, nearest
+        parts.append((number, *table, *options, *(word for slot in slots for word in slot), stream))
+        heights.append(table.num_rows)
+        spans += [
+            (start, start + shape.numel() * dtype.itemsize) for start, dtype, shape in filter(None, forms)
+        ]
+    if any(end > start for (_, end), (start, _) in pairwise(sorted(spans))):  # threads would race
+        return None
+    return RowSteps(parts, heights, 32 + 2 * max(width for _, width, _, _ in tables))
+
+
+def _alters_gradient(scalars: Scalars) -> bool:
+    return scalars.sign != 1 or scalars.l2 != 0
+
+
+class _Own(NamedTuple):
+    """A table in a sparse step, inside a kernel."""
+
+    number: int
+    table: Table
+    gradient_kind: Constant
+    rule: Constant
+    alters_gradient: Constant
+    nearest: Constant
+    a: Floats
+    b: Floats
+    c: Floats
+    stream: Ints
+
+
+class _Step(NamedTuple):
+    sorting: Sorting
+    scalars: Scalars
 
 
 @Kernel
@@ -127,13 +169,21 @@ def _dense(first: int, last: int, update: _Update, weight: Floats, grad: Floats,
                 write_rounded(weight, at, left, w, noise_lanes(draws, 1))
 
 
-@Kernel
-def _sparse(
-    first: int, last: int, u: _Update, table: Table, given: Floats, gradient: Sorted, slices: int
-) -> None:
-    """An item is one of the ``slices`` of a partition's rows."""
-    width = table.width
-    values = Table(given.address, given.kind, -1, width)  # the sort has checked the sources
+def _all_slices(own: _Own, call: _Step) -> tuple[int, int]:
+    gradient = sorted_of(own.number, call.sorting)
+    items = gradient.partitions * _slices(gradient)
+    return items if is_sorted(call.sorting) else 0, 2 * own.table.width * gradient.size // items
+
+
+@stage(_all_slices)
+def _sparse(first: int, last: int, own: _Own, call: _Step) -> None:
+    """An item is a slice of a partition's rows."""
+    table, stream, width = own.table, own.stream, own.table.width
+    key = Key(mix(mix(mix(stream[SEED]) + stream[TABLE]) + Purpose.ROUNDING.value), stream[STEP])
+    u = _Update(own.rule, call.scalars, own.alters_gradient, own.nearest, key, own.a, own.b, own.c)
+    gradient, given = sorted_of(own.number, call.sorting), given_at(call.sorting.records[own.number])
+    values = Table(given.values, own.gradient_kind, -1, width)  # the sort has checked the sources
+    slices, stride = _slices(gradient), given.stride * element_bytes(own.gradient_kind)
     per_tile = max(2, min(LANES, 256 // width))  # short, so that prefetches come at an even pace
     blocks = per_tile * blocks_per_row(width) + LANES
     counters, buffer = stack(int64, blocks), address_of(stack(uint16, PER_BLOCK * blocks))
@@ -157,7 +207,7 @@ def _sparse(
                 )
                 codec.fetch(table, ahead, 0, width)
                 _fetch_states(u, ahead * width, width)
-                sum_group(grad, values, groups, tile + i)
+                sum_group(grad, values, stride, groups, tile + i)
                 if u.rule == Rule.ROWWISE_ADAGRAD:
                     fetch(u.a, ahead, 1)
                     squares = read(u.a, row, 1) + _mean_square(u, table, row, grad)
@@ -183,6 +233,20 @@ def _sparse(
                     Draft(grads + 4 * i * width, row_noise(buffer, i, row, width), u.nearest),
                     False,
                 )
+
+
+def _once(_: Ints, call: _Step) -> tuple[int, int]:
+    return 1 if is_sorted(call.sorting) else 0, 0
+
+
+@stage(_once)
+def _advance(_first: int, _last: int, stream: Ints, _: _Step) -> None:
+    stream[STEP] += 1
+
+
+@inlined
+def _slices(gradient: Any) -> int:
+    return gradient.size // (gradient.partitions * _SLICE) + 1
 
 
 @Kernel

@@ -7,7 +7,7 @@ aborts forked children and triples the time to compile.
 import ctypes
 from array import array
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -23,20 +23,28 @@ def team_size() -> int:
     return 1 if is_forked_child() else torch.get_num_threads()
 
 
-def joins() -> bool:
-    """Return whether :func:`run` waits for all its threads. If not, ``function`` must wait for their work."""
-    return _openmp() is not None
-
-
 def run(function: Callable[[int], None], block: "array[int]", count: int) -> None:
-    """Call a C ``function`` of the address of ``block`` on ``count`` threads, of which this is one."""
+    """Call a C ``function`` of the address of ``block`` on up to ``count`` threads, of which this is one."""
+    start = block.buffer_info()[0]
     if parallel := _openmp():
-        parallel(function, block.buffer_info()[0], count, 0)
+        parallel(function, start, count, 0)
         return
-    with suppress(RuntimeError):  # at exit no thread can help, and this one does it all
-        for _ in range(count - 1):
-            _helpers(count - 1).submit(lambda: function(block.buffer_info()[0]))
-    function(block.buffer_info()[0])
+    helpers = []
+    try:
+        with suppress(RuntimeError):  # at exit no thread can help, and this one does it all
+            for _ in range(count - 1):
+                helpers.append(_helpers(count - 1).submit(function, start))
+        function(start)
+    finally:  # a late helper must not find the memory gone
+        wait([helper for helper in helpers if not helper.cancel()])
+
+
+@cache
+def yield_address() -> int:
+    """Return the address of a C function that lets another thread have the core, or 0."""
+    with suppress(AttributeError, OSError, TypeError):
+        return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
+    return 0
 
 
 @cache

@@ -76,7 +76,7 @@ def _split(states: Sequence[tuple[Tensor, float]]) -> tuple[list[Any], list[tupl
     words: list[Any] = []
     others = []
     for state, value in states:
-        if state.dtype in FORMATS and is_packed(state) and len(words) < 3 * _MOST_STATES:
+        if state.dtype in (*FORMATS, torch.int32) and is_packed(state) and len(words) < 3 * _MOST_STATES:
             words += [state, state.shape[1:].numel() * state.itemsize // 2, _halves(value, state.dtype)]
         else:
             others += [(state, value)]

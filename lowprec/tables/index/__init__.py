@@ -10,7 +10,7 @@ from lowprec.kernels import index_layout
 from lowprec.kernels.devices import backend_of
 from lowprec.tables.index.interface import Contents, IdIndex, Policies
 from lowprec.tables.policies.admission import Admission, MinCount, sketch_size
-from lowprec.tables.policies.eviction import Eviction
+from lowprec.tables.policies.eviction import Eviction, clocks_of
 
 
 @torch.inference_mode(False)  # it may be trained with later
@@ -51,10 +51,10 @@ def moved(index: IdIndex, device: torch.device) -> IdIndex:
 
 
 def index_bytes(capacity: int, eviction: Eviction | None, admission: Admission | None) -> int:
-    """Return the memory of an index on the CPU once it is in use, without making one."""
-    words = index_layout.header(capacity, eviction is not None)[index_layout.END]
-    heap = 0 if eviction is None else 2 * index_layout.heap_share(capacity) * (8 + 4)  # scores and rows
-    return 8 * words + heap + (sketch_size(admission, capacity) if isinstance(admission, MinCount) else 0)
+    """Return the memory of an index on the CPU, and of its rows' stamps, without making them."""
+    words = index_layout.header(capacity, len(clocks_of(eviction)))[index_layout.END]
+    sketch = sketch_size(admission, capacity) if isinstance(admission, MinCount) else 0
+    return 8 * words + torch.int32.itemsize * capacity + sketch
 
 
 def _home(device: torch.device) -> tuple[str, torch.device]:

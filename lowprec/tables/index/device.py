@@ -3,18 +3,16 @@
 A lookup does the same work whatever its ids are: lists have an entry for each id, with -1 where
 there is no row, and counts and clocks stay in tensors.
 
-``DeviceBatch`` spells a lookup out in plain torch, and ``device_batch`` does the same with Triton.
+``device_batch`` spells a lookup out in plain torch, and ``gpu_batch`` does the same with Triton.
 """
 
 import math
-from collections.abc import Sequence
-from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from lowprec.kernels.devices import backend_of, check_not_captured, is_captured
+from lowprec.kernels.devices import check_not_captured, is_captured
 from lowprec.kernels.idmaps import hashed
 from lowprec.kernels.memory import CHUNK_ELEMENTS
 from lowprec.kernels.reference import idmap as reference
@@ -22,112 +20,23 @@ from lowprec.kernels.reference.idmap import Candidates
 from lowprec.kernels.rules import MOST_COUNTED, SKETCH_HASHES
 from lowprec.kernels.scoring import powers
 from lowprec.kernels.streams import Purpose, derive
-from lowprec.tables.index.device_map import IdMap, repeats
-from lowprec.tables.index.interface import Change, Contents, Policies, Request, no_room_for
+from lowprec.tables.index.device_group import DeviceGroup
+from lowprec.tables.index.device_map import IdMap
+from lowprec.tables.index.interface import Contents, FollowsDeltas, Policies
 from lowprec.tables.policies.adaptive import LADDER, set_back_
 from lowprec.tables.policies.admission import MinCount, counters_of, sketch_size
-from lowprec.tables.policies.eviction import LFU, TTL, Adaptive, Tick, start_times
-from lowprec.tables.signals import uninterrupted
+from lowprec.tables.policies.eviction import LFU, TTL, Adaptive, Tick, clocks_of
 
 
-class _Plan(NamedTuple):
-    request: Request
-    change: Change
-    rows: Tensor  # the lookup's rows, in place
-    firsts: Tensor  # where each of its ids first appears
-    is_new: Tensor
-
-
-class DeviceBatch:
-    """See ``IdBatch``. It serves a device that has no Triton kernels, and waits for it several times."""
-
-    def __init__(self, indexes: Sequence[Any], ids: Tensor, starts: Sequence[int]) -> None:
-        self._indexes, self._spans = indexes, [slice(*span) for span in pairwise(starts)]
-        found = [index.map.find(ids[span]) for index, span in zip(indexes, self._spans, strict=True)]
-        self._ids, self.rows = ids, torch.cat(found) if found[1:] else found[0]
-        self.misses = [1] * len(indexes)
-        self.refusal: KeyError | None = None
-        self._plans: list[_Plan] = []
-        self._evictions: list[Tensor] = []
-
-    def assign(self, requests: Sequence[Request]) -> list[Change]:
-        for request in requests:
-            index, span, tick = self._indexes[request.number], self._spans[request.number], request.tick
-            check_not_captured(
-                index.device,
-                "a ZCH training lookup without Triton",
-                "leave its clocks standing still",
-            )
-            ids, rows, candidates, freed = self._ids[span], self.rows[span], None, None
-            firsts, sightings = repeats(ids)
-            is_new = index.admit(
-                ids, sightings, (rows < 0) & (firsts == torch.arange(len(ids), device=ids.device))
-            )
-            if tick is not None:
-                candidates = index.candidates(tick, rows, request.pins.rows(request.weight, ids.device))
-                freed = None if tick.expiry is None else index.map.all_of(candidates)
-            if tick is None or tick.ladder is None:
-                new_rows = index.map.rows_for(is_new, candidates, request.withheld)
-            else:
-                clock = math.inf if request.must_fit else tick.ladder + tick.set_back
-                new_rows = index.rows_won(sightings * is_new, clock, candidates, request.withheld)
-                is_new = is_new if request.must_fit else new_rows >= 0  # to be declined is not to lack room
-            if request.must_fit and (is_left_out := is_new & (new_rows < 0)).any():
-                self.refusal = self.refusal or no_room_for(int(ids[is_left_out][0]), index.capacity)
-            else:
-                self._plans.append(
-                    _Plan(request, Change(request.number, new_rows, ids, freed, False), rows, firsts, is_new)
-                )
-        return [plan.change for plan in self._plans]
-
-    def evict(self) -> None:
-        uninterrupted(self._evict)
-
-    def insert(self) -> None:
-        uninterrupted(self._insert)
-
-    def _evict(self) -> None:
-        for request, (number, new_rows, _, freed, *_), *_ in self._plans:
-            own = self._indexes[number].map
-            victims = new_rows if freed is None else freed
-            self._evictions.append(own.count.new_zeros(()) if request.tick is None else own.remove(victims))
-
-    def _insert(self) -> None:
-        for (request, change, rows, firsts, is_new), evictions in zip(
-            self._plans, self._evictions, strict=True
-        ):
-            index = self._indexes[change.number]
-            inserts = index.map.insert(change.new_ids, change.new_rows)
-            torch.maximum(rows, change.new_rows[firsts], out=rows)
-            if request.tick is not None:
-                index.score(request.tick, rows, change.new_rows)
-                index.times = request.tick.times
-            misses = (rows < 0).sum()
-            hits = len(rows) - inserts - misses
-            index.totals += torch.stack(
-                [torch.ones_like(hits), hits, inserts, misses, evictions, is_new.sum() - inserts]
-            )
-            index.is_used = True
-
-
-def _batch(indexes: Sequence[Any], ids: Tensor, starts: Sequence[int]) -> Any:
-    if backend_of(ids.device) != "triton":
-        return DeviceBatch(indexes, ids, starts)
-    from lowprec.tables.index.device_batch import GpuBatch  # Triton is slow to import
-
-    return GpuBatch(indexes, ids, starts)
-
-
-class Index:
+class Index(FollowsDeltas):
     """See ``IdIndex``."""
 
-    batch: Any = staticmethod(_batch)
+    group: Any = DeviceGroup
 
     def __init__(self, capacity: int, policies: Policies, device: torch.device, _: int = 0) -> None:
         check_not_captured(device, "the first use of a ZCH table", "empty it")
         self.extent = capacity  # a device's memory is all taken at once
         self.capacity, self.policies = capacity, policies
-        self._last_delta: tuple[tuple[int, ...], int] = (0, 0), 0  # and the number of lookups before it
         self.map, self.is_used, self._has_ids = IdMap(capacity, device), False, False
         new_zeros, (_, evicts, counts) = self.map.count.new_zeros, policies
         self.totals = new_zeros(6)  # the counters, and then the ids that found no room
@@ -136,7 +45,7 @@ class Index:
         size = sketch_size(counts, capacity) if isinstance(counts, MinCount) else 0
         self._sketch = new_zeros(size + -size % 4, dtype=torch.uint8)[:size]  # a GPU raises it by words
         self.counters_in_use = new_zeros(())
-        self.clocks = self._scores.new_tensor([] if evicts is None else start_times(evicts))
+        self.clocks = self._scores.new_tensor(clocks_of(evicts))
         constants = LADDER if isinstance(evicts, Adaptive) else powers() if isinstance(evicts, LFU) else []
         self.constants = self._scores.new_tensor(constants)
 
@@ -162,20 +71,6 @@ class Index:
     @times.setter
     def times(self, times: list[float]) -> None:
         self.clocks.copy_(torch.tensor(times, dtype=torch.float64, device="cpu"))
-
-    @property
-    def host_times(self) -> list[float] | None:
-        return None if backend_of(self.device) == "triton" else self.times
-
-    @property
-    def last_delta(self) -> tuple[int, ...]:
-        """A training lookup ends a run of deltas, and the host does not hear of those that a graph makes."""
-        position, lookups = self._last_delta
-        return position if self.counters[0] == lookups else (0, 0)
-
-    @last_delta.setter
-    def last_delta(self, position: tuple[int, ...]) -> None:
-        self._last_delta = position, self.counters[0]
 
     @property
     def size(self) -> int:

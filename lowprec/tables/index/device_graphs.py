@@ -12,8 +12,7 @@ from torch import Tensor
 from lowprec.kernels.devices import check_not_captured, is_captured
 from lowprec.tables.index.device_map import IdMap
 from lowprec.tables.index.interface import Request
-from lowprec.tables.policies.eviction import TTL
-from lowprec.tables.store import RowStore
+from lowprec.tables.policies.eviction import has_clock
 
 _KEPT: "weakref.WeakKeyDictionary[IdMap, set[Any]]" = weakref.WeakKeyDictionary()
 _WORDS: list[Tensor] = []  # a graph may outlive its table, so these are never freed
@@ -25,25 +24,10 @@ def check(index: Any, request: Request) -> None:
     def refuse(lookup: str, replay: str) -> None:
         check_not_captured(index.device, f"a training lookup in a ZCH table {lookup}", replay)
 
-    policy, store = index.policies.eviction, RowStore.of(request.weight)
-    reuse = store.reuse()
     if request.must_fit:
         refuse("with on_miss='error'", "miss without raising")
-    if isinstance(policy, TTL) and policy.clock is not None:
+    if has_clock(index.policies.eviction):
         refuse("whose TTL has a clock", "reuse one reading of it")
-    if index.shortlist is not None and index.shortlist.was_last_captured:
-        return  # what the host has noted since is part of the capture
-    is_unknown = not store.trainers or any(trainer.is_behind for trainer in store.trainers.values())
-    if request.pins.rows(request.weight, index.device) is not None:
-        cause = "an earlier lookup still awaits its backward pass or its optimizer's step"
-    elif request.weight.requires_grad and is_unknown and reuse is not None and reuse.unstepped.parts:
-        cause = "its optimizer has yet to take a step, so a replay would not reset the state of a reused row"
-    else:
-        return
-    raise RuntimeError(
-        f"a training lookup in a ZCH table cannot be captured in a CUDA graph while {cause}; "
-        "take a whole step just before the capture"
-    )
 
 
 def watch(own: IdMap) -> Tensor:

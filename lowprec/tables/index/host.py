@@ -1,9 +1,8 @@
-"""The id index on the CPU. Each change to it is one kernel call, so no signal sees a part of one."""
+"""The id index on the CPU."""
 
 import copy
 import math
 from collections.abc import Callable, Iterator
-from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
@@ -11,38 +10,49 @@ import torch
 from torch import Tensor
 
 from lowprec.kernels import index_layout as at
-from lowprec.kernels.cpu import idmap, launch
+from lowprec.kernels.cpu import idmap, victims
 from lowprec.kernels.memory import empty_table, release_pages
-from lowprec.tables.index.host_batch import HostBatch, insert_parts, remove_parts
-from lowprec.tables.index.interface import Contents, Policies
-from lowprec.tables.index.victims import Victims
-from lowprec.tables.policies.adaptive import set_back_
+from lowprec.tables.index.host_group import HostGroup
+from lowprec.tables.index.interface import Contents, FollowsDeltas, Policies
 from lowprec.tables.policies.admission import MinCount, sketch_size
-from lowprec.tables.policies.eviction import Tick, start_times
+from lowprec.tables.policies.eviction import Tick, clocks_of
 from lowprec.tables.signals import uninterrupted
 
 _LEAST_ROOM, _PIECE = 2**12, 2**16
 
 
-class Index:
+class Index(FollowsDeltas):
     """See ``IdIndex``. ``kernels.index_layout`` shows ``memory``, which is laid out for ``room`` rows."""
 
-    batch: Any = HostBatch
-    host_times: Any = property(attrgetter("times"))
+    group: Any = HostGroup
 
     def __init__(self, capacity: int, policies: Policies, device: torch.device, extent: int) -> None:
         self.capacity, self.policies = capacity, policies
-        self.last_delta: tuple[int, ...] = (0, 0)
-        self.times = [] if policies.eviction is None else start_times(policies.eviction)
-        self.extent = extent
         self._lay_out(room := max(extent, 1), self._new_memory(room))
-        self.victims: Victims | None = None
+        self.extent, self.times = extent, clocks_of(policies.eviction)
         self.sketch = None
         if isinstance(policies.admission, MinCount):
             self.sketch = self.memory.new_zeros(sketch_size(policies.admission, capacity), dtype=torch.uint8)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"victims": None}
+    def places(self) -> tuple[int, int]:
+        """Return the addresses of the memory and of the sketch, or 0 for none."""
+        return self.memory.data_ptr(), 0 if self.sketch is None else self.sketch.data_ptr()
+
+    @property
+    def extent(self) -> int:
+        return int(self.memory[at.EXTENT])
+
+    @extent.setter
+    def extent(self, rows: int) -> None:
+        self.memory[at.EXTENT] = rows
+
+    @property
+    def times(self) -> list[float]:
+        return self._clocks().tolist()
+
+    @times.setter
+    def times(self, times: list[float]) -> None:
+        self._clocks().copy_(torch.tensor(times, dtype=torch.float64, device="cpu"))
 
     @property
     def device(self) -> torch.device:
@@ -50,7 +60,7 @@ class Index:
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.memory, self.sketch, self.victims) if part is not None)
+        return sum(part.nbytes for part in (self.memory, self.sketch) if part is not None)
 
     @property
     def size(self) -> int:
@@ -80,7 +90,7 @@ class Index:
 
     def tallies(self) -> list[Tensor]:
         words = self.memory.numpy()[[at.SIZE, *range(at.LOOKUPS, at.EVICTIONS + 1), at.SKETCH_IN_USE]]
-        return [torch.from_numpy(np.concatenate([words, np.array(self.times, np.float64).view(np.int64)]))]
+        return [torch.from_numpy(words), self._clocks().view(torch.int64)]
 
     def clear_counters(self, places: Tensor) -> None:
         assert self.sketch is not None
@@ -120,8 +130,8 @@ class Index:
         def load() -> Index:
             if not self.memory.is_shared():
                 release_pages(self.memory[self._layout[at.BUCKETS] :])
-            new.extent = extent
             new._lay_out(room, memory)
+            new.extent = extent
             new.load(contents)
             return new
 
@@ -129,15 +139,15 @@ class Index:
 
     @torch.inference_mode(False)
     def reserve(self, rows: int) -> None:
-        """Have room for ``rows`` rows. A search that is under way keeps the memory that it began with."""
+        """Have room for ``rows`` rows."""
 
         def move() -> None:
             larger = copy.copy(self)
             room = min(max(rows, self.room * 3 // 2, _LEAST_ROOM), self.capacity)
             larger._lay_out(room, self._new_memory(room))
             larger._insert(self._part(at.IDS), self.occupied(), self.scores if len(self.scores) else None)
-            totals = slice(at.SKETCH_IN_USE, at.EVICTIONS + 1)
-            larger.memory[totals] = self.memory[totals]
+            totals = slice(at.EXTENT, at.EVICTIONS + 1)
+            larger.memory[totals], larger.times = self.memory[totals], self.times
             vars(self).update(vars(larger))
 
         if rows > self.room:
@@ -152,7 +162,7 @@ class Index:
         elif sketch is not None:  # one of another size starts empty
             memory = memory.clone()
             memory[at.SKETCH_IN_USE] = 0
-        vars(larger).update(vars(self), capacity=capacity, memory=memory, sketch=sketch, victims=None)
+        vars(larger).update(vars(self), capacity=capacity, memory=memory, sketch=sketch)
         return larger
 
     def become(self, other: Self) -> None:
@@ -160,16 +170,12 @@ class Index:
         vars(self).update(vars(other), memory=memory)
 
     def exchange(self, freed: Tensor, ids: Tensor, rows: Tensor, tick: Tick | None) -> Tensor:
-        is_new, self.victims = rows < 0, None
+        is_new, self.memory[at.HEAP_STATE] = rows < 0, victims.EMPTY
         new_ids = ids[is_new]
-        self.reserve(end := self.size - len(freed) + len(new_ids))
-        header, self.extent = self.memory.data_ptr(), max(self.extent, end)
-        added = torch.empty_like(new_ids)
-        launch.run(*remove_parts([(header, freed, 0)]))
-        idmap.lowest_free([(1, 0, header, added.data_ptr(), len(added))])
-        launch.run(
-            *insert_parts([(header, new_ids, added, 0.0 if tick is None or tick.adds else tick.value)])
-        )
+        self.reserve(self.size - len(freed) + len(new_ids))
+        idmap.erase(self.memory.data_ptr(), freed)
+        added = idmap.lowest_free(self.memory.data_ptr(), len(new_ids))
+        idmap.insert(self.memory.data_ptr(), new_ids, added, 0.0 if tick is None or tick.adds else tick.value)
         rows = rows.masked_scatter(is_new, added)
         if tick is not None:
             self.scores[rows] = (
@@ -182,33 +188,24 @@ class Index:
             if part is not None:
                 part.share_memory_()
 
-    def rescale(self, tick: Tick) -> None:
-        """Scale or set all scores back, at the time of ``tick``."""
-        if tick.set_back:
-            set_back_(self.scores, tick.set_back)
-        else:
-            self.scores.mul_(tick.rescale)
-        self.times, self.victims = tick.times, None
-
-    def fade(self) -> None:
-        """Halve the sketch's counts until no more than a quarter are in use."""
-        while self.sketch is not None and 4 * self.sketch_in_use > len(self.sketch):
-            self.sketch >>= 1
-            self.memory[at.SKETCH_IN_USE] = self.sketch.count_nonzero()
-
     def _new_memory(self, room: int) -> Tensor:
-        return empty_table([at.header(room, self.policies.eviction is not None)[at.END]], torch.int64, "cpu")
+        return empty_table([self._header(room)[at.END]], torch.int64, "cpu")
+
+    def _header(self, room: int) -> list[int]:
+        return at.header(room, len(clocks_of(self.policies.eviction)))
 
     def _lay_out(self, room: int, memory: Tensor) -> None:
-        self.room, self._layout = room, at.header(room, self.policies.eviction is not None)
-        self.memory = memory.zero_()
-        self.memory[: len(self._layout)] = self.memory.new_tensor(self._layout)
+        self.room, self._layout, self.memory = room, self._header(room), memory
+        memory[: self._layout[at.HEAP_KEYS]] = 0
+        memory[: len(self._layout)] = memory.new_tensor(self._layout)
         self.scores.fill_(math.inf)
+
+    def _clocks(self) -> Tensor:
+        return self._part(at.CLOCKS)[: self._layout[at.NUM_CLOCKS]].view(torch.float64)
 
     def _insert(self, ids: Tensor, occupied: Tensor, scores: Tensor | None) -> None:
         for rows in _rows_in(occupied):
-            own = ids[rows]
-            launch.run(*insert_parts([(self.memory.data_ptr(), own, rows, 0.0)]))
+            idmap.insert(self.memory.data_ptr(), ids[rows], rows, 0.0)
             if scores is not None:
                 self.scores[rows] = scores[rows]
 

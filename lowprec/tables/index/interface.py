@@ -1,4 +1,4 @@
-"""What every id index does. It decides which id has which row, and calls nobody back."""
+"""What every id index does. It decides which id has which row, and starts the rows that change hands."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowprec.kernels.descriptors import Spill
+from lowprec.kernels.descriptors import RowStart, Spill
 from lowprec.kernels.memory import release_pages
 from lowprec.tables.memory.paging import MAX_ROWS, pieces
-from lowprec.tables.pins import Pins
+from lowprec.tables.pins import RowLists
 from lowprec.tables.policies.admission import Admission
 from lowprec.tables.policies.eviction import Eviction, Tick
+from lowprec.tables.stamps import Stamps
 
 MAX_CAPACITY = MAX_ROWS  # a row and a part of its id's hash share 32 bits
 COUNTERS = ("lookups", "hits", "inserts", "misses", "evictions")
@@ -61,47 +62,74 @@ class Contents(NamedTuple):
         )
 
 
-class Request(NamedTuple):
-    """One table's training lookup. ``pins`` has the rows of ``weight`` that must keep their ids."""
+class Member(NamedTuple):
+    """A table that trains in the lookups of a group."""
 
-    number: int  # the table's place in the batch
-    tick: Tick | None
-    pins: Pins
-    weight: Tensor
-    must_fit: bool  # which also keeps ``Adaptive`` from declining an id
+    number: int  # its place in the group
+    feature: str | None = None  # which selects a TTL
+    must_fit: bool = False  # which also keeps ``Adaptive`` from declining an id
     withheld: int = 0  # how many rows at the end are free, and must stay so
+    spare: int = 0  # how many of its rows do not count toward a turnover
+
+
+class Target(NamedTuple):
+    """What must be written when rows of a table change hands."""
+
+    start: RowStart
+    stamps: Stamps
+
+
+class IndexGroup(Protocol):
+    """Makes lookups in several indexes of one kind, and keeps what lasts from one to the next."""
+
+    def find(self, indexes: Sequence[Any], ids: Tensor, starts: Sequence[int]) -> "IdBatch":
+        """Find ids. Those of index ``i`` run from ``starts[i]`` to ``starts[i + 1]``."""
+
+
+class IdBatch(Protocol):
+    """The ids of one lookup. ``rows`` has their rows, or -1. Training calls ``choose``, then ``apply``."""
+
+    rows: Tensor
+    may_miss: bool
+
+    def misses(self, number: int) -> int:
+        """Return the most ids of a table that may have had no row."""
+
+    def choose(self, pinned: Callable[[], Sequence[RowLists]], readings: Sequence[float] | None) -> bool:
+        """Prepare to give new ids rows, and return whether any row may change hands. None does yet.
+
+        ``readings`` has the time on each table's clock, if any has one.
+        """
+
+    def new_rows(self, number: int) -> Tensor:
+        """Return the rows that a table's new ids are to get, if the host knows them."""
+
+    def apply(self, targets: Sequence[Target | None], time: int) -> list[int]:
+        """Evict, insert, start the rows, score and count, so that no signal handler sees a part of it.
+
+        ``targets`` has one for each table, if ``choose`` returned True. Return the tables that are known to
+        have had no room for an id. If that id had to fit, its table is left as it was, and this raises.
+        """
+
+
+class Request(NamedTuple):
+    """One table's training lookup on a device."""
+
+    number: int
+    tick: Tick | None
+    pinned: Tensor | None
+    must_fit: bool
+    withheld: int = 0
 
 
 class Change(NamedTuple):
-    """What a request does to its table's rows. On a device, a list may have -1 among its rows."""
+    """What a request does to its table's rows. A list may have -1 among its rows."""
 
     number: int
     new_rows: Tensor
     new_ids: Tensor
     freed: Tensor | None  # rows that lose their ids, and may get no new one
-    is_full: bool  # whether an id was admitted but found no room; a device and Adaptive do not say
     spill: Spill | None = None  # on a GPU, the freed rows for which that list had no room
-
-
-class IdBatch(Protocol):
-    """The ids of a lookup in several indexes. ``rows`` has the row of each, or -1.
-
-    A training lookup calls ``assign``, ``evict`` and ``insert``, and starts the new rows between the last
-    two, while they are free. So wherever it stops, every id that has a row has its own vector.
-    """
-
-    rows: Tensor
-    misses: Sequence[int]  # for each table, zero only if it is known to have had none
-    refusal: KeyError | None  # of a request that had to fit and did not. Its table is left as it was.
-
-    def assign(self, requests: Sequence[Request]) -> list[Change]:
-        """Choose victims, and rows for the new ids. No id gains or loses a row yet."""
-
-    def evict(self) -> None:
-        """Free the victims' rows."""
-
-    def insert(self) -> None:
-        """Give the new ids their rows, in ``rows`` too, and score and count the lookups."""
 
 
 class IdIndex(Protocol):
@@ -113,18 +141,13 @@ class IdIndex(Protocol):
     times: list[float]  # the eviction policy's clocks
     last_delta: tuple[int, ...]  # the log and number of the last delta taken, for each shard that it follows
 
-    # Finds the ids of several indexes of this kind: those of index i run from starts[i] to starts[i + 1].
-    batch: Callable[[Sequence[Any], Tensor, Sequence[int]], IdBatch]
+    group: Callable[[Sequence[Member]], IndexGroup]  # for several indexes of this kind
 
     @property
     def device(self) -> torch.device: ...
 
     @property
     def nbytes(self) -> int: ...
-
-    @property
-    def host_times(self) -> Any:
-        """What ``eviction.tick`` takes for a training lookup: ``times``, or None if a GPU moves them."""
 
     @property
     def size(self) -> int:
@@ -139,7 +162,7 @@ class IdIndex(Protocol):
 
     @property
     def has_turned_away(self) -> bool:
-        """Whether an id found no room without its ``Change`` saying so."""
+        """Whether an id found no room without its lookup saying so."""
 
     @property
     def is_untouched(self) -> bool:
@@ -187,10 +210,26 @@ class IdIndex(Protocol):
         """Move to shared memory, if it is the CPU's."""
 
 
+class FollowsDeltas:
+    """An index's ``last_delta``. A training lookup ends a run of deltas, and only its count shows that."""
+
+    counters: Any
+    _last_delta: tuple[tuple[int, ...], int] = (0, 0), 0  # and the number of lookups before it
+
+    @property
+    def last_delta(self) -> tuple[int, ...]:
+        position, lookups = self._last_delta
+        return position if self.counters[0] == lookups else (0, 0)
+
+    @last_delta.setter
+    def last_delta(self, position: tuple[int, ...]) -> None:
+        self._last_delta = position, self.counters[0]
+
+
 def find(index: IdIndex, ids: Tensor) -> Tensor:
     """Return the row of each id, or -1, on the index's device. The ids may have any shape and device."""
     ids = flat_ids(ids, index.device)
-    return index.batch([index], ids, (0, len(ids))).rows
+    return index.group(()).find([index], ids, (0, len(ids))).rows
 
 
 def flat_ids(ids: Tensor, device: torch.device | str = "cpu") -> Tensor:

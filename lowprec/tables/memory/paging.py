@@ -17,7 +17,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from lowprec.kernels.memory import HUGE_PAGE, use_huge_pages
+from lowprec.kernels.memory import HUGE_PAGE
 from lowprec.tables.memory.limits import TooLargeError, gib
 
 PAGED_BYTES = 2**25  # a smaller table is filled when it is built
@@ -27,7 +27,6 @@ USE_SPARSE_STEP = "make a lowprec.optim optimizer with sparse_step=True, before 
 # Without this flag, Linux refuses a mapping that is larger than the machine. Python names it from 3.13.
 NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
-_HEADROOM = 16  # a table can grow this many times where it lies, even once addresses are getting scarce
 _PIECE_ELEMENTS = 2**18
 _MAPPINGS: "weakref.WeakValueDictionary[int, Mapping]" = weakref.WeakValueDictionary()
 
@@ -39,27 +38,30 @@ class Mapping(mmap.mmap):
     is_source = False  # whether it shows a saved file, which is only read
 
     @classmethod
-    def for_table(cls, shape: Sequence[int], dtype: torch.dtype) -> Self:
-        """Return one for a table of ``shape``, with room to grow where addresses cost nothing."""
+    def for_table(cls, shape: Sequence[int], dtype: torch.dtype, is_shared: bool = False) -> Self:
+        """Return one for a table of ``shape``, with room to grow while addresses are plentiful.
+
+        If it ``is_shared``, a forked child sees this process's later writes.
+        """
         row = math.prod(shape[1:]) * dtype.itemsize
         sizes = [shape[0]]
         if _are_addresses_free():
-            share = (_address_space() // 2 - sum(map(len, _mappings()))) // 8  # of what is left for tables
-            sizes.insert(0, min(max(_HEADROOM * shape[0], share // row), MAX_ROWS))
+            share = (_address_space() // 4 - sum(len(mapping) for mapping in _mappings())) // 16
+            sizes.insert(0, max(shape[0], min(share // row, MAX_ROWS)))
         for rows in sizes:
             with suppress(OSError, OverflowError):
-                return cls.of_file(-1, rows * row + -rows * row % HUGE_PAGE)
+                return cls.of_file(-1, rows * row + -rows * row % HUGE_PAGE, is_shared)
         raise TooLargeError(
             f"the system will not set aside {gib(shape[0] * row)} of addresses for {shape[0]:,} rows; "
             "lower the capacity, or lift `ulimit -v` and strict overcommit"
         )
 
     @classmethod
-    def of_file(cls, descriptor: int, length: int) -> Self:
+    def of_file(cls, descriptor: int, length: int, is_shared: bool = False) -> Self:
         """Return a view of a file, or with -1 of zeros. No write to it reaches the file."""
-        how: Any = (
-            {"flags": mmap.MAP_PRIVATE | NO_RESERVE} if os.name == "posix" else {"access": mmap.ACCESS_COPY}
-        )
+        how: Any = {"access": mmap.ACCESS_COPY}
+        if os.name == "posix":
+            how = {"flags": (mmap.MAP_SHARED if is_shared else mmap.MAP_PRIVATE) | NO_RESERVE}
         mapping = cls(descriptor, length, **how)
         mapping.address = torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()
         mapping.is_source, _MAPPINGS[mapping.address] = descriptor != -1, mapping
@@ -72,9 +74,17 @@ class Mapping(mmap.mmap):
         return torch.frombuffer(self, dtype=dtype, count=count, offset=offset).view(shape).data
 
 
-def untouched(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Return a CPU tensor of zeros that takes memory only where it is written."""
-    return use_huge_pages(Mapping.for_table(shape, dtype).tensor(shape, dtype))
+def untouched(shape: Sequence[int], dtype: torch.dtype, is_shared: bool = False) -> Tensor:
+    """Return a CPU tensor of zeros that takes memory only where it is written.
+
+    It has huge pages only after its first, so that a table of a few ids does not pay for a whole one.
+    """
+    mapping = Mapping.for_table(shape, dtype, is_shared)
+    with suppress(AttributeError, OSError, ValueError):  # the system may have none, or the mapping be short
+        first = int(Path("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size").read_text())
+        mapping.madvise(mmap.MADV_NOHUGEPAGE, 0, first)
+        mapping.madvise(mmap.MADV_HUGEPAGE, first)
+    return mapping.tensor(shape, dtype)
 
 
 def mapping_of(table: Tensor) -> Mapping | None:
@@ -103,7 +113,7 @@ def pieces(tensor: Tensor, end: int | None = None) -> Iterator[tuple[slice, Tens
 
 
 def _mappings() -> list[Mapping]:
-    return list(filter(None, map(weakref.ref.__call__, _MAPPINGS.valuerefs())))
+    return [mapping for reference in _MAPPINGS.valuerefs() if (mapping := reference()) is not None]
 
 
 @cache

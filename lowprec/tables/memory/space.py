@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lowprec.kernels.devices import backend_of
-from lowprec.kernels.memory import empty_table, use_huge_pages
+from lowprec.kernels.memory import empty_table
 from lowprec.tables.memory import paging
 from lowprec.tables.memory.disk import Folder
 from lowprec.tables.memory.limits import check_fits
@@ -22,17 +22,23 @@ def is_paged(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     return is_here and nbytes >= paging.PAGED_BYTES
 
 
-def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device, folder: Folder | None) -> Tensor:
-    """Return a tensor with an entry for each row. Its contents are for the caller to write."""
+def allocate(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    folder: Folder | None,
+    is_lazy: bool = False,
+) -> Tensor:
+    """Return a tensor with an entry for each row. Its contents are for the caller to write.
+
+    On the CPU it is untouched if it is large, or ``is_lazy`` as the rest of its table is.
+    """
     if folder is not None:
         check_on_cpu(device)
     if folder is not None and device.type == "cpu":
         return folder.new(shape, dtype)
-    if (
-        device.type == "cpu"
-        and is_paged(shape, dtype, device)
-        and torch.zeros(0, device=device).__class__ is Tensor
-    ):
+    is_real = device.type == "cpu" and type(torch.zeros(0, device=device)) is Tensor
+    if is_real and (is_lazy or is_paged(shape, dtype, device)):
         return paging.untouched(shape, dtype)
     return empty_table(shape, dtype, device)
 
@@ -43,7 +49,9 @@ def copied(table: Tensor, capacity: int, used: int, folder: Folder | None) -> Te
         folder.reserve(used)
     elif table.is_cpu:
         check_fits(table[:used].nbytes, "a copy of the table's rows", "give the table storage=FOLDER")
-    new = allocate((capacity, *table.shape[1:]), table.dtype, table.device, folder)
+    new = allocate(
+        (capacity, *table.shape[1:]), table.dtype, table.device, folder, paging.mapping_of(table) is not None
+    )
     new[:used] = table[:used]
     return new
 
@@ -54,7 +62,7 @@ def widened(table: Tensor, capacity: int, used: int, folder: Folder | None) -> T
         return folder.widened(table, capacity)
     mapping, shape = paging.mapping_of(table), (capacity, *table.shape[1:])
     if folder is None and mapping is not None and capacity * table[0].nbytes <= len(mapping):
-        return use_huge_pages(mapping.tensor(shape, table.dtype))
+        return mapping.tensor(shape, table.dtype)
     return copied(table, capacity, used, folder)
 
 

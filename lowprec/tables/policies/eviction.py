@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lowprec._checks import positive_int
-from lowprec.kernels.scoring import HALF_LIVES_PER_ERA, Advance, Scoring
+from lowprec.kernels.scoring import HALF_LIVES_PER_ERA, Advance, Scoring, elapsed
 from lowprec.tables.policies import adaptive
 
 
@@ -103,6 +103,11 @@ def start_times(policy: Eviction) -> list[float]:
     return [0.0] * (len(policy.ttl) if isinstance(policy, TTL) and isinstance(policy.ttl, Mapping) else 1)
 
 
+def clocks_of(policy: Eviction | None) -> list[float]:
+    """As ``start_times``, but a table with no policy has none."""
+    return [] if policy is None else start_times(policy)
+
+
 def as_saved(policy: Eviction | None, scores: Tensor, times: list[float]) -> tuple[Tensor, list[float]]:
     """Return scores and clocks in a form that shards have in common. ``scores`` may be changed in place.
 
@@ -111,21 +116,38 @@ def as_saved(policy: Eviction | None, scores: Tensor, times: list[float]) -> tup
     return (adaptive.set_back_(scores, times[0]), [0.0]) if isinstance(policy, Adaptive) else (scores, times)
 
 
+def has_clock(policy: Eviction | None) -> bool:
+    """Return whether a policy's time is read from a clock of the user's."""
+    return isinstance(policy, TTL) and policy.clock is not None
+
+
+def read_clock(policy: Eviction | None) -> float:
+    """Return the time on a TTL's clock, or minus infinity for a policy that has none."""
+    if not (isinstance(policy, TTL) and policy.clock is not None):
+        return -math.inf
+    if not math.isfinite(reading := float(policy.clock())):
+        raise ValueError(f"the TTL's clock must return a finite number, got {reading}")
+    return reading
+
+
 def tick(
-    policy: Eviction, times: list[float] | None, feature: str | None, steps: int = 1, turnovers: float = 0.0
+    policy: Eviction,
+    times: list[float],
+    feature: str | None,
+    steps: int = 1,
+    turnovers: float = 0.0,
+    reading: float = -math.inf,
 ) -> Tick:
     """Work out a lookup's effect, changing nothing. With ``steps=0``, rows arrive by another way.
 
-    ``turnovers`` is its number of ids over the table's capacity. ``times`` is None if a GPU keeps them.
+    ``turnovers`` is its number of ids over the table's capacity, and ``reading`` is from :func:`read_clock`.
     """
-    if times is None:
-        return Tick([], math.nan, advance=_advance(policy, feature, turnovers))
     if isinstance(policy, TTL):
-        return _tick_ttl(policy, times, feature, steps)
+        return _tick_ttl(policy, times, feature, steps, reading)
     if isinstance(policy, Adaptive):
         if not steps:
             return Tick(times, times[0] + adaptive.LADDER[1])
-        back, now = divmod(times[0] + adaptive.elapsed(turnovers), adaptive.ERA)
+        back, now = divmod(times[0] + elapsed(turnovers), adaptive.ERA)
         return Tick([now], now + adaptive.LADDER[1], ladder=now, set_back=back * adaptive.ERA)
     now = times[0] + steps
     if isinstance(policy, LRU):
@@ -148,36 +170,41 @@ def explain(policy: Eviction, scores: Tensor, times: list[float]) -> dict[str, T
     return {"last_seen": scores - policy.ttl, "expires": scores}
 
 
-def _advance(policy: Eviction, feature: str | None, turnovers: float) -> Advance:
+def advance(
+    policy: Eviction | None, feature: str | None, turnovers: float = 0.0, reading: float = -math.inf
+) -> Advance:
+    """Return what a kernel works a lookup's ``Tick`` out from."""
+    if policy is None:
+        return Advance(0)
     if isinstance(policy, LRU):
         return Advance(Scoring.LRU)
     if isinstance(policy, LFU):
         return Advance(Scoring.LFU, span=float(policy.half_life))
     if isinstance(policy, Adaptive):
-        return Advance(Scoring.ADAPTIVE, step=float(adaptive.elapsed(turnovers)), span=adaptive.ERA)
-    first = _tick_ttl(policy, start_times(policy), feature, 1).times  # a new table's show what moves
-    span = float(policy.ttl[feature or ""] if isinstance(policy.ttl, Mapping) else policy.ttl)
+        return Advance(Scoring.ADAPTIVE, step=float(elapsed(turnovers)), span=adaptive.ERA)
+    span, clock = _span_and_clock(policy, feature)
     if policy.clock is None:
-        return Advance(Scoring.TTL, first.index(1), span=span)
-    return Advance(Scoring.TTL, 0, 0.0, first[0], span)
+        return Advance(Scoring.TTL, clock, span=float(span))
+    return Advance(Scoring.TTL, 0, 0.0, reading, float(span))
 
 
-def _tick_ttl(policy: TTL, times: list[float], feature: str | None, steps: int) -> Tick:
-    if not isinstance(policy.ttl, Mapping):
-        span, own = policy.ttl, 0
-    elif not steps:
+def _tick_ttl(policy: TTL, times: list[float], feature: str | None, steps: int, reading: float) -> Tick:
+    if isinstance(policy.ttl, Mapping) and not steps:
         span, own = max(policy.ttl.values()), 0
-    elif feature is not None and feature in policy.ttl:
-        span, own = policy.ttl[feature], sorted(policy.ttl).index(feature)
     else:
-        raise ValueError(
-            f"this table has a TTL for each of {sorted(policy.ttl)}; pass one as feature=, not {feature!r}"
-        )
+        span, own = _span_and_clock(policy, feature)
     if policy.clock is None:
         times = [time + steps * (place == own) for place, time in enumerate(times)]
     else:
-        reading = float(policy.clock())
-        if not math.isfinite(reading):
-            raise ValueError(f"the TTL's clock must return a finite number, got {reading}")
         times = [max(times[0], reading)]
     return Tick(times, max(times) + span, expiry=max(times))
+
+
+def _span_and_clock(policy: TTL, feature: str | None) -> tuple[float, int]:
+    if not isinstance(policy.ttl, Mapping):
+        return policy.ttl, 0
+    if feature is None or feature not in policy.ttl:
+        raise ValueError(
+            f"this table has a TTL for each of {sorted(policy.ttl)}; pass one as feature=, not {feature!r}"
+        )
+    return policy.ttl[feature], sorted(policy.ttl).index(feature)

@@ -1,0 +1,143 @@
+"""Many tables that run as one group, for models that have no torchrec."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lowprec.compat.compiler import disable_dynamo
+from lowprec.compat.tensors import no_subclass_functions
+from lowprec.embedding import ZCHEmbeddingBag
+from lowprec.grouping import ConvertedGroups, can_group, is_plain_zch, plain_converted_weight
+from lowprec.kernels.descriptors import Batch, Layout
+from lowprec.tables.bags import as_bags, check_ids, joined_batches, lone_batch
+from lowprec.tables.zch_group import ZCHGroups
+from lowprec.zch.module import TableModule, use_of
+
+__all__ = ["EmbeddingDict"]
+
+_BAGS = (nn.EmbeddingBag, ZCHEmbeddingBag)
+
+Arguments = Tensor | tuple[Tensor | None, ...]
+
+
+class EmbeddingDict(nn.ModuleDict):
+    """A ``ModuleDict`` of tables that are looked up together, which is quicker than one by one.
+
+    ZCH tables run as one group, and so do converted ones. Any other module is called as usual, and so is a
+    table that has a hook or an option that the group lacks, such as ``padding_idx`` or ``mode="max"``.
+    Either way, each output is what the table itself would have given.
+
+    Args:
+        tables: The modules, by name.
+
+    >>> from lowprec import ZCHEmbedding
+    >>> tables = EmbeddingDict({"user": ZCHEmbedding(1000, 8), "seen": ZCHEmbeddingBag(1000, 4)})
+    >>> ids, offsets = torch.tensor([1, 2, 3]), torch.tensor([0, 2])
+    >>> found = tables({"user": torch.tensor([7, 9]), "seen": (ids, offsets)})
+    >>> found["user"].shape, found["seen"].shape
+    (torch.Size([2, 8]), torch.Size([2, 4]))
+    """
+
+    def __init__(
+        self, tables: Mapping[str, nn.Module] | Iterable[tuple[str, nn.Module]] | None = None
+    ) -> None:
+        super().__init__(tables)  # type: ignore[arg-type]
+        self._zch, self._converted = ZCHGroups(), ConvertedGroups()
+
+    def forward(self, inputs: Mapping[str, Arguments]) -> dict[str, Tensor]:
+        """Return the output of each table that ``inputs`` names.
+
+        Each input is that table's ids, or a tuple of its arguments, such as ``(ids, offsets, weights)``.
+        """
+        if not isinstance(inputs, Mapping):
+            raise TypeError(f"inputs must be a dict by table name, got {type(inputs).__name__}")
+        if unknown := [name for name in inputs if name not in self]:
+            raise KeyError(f"there are no tables called {unknown}; the tables are {list(self)}")
+        # The tables' own order, not the inputs', so that ranks whose dicts differ in order stay in step.
+        given = {name: _as_tuple(inputs[name]) for name in self if name in inputs}
+        outputs = {}
+        if not torch.compiler.is_compiling():
+            outputs = self._grouped(given)
+        elif not torch.compiler.is_exporting() and any(isinstance(self[name], TableModule) for name in given):
+            outputs = _between_graphs(self, given)
+        for name, arguments in given.items():
+            if name not in outputs:
+                outputs[name] = self[name](*arguments)
+        return {name: outputs[name] for name in inputs}
+
+    def _grouped(self, given: dict[str, tuple[Any, ...]]) -> dict[str, Tensor]:
+        """Return the outputs of the tables that can run together. Their inputs are all checked first."""
+        outputs: dict[str, Tensor] = {}
+        with no_subclass_functions():
+            for (is_zch, *_), calls in _sorted_into_groups(self, given).items() if can_group() else ():
+                layout = _layout(tuple([call.is_mean for call in calls]))
+                batch = joined_batches([call.batch for call in calls])
+                if is_zch:
+                    vectors = self._zch.look_up([use_of(call.table) for call in calls], layout, batch).outputs
+                else:
+                    weights, sparse = [call.weight for call in calls], [call.table.sparse for call in calls]
+                    vectors = self._converted.of(weights, layout, sparse).read_ids(batch)
+                for call, own in zip(calls, vectors, strict=True):
+                    outputs[call.name] = own if call.shape is None else own.view(*call.shape, own.shape[1])
+        return outputs
+
+
+_between_graphs = disable_dynamo(EmbeddingDict._grouped)
+
+
+class _Call(NamedTuple):
+    """One table's checked input. ``shape`` is that of its ids, if its output is not a matrix."""
+
+    name: str
+    table: Any
+    weight: Tensor
+    batch: Batch
+    is_mean: bool
+    shape: torch.Size | None
+
+
+def _sorted_into_groups(tables: EmbeddingDict, given: dict[str, tuple[Any, ...]]) -> dict[Any, list[_Call]]:
+    groups, seen = defaultdict(list), set()
+    for name, arguments in given.items():
+        table: Any = tables[name]
+        is_zch = is_plain_zch(table)
+        weight = table.weight if is_zch else plain_converted_weight(table)
+        # A ZCH table that has two names must finish one lookup before the next.
+        if weight is None or weight.is_meta or (is_zch and id(table) in seen):
+            continue
+        try:
+            call = _checked(name, table, weight, arguments)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise type(error)(f"table {name!r}: {error}") from None
+        if call is not None:
+            seen.add(id(table))
+            groups[is_zch, weight.device, call.batch.weights is None].append(call)
+    return groups
+
+
+def _checked(name: str, table: Any, weight: Tensor, arguments: Sequence[Any]) -> _Call | None:
+    """Return None for a call that only the table itself can make, or can say what is wrong with."""
+    is_bag = isinstance(table, _BAGS)
+    if not 1 <= len(arguments) <= (3 if is_bag else 1) or type(ids := arguments[0]) is not Tensor:
+        return None
+    if not is_bag:
+        check_ids(ids, weight.device)
+        return _Call(name, table, weight, lone_batch(ids), False, None if ids.dim() == 1 else ids.shape)
+    _, offsets, weights = (*arguments, None, None)[:3]
+    batch = as_bags(ids, offsets, weights, table.mode, table.include_last_offset, weight.device)
+    if table.mode == "max" or (weights is not None and weights.dtype is not torch.float32):
+        return None
+    return _Call(name, table, weight, batch, table.mode == "mean", None)
+
+
+@cache
+def _layout(means: tuple[bool, ...]) -> Layout:
+    return Layout(tuple(range(len(means) + 1)), tuple(range(len(means))), means, False)
+
+
+def _as_tuple(arguments: Arguments) -> tuple[Any, ...]:
+    return tuple(arguments) if isinstance(arguments, (tuple, list)) else (arguments,)

@@ -1,0 +1,67 @@
+"""Refusing an average of a ZCH table that was made by hand, once its rows have come to mix two ids.
+
+Such an average is a deep copy whose weight is written row by row. That is right only while both tables have
+the same id in each row. So as the original's rows change hands, a few of the copy's are noted, and the copy
+is refused if they change after that.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_SAMPLE = 16
+
+
+class Original:
+    """A deep copy's link to the table that it was made from."""
+
+    def __init__(self, copy: Any, original: Any) -> None:
+        self._copy, self._original = copy.reference, original.reference
+        self._noted: tuple[Tensor, Tensor] | None = None
+        self.follow()
+
+    def follow(self) -> None:
+        """Take the copy as it is now, with the original's ids."""
+        self._noted = None
+        if (original := self._original()) is not None and self not in original.copies:
+            original.copies.add(self)
+            original.revise()
+
+    def part(self, rows: Tensor) -> None:
+        """Note some of the copy's rows, since ``rows`` of the original are about to change hands."""
+        self._original().copies.discard(self)
+        if (copy := self._copy()) is not None and not copy.store.values.is_meta:
+            first = torch.arange(min(_SAMPLE, copy.capacity), device="cpu")
+            rows = torch.cat([first, rows[rows < copy.capacity][:_SAMPLE].cpu()]) if len(rows) else first
+            self._noted = rows, self._bytes_of(rows)
+
+    def moving(self, move: Any) -> None:
+        """Call ``move``, which casts the copy or changes its device."""
+        self.check()
+        move()
+        if self._noted is not None:
+            self._noted = self._noted[0], self._bytes_of(self._noted[0])
+
+    def check(self) -> None:
+        """Raise if the copy's weight has been written since it ceased to have the original's ids."""
+        if self._noted is None or torch.equal(self._noted[1], self._bytes_of(self._noted[0])):
+            return
+        if (original := self._original()) is not None and have_same_ids(self._copy(), original):
+            self.follow()
+            return
+        raise RuntimeError(
+            "this is a copy of a ZCH table whose weight has been written to, as an average is, after the "
+            "original gave rows to other ids; average with torch.optim.swa_utils.AveragedModel, which copies "
+            "the ids too"
+        )
+
+    def _bytes_of(self, rows: Tensor) -> Tensor:
+        return self._copy().store.read(rows).cpu().view(torch.uint8)
+
+
+def have_same_ids(*tables: Any) -> bool:
+    """Return whether two tables have the same id in each row."""
+    rows = [table.index.occupied().nonzero().view(-1) for table in tables]
+    ids = [table.index.ids_of(own).cpu() for table, own in zip(tables, rows, strict=True)]
+    return torch.equal(*(own.cpu() for own in rows)) and torch.equal(*ids)

@@ -1,0 +1,235 @@
+"""What an optimizer's step, and a load of its state, mean for the ZCH tables that it trains.
+
+A step keeps other threads and processes out, is given only gradient and state that belong to the rows'
+present ids, and then frees the rows that its gradient had pinned. ``lowprec.optim`` calls ``stepping``
+itself. Any other optimizer is heard through torch's step hooks.
+"""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lowprec.compat.hooks import once
+from lowprec.compat.optimizers import watch_adagrad, watch_optimizers
+from lowprec.compat.tensors import no_subclass_functions
+from lowprec.kernels.devices import backend_of
+from lowprec.tables import origin, pins
+from lowprec.tables.gradient import RowGradient, mend_, set_origin_
+from lowprec.tables.lock import Step
+from lowprec.tables.memory.limits import check_fits
+from lowprec.tables.memory.paging import USE_SPARSE_STEP
+from lowprec.tables.stamps import now
+from lowprec.tables.store import RowStore
+
+_STEPS_PER_CHECK = 256  # how often steps ask a device whether its table is full
+_PATIENCE = 5.0  # seconds, beyond four times the last step's, after which a step is taken to have raised
+
+_LOADED: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()  # optimizers that have state before they step
+_TRAINED: "weakref.WeakKeyDictionary[Optimizer, TrainedTables]" = weakref.WeakKeyDictionary()
+
+
+def watch(store: RowStore) -> None:
+    """Hear of the optimizers of a ZCH table's weight from now on."""
+    once(watch_optimizers, _before_step, _after_step, _after_load)
+    if type(store.weight) is nn.Parameter:  # an `SRTensor` sees for itself what is made in its shape
+        once(watch_adagrad, _check_new_state)
+    for optimizer in list(_LOADED):
+        for other, group in _stores_of(optimizer):
+            if other is store and id(optimizer) not in store.trainers:
+                store.add_trainer(optimizer, group)
+    look_again()
+
+
+def look_again() -> None:
+    """Have each optimizer's next step find its tables anew, and bring its state up to date with them."""
+    for trained in list(_TRAINED.values()):
+        trained.members = None
+
+
+def settle_before_saving(optimizer: Optimizer) -> None:
+    """Have the optimizer's next state dict brought up to date with its tables' ids, as its next step is."""
+
+    def settle(own: Optimizer) -> None:
+        handle.remove()
+        for store, group in _stores_of(own):
+            store.table().meet(own, group)
+
+    with suppress(AttributeError):  # a wrapper may never have run torch's `__init__`
+        handle = optimizer.register_state_dict_pre_hook(settle)
+
+
+def stepping(optimizer: Optimizer, work: Callable[[], None]) -> None:
+    """Do ``work`` as a step. It calls ``before_update`` and ``after_update`` where it needs them."""
+    if not (trained := _trained_by(optimizer)).stores:
+        work()
+        return
+    running = threading.Lock()
+    with running:
+        try:
+            trained.begin(optimizer, running.locked)
+            work()
+            trained.finish()
+        finally:
+            trained.leave()
+
+
+def before_update(optimizer: Optimizer, store: RowStore, is_ours: bool) -> None:
+    """Make a ZCH table's gradient fit for ``optimizer``, or refuse a step that would go wrong."""
+    weight, table = store.weight, store.table()
+    if (grad := weight.grad) is None:
+        return
+    mend_(grad, table)
+    if not is_ours and table.policies.eviction is not None:
+        store.trainers[id(optimizer)].check_can_reset()
+    if weight.is_cpu and not (is_ours or isinstance(optimizer, torch.optim.SGD)):
+        _check_state_fits(optimizer, weight)
+    if weight.is_cpu and (grad.is_built if isinstance(grad, RowGradient) else not grad.is_sparse):
+        table.fill_all("a dense step", USE_SPARSE_STEP)
+    origin.unstamp_(grad)
+
+
+def after_update(optimizer: Optimizer, store: RowStore) -> None:
+    """Note what a step has left: state that is its own work, and a gradient that may be used again."""
+    store.trainers[id(optimizer)].note_state()
+    if (grad := store.weight.grad) is not None and not isinstance(grad, RowGradient):
+        set_origin_(grad, origin.Origin.now())
+
+
+class TrainedTables:
+    """The ZCH tables of one optimizer, and its present step on them."""
+
+    def __init__(self) -> None:
+        self.members: list[int] | None = None  # the ids of its groups and parameters
+        self.stores: list[tuple[RowStore, dict[str, Any]]] = []
+        self.duration, self._count, self._step = 0.0, 0, Step(0, _never)
+
+    def find(self, optimizer: Optimizer, members: list[int]) -> None:
+        """List the tables again."""
+        self.members, self.stores, self._is_settled = members, _stores_of(optimizer), False
+        tables = [store.table() for store, _ in self.stores]
+        self._tables = frozenset(table.reference for table in tables)
+        self._guards = {table.guard for table in tables}
+        self._on_devices = [
+            table.reference for table in tables if backend_of(table.store.values.device) != "cpu"
+        ]
+
+    def begin(self, optimizer: Optimizer, is_running: Callable[[], bool]) -> None:
+        """Wait for the lookups that are under way, and keep others out for as long as ``is_running()``."""
+        self._step, self._began = Step(threading.get_ident(), is_running), time.monotonic()
+        for guard in self._guards:
+            guard.begin(self._step)
+        for table in self._shared():
+            table.shared.begin_change(is_sure_to_end=False)
+        if not self._is_settled:
+            for store, group in self.stores:
+                if (table := store.table()) is not None:
+                    table.meet(optimizer, group)
+                    store.trainers[id(optimizer)].note_state()
+                    table.original = None  # one that trains for itself is no average
+            self._is_settled = True
+
+    def finish(self) -> None:
+        """Free the rows that the gradients had pinned."""
+        for guard in self._guards:
+            guard.current.stepped_at = now()
+            pins.release(guard.current, self._tables)
+        origin.let_go()
+        self.duration, self._count = time.monotonic() - self._began, self._count + 1
+        for reference in () if self._count % _STEPS_PER_CHECK else self._on_devices:
+            if (table := reference()) is not None:
+                table.check_if_full()
+
+    def leave(self) -> None:
+        """Let lookups in again."""
+        self._step.is_running = _never
+        for table in self._shared():
+            table.shared.end_change(table.stamps.latest[0])
+
+    def _shared(self) -> list[Any]:
+        if not any(guard.current.has_guests for guard in self._guards):
+            return []
+        tables = [reference() for reference in self._tables]
+        return [table for table in tables if table and table.shared and not table.shared.is_guest]
+
+
+def _trained_by(optimizer: Optimizer) -> TrainedTables:
+    if (trained := _TRAINED.get(optimizer)) is None:
+        trained = _TRAINED[optimizer] = TrainedTables()
+    groups = _groups_of(optimizer)
+    members = [id(each) for group in groups for each in (group, *group["params"])]
+    if trained.members != members:
+        trained.find(optimizer, members)
+    return trained
+
+
+def _groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return vars(optimizer).get("param_groups") or getattr(optimizer, "param_groups", [])
+
+
+def _stores_of(optimizer: Optimizer) -> list[tuple[RowStore, dict[str, Any]]]:
+    """Return the store and the group of each ZCH table that ``optimizer`` trains."""
+    return [
+        (store, group)
+        for group in _groups_of(optimizer)
+        for weight in group["params"]
+        if (store := RowStore.existing(weight)) is not None and store.table() is not None
+    ]
+
+
+def _before_step(optimizer: Optimizer, is_under_way: Callable[[], bool]) -> Callable[[], None] | None:
+    """Begin a step, and return what pauses it, or None if it has no ZCH table."""
+    if not (trained := _trained_by(optimizer)).stores:
+        return None
+    # torch runs no hook after a step that raised, and a traceback may keep it looking as if under way.
+    deadline = time.monotonic() + _PATIENCE + 4 * trained.duration
+    try:
+        with no_subclass_functions():
+            trained.begin(optimizer, lambda: is_under_way() and time.monotonic() < deadline)
+            for store, _ in trained.stores:
+                if store.table() is not None:
+                    before_update(optimizer, store, False)
+    except BaseException:
+        trained.leave()
+        raise
+    return trained.leave
+
+
+def _after_step(optimizer: Optimizer) -> None:
+    if (trained := _TRAINED.get(optimizer)) is not None and trained.stores:
+        with no_subclass_functions():
+            try:
+                for store, _ in trained.stores:
+                    if id(optimizer) in store.trainers:
+                        after_update(optimizer, store)
+                trained.finish()
+            finally:
+                trained.leave()
+
+
+def _after_load(optimizer: Optimizer) -> None:
+    _LOADED.add(optimizer)
+    for store, group in _stores_of(optimizer):
+        store.add_trainer(optimizer, group)
+    look_again()
+
+
+def _check_new_state(optimizer: Optimizer) -> None:
+    for store, _ in _stores_of(optimizer):
+        if type(store.weight) is nn.Parameter and store.weight.is_cpu:
+            _check_state_fits(optimizer, store.weight)
+
+
+def _check_state_fits(optimizer: Optimizer, weight: Tensor) -> None:
+    if not optimizer.state.get(weight):
+        check_fits(4 * weight.numel(), f"the state of {type(optimizer).__name__}", USE_SPARSE_STEP)
+
+
+def _never() -> bool:
+    return False
