@@ -1,5 +1,7 @@
 """A training step of a torchrec collection with many tables, where the cost of each call shows."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +16,7 @@ NAMES = [f"t{number}" for number in range(TABLES)]
 
 
 def many_tables() -> None:
-    for bags in (256, 4096):
+    for bags in (1, 256, 4096):
         compare(
             f"ZCH collection step: {TABLES} tables of {ROWS:,} x {WIDTH}, {bags:,} bags of one known id",
             _ours("ZCHEmbeddingBagCollection, bf16, LRU", _filled(), bags),
@@ -38,13 +40,49 @@ def converted() -> None:
 
 
 def new_ids() -> None:
-    count = TABLES * 256
+    ours = _ours("ZCHEmbeddingBagCollection, bf16, LRU", _filled(), 256)
     compare(
         f"ZCH collection step: {TABLES} full tables of {ROWS:,} x {WIDTH}, 256 bags, a tenth of them new ids",
-        _ours("ZCHEmbeddingBagCollection, bf16, LRU", _filled(), 256, torch.arange(count) % 10 == 0),
-        [fbgemm("fp32", ROWS, WIDTH, TABLES, 256, 1)],
-        _ids(256),
+        *with_new_ids(ours, fbgemm("fp32", ROWS, WIDTH, TABLES, 256, 1), _ids(256)),
     )
+
+
+def embedding_dict() -> None:
+    names, grads = [f"t{number}" for number in range(30)], [torch.randn(256, WIDTH) * 0.01] * 30
+
+    def contender(name: str, look_up: Callable[[Any, Any], Any]) -> Contender:
+        bags = {key: lowprec.ZCHEmbeddingBag(ROWS, WIDTH, eviction=lowprec.zch.LRU()) for key in names}
+        tables = lowprec.EmbeddingDict(bags)
+        with torch.no_grad():
+            tables(dict.fromkeys(names, torch.arange(ROWS).view(1, -1)))
+        optimizer = lowprec.optim.RowwiseAdagrad(tables.parameters(), sparse_step=True)
+
+        def step(inputs: dict[str, torch.Tensor]) -> None:
+            optimizer.zero_grad()
+            torch.autograd.backward(list(look_up(tables, inputs)), grads)
+            optimizer.step()
+
+        return Contender(name, step)
+
+    compare(
+        f"EmbeddingDict step: 30 ZCH tables of {ROWS:,} x {WIDTH}, 256 bags of one known id",
+        contender("together", lambda tables, inputs: tables(inputs).values()),
+        [contender("one by one", lambda tables, inputs: (tables[key](inputs[key]) for key in names))],
+        lambda: {name: torch.randint(ROWS, (256, 1)) for name in names},
+    )
+
+
+def with_new_ids(
+    ours: Contender, peer: Contender | None, make_ids: Callable[[], torch.Tensor]
+) -> tuple[Contender, list[Contender], Callable[[], Any]]:
+    """Return the arguments of ``compare`` that give ours a tenth of its ids new. The peer takes only rows."""
+
+    def pair() -> tuple[torch.Tensor, torch.Tensor]:
+        rows = make_ids()
+        return rows, rows + (torch.arange(len(rows)) % 10 == 0) * int(torch.randint(2**60, ()))
+
+    peers = [replace(peer, step=lambda pair: peer.step(pair[0]))] if peer else []
+    return replace(ours, step=lambda pair: ours.step(pair[1])), peers, pair
 
 
 def configs(data_type: str, rows: list[int] | None = None) -> list[Any]:
@@ -72,12 +110,8 @@ def _filled() -> Any:
     return model
 
 
-def _ours(name: str, model: Any, bags: int, is_new: torch.Tensor | None = None) -> Contender:
-    optimizer = lowprec.optim.RowwiseAdagrad(model.parameters(), sparse_step=True)
-    known = _contender(name, model, optimizer, bags)
-    if is_new is None:
-        return known
-    return Contender(name, lambda ids: known.step(ids + is_new * int(torch.randint(2**60, ()))))
+def _ours(name: str, model: Any, bags: int) -> Contender:
+    return _contender(name, model, lowprec.optim.RowwiseAdagrad(model.parameters(), sparse_step=True), bags)
 
 
 def _stock(bags: int) -> Contender:

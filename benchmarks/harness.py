@@ -1,10 +1,14 @@
 """Timing contenders in turns, so that a noisy machine slows them alike."""
 
+import platform
+import re
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,11 +19,15 @@ from lowprec.kernels import memory
 
 @dataclass(frozen=True)
 class Contender:
-    """``step`` does the work once on an input. ``moved`` is the least memory traffic that takes."""
+    """``step`` does the work once on an input. ``moved`` is the least memory traffic that takes.
+
+    A peer that ``may_prefer_one_thread`` is timed both ways, and given the better.
+    """
 
     name: str
     step: Callable[[Any], object]
     moved: int = 0
+    may_prefer_one_thread: bool = False
 
 
 def use_device(device: torch.device) -> None:
@@ -30,6 +38,13 @@ def use_device(device: torch.device) -> None:
 def on_gpu() -> bool:
     """Return whether the cases run on a GPU."""
     return torch.get_default_device().type == "cuda"
+
+
+def processor() -> str:
+    """Return the name of the CPU."""
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    return names[0] if names else platform.processor() or platform.machine()
 
 
 def optional(make: Callable[..., Contender]) -> Callable[..., Contender | None]:
@@ -53,28 +68,47 @@ def compare(
     rounds: int = 30,
 ) -> None:
     """Print each contender's median time, and the ratio to ours with its quartiles across rounds."""
-    contenders = [ours, *filter(None, peers)]
-    times: dict[str, list[float]] = {contender.name: [] for contender in contenders}
+    contenders, most = [ours, *filter(None, peers)], torch.get_num_threads()
+    times: dict[tuple[Contender, int], list[float]] = {
+        (contender, threads): []
+        for contender in contenders
+        for threads in ({most, 1} if contender.may_prefer_one_thread and not on_gpu() else {most})
+    }
     for turn in range(-3, rounds):  # the first rounds compile, and allocate state
-        batch = make_input()
-        for contender in contenders if turn % 2 else reversed(contenders):
-            seconds = timed(contender.step, batch)
+        batches = {most: make_input()}
+        for contender, threads in times if turn % 2 else reversed(times):
+            if threads not in batches:  # or the peer would find its rows in the cache
+                batches[threads] = make_input()
+            with _threads(threads):
+                seconds = timed(contender.step, batches[threads])
             if turn >= 0:
-                times[contender.name].append(seconds)
+                times[contender, threads].append(seconds)
 
     print(f"\n{title}")
     for contender in contenders:
-        own = times[contender.name]
+        own = min((own for (each, _), own in times.items() if each is contender), key=statistics.median)
         median = statistics.median(own)
-        line = f"  {contender.name:<46}{median * 1e3:9.2f} ms"
+        line = f"  {contender.name:<46}{median * 1e3:9.3f} ms"
         line += f"  peak {peak_bytes(contender.step, make_input()) / 2**20:7.1f} MiB"
         line += (
             f"  {contender.moved / median / bandwidth():4.0%} of bandwidth" if contender.moved else " " * 19
         )
         if contender is not ours:
-            low, ratio, high = statistics.quantiles(a / b for a, b in zip(own, times[ours.name], strict=True))
+            low, ratio, high = statistics.quantiles(
+                a / b for a, b in zip(own, times[ours, most], strict=True)
+            )
             line += f"  {ratio:6.2f}x our time ({low:.2f} to {high:.2f})"
         print(line, flush=True)
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    if count == (before := torch.get_num_threads()):
+        yield
+        return
+    torch.set_num_threads(count)
+    yield
+    torch.set_num_threads(before)
 
 
 def timed(step: Callable[[Any], object], batch: Any) -> float:

@@ -23,7 +23,8 @@ CASES = {
         "more_rows",
     ],
     "scaled": ["sparse_step", "dense_step"],
-    "collection": ["many_tables", "converted", "new_ids"],
+    "collection": ["many_tables", "converted", "new_ids", "embedding_dict"],
+    "shapes": ["widths", "bags", "policies", "formats", "sequences", "tables", "clipping"],
     "dlrm": ["whole_step"],
     "sharded": ["two_ranks"],
     "replicated": ["two_ranks"],
@@ -58,7 +59,7 @@ def main() -> None:
     torch.set_num_threads(options.threads or torch.get_num_threads())
     libraries = ("lowprec", "torch", "torchao", "triton" if harness.on_gpu() else "numba")
     print(", ".join(f"{name} {import_module(name).__version__}" for name in libraries))
-    processor = f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+    processor = f"{harness.processor()}, {torch.get_num_threads()} threads"
     machine = torch.cuda.get_device_name() if harness.on_gpu() else processor
     print(f"{machine}, bandwidth {harness.bandwidth() / 1e9:.1f} GB/s")
     for name in names:

@@ -1,6 +1,7 @@
 """A training step that touches few rows: forward, backward and update, with fresh ids each time."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -56,7 +57,7 @@ def through_zch() -> None:
     compare(
         f"{_title()}, through a ZCH table that is 80% full",
         Contender("lowprec ZCHEmbeddingBag, bf16", lambda pair: step(pair[1]), _traffic(WIDTH, 2)),
-        [Contender(peer.name, lambda pair: peer.step(pair[0]), peer.moved)] if peer else [],
+        [replace(peer, step=lambda pair: peer.step(pair[0]))] if peer else [],
         lambda: (rows := _uniform_ids(known), rows * _SPREAD),
     )
 
@@ -200,4 +201,4 @@ def fbgemm(
     )
     offsets, grad = torch.arange(tables * bags + 1) * bag, _output_grad(bags, tables * width)
     moved = traffic * _traffic(width, 4 if precision == "fp32" else 2, tables * bags * bag)
-    return Contender(f"FBGEMM, {precision}", lambda ids: table(ids, offsets).backward(grad), moved)
+    return Contender(f"FBGEMM, {precision}", lambda ids: table(ids, offsets).backward(grad), moved, True)

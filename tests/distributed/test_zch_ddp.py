@@ -270,3 +270,21 @@ def test_channel_gives_every_rank_the_same_by_gathering_as_by_sending_directly(r
         for sender, received in enumerate(channel.tensors(tensors(rank), forms)):
             assert all(map(torch.equal, received, tensors(sender)))
         assert channel.tensors([], [[]] * WORLD) == [[]] * WORLD
+
+
+@on_every_rank
+def test_an_embedding_dict_trains_as_one_process_would(rank, _):
+    warnings.filterwarnings("ignore", ".* is full")
+    ddp, alone = wrapped(lowprec.EmbeddingDict({"a": zch(16, eviction=LRU()), "b": zch(50)}))
+    ours, theirs = sgd(ddp, sparse_step=True), sgd(alone, sparse_step=True)
+
+    def loss(model, ids):
+        outputs = model({"b": ids % 40, "a": ids} if rank else {"a": ids, "b": ids % 40})
+        return (outputs["a"] * outputs["b"]).sin().sum()
+
+    for number in range(8):
+        step(ours, loss(ddp, batch(rank, number)))
+        step(theirs, loss(alone, everyone(number)) / WORLD)
+    assert alone["a"].stats()["evictions"]
+    assert_identical(ddp.module)
+    assert_close(ddp.module, alone)

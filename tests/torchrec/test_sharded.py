@@ -296,3 +296,19 @@ def test_the_hooks_of_what_is_sharded_still_run_and_those_of_its_tables_are_refu
     hook.remove()
     model = shard(nn.Sequential(table, tables)).module
     assert_close((model[0](ids), model[1](features)), expected)
+
+
+@on_ranks(2)
+def test_an_embedding_dict_is_sharded_saved_and_frozen(tmp_path):
+    def build():
+        tables = {"a": lowprec.ZCHEmbedding(100, 8, seed=1), "b": lowprec.ZCHEmbeddingBag(100, 4, seed=2)}
+        return lowprec.EmbeddingDict(tables)
+
+    inputs = {"a": torch.arange(9), "b": torch.arange(6).view(2, 3)}
+    model, loaded, expected = shard(build()), shard(build()), build()(inputs)
+    assert_close(model(inputs), expected)
+    assert sum(everywhere(model.module["a"].num_ids)) == 9
+    lowprec.torchrec.save(tmp_path, model)
+    lowprec.torchrec.load(tmp_path, loaded)
+    assert_close(loaded.eval()(inputs), expected)
+    assert_close(lowprec.freeze(model)(inputs), expected)

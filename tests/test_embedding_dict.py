@@ -1,0 +1,143 @@
+"""An ``EmbeddingDict`` gives what its tables would give one by one, bit for bit."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+from torchao.quantization import quantize_
+
+import lowprec
+from lowprec import EmbeddingDict, ZCHEmbedding, ZCHEmbeddingBag
+from lowprec.kernels import groups
+from lowprec.zch import LFU, LRU, MinCount
+from tests.zch.support import assert_same, ints
+
+pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.filterwarnings("ignore:this ZCH")]
+
+
+def build():
+    torch.manual_seed(0)
+    converted = {
+        "shop": nn.Embedding(50, 8),
+        "tags": nn.EmbeddingBag(50, 4, mode="mean"),
+        "padded": nn.Embedding(50, 4, padding_idx=0),
+    }
+    quantize_(nn.ModuleDict(converted), lowprec.stochastic_rounding_config())
+    tables = {
+        "user": ZCHEmbedding(20, 8, eviction=LRU(), seed=1),
+        "history": ZCHEmbedding(30, 16, dtype=torch.int8, eviction=LFU(), admission=MinCount(2), seed=2),
+        "seen": ZCHEmbeddingBag(30, 5, mode="mean", eviction=LRU(), seed=3),
+        "rated": ZCHEmbeddingBag(60, 4, mode="sum", include_last_offset=True, seed=4),
+        "best": ZCHEmbeddingBag(60, 4, mode="max", seed=5),
+        "plain": nn.Embedding(50, 3),
+    }
+    return EmbeddingDict(tables | converted)
+
+
+def inputs_of(step):
+    torch.manual_seed(step)
+    ids = torch.randint(50, (8, 6))
+    return {
+        "shop": ids[0].int(),
+        "user": ids[1],
+        "history": ids[2].view(2, 3),
+        "seen": (ids[3], ints(0, 0, 4)),
+        "rated": (ids[4], ints(0, 1, 6), torch.rand(6)),
+        "best": ids[5].view(3, 2),
+        "tags": ids[6].view(2, 3),
+        "padded": ids[7],
+        "plain": ids[0],
+    }
+
+
+def one_by_one(tables, inputs):
+    return {name: tables[name](*own if isinstance(own, tuple) else [own]) for name, own in inputs.items()}
+
+
+def trained(tables, look_up, steps=range(8)):
+    optimizer, history = lowprec.optim.RowwiseAdagrad(tables.parameters(), lr=0.1, sparse_step=True), []
+    for step in steps:
+        optimizer.zero_grad()
+        history.append(look_up(tables, inputs_of(step)))
+        sum((own - 1).square().sum() for own in history[-1].values()).backward()
+        optimizer.step()
+    return history, {name: value + 0 for name, value in tables.named_parameters()}
+
+
+def test_training_gives_the_bits_of_the_tables_one_by_one():
+    tables = build()
+    together = trained(tables, nn.Module.__call__)
+    assert_same(together, trained(build(), one_by_one))
+    assert list(together[0][0]) == list(inputs_of(0))
+    assert tables["user"].stats()["evictions"]
+
+
+def test_like_tables_are_read_in_one_call(monkeypatch):
+    tables, reads, read = build(), [], groups.read
+    monkeypatch.setattr(groups, "read", lambda own, *rest: reads.append(len(own)) or read(own, *rest))
+    inputs = inputs_of(0)
+    tables({name: inputs[name] for name in ("user", "history", "seen", "shop", "tags")})
+    assert sorted(reads) == [2, 3]
+
+
+def test_a_table_with_two_names_has_one_lookup_for_each():
+    def run(look_up):
+        table = ZCHEmbedding(4, 4, eviction=LRU(), seed=0)
+        outputs = look_up(EmbeddingDict({"a": table, "b": table}), {"a": ints(1, 2), "b": ints(2, 3)})
+        (outputs["a"].sum() + 2 * outputs["b"].sum()).backward()
+        return outputs, table.weight.grad + 0, table.stats()
+
+    assert_same(run(nn.Module.__call__), run(one_by_one))
+
+
+def test_a_hook_on_a_table_runs():
+    tables = build()
+    expected = tables(inputs_of(0))
+    for name in ("user", "shop"):
+        tables[name].register_forward_hook(lambda _, __, output: output + 1)
+    outputs = tables({name: inputs_of(0)[name] for name in ("user", "shop")})
+    assert_same(outputs, {name: expected[name] + 1 for name in outputs})
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error", "message"),
+    [
+        ("nobody", ints(1), KeyError, "no tables called"),
+        ("seen", torch.ones(2, 2), TypeError, "table 'seen'"),
+        ("seen", (ints(1, 2), ints(0, 5)), ValueError, "table 'seen'"),
+    ],
+)
+@pytest.mark.no_gpu
+def test_bad_input_is_named_before_any_table_takes_an_id(name, value, error, message):
+    tables = build()
+    with pytest.raises(error, match=message):
+        tables({"user": ints(1), name: value})
+    assert tables["user"].num_ids == 0
+
+
+def test_it_is_saved_and_copied_as_a_module_dict_is():
+    tables, file, inputs = build(), io.BytesIO(), inputs_of(7)
+    trained(tables, nn.Module.__call__)
+    torch.save(tables, file)
+    loaded = build()
+    loaded(inputs_of(0))
+    loaded.load_state_dict(nn.ModuleDict(tables).state_dict())
+    for twin in (loaded, copy.deepcopy(tables), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        assert_same(twin.eval()(inputs), tables.eval()(inputs))
+
+
+@pytest.mark.no_gpu
+def test_it_freezes_and_exports():
+    tables, inputs = build(), inputs_of(7)
+    trained(tables, nn.Module.__call__)
+    frozen, expected = lowprec.freeze(tables), tables.eval()(inputs)
+    torch.testing.assert_close(frozen(inputs), expected)
+    torch.testing.assert_close(torch.export.export(frozen, (inputs,)).module()(inputs), expected)
+
+
+@pytest.mark.no_gpu
+def test_a_compiled_model_gives_the_same_outputs():
+    compiled = torch.compile(build(), backend="aot_eager")
+    torch.testing.assert_close(compiled(inputs_of(0)), build()(inputs_of(0)))
