@@ -69,7 +69,7 @@ def _case(
     kind = ZCHEmbeddingBagCollection if is_pooled else ZCHEmbeddingCollection
     model = kind(configs, **{"eviction": zch.LRU(), **options})
     for table in model.modules():
-        if hasattr(table, "import_rows"):
+        if isinstance(table, (lowprec.ZCHEmbedding, lowprec.ZCHEmbeddingBag)):
             table.import_rows(torch.arange(rows), torch.rand(1, width).expand(rows, width))
     weights = list(model.parameters())
     optimizer = lowprec.optim.RowwiseAdagrad(weights, sparse_step=True)

@@ -32,6 +32,15 @@ def after_backward(callback: Callable[[], None]) -> None:
     _ENGINE.queue_callback(callback)
 
 
+def may_set_gradient(leaf: Tensor, node: Any) -> bool:
+    """Return whether this backward pass would only add a gradient of ``leaf`` to its ``.grad``."""
+    try:
+        has_hooks = leaf._backward_hooks or leaf._post_accumulate_grad_hooks
+        return not has_hooks and leaf.is_leaf and will_accumulate(node)
+    except (AttributeError, RuntimeError):
+        return False
+
+
 def is_in_dual_level() -> bool:
     """Return whether tensors may have forward-mode gradients."""
     return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0

@@ -171,25 +171,26 @@ class FusedOptimizer(Optimizer):
             self._plain_streams = plain_streams(len(members))
         batches: dict[tuple[int, int], RowSteps] = {}
         others = []
+        kept: list[Any] = []
         for number, (group, weight) in enumerate(members):
             if (grad := weight.grad) is None:
                 continue
-            state = self.state.get(weight) if type(grad) is RowGradient else None
-            if state and type(step := state.get("step")) is int and (record := grad.record()) is not None:
-                if (steps := batches.get(key := (id(group), step))) is None:
-                    steps = batches[key] = RowSteps(
-                        self._update(group, weight, state, step + 1, True), step + 1
-                    )
-                if not group.get("capturable") and steps.add(
-                    weight, self._plain_streams[number], state, record
-                ):
-                    continue
-            others.append((number, group, weight))
-        ready = [steps for steps in batches.values() if steps.weights and steps.prepare()]
+            state = (
+                self.state.get(weight) if type(grad) is RowGradient and not group.get("capturable") else None
+            )
+            if not state or type(step := state.get("step")) is not int or not (record := grad.record(kept)):
+                others.append((number, group, weight))
+                continue
+            if (steps := batches.get(key := (id(group), step))) is None:
+                update = self._update(group, weight, state, step + 1, True)
+                steps = batches[key] = RowSteps(update, step + 1, kept)
+            steps.weights.append(weight)
+            steps.states.append(state)
+            steps.records.append(record)
+            steps.streams.append(self._plain_streams[number])
+        ready = [steps for steps in batches.values() if steps.prepare()]
         if len(ready) < len(batches):
-            left = {
-                id(weight) for steps in batches.values() if steps not in ready for weight in steps.weights
-            }
+            left = {id(each) for steps in batches.values() if steps not in ready for each in steps.weights}
             others += [(number, *member) for number, member in enumerate(members) if id(member[1]) in left]
         return ready, others
 

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
-
 from lowprec.kernels import ops
 from lowprec.kernels.descriptors import forms_of
 from lowprec.kernels.rules import Update
@@ -18,46 +16,46 @@ PLAIN_SEED = derive(Purpose.OPTIMIZER)  # a plain parameter's noise follows from
 
 @dataclass(eq=False)
 class RowSteps:
-    """The tables that are at the same ``step`` of one ``update``."""
+    """The tables that are at the same ``step`` of one ``update``.
+
+    For each it has its state, the address of its gradient's record, and the noise that it uses if it has none
+    of its own.
+    """
 
     update: Update
     step: int
-    weights: list[Tensor] = field(default_factory=list)
-    _states: list[dict[str, Any]] = field(default_factory=list)
-    _records: list[Any] = field(default_factory=list)
-    _tables: list[tuple[Any, ...]] = field(default_factory=list)
+    kept: list[Any]  # what owns the records
+    weights: list[Any] = field(default_factory=list)
+    states: list[dict[str, Any]] = field(default_factory=list)
+    records: list[int] = field(default_factory=list)
+    streams: list["array[int]"] = field(default_factory=list)
     _take: Any = None
-
-    def add(self, weight: Any, stream: "array[int]", state: dict[str, Any], record: Any) -> bool:
-        """Add a table, given the record of its gradient, and return True, unless it lacks some state.
-
-        ``stream`` holds the noise of a table that has none of its own.
-        """
-        forms = forms_of(
-            [getattr(weight, "stored", weight), *[state.get(name) for name in self.update.states]]
-        )
-        if None in forms:
-            return False
-        if isinstance(weight, SRTensor):
-            noise, nearest = weight._stream.data_ptr(), weight._settings.nearest
-        else:
-            noise, nearest, stream[STEP] = stream.buffer_info()[0], False, self.step
-        self._tables.append((forms, weight.shape[1], noise, nearest))
-        self.weights.append(weight)
-        self._states.append(state)
-        self._records.append(record)
-        return True
 
     def prepare(self) -> bool:
         """Return whether the kernel can take these tables as they are."""
-        self._take = ops.load("cpu").row_steps(tuple(self._tables), self.update.rule, self.update.scalars)
+        weights, update = self.weights, self.update
+        tensors = [getattr(weight, "stored", weight) for weight in weights]
+        tensors += [state.get(name) for name in update.states for state in self.states]
+        roundings = [
+            (weight._stream.data_ptr(), weight._settings.nearest, weight.shape[1])
+            if isinstance(weight, SRTensor)
+            else (self._moved_on(stream), False, weight.shape[1])
+            for weight, stream in zip(weights, self.streams, strict=True)
+        ]
+        self._take = ops.load("cpu").row_steps(
+            forms_of(tensors), tuple(roundings), update.rule, update.scalars
+        )
         return self._take is not None
 
     def take(self) -> None:
         """Step the tables."""
-        for state in self._states:
+        for state in self.states:
             state["step"] = self.step
-        self._take([record.address for record in self._records], self.update.scalars)
+        self._take(self.records, self.update.scalars)
+
+    def _moved_on(self, stream: "array[int]") -> int:
+        stream[STEP] = self.step
+        return stream.buffer_info()[0]
 
 
 def plain_streams(count: int) -> Sequence["array[int]"]:

@@ -6,13 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
+from lowprec.kernels.descriptors import forms_of
 from lowprec.kernels.devices import is_captured
-from lowprec.tables.index.interface import IdBatch, Member, Target
+from lowprec.tables.index.interface import IdBatch, Member, Target, Targets
 from lowprec.tables.lock import Guard
 from lowprec.tables.pins import Reference, RowLists, pinned_lists
 from lowprec.tables.policies.eviction import advance, has_clock, read_clock
 from lowprec.tables.signals import uninterrupted
 from lowprec.tables.stamps import now
+from lowprec.tables.state import plain
 from lowprec.tables.zch_table import MappedTable, Use
 
 
@@ -40,6 +42,8 @@ class Admitter:
         self._has_clock = any(has_clock(table.policies.eviction) for table in self._training.values())
         self._watched = {n: table for n, table in self._training.items() if table.folder or table.shared}
         self._linked = [table for table in self._training.values() if table.original or table.copies]
+        self._last_key: object | None = None
+        self._unfilled: list[MappedTable] = []  # those with state that no kernel can start
 
     def find(self, ids: Tensor, starts: Sequence[int]) -> IdBatch:
         """Find the ids of table ``t``, which run from ``starts[t]`` to ``starts[t + 1]``. Nothing changes."""
@@ -66,7 +70,7 @@ class Admitter:
         may_change = found.choose(pinned or partial(pinned_lists, self.guard.current, self.numbers), readings)
         for table in self._linked:
             table.original = None  # one that trains for itself is no average
-        for number in self._change(found) if may_change else found.apply((), 0):
+        for number in self._change(found) if may_change else found.apply(None, 0):
             self.tables[number].warn_full()
         return found
 
@@ -77,16 +81,27 @@ class Admitter:
                 table.folder.fetch(rows, is_lookup=False)
         for table in self._linked:
             table.part_from_copies(found.new_rows(self.numbers[table.reference]))
-        targets: list[Target | None] = [None] * len(self.tables)
-        unfilled = []
-        for number, table in self._training.items():
-            start, has_other_state = table.row_start()
-            targets[number] = Target(start, table.stamps)
-            unfilled += [table] * has_other_state
+        targets = Targets(self._targets, self._key())
+        if targets.key is None or targets.key != self._last_key:
+            self._unfilled = [table for table in self._training.values() if table.row_start()[1]]
+            self._last_key = targets.key
         shared = [table for table in self._watched.values() if table.shared is not None]
-        if not (unfilled or shared):
+        if not (self._unfilled or shared):
             return found.apply(targets, now())
-        return uninterrupted(partial(_apply_in_parts, found, targets, unfilled, shared))
+        return uninterrupted(partial(_apply_in_parts, found, targets, self._unfilled, shared))
+
+    def _targets(self) -> list[Target | None]:
+        return [
+            Target(use.table.row_start()[0], use.table.stamps) if use.training else None for use in self.uses
+        ]
+
+    def _key(self) -> object | None:
+        """Return what shows whether the rows, or any optimizer's state, have moved, if anything does."""
+        stores = [table.store for table in self._training.values()]
+        trainers = [trainer for store in stores for trainer in list(store.trainers.values())]
+        states = [state for trainer in trainers for state in trainer.everything()]
+        forms = forms_of([*[plain(store.weight) for store in stores], *[tensor for tensor, _ in states]])
+        return None if None in forms else (forms, [start for _, start in states])
 
     def _check_capture(self, is_capturing: bool) -> None:
         """Raise unless a CUDA graph begins where a step ended, since the host never hears of a replay."""
@@ -106,7 +121,7 @@ class Admitter:
 
 
 def _apply_in_parts(
-    found: IdBatch, targets: list[Target | None], unfilled: list[MappedTable], shared: list[Any]
+    found: IdBatch, targets: Targets, unfilled: list[MappedTable], shared: list[Any]
 ) -> list[int]:
     """Make a change that guests must be told of, or that leaves state which no kernel can start."""
     time = now()

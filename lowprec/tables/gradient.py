@@ -126,18 +126,22 @@ class RowGradient(Tensor):
             else None
         )
 
-    def record(self) -> Any:
-        """Return what a step on the CPU reads, if it can. Rows that have gone to other ids are left out."""
+    def record(self, kept: list[Any]) -> int | None:
+        """Return the address of what a step on the CPU reads, if it can, and add its owner to ``kept``.
+
+        Rows that have gone to other ids are left out.
+        """
         contents = self._contents
-        if (
-            (origin := contents.origin)
-            and (table := contents.table())
-            and table.stamps.latest[0] > origin.oldest
-        ):
+        origin, table = contents.origin, contents.table()
+        if origin is not None and table is not None and table.stamps.latest[0] > origin.oldest:
             mend_(self, table)
-        if (record := getattr(contents.gradients, "record", None)) is not None:
-            return record(contents.number)
-        return None if (entries := self.entries()) is None else cpu_record_of(entries)
+        if records := getattr(gradients := contents.gradients, "records", None):
+            kept.append(gradients)
+            return records[contents.number]
+        if (entries := self.entries()) is None or (record := cpu_record_of(entries)) is None:
+            return None
+        kept.append(record)
+        return record.address
 
     def built(self) -> Tensor:
         """Return the values as a plain tensor that does not carry their origin."""

@@ -20,6 +20,7 @@ from lowprec.compat.engine import (
     is_batched_gradient,
     is_in_dual_level,
     keeps_graph,
+    may_set_gradient,
     will_accumulate,
 )
 from lowprec.compat.tensors import no_subclass_functions
@@ -243,26 +244,31 @@ def _laziness(call: _Call) -> list[bool]:
 def _gradients(
     ctx: Any, spread: groups.Gradients, reached: frozenset[int], is_lazy: list[bool], origin: Origin | None
 ) -> list[Tensor | None]:
-    """Return the gradient of each weight, last first."""
+    """Return the gradient of each weight, last first, or None for one that is already in its ``.grad``."""
     call: _Call = ctx.call
-    stores, device = call.group.stores, call.trained.device
+    stores, device, edges = call.group.stores, call.trained.device, ctx.next_functions
     gradients: list[Tensor | None] = [None] * len(stores)
-    for place, is_wanted in enumerate(ctx.needs_input_grad[2:]):
+    for place, (node, _) in enumerate(edges[-len(stores) :]):
         number = len(stores) - 1 - place
-        if not is_wanted or number not in reached:
+        if node is None or number not in reached:
             continue
         store, weight = stores[number], stores[number].weight
         store.was_looked_up = True
         if is_lazy[number]:
             contents = Contents(spread, number, origin, store.table)
-            gradients[place] = row_gradient(call.shapes[number], weight.dtype, device, contents)
+            gradient = row_gradient(call.shapes[number], weight.dtype, device, contents)
+            # The engine would detach it, which for a subclass costs as much as the rest of a table's step.
+            if call.ddp is None and may_set_gradient(weight, node) and weight.grad is None:
+                weight.grad = gradient
+                continue
+            gradients[place] = gradient
         else:
             build = as_sparse if call.group.sparse[number] else as_dense
             gradients[place] = build(spread[number], call.shapes[number], weight.dtype)
             if build is as_dense and (table := store.table()) is not None:
                 table.fill_all("a dense step", USE_SPARSE_STEP)
         if origin is not None and not (is_lazy[number] and isinstance(weight.grad, RowGradient | None)):
-            _follow(store, origin, ctx.next_functions[place - len(stores)][0])
+            _follow(store, origin, node)
     return gradients
 
 

@@ -59,6 +59,10 @@ class Trainer:
                 has_others = True
         return fills, has_others
 
+    def everything(self) -> list[tuple[Tensor, float]]:
+        """Return all that ``fills`` chooses from."""
+        return [(plain(value), self._start(name)) for name, value in self._tensors()]
+
     def by_row(self) -> list[tuple[str, Tensor]]:
         """Return each tensor of its state that has an entry for each row, with its name."""
         shape, found = self.weight.shape, []

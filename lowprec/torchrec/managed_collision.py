@@ -27,7 +27,7 @@ from lowprec.tables.bags import check_ids
 from lowprec.tables.checks import check_policies
 from lowprec.tables.index import new_index
 from lowprec.tables.index.host_group import HostGroup
-from lowprec.tables.index.interface import MAX_CAPACITY, IdIndex, Member, Policies, find, flat_ids
+from lowprec.tables.index.interface import MAX_CAPACITY, IdIndex, Member, Policies, Targets, find, flat_ids
 from lowprec.tables.pins import RowLists
 from lowprec.tables.policies.admission import Admission
 from lowprec.tables.policies.eviction import Adaptive, Eviction, as_saved, read_clock
@@ -129,7 +129,7 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
         if len(rows := found.new_rows(0)):
             self._restart(rows[rows < self._rows_used])
             self._rows_used = max(self._rows_used, int(rows.max()) + 1)
-        if found.apply([None], now()) and not self._has_warned:
+        if found.apply(Targets(lambda: [None], ()), now()) and not self._has_warned:
             self._has_warned = True
             warn(
                 f"this ZCHManagedCollisionModule is full, so new ids miss. It needs more than {self._size:,} "

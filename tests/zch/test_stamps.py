@@ -99,7 +99,7 @@ def test_state_in_which_a_row_cannot_be_found_stops_the_step():
     optimizer = Momentum(table.parameters(), lambda moment: moment.T.clone(), lambda nest: nest.T)
     train(table, optimizer, ints(1, 2))
     before = firsts(table)
-    with pytest.raises(RuntimeError, match="'nest' as torch.float32 of shape"):
+    with pytest.raises(RuntimeError, match="'nest' as .* of shape"):
         train(table, optimizer, ints(1, 2))
     assert firsts(table) == before
 

@@ -52,7 +52,10 @@ def record_of(entries: Entries) -> Record:
 
 
 class Spread:
-    """Each table's gradient. See ``groups.spread``. Its memory is its own, or is shared until written to."""
+    """Each table's gradient. See ``groups.spread``. Its memory is its own, or is shared until written to.
+
+    ``records`` has the address of each table's record.
+    """
 
     def __init__(
         self, widths: tuple[int, ...], layout: Layout, batch: Batch, trained: Tensor, grads: Sequence[Tensor]
@@ -82,14 +85,15 @@ class Spread:
             word for grad in self._shared or grads for word in (read_only_address(grad), grad.stride(0))
         ]
         records = [0] * (_RECORD_WORDS * len(widths))
-        self._memory, self.first_record = words(
+        self._memory, first = words(
             [*records, *id_starts, *bag_starts, *tensors, *(self._value_starts or ())]
         )
+        self.records = range(first, first + 8 * len(records), 8 * _RECORD_WORDS)
         starts = accumulate([len(records), len(id_starts), len(id_starts), len(tensors)], initial=0)
         work = len(rows) * (offsets is not None) + (0 if self._copy is None else len(self._copy) // 2)
         plan.program.run(
             work,
-            *[self.first_record + 8 * start for start in starts],
+            *[first + 8 * start for start in starts],
             *(address(self._copy), rows.data_ptr(), trained.data_ptr(), address(offsets)),
             *(address(self._sources), address(self._scales), weights is not None),
         )
@@ -115,10 +119,6 @@ class Spread:
         return Entries(
             self._trained[own], values, None if self._sources is None else self._sources[own], scales
         )
-
-    def record(self, number: int) -> Record:
-        """Return a table's record."""
-        return Record(self.first_record + 8 * _RECORD_WORDS * number, self)
 
 
 class _Plan(NamedTuple):

@@ -70,13 +70,9 @@ def step_all_(
     _dense(-(-weight.numel() // TILE), TILE, *update, *floats(weight), *floats(grad), weight.numel())
 
 
-class Stepped(NamedTuple):
-    """All that lasts of one table in a sparse step."""
-
-    forms: tuple[Form, ...]  # of its rows, and then of its state
-    width: int
-    stream: int  # the address of its noise stream
-    nearest: bool
+_Rounding = tuple[
+    int, bool, int
+]  # the address of a table's noise stream, whether it is unused, and its width
 
 
 class RowSteps:
@@ -92,18 +88,30 @@ class RowSteps:
 
 
 def row_steps(
-    tables: tuple[Stepped, ...], rule: Rule, scalars: Scalars, gradient_dtype: torch.dtype = torch.float32
+    forms: tuple[Form, ...],
+    roundings: tuple[_Rounding, ...],
+    rule: Rule,
+    scalars: Scalars,
+    gradient_dtype: torch.dtype = torch.float32,
 ) -> RowSteps | None:
-    """Return what steps ``tables``, or None unless one call can do it and their state fits them."""
-    return _row_steps(tables, rule, _alters_gradient(scalars), gradient_dtype)
+    """Return what steps some tables, or None unless one call can do it and their state fits them.
+
+    ``forms`` has that of each table's rows, then of each one's first state, and so on.
+    """
+    return _row_steps(forms, roundings, rule, _alters_gradient(scalars), gradient_dtype)
 
 
 @lru_cache(maxsize=256)
 def _row_steps(
-    tables: tuple[Stepped, ...], rule: Rule, alters_gradient: bool, gradient_dtype: torch.dtype
+    all_forms: tuple[Form, ...],
+    roundings: tuple[_Rounding, ...],
+    rule: Rule,
+    alters_gradient: bool,
+    gradient_dtype: torch.dtype,
 ) -> RowSteps | None:
     parts, heights, spans = [], [], []
-    for number, (forms, width, stream, nearest) in enumerate(tables):
+    for number, (stream, nearest, width) in enumerate(roundings):
+        forms = all_forms[number :: len(roundings)]
         table, *states = own = [described(form, width) for form in forms]
         if table is None or None in own or gradient_dtype not in FORMATS or not 0 < width <= MAX_WIDTH:
             return None
@@ -121,7 +129,7 @@ def _row_steps(
         ]
     if any(end > start for (_, end), (start, _) in pairwise(sorted(spans))):  # threads would race
         return None
-    return RowSteps(parts, heights, 32 + 2 * max(width for _, width, _, _ in tables))
+    return RowSteps(parts, heights, 32 + 2 * max(width for *_, width in roundings))
 
 
 def _alters_gradient(scalars: Scalars) -> bool:

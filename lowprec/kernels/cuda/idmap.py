@@ -1,6 +1,6 @@
 """The map from ids to rows on a GPU. ``reference.idmap`` says what each function computes.
 
-None of them reads from the device. They trust ``zch.index``, which keeps rows in range.
+None of them reads from the device. They trust ``tables.index``, which keeps rows in range.
 """
 
 from collections.abc import Sequence

@@ -9,7 +9,7 @@ from torch import Tensor
 from lowprec.kernels import groups
 from lowprec.kernels.devices import backend_of
 from lowprec.tables.index.device_batch import DeviceBatch
-from lowprec.tables.index.interface import Member, Request, Target
+from lowprec.tables.index.interface import Member, Request, Targets
 from lowprec.tables.pins import RowLists, rows_in
 from lowprec.tables.policies import eviction
 from lowprec.tables.signals import uninterrupted
@@ -58,8 +58,8 @@ class DeviceLookup:
     def new_rows(self, number: int) -> Tensor:
         return self.rows[:0]
 
-    def apply(self, targets: Sequence[Target | None], time: int) -> list[int]:
-        uninterrupted(lambda: self._change(targets, time))
+    def apply(self, targets: Targets | None, time: int) -> list[int]:
+        uninterrupted(lambda: self._change(targets.make() if targets else (), time))
         if self._batch.refusal is not None:
             raise self._batch.refusal
         return []

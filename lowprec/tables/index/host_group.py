@@ -21,7 +21,7 @@ from lowprec.kernels.cpu.idmap import FIND_COST
 from lowprec.kernels.cpu.launch import Program, address, results, words
 from lowprec.kernels.memory import scratch
 from lowprec.kernels.streams import Purpose, derive
-from lowprec.tables.index.interface import Member, Target, no_room_for
+from lowprec.tables.index.interface import Member, Targets, no_room_for
 from lowprec.tables.pins import RowLists
 from lowprec.tables.policies import eviction
 from lowprec.tables.policies.adaptive import LADDER
@@ -52,11 +52,10 @@ class HostGroup:
             self._programs = programs = _Programs(indexes, places, self.members)
         return programs
 
-    def starts(self, targets: Sequence[Target | None]) -> "_Starts":
+    def starts(self, targets: Targets) -> "_Starts":
         """Return how the rows start, for the tables and their state as they lie now."""
-        forms = [target and _form_of(target) for target in targets]
-        if self._starts is None or self._starts.forms != forms:
-            self._starts = _Starts(forms)
+        if self._starts is None or targets.key is None or self._starts.key != targets.key:
+            self._starts = _Starts(targets)
         return self._starts
 
 
@@ -104,7 +103,7 @@ class HostBatch:
     def new_rows(self, number: int) -> Tensor:
         return self._listed(number, NEW_ROWS)[: self._of(number, kernels.INSERTS)]
 
-    def apply(self, targets: Sequence[Target | None], time: int) -> list[int]:
+    def apply(self, targets: Targets | None, time: int) -> list[int]:
         if self._report[kernels.LACKS_ROOM]:
             for number, index in enumerate(self._indexes):
                 index.reserve(index.size + self._of(number, kernels.NUM_FREE))
@@ -113,10 +112,10 @@ class HostBatch:
         work = kernels.SCORE_COST * len(self._ids) + _MISS_COST * self._num_misses
         shared = *self._search, *self._choices, 0 if starts is None else starts.address, time
         run = partial(self._programs.apply.run, work, *shared)
-        if starts is None or not starts.without_kernel:
+        if targets is None or starts is None or not starts.without_kernel:
             run()
         else:
-            uninterrupted(partial(self._run_and_start, run, starts, targets, time))
+            uninterrupted(partial(self._run_and_start, run, starts, targets.make(), time))
         return self._left_out() if self._report[kernels.LEAVES_OUT] else []
 
     def _run_and_start(
@@ -187,25 +186,23 @@ def _member_words(member: Member, index: Any) -> tuple[Any, ...]:
     )
 
 
-# The second item has a table's words of `row_starts`, but for `PART`.
-_Form = tuple[init.Start, tuple[int, int, int, int]]
-
-
-def _form_of(target: Target) -> _Form:
-    (table, width, key, free_key, bounds, states), stamps = target
-    own = key, free_key, stamps.values.data_ptr(), stamps.latest.buffer_info()[0]
-    return init.start_of(table, width, bounds, states), own
-
-
 class _Starts:
-    def __init__(self, forms: list[_Form | None]) -> None:
-        self.forms, given = forms, {number: form for number, form in enumerate(forms) if form}
-        native = [number for number, (start, _) in given.items() if init.has_kernel(start)]
-        self.without_kernel = sorted(given.keys() - native)
-        self._stage, self._fills = init.starts([given[number][0] for number in native])
-        parts = {number: self._stage.address_of(place) for place, number in enumerate(native)}
-        self._words, self.address = words(
-            word
-            for number, form in enumerate(forms)
-            for word in ((parts.get(number, 0), *form[1]) if form else [0] * START_WORDS)
-        )
+    """The ``row_starts`` of a program. It holds no tensor, so it keeps no optimizer's state alive."""
+
+    def __init__(self, targets: Targets) -> None:
+        self.key, self.without_kernel = targets.key, []
+        native, own = {}, []
+        for number, target in enumerate(targets.make()):
+            if target is None:
+                own += [0] * START_WORDS
+                continue
+            (table, width, key, free_key, bounds, states), stamps = target
+            own += [0, key, free_key, stamps.values.data_ptr(), stamps.latest.buffer_info()[0]]
+            if init.has_kernel(start := init.start_of(table, width, bounds, states)):
+                native[number] = start
+            else:
+                self.without_kernel.append(number)
+        self._stage, self._fills = init.starts(list(native.values()))
+        for place, number in enumerate(native):
+            own[START_WORDS * number + kernels.PART] = self._stage.address_of(place)
+        self._words, self.address = words(own)

@@ -79,6 +79,13 @@ class Target(NamedTuple):
     stamps: Stamps
 
 
+class Targets(NamedTuple):
+    """``make`` returns each table's ``Target``, if it has one. They are the same while a ``key`` is."""
+
+    make: Callable[[], Sequence[Target | None]]
+    key: object | None = None
+
+
 class IndexGroup(Protocol):
     """Makes lookups in several indexes of one kind, and keeps what lasts from one to the next."""
 
@@ -104,10 +111,10 @@ class IdBatch(Protocol):
     def new_rows(self, number: int) -> Tensor:
         """Return the rows that a table's new ids are to get, if the host knows them."""
 
-    def apply(self, targets: Sequence[Target | None], time: int) -> list[int]:
+    def apply(self, targets: Targets | None, time: int) -> list[int]:
         """Evict, insert, start the rows, score and count, so that no signal handler sees a part of it.
 
-        ``targets`` has one for each table, if ``choose`` returned True. Return the tables that are known to
+        It needs ``targets`` if ``choose`` returned True. Return the tables that are known to
         have had no room for an id. If that id had to fit, its table is left as it was, and this raises.
         """
 
