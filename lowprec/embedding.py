@@ -86,7 +86,7 @@ class ZCHEmbedding(TableModule):
         use = use_of(self, feature)
         check_ids(input, use.table.check_real())
         (vectors,), _ = self._groups.look_up([use], lone_layout(False), lone_batch(input))
-        return vectors.view(*input.shape, vectors.shape[1])
+        return vectors if input.dim() == 1 else vectors.view(*input.shape, vectors.shape[1])
 
 
 class ZCHEmbeddingBag(TableModule):

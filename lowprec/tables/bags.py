@@ -78,7 +78,7 @@ def offsets_of(lengths: Tensor, firsts: Sequence[int]) -> tuple[Tensor, list[int
         starts = offsets.numpy()[firsts].tolist()
     if least < 0:
         raise ValueError(f"lengths must not be negative, got {least}")
-    if int(most) * len(offsets) >> 63:  # their sum could wrap round to the number of ids
+    if int(most) * offsets.numel() >> 63:  # their sum could wrap round to the number of ids
         raise ValueError(f"lengths holds {most}, which is too long for a bag")
     return offsets, starts, least == most
 

@@ -38,7 +38,7 @@ def _embedding(
     else:
         rows, unpadded = _rows(batch.ids, weight, padding_idx, max_norm, norm_type)
         (vectors,) = group.read(batch._replace(ids=rows), unpadded)
-    return vectors.view(*input.shape, weight.shape[1])
+    return vectors if input.dim() == 1 else vectors.view(*input.shape, weight.shape[1])
 
 
 @overrides(F.embedding_bag)

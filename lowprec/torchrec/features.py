@@ -124,7 +124,7 @@ class Input:
         firsts = [0, *accumulate(self.bag_counts)]
         if min(self.bag_counts, default=0) < 0:
             raise ValueError(f"a feature's batch size must not be negative, got {self.bag_counts}")
-        if len(self.lengths) != firsts[-1]:
+        if self.lengths.numel() != firsts[-1]:
             raise ValueError(
                 f"the input has {len(self.lengths)} lengths, but its features have {firsts[-1]} bags"
             )
@@ -132,7 +132,7 @@ class Input:
         offsets, starts, are_single = (
             offsets_of(self.lengths, firsts) if counts is None else (None, self._starts(counts), False)
         )
-        if starts[-1] != len(values):
+        if starts[-1] != values.numel():
             raise ValueError(f"the input's lengths add up to {starts[-1]}, but it has {len(values)} values")
         self.id_starts = starts
         whole = Batch(values.long().contiguous(), None, weights, starts, starts)

@@ -90,7 +90,7 @@ class Spread:
         )
         self.records = range(first, first + 8 * len(records), 8 * _RECORD_WORDS)
         starts = accumulate([len(records), len(id_starts), len(id_starts), len(tensors)], initial=0)
-        work = len(rows) * (offsets is not None) + (0 if self._copy is None else len(self._copy) // 2)
+        work = id_starts[-1] * (offsets is not None) + (self._value_starts or [0])[-1] // 2
         plan.program.run(
             work,
             *[first + 8 * start for start in starts],

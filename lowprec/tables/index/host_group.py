@@ -109,7 +109,7 @@ class HostBatch:
                 index.reserve(index.size + self._of(number, kernels.NUM_FREE))
             self._programs = self._group.programs(self._indexes)
         starts = self._group.starts(targets) if targets else None
-        work = kernels.SCORE_COST * len(self._ids) + _MISS_COST * self._num_misses
+        work = kernels.SCORE_COST * self._starts[-1] + _MISS_COST * self._num_misses
         shared = *self._search, *self._choices, 0 if starts is None else starts.address, time
         run = partial(self._programs.apply.run, work, *shared)
         if targets is None or starts is None or not starts.without_kernel:
