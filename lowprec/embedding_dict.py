@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lowprec.compat.compiler import disable_dynamo
+from lowprec.compat.engine import has_gradient_hooks
 from lowprec.compat.tensors import no_subclass_functions
 from lowprec.embedding import ZCHEmbeddingBag
 from lowprec.grouping import ConvertedGroups, can_group, is_plain_zch, plain_converted_weight
@@ -46,6 +47,22 @@ class EmbeddingDict(nn.ModuleDict):
         self, tables: Mapping[str, nn.Module] | Iterable[tuple[str, nn.Module]] | None = None
     ) -> None:
         super().__init__(tables)  # type: ignore[arg-type]
+        self._forget_groups()
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        super().add_module(name, module)
+        self._forget_groups()
+
+    def __delitem__(self, key: str) -> None:
+        super().__delitem__(key)
+        self._forget_groups()
+
+    def clear(self) -> None:
+        super().clear()
+        self._forget_groups()
+
+    def _forget_groups(self) -> None:
+        """They hold their tables, so they must not outlast one that is taken out."""
         self._zch, self._converted = ZCHGroups(), ConvertedGroups()
 
     def forward(self, inputs: Mapping[str, Arguments]) -> dict[str, Tensor]:
@@ -107,15 +124,17 @@ def _sorted_into_groups(tables: EmbeddingDict, given: dict[str, tuple[Any, ...]]
         is_zch = is_plain_zch(table)
         weight = table.weight if is_zch else plain_converted_weight(table)
         # A ZCH table that has two names must finish one lookup before the next.
-        if weight is None or weight.is_meta or (is_zch and id(table) in seen):
+        if weight is None or weight.is_meta or (is_zch and id(weight) in seen):
+            continue
+        if has_gradient_hooks(weight):  # in a group, they would run even if its output were not used
             continue
         try:
             call = _checked(name, table, weight, arguments)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise type(error)(f"table {name!r}: {error}") from None
         if call is not None:
-            seen.add(id(table))
-            groups[is_zch, weight.device, call.batch.weights is None].append(call)
+            seen.add(id(weight))
+            groups[is_zch, weight.device, weight.requires_grad, call.batch.weights is None].append(call)
     return groups
 
 
@@ -129,7 +148,8 @@ def _checked(name: str, table: Any, weight: Tensor, arguments: Sequence[Any]) ->
         return _Call(name, table, weight, lone_batch(ids), False, None if ids.dim() == 1 else ids.shape)
     _, offsets, weights = (*arguments, None, None)[:3]
     batch = as_bags(ids, offsets, weights, table.mode, table.include_last_offset, weight.device)
-    if table.mode == "max" or (weights is not None and weights.dtype is not torch.float32):
+    are_plain = weights is None or (weights.dtype is torch.float32 and not weights.requires_grad)
+    if table.mode == "max" or not are_plain:
         return None
     return _Call(name, table, weight, batch, table.mode == "mean", None)
 

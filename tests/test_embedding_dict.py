@@ -1,7 +1,9 @@
 """An ``EmbeddingDict`` gives what its tables would give one by one, bit for bit."""
 
 import copy
+import gc
 import io
+import weakref
 
 import pytest
 import torch
@@ -11,8 +13,9 @@ from torchao.quantization import quantize_
 import lowprec
 from lowprec import EmbeddingDict, ZCHEmbedding, ZCHEmbeddingBag
 from lowprec.kernels import groups
+from lowprec.tables.zch_table import table_of
 from lowprec.zch import LFU, LRU, MinCount
-from tests.zch.support import assert_same, ints
+from tests.zch.support import assert_same, ints, vectors
 
 pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.filterwarnings("ignore:this ZCH")]
 
@@ -141,3 +144,78 @@ def test_it_freezes_and_exports():
 def test_a_compiled_model_gives_the_same_outputs():
     compiled = torch.compile(build(), backend="aot_eager")
     torch.testing.assert_close(compiled(inputs_of(0)), build()(inputs_of(0)))
+
+
+def pair(kind=ZCHEmbedding, **options):
+    return EmbeddingDict({name: kind(4, 4, init_range=(0, 0), eviction=LRU(), **options) for name in "ab"})
+
+
+def test_an_unused_output_pins_nothing_past_the_step_and_a_late_backward_pass_trains_no_other_id():
+    tables = pair()
+    optimizer = lowprec.optim.SGD(tables.parameters(), lr=1, sparse_step=True)
+    first = tables(dict.fromkeys("ab", ints(1, 2, 3, 4)))
+    first["a"].sum().backward()
+    optimizer.step()
+    with torch.no_grad():
+        tables({"b": ints(1, 2, 5, 6)})
+    first["b"].sum().backward()
+    optimizer.step()
+    assert {own: vector[0] for own, vector in vectors(tables["b"]).items()} == {1: -1, 2: -1, 5: 0, 6: 0}
+
+
+def test_each_weighted_output_can_have_a_backward_pass_of_its_own():
+    tables = pair(ZCHEmbeddingBag, mode="sum")
+    outputs = tables(dict.fromkeys("ab", (ints(1, 2)[None], None, torch.tensor([[2.0, 3.0]]))))
+    for name, output in outputs.items():
+        output.sum().backward()
+        assert tables[name].weight.grad[:, 0].tolist() == [2, 3, 0, 0]
+
+
+def test_a_frozen_table_and_the_gradient_hooks_of_an_unused_one_stay_out_of_the_graph():
+    tables, seen = pair(), []
+    tables["c"] = ZCHEmbedding(4, 4).requires_grad_(False)
+    tables["b"].weight.register_hook(seen.append)
+    outputs = tables(dict.fromkeys("abc", ints(1)))
+    outputs["a"].sum().backward()
+    assert not outputs["c"].requires_grad and not seen
+
+
+def test_a_table_that_is_taken_out_is_freed():
+    tables = pair()
+    with torch.no_grad():
+        tables(dict.fromkeys("ab", ints(1)))
+    held = weakref.ref(table_of(tables["b"]))
+    del tables["b"]
+    assert held() is None
+
+
+def test_shallow_copies_of_one_table_keep_all_their_ids():
+    table = ZCHEmbedding(4, 4)
+    EmbeddingDict({"a": table, "b": copy.copy(table)})({"a": ints(1, 2), "b": ints(3, 4)})
+    assert set(vectors(table)) == {1, 2, 3, 4}
+
+
+def test_an_optimizer_that_is_met_late_is_reset_though_another_of_the_group_has_stepped():
+    tables, state = pair(dtype=torch.float32), None
+    first = torch.optim.SGD(tables["a"].parameters())
+    for ids in torch.arange(8).view(2, 4):
+        second = torch.optim.SGD(tables["b"].parameters(), momentum=0.9)
+        second.state = state = second.state if state is None else state
+        gc.collect()
+        tables.zero_grad()
+        sum(output.sum() for output in tables(dict.fromkeys("ab", ids)).values()).backward()
+        first.step()
+        second.step()
+    assert state[tables["b"].weight]["momentum_buffer"].unique().tolist() == [1]
+
+
+@pytest.mark.no_gpu
+def test_the_caller_may_do_anything_with_a_large_gradient_before_the_step():
+    tables = EmbeddingDict({"a": ZCHEmbedding(4096, 64, init_range=(0, 0))})
+    optimizer = lowprec.optim.SGD(tables.parameters(), lr=1, sparse_step=True)
+    view = torch.from_dlpack(gradient := torch.ones(4096, 64))
+    tables({"a": torch.arange(4096)})["a"].backward(gradient)
+    view.fill_(7)
+    gradient.resize_(8192, 64).fill_(9)
+    optimizer.step()
+    assert tables["a"].export_rows()[1].unique().tolist() == [-1]

@@ -35,10 +35,17 @@ def after_backward(callback: Callable[[], None]) -> None:
 def may_set_gradient(leaf: Tensor, node: Any) -> bool:
     """Return whether this backward pass would only add a gradient of ``leaf`` to its ``.grad``."""
     try:
-        has_hooks = leaf._backward_hooks or leaf._post_accumulate_grad_hooks
-        return not has_hooks and leaf.is_leaf and will_accumulate(node)
-    except (AttributeError, RuntimeError):
+        return leaf.requires_grad and leaf.is_leaf and not has_gradient_hooks(leaf) and will_accumulate(node)
+    except RuntimeError:
         return False
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Return False only if no hook of the tensor's own is to see its gradient."""
+    try:
+        return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    except AttributeError:
+        return True
 
 
 def is_in_dual_level() -> bool:

@@ -19,8 +19,6 @@ tracing_state = private("torch._C._get_tracing_state", "refusing torch.jit.trace
 shares_memory = private("torch._C._is_alias_of", "writes that may overlap their input")
 can_assign_data = private("torch._has_compatible_shallow_copy_type", "casting a converted model")
 assert_on_device = private("torch._assert_async", "reporting another rank's error on a GPU")
-_lazy_clone = private("torch._lazy_clone", "sharing a gradient's memory")
-read_only_address = private("torch.Tensor.const_data_ptr", "sharing a gradient's memory")  # unlike `data_ptr`
 
 # Unlike the public methods, these read a sparse tensor that is not coalesced.
 sparse_indices = private("torch.Tensor._indices", "sparse gradients")
@@ -29,15 +27,6 @@ sparse_values = private("torch.Tensor._values", "sparse gradients")
 _SWAPS = "converting a parameter in place"
 _no_functions = private("torch._C.DisableTorchFunction", "assigning to .data")
 _LIBRARIES: list[torch.library.Library] = []  # a kernel lasts only as long as its library
-
-
-def copy_on_write(tensor: Tensor) -> Tensor | None:
-    """Return a copy that shares memory with ``tensor`` until either is written, if torch sees all writes."""
-    is_torchs_own = tensor.untyped_storage().resizable()  # as it is not once NumPy has it
-    try:
-        return _lazy_clone(tensor) if is_torchs_own else None
-    except RuntimeError:  # its allocator cannot share
-        return None
 
 
 def use_count(tensor: Tensor) -> int:

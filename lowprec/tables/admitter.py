@@ -30,6 +30,8 @@ class Admitter:
                 advance(use.table.policies.eviction, use.feature)  # it checks the feature
         self.uses = [use._replace(revision=use.table.revision) for use in uses]
         self.numbers: dict[Reference, int] = {table.reference: number for number, table in enumerate(tables)}
+        if len(self.numbers) < len(tables):
+            raise RuntimeError("two modules are shallow copies of one ZCH table; share the module instead")
         self.guard = Guard.joined(table.guard for table in tables)
         self.device = tables[0].index.device
         self.members = [
@@ -83,6 +85,8 @@ class Admitter:
             table.part_from_copies(found.new_rows(self.numbers[table.reference]))
         targets = Targets(self._targets, self._key())
         if targets.key is None or targets.key != self._last_key:
+            for table in self._training.values():
+                table.check_height()
             self._unfilled = [table for table in self._training.values() if table.row_start()[1]]
             self._last_key = targets.key
         shared = [table for table in self._watched.values() if table.shared is not None]
@@ -98,10 +102,14 @@ class Admitter:
     def _key(self) -> object | None:
         """Return what shows whether the rows, or any optimizer's state, have moved, if anything does."""
         stores = [table.store for table in self._training.values()]
-        trainers = [trainer for store in stores for trainer in list(store.trainers.values())]
-        states = [state for trainer in trainers for state in trainer.everything()]
-        forms = forms_of([*[plain(store.weight) for store in stores], *[tensor for tensor, _ in states]])
-        return None if None in forms else (forms, [start for _, start in states])
+        states = [
+            (number, *state)
+            for number, store in enumerate(stores)
+            for trainer in list(store.trainers.values())
+            for state in trainer.everything()
+        ]
+        forms = forms_of([*[plain(store.weight) for store in stores], *[tensor for _, tensor, _ in states]])
+        return None if None in forms else (forms, [(number, start) for number, _, start in states])
 
     def _check_capture(self, is_capturing: bool) -> None:
         """Raise unless a CUDA graph begins where a step ended, since the host never hears of a replay."""

@@ -21,6 +21,7 @@ from lowprec.compat.engine import (
     is_in_dual_level,
     keeps_graph,
     may_set_gradient,
+    version_of,
     will_accumulate,
 )
 from lowprec.compat.tensors import no_subclass_functions
@@ -167,6 +168,7 @@ class _Read(torch.autograd.Function):
                 if call.has_vectors:
                     saved = call.vectors([weight.detach() for weight in saved])
             ctx.save_for_backward(scales, *saved)
+            ctx.scales_version = None if scales is None else version_of(scales)
             if call.lookup is not None:
                 call.lookup.await_backward(weakref.ref(ctx))
         return tuple(outputs)
@@ -189,9 +191,7 @@ class _Read(torch.autograd.Function):
         call: _Call = ctx.call
         # Each table's outputs may have a backward pass of their own, as if each table had its own node.
         reached = _reached(call.group.layout, grads, len(given))
-        is_needed = call.batch.weights is not None or not reached.isdisjoint(call.spent)
-        everything: Any = ctx.saved_tensors if is_needed else [None]  # it raises at a second pass
-        scales, *saved = everything
+        scales, *saved = _saved(ctx, reached)
         lookup, is_differentiable = call.lookup, torch.is_grad_enabled()
         origin = None if lookup is None else _pin_to_gradient(call, lookup, reached)
         if not keeps_graph():
@@ -212,6 +212,13 @@ class _Read(torch.autograd.Function):
             return None, scales_grad, *_gradients(ctx, spread, reached, is_lazy, origin)
 
 
+def _saved(ctx: Any, reached: frozenset[int]) -> Sequence[Any]:
+    """Return the per-sample weights, and then what their gradient needs. torch raises at a second pass."""
+    spent, scales = ctx.call.spent, ctx.call.batch.weights
+    is_intact = scales is None or (not ctx.needs_input_grad[1] and version_of(scales) == ctx.scales_version)
+    return [scales] if is_intact and reached.isdisjoint(spent) else ctx.saved_tensors
+
+
 def _reached(layout: Layout, grads: Sequence[Tensor | None], num_given: int) -> frozenset[int]:
     """Return the tables that have an output with a gradient."""
     if num_given == len(grads):
@@ -221,6 +228,8 @@ def _reached(layout: Layout, grads: Sequence[Tensor | None], num_given: int) -> 
 
 def _pin_to_gradient(call: _Call, lookup: Lookup, reached: frozenset[int]) -> Origin:
     """Pass the pins on from the graph, and return the origin of the gradients that are to hold them."""
+    if lookup.is_late:
+        call.trained = lookup.rows_still_held().to(call.trained.device)
     lookup.await_step(None if len(reached) == len(call.widths) else reached, keeps_graph())
     return Origin.now(lookup.guard, [lookup])
 

@@ -41,6 +41,7 @@ class Guard:
         self.lookups: set[weakref.ref[Any]] = set()
         self.unclaimed: list[Any] = []  # those of them that no graph holds
         self.stepped_at = 0  # when a step last ended
+        self._last_steps: dict[frozenset[Any], int] = {}  # and when on each set of tables
         self.rewritten_at = 0  # when rows last changed hands outside a lookup, pinned or not
         self.has_guests = False  # whether another process may see one of the tables
         self.forget_threads()
@@ -104,6 +105,14 @@ class Guard:
         """Keep other threads out for as long as ``step`` runs."""
         self.exclusively(lambda: setattr(self.current, "_step", step))
 
+    def note_step(self, tables: frozenset[Any], time: int) -> None:
+        """Note that a step on ``tables`` has ended."""
+        self.stepped_at = self._last_steps[tables] = time
+
+    def last_step_of(self, table: Any) -> int:
+        """Return when a step on ``table`` last ended."""
+        return max((time for tables, time in list(self._last_steps.items()) if table in tables), default=0)
+
     def is_stepping_elsewhere(self) -> bool:
         """Return whether another thread is in an optimizer's step on the tables."""
         step = self._step
@@ -135,6 +144,7 @@ class Guard:
             other.lookups |= own.lookups
             other.unclaimed += own.unclaimed
             other.stepped_at = max(other.stepped_at, own.stepped_at)
+            other._last_steps |= own._last_steps
             other.rewritten_at = max(other.rewritten_at, own.rewritten_at)
             other.has_guests |= own.has_guests
             own._successor = other

@@ -32,6 +32,7 @@ _STEPS_PER_CHECK = 256  # how often steps ask a device whether its table is full
 _PATIENCE = 5.0  # seconds, beyond four times the last step's, after which a step is taken to have raised
 
 _LOADED: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()  # optimizers that have state before they step
+_SETTLING: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 _TRAINED: "weakref.WeakKeyDictionary[Optimizer, TrainedTables]" = weakref.WeakKeyDictionary()
 
 
@@ -54,15 +55,17 @@ def look_again() -> None:
 
 
 def settle_before_saving(optimizer: Optimizer) -> None:
-    """Have the optimizer's next state dict brought up to date with its tables' ids, as its next step is."""
+    """Have the optimizer's state dicts brought up to date with its tables' ids, as its steps are."""
+    if optimizer not in _SETTLING:
+        _SETTLING.add(optimizer)
+        with suppress(AttributeError):  # a wrapper may never have run torch's `__init__`
+            optimizer.register_state_dict_pre_hook(_settle)
 
-    def settle(own: Optimizer) -> None:
-        handle.remove()
-        for store, group in _stores_of(own):
-            store.table().meet(own, group)
 
-    with suppress(AttributeError):  # a wrapper may never have run torch's `__init__`
-        handle = optimizer.register_state_dict_pre_hook(settle)
+def _settle(optimizer: Optimizer) -> None:
+    for store, group in _stores_of(optimizer):
+        if (trainer := store.trainers.get(id(optimizer))) and trainer.former_ids is not None:
+            store.table().meet(optimizer, group)
 
 
 def stepping(optimizer: Optimizer, work: Callable[[], None]) -> None:
@@ -138,7 +141,7 @@ class TrainedTables:
     def finish(self) -> None:
         """Free the rows that the gradients had pinned."""
         for guard in self._guards:
-            guard.current.stepped_at = now()
+            guard.current.note_step(self._tables, now())
             pins.release(guard.current, self._tables)
         origin.let_go()
         self.duration, self._count = time.monotonic() - self._began, self._count + 1

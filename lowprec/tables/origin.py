@@ -7,13 +7,16 @@ whatever is computed from it.
 
 import copy
 from collections.abc import Iterable
+from itertools import islice
 from numbers import Number
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lowprec.compat.compiler import disable_dynamo
 from lowprec.compat.tensors import no_subclass_functions, shares_memory, tree_leaves
+from lowprec.kernels.devices import backend_of
 from lowprec.tables.lock import Guard
 from lowprec.tables.pins import Lookup
 from lowprec.tables.stamps import now
@@ -21,7 +24,10 @@ from lowprec.tables.stamps import now
 _HOLD_NO_VALUES = (Number, str, torch.dtype, torch.device, torch.layout, torch.autograd.graph.Node)
 _ZEROING = ("zero_", "_foreach_zero_")
 
-_KEPT: set[Lookup] = set()  # those whose gradient has gone where it cannot be followed
+_MOST_KEPT, _SAMPLE = 1024, 16
+
+# The lookups whose gradient has gone where it cannot be followed, oldest first, with some of their vectors.
+_KEPT: dict[Lookup, list[Tensor]] = {}
 
 
 class Origin(NamedTuple):
@@ -94,13 +100,30 @@ def keep(origin: Origin | None, target: Tensor | None = None) -> None:
     for lookup in origin.lookups if origin else ():
         if target is not None and target.layout == torch.strided:
             lookup.awaits_step -= {own for own in lookup.awaits_step if _is_weight_of(own(), target)}
-        _KEPT.add(lookup)
-    let_go()
+        if lookup not in _KEPT and any(table.policies.eviction for table in _tables_of(lookup)):
+            _KEPT[lookup] = _sample(lookup)
+    for lookup, sample in list(islice(_KEPT.items(), 2)):
+        are_same = [torch.equal(*pair) for pair in zip(sample, _sample(lookup), strict=False) if len(pair[0])]
+        if len(_KEPT) > _MOST_KEPT or (are_same and not any(are_same)):  # no steps, or steps by hand
+            _KEPT.pop(lookup, None)
 
 
 def let_go() -> None:
     """Stop keeping the lookups that no longer await a step."""
-    _KEPT.difference_update([lookup for lookup in list(_KEPT) if not lookup.pinned_tables()])
+    for lookup in list(_KEPT):
+        if not lookup.pinned_tables():
+            _KEPT.pop(lookup, None)
+
+
+def _tables_of(lookup: Lookup) -> list[Any]:
+    return [table for reference in lookup.numbers if (table := reference()) is not None]
+
+
+def _sample(lookup: Lookup) -> list[Tensor]:
+    """Return some vectors that a write through ``weight.data`` would change. A device is not waited for."""
+    tables = [table for table in _tables_of(lookup) if backend_of(table.store.values.device) == "cpu"]
+    rows = [lookup.rows[lookup.span_of(table.reference)][:_SAMPLE] for table in tables]
+    return [table.store.read(own[own >= 0]) for table, own in zip(tables, rows, strict=True)]
 
 
 class StampedGradient(Tensor):
@@ -110,18 +133,7 @@ class StampedGradient(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        origins = [origin for each in given if (origin := origin_of(each))]
-        with no_subclass_functions():
-            if not all(issubclass(kind, cls) for kind in types):
-                keep(combined(origins) if origins else None)
-                return NotImplemented
-            result = func(*args, **kwargs or {})
-            if getattr(func, "__name__", "") in _ZEROING:
-                _forget(given)
-            elif origins:
-                _pass_on(origins, given, result, getattr(func, "__name__", "") == "__get__")
-        return result
+        return (_call_between_graphs if torch.compiler.is_compiling() else _call)(func, types, args, kwargs)
 
     def tolist(self) -> Any:
         return self._escaped().tolist()
@@ -142,6 +154,24 @@ class StampedGradient(Tensor):
         keep(origin_of(self))
         with no_subclass_functions():
             return self.detach()
+
+
+def _call(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+    origins = [origin for each in given if (origin := origin_of(each))]
+    with no_subclass_functions():
+        if not all(issubclass(kind, StampedGradient) for kind in types):
+            keep(combined(origins) if origins else None)
+            return NotImplemented
+        result = func(*args, **kwargs or {})
+        if getattr(func, "__name__", "") in _ZEROING:
+            _forget(given)
+        elif origins:
+            _pass_on(origins, given, result, getattr(func, "__name__", "") == "__get__")
+    return result
+
+
+_call_between_graphs = disable_dynamo(_call)
 
 
 def _is_weight_of(table: Any, tensor: Tensor) -> bool:

@@ -36,6 +36,7 @@ class Lookup:
         borrowed: The rows that were read, if some misses fell back to rows of others.
         awaits_backward: The tables that a backward pass may yet reach, if the graph lives.
         awaits_step: The tables whose gradient has been made, and not yet applied.
+        is_late: Whether a step has freed the rows of tables that its last backward pass left out.
         sizes: The most rows that it pins in each table, if it has no graph.
     """
 
@@ -47,6 +48,7 @@ class Lookup:
         self.borrowed: Tensor | None = None
         self.awaits_backward = self.awaits_step = _NONE
         self.sizes: dict[Reference, int] = {}
+        self.is_late = self.has_spent = False
         self._graph: Reference | None = None
         self._versions: dict[Reference, int] = {}
         guard.lookups.add(weakref.ref(self, guard.lookups.discard))
@@ -69,7 +71,16 @@ class Lookup:
             )
         self.awaits_step |= tables
         if not keeps_graph:
-            self.awaits_backward -= tables
+            self.awaits_backward, self.has_spent = self.awaits_backward - tables, True
+
+    def rows_still_held(self) -> Tensor:
+        """Return its rows, with -1 for each that has since gone to another id."""
+        rows = self.rows.clone()
+        for reference in self.numbers:
+            if (table := reference()) is not None:
+                own = rows[self.span_of(reference)]
+                own.masked_fill_(table.stamps.are_after(own, self.time), -1)
+        return rows
 
     def note_version(self, table: Any) -> None:
         """Have a later write to a table's weight count as a step, as when a gradient is applied by hand."""
@@ -120,7 +131,9 @@ def release(guard: Guard, stepped: frozenset[Reference]) -> None:
     """Free the rows whose gradient an optimizer has applied."""
     for lookup in lookups_in(guard):
         lookup.awaits_step -= stepped
-        if not (lookup.awaits_step or lookup.awaits_backward):
+        if lookup.has_spent and lookup.awaits_backward:  # one output that is kept would pin the unused ones
+            lookup.awaits_backward, lookup.is_late = lookup.awaits_backward - stepped, True
+        if not (lookup.awaits_step or lookup.awaits_backward or lookup.is_late):
             guard.lookups.discard(weakref.ref(lookup))
     if guard.unclaimed:
         guard.unclaimed[:] = [lookup for lookup in guard.unclaimed if stepped.isdisjoint(lookup.numbers)]

@@ -48,6 +48,7 @@ class Trainer:
         self.is_behind = True
         self.former_ids: tuple[Tensor, Tensor] | None = None
         self._noted: list[tuple[int, int]] | None = None
+        self._noted_step = 0
 
     def fills(self) -> tuple[list[tuple[Tensor, float]], bool]:
         """Return the state that a kernel can fill, each with its start, and whether there is any other."""
@@ -95,11 +96,15 @@ class Trainer:
 
     def note_state(self) -> None:
         """Note that the state is as a step, or lowprec, has left it."""
-        self._noted = self._versions()
+        self._noted, self._noted_step = self._versions(), self._step()
 
     def has_own_state(self) -> bool:
-        """Return whether nobody has loaded the state, or written to it, since ``note_state``."""
-        return self._noted == self._versions()
+        """Return whether nobody has loaded the state, or written to it, since it was noted or stepped.
+
+        ``lowprec.optim`` does not note each step, so its count of them tells.
+        """
+        has_stepped = self._noted is not None and self._step() > self._noted_step
+        return has_stepped or self._noted == self._versions()
 
     def check_can_reset(self) -> None:
         """Raise if there is state that follows the rows, in a form in which one row's cannot be found."""
@@ -126,6 +131,11 @@ class Trainer:
             for name, value in list(state.items())
             for tensor in _tensors_in(value, self.weight)
         ]
+
+    def _step(self) -> int:
+        optimizer = None if self.names is None else self.optimizer()
+        step = None if optimizer is None else optimizer.state.get(self.weight, {}).get("step")
+        return step if type(step) is int else 0
 
     def _versions(self) -> list[tuple[int, int]]:
         return [(id(value), version_of(value)) for _, value in self._tensors() if value.dim()]

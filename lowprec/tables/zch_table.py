@@ -244,6 +244,14 @@ class MappedTable:
             raise RuntimeError(self.refuses_training)
         self.claim_store()
 
+    def check_height(self) -> None:
+        """Raise if the weight has been given fewer rows than the index may hand out."""
+        if self.capacity < self.index.capacity:
+            raise RuntimeError(
+                f"the weight of a ZCH table of {self.index.capacity:,} rows now has {self.capacity:,}; to "
+                "shrink a table, save it and load it into a smaller one"
+            )
+
     def check_owned(self) -> None:
         """Raise unless this process may change the table, and its rows are real."""
         self.check_real()
@@ -335,7 +343,7 @@ class MappedTable:
         return not is_known and self.stamps.latest[0] > self._settled_at()
 
     def _settled_at(self) -> int:
-        return max(self.guard.stepped_at, self.loaded_at)
+        return max(self.guard.last_step_of(self.reference), self.loaded_at)
 
     def reserve(self, rows: int) -> None:
         """Have disk space for ``rows`` rows and their state, if they are in files, or raise ``OSError``."""

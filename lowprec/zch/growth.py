@@ -8,6 +8,7 @@ from lowprec.compat.tensors import no_subclass_functions
 from lowprec.tables.gradient import mend_, set_origin_
 from lowprec.tables.index.interface import MAX_CAPACITY
 from lowprec.tables.memory import space
+from lowprec.tables.pins import lookups_in
 from lowprec.tables.state import holding, is_per_row, plain, resized
 from lowprec.tables.zch_table import MappedTable
 from lowprec.tensor.swap import check_replaceable, replace_
@@ -60,7 +61,10 @@ def grow(table: MappedTable, capacity: int, optimizer: Optimizer | None) -> None
         origin = None if grad is None else mend_(grad, table)
         with no_subclass_functions():
             grad = None if grad is None else resized(grad, capacity)
+        waiting = [lookup for lookup in lookups_in(table.guard) if table.reference in lookup.pinned_tables()]
         replace_(weight, new)
+        for lookup in waiting:
+            lookup.note_version(table)
         weight.grad = grad
         if grad is not None and origin is not None:
             set_origin_(grad, origin)

@@ -168,9 +168,8 @@ def install_alone(table: MappedTable, checked: Checked) -> None:
     def note_former_ids() -> None:
         for trainer, former in formers:
             trainer.former_ids = former
-            if former is None:  # it has just been loaded, and is taken to belong with these ids
-                trainer.note_state()
-            elif (optimizer := trainer.optimizer()) is not None:
+            trainer.note_state()  # with no former ids, it has just been loaded, and belongs with these
+            if former is not None and (optimizer := trainer.optimizer()) is not None:
                 optimizers.settle_before_saving(optimizer)
         optimizers.look_again()
 

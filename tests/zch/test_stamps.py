@@ -99,7 +99,7 @@ def test_state_in_which_a_row_cannot_be_found_stops_the_step():
     optimizer = Momentum(table.parameters(), lambda moment: moment.T.clone(), lambda nest: nest.T)
     train(table, optimizer, ints(1, 2))
     before = firsts(table)
-    with pytest.raises(RuntimeError, match="'nest' as .* of shape"):
+    with pytest.raises(RuntimeError, match=r"'nest' as .* of shape"):
         train(table, optimizer, ints(1, 2))
     assert firsts(table) == before
 
@@ -126,3 +126,71 @@ def test_stamps_keep_their_order_where_they_wrap_round(start):
     stamps.latest[0] = start + 3
     assert stamps.are_after(slice(5), start + 1).tolist() == [False, False, False, True, True]
     assert stamps.are_after(ints(-1, 2, 4), start, start + 2).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adagrad, lowprec.optim.Adagrad])
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_state_that_is_saved_after_older_weights_are_loaded_has_nothing_of_other_ids(kind, is_edited):
+    tables = torch.nn.ModuleList([counting_table(2), counting_table(2)])
+    options = {} if kind is torch.optim.Adagrad else {"sparse_step": True}
+    optimizer = kind(tables.parameters(), **options)
+
+    def step(*ids):
+        optimizer.zero_grad()
+        sum(table(ints(*ids)).sum() for table in tables).backward()
+        optimizer.step()
+
+    step(1, 2)
+    older = tables.state_dict()
+    step(1, 3)
+    for state in optimizer.state.values() if is_edited else ():
+        state["sum"] = state["sum"].clone()
+    step(1, 3)
+    for _ in range(2):
+        tables.load_state_dict(older)
+    assert [state["sum"][:, 0].tolist() for state in optimizer.state_dict()["state"].values()] == [[3, 0]] * 2
+
+
+def test_growing_keeps_the_pins_of_a_gradient_that_is_waiting():
+    table = counting_table(2)
+    optimizer = OPTIMIZERS["stock"](table.parameters())
+    table(ints(1, 2)).sum().backward()
+    table.grow(3, optimizer)
+    table(ints(3, 4, 5))
+    optimizer.step()
+    assert firsts(table) == {1: -1, 2: -1, 3: 0}
+
+
+def test_a_table_that_is_frozen_before_the_backward_pass_gets_no_gradient():
+    table = counting_table(2)
+    _optimizer, loss = OPTIMIZERS["by rows"](table.parameters()), table(ints(1)).sum()
+    table.requires_grad_(False)
+    loss.backward()
+    assert table.weight.grad is None
+
+
+@pytest.mark.no_gpu
+def test_momentum_that_is_written_by_hand_frees_its_rows():
+    table, momentum = counting_table(8, dtype=torch.float32), torch.zeros(8, WIDTH)
+    for ids in torch.arange(40).view(10, 4):
+        table.zero_grad()
+        table(ids).sum().backward()
+        table.weight.data -= momentum.mul_(0.9).add_(table.weight.grad)
+    assert table.stats()["misses"] == 0
+
+
+@pytest.mark.no_gpu
+def test_compiled_code_takes_a_dense_gradient():
+    table = counting_table(2, dtype=torch.float32)
+    table(ints(1)).sum().backward()
+    torch.compile(lambda: torch.nn.utils.clip_grad_value_(table.parameters(), 0.5), backend="aot_eager")()
+    assert torch.compile(lambda grad: 2 * grad, backend="aot_eager")(table.weight.grad).sum() == WIDTH
+
+
+def test_a_weight_with_fewer_rows_than_the_index_is_refused_before_any_is_written():
+    table, memory = ZCHEmbedding(64, WIDTH, dtype=torch.float32), torch.zeros(64, WIDTH)
+    table(ints(1))
+    table.weight.data = memory[:2]
+    with pytest.raises(RuntimeError, match="of 64 rows now has 2"):
+        table(torch.arange(60))
+    assert not memory.any()

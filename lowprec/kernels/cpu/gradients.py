@@ -1,6 +1,6 @@
 """From the gradients of a lookup's outputs to those of its tables, each as a record that a step can read.
 
-A record is ``Entries`` in seven words, so a step needs only its address.
+A record is ``Entries`` in six words, so a step needs only its address.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,6 @@ import torch
 from numba import float32, int64
 from torch import Tensor
 
-from lowprec.compat.tensors import copy_on_write, read_only_address
 from lowprec.kernels.cpu.compiler import Constant, Ints, Reals, Width, inlined
 from lowprec.kernels.cpu.launch import Program, address, packed, stage, words
 from lowprec.kernels.cpu.lookup import Place, places_of, span_of
@@ -20,17 +19,15 @@ from lowprec.kernels.cpu.simd import LANES, address_of, load, pointer_at, prefet
 from lowprec.kernels.descriptors import Batch, Entries, Layout
 from lowprec.kernels.memory import scratch
 
-_ROWS, _COUNT, _VALUES, _STRIDE, _NUM_VALUES, _SOURCES, _SCALES, _RECORD_WORDS = range(8)
-_LEAST_SHARED = 2**17  # bytes of a gradient that are worth sharing, rather than copying
+_ROWS, _COUNT, _VALUES, _NUM_VALUES, _SOURCES, _SCALES, _RECORD_WORDS = range(7)
 
 
 class Given(NamedTuple):
-    """A record, inside a kernel. The rows of ``values`` are ``stride`` elements apart."""
+    """A record, inside a kernel."""
 
     rows: Ints
     count: int  # type: ignore[assignment]
     values: int
-    stride: int
     num_values: int
     sources: Ints
     scales: Reals
@@ -46,13 +43,13 @@ class Record(NamedTuple):
 def record_of(entries: Entries) -> Record:
     """Return the record of entries whose tensors suit a kernel."""
     rows, values, sources, scales = entries
-    own = address(rows, torch.int64), rows.numel(), address(values), values.shape[1], values.shape[0]
+    own = address(rows, torch.int64), rows.numel(), address(values), values.shape[0]
     memory, start = words([*own, address(sources, torch.int64), address(scales, torch.float32)])
     return Record(start, (memory, entries))
 
 
 class Spread:
-    """Each table's gradient. See ``groups.spread``. Its memory is its own, or is shared until written to.
+    """Each table's gradient, in memory of its own. See ``groups.spread``.
 
     ``records`` has the address of each table's record.
     """
@@ -62,98 +59,59 @@ class Spread:
     ) -> None:
         rows, offsets, weights, id_starts, bag_starts = batch
         self._widths, self._layout, self._batch, self._trained = widths, layout, batch, trained
-        plan = _plan(widths, layout)
-        grads = [_in_rows(grad) for grad in grads]
-        self._shared = _shared(grads) if plan.has_one_feature_each else None
-        self._copy = self._value_starts = None
-        if self._shared is None:
-            sizes = [
-                (bag_starts[end] - bag_starts[first]) * width
-                for (first, end), width in zip(pairwise(layout.starts), widths, strict=True)
-            ]
-            self._value_starts = [0, *accumulate(sizes)]
-            self._copy = scratch((self._value_starts[-1],), torch.float32)
+        spans = zip(layout.starts, layout.starts[1:], widths, strict=False)
+        sizes = [(bag_starts[end] - bag_starts[first]) * width for first, end, width in spans]
+        self._value_starts = value_starts = [0, *accumulate(sizes)]
+        self._copied = scratch((value_starts[-1],), torch.float32)
         self._sources = self._scales = None
         if offsets is not None:
             self._sources = torch.empty_like(rows)
             if weights is not None:
                 self._scales = weights.clone()
-            elif plan.has_means:
+            elif any(layout.means):
                 self._scales = torch.empty_like(rows, dtype=torch.float32)
 
-        tensors = [
-            word for grad in self._shared or grads for word in (read_only_address(grad), grad.stride(0))
-        ]
+        grads = [_in_rows(grad) for grad in grads]
+        tensors = [word for grad in grads for word in (grad.data_ptr(), grad.stride(0))]
         records = [0] * (_RECORD_WORDS * len(widths))
-        self._memory, first = words(
-            [*records, *id_starts, *bag_starts, *tensors, *(self._value_starts or ())]
-        )
+        self._memory, first = words([*records, *id_starts, *bag_starts, *tensors, *value_starts])
         self.records = range(first, first + 8 * len(records), 8 * _RECORD_WORDS)
         starts = accumulate([len(records), len(id_starts), len(id_starts), len(tensors)], initial=0)
-        work = id_starts[-1] * (offsets is not None) + (self._value_starts or [0])[-1] // 2
-        plan.program.run(
-            work,
+        _program(widths, layout).run(
+            id_starts[-1] * (offsets is not None) + value_starts[-1] // 2,
             *[first + 8 * start for start in starts],
-            *(address(self._copy), rows.data_ptr(), trained.data_ptr(), address(offsets)),
+            *(self._copied.data_ptr(), rows.data_ptr(), trained.data_ptr(), address(offsets)),
             *(address(self._sources), address(self._scales), weights is not None),
         )
-
-    def __len__(self) -> int:
-        return len(self._widths)
 
     def __getitem__(self, number: int) -> Entries:
         (_, _, weights, id_starts, bag_starts), width = self._batch, self._widths[number]
         first, end = self._layout.starts[number : number + 2]
         own = slice(id_starts[first], id_starts[end])
-        if self._shared is not None:
-            _, tensor, column = _plan(self._widths, self._layout).places[first]
-            values = self._shared[tensor][:, column : column + width].clone(
-                memory_format=torch.contiguous_format
-            )
-        else:
-            assert self._copy is not None and self._value_starts is not None
-            values = self._copy[self._value_starts[number] : self._value_starts[number + 1]]
-            values = values.view(bag_starts[end] - bag_starts[first], width)
+        values = self._copied[self._value_starts[number] : self._value_starts[number + 1]]
         is_scaled = weights is not None or self._layout.means[number]
-        scales = self._scales[own] if self._scales is not None and is_scaled else None
         return Entries(
-            self._trained[own], values, None if self._sources is None else self._sources[own], scales
+            self._trained[own],
+            values.view(bag_starts[end] - bag_starts[first], width),
+            None if self._sources is None else self._sources[own],
+            self._scales[own] if self._scales is not None and is_scaled else None,
         )
 
 
-class _Plan(NamedTuple):
-    program: Program
-    places: list[Place]
-    has_one_feature_each: bool
-    has_means: bool
-
-
 @lru_cache(maxsize=256)
-def _plan(widths: tuple[int, ...], layout: Layout) -> _Plan:
+def _program(widths: tuple[int, ...], layout: Layout) -> Program:
     places = places_of([widths[table] for table in layout.tables], layout)
     features = [
         (*place, table, layout.starts[table], widths[table])
         for place, table in zip(places, layout.tables, strict=True)
     ]
-    tables = [
-        (number, *places[first], end, widths[number], layout.means[number])
-        for number, (first, end) in enumerate(pairwise(layout.starts))
-    ]
-    program = Program([_copy.over(features), _describe.over(tables)])
-    return _Plan(program, places, len(places) == len(widths), any(layout.means))
-
-
-def _shared(grads: list[Tensor]) -> list[Tensor] | None:
-    """Return copies that cost nothing unless the caller writes to ``grads``, if those are worth having."""
-    if grads[0].nbytes < _LEAST_SHARED:
-        return None
-    copies = [copy for grad in grads if (copy := copy_on_write(grad)) is not None]
-    return copies if len(copies) == len(grads) else None
+    tables = [(number, *span, layout.means[number]) for number, span in enumerate(pairwise(layout.starts))]
+    return Program([_copy.over(features), _describe.over(tables)])
 
 
 def _in_rows(grad: Tensor) -> Tensor:
     """Return ``grad`` with each row in order in memory. That of a sum has only one row to copy."""
-    if not read_only_address(grad):  # some derivatives, such as that of sgn, are zeros with no memory
+    if not grad.data_ptr():  # some derivatives, such as that of sgn, are zeros with no memory
         return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
     if grad.stride(1) == 1 and not grad.is_neg():
         return grad
@@ -165,8 +123,8 @@ class _Spreading(NamedTuple):
     id_starts: Ints
     bag_starts: Ints
     tensors: Ints  # the address and the stride of each output's gradient
-    value_starts: Ints  # where each table's values are in the copy
-    copy: int  # or 0, if they stay where they are
+    value_starts: Ints  # where each table's values start
+    values: int
     rows: Ints
     trained: int
     offsets: Ints
@@ -180,22 +138,14 @@ def given_at(record: int) -> Given:
     """Return the record at an address."""
     own = pointer_at(record, int64)
     sources, scales = pointer_at(own[_SOURCES], int64), pointer_at(own[_SCALES], float32)
-    return Given(
-        pointer_at(own[_ROWS], int64),
-        own[_COUNT],
-        own[_VALUES],
-        own[_STRIDE],
-        own[_NUM_VALUES],
-        sources,
-        scales,
-    )
+    rows = pointer_at(own[_ROWS], int64)
+    return Given(rows, own[_COUNT], own[_VALUES], own[_NUM_VALUES], sources, scales)
 
 
 def _copied_bags(
     place: Place, _table: int, _first_feature: int, width: int, call: _Spreading
 ) -> tuple[int, int]:
-    bags = call.bag_starts[place.feature + 1] - call.bag_starts[place.feature]
-    return bags if call.copy else 0, width // 2 + 1
+    return call.bag_starts[place.feature + 1] - call.bag_starts[place.feature], width // 2 + 1
 
 
 @stage(_copied_bags)
@@ -203,10 +153,8 @@ def _copy(
     first: int, last: int, place: Place, table: int, first_feature: int, width: Width, call: _Spreading
 ) -> None:
     before = call.bag_starts[place.feature] - call.bag_starts[first_feature]
-    target, (source, stride) = (
-        call.copy + 4 * (call.value_starts[table] + before * width),
-        _vectors(place, call),
-    )
+    target = call.values + 4 * (call.value_starts[table] + before * width)
+    source, stride = call.tensors[2 * place.tensor] + 4 * place.column, call.tensors[2 * place.tensor + 1]
     for i in range(first, last):
         for column in range(0, width, LANES):
             at = source + 4 * (i * stride + column)
@@ -214,27 +162,22 @@ def _copy(
             store(target + 4 * (i * width + column), load(at, float32, width - column), width - column)
 
 
-def _numbered_bags(
-    _number: int, place: Place, end: int, _width: int, _mean: int, call: _Spreading
-) -> tuple[int, int]:
-    bags = call.bag_starts[end] - call.bag_starts[place.feature] if address_of(call.offsets) else 0
-    return max(bags, 1), 1 + (call.id_starts[end] - call.id_starts[place.feature]) // max(bags, 1)
+def _numbered_bags(_number: int, feature: int, end: int, _mean: int, call: _Spreading) -> tuple[int, int]:
+    bags = call.bag_starts[end] - call.bag_starts[feature] if address_of(call.offsets) else 0
+    return max(bags, 1), 1 + (call.id_starts[end] - call.id_starts[feature]) // max(bags, 1)
 
 
 @stage(_numbered_bags)
 def _describe(
-    first: int, last: int, number: int, place: Place, end: int, width: int, mean: Constant, call: _Spreading
+    first: int, last: int, number: int, feature: int, end: int, mean: Constant, call: _Spreading
 ) -> None:
-    """Write a table's record, and each id's bag and its share of a mean. ``place`` is its first feature's."""
-    first_id, first_bag = call.id_starts[place.feature], call.bag_starts[place.feature]
+    """Write a table's record, and each id's bag and its share of a mean. ``feature`` is its first."""
+    first_id, first_bag = call.id_starts[feature], call.bag_starts[feature]
     num_bags, has_offsets = call.bag_starts[end] - first_bag, address_of(call.offsets) != 0
     if first == 0:
         record = pointer_at(address_of(call.records) + 8 * _RECORD_WORDS * number, int64)
-        values, stride = (
-            (call.copy + 4 * call.value_starts[number], width) if call.copy else _vectors(place, call)
-        )
         record[_ROWS], record[_COUNT] = call.trained + 8 * first_id, call.id_starts[end] - first_id
-        record[_VALUES], record[_STRIDE], record[_NUM_VALUES] = values, stride, num_bags
+        record[_VALUES], record[_NUM_VALUES] = call.values + 4 * call.value_starts[number], num_bags
         record[_SOURCES] = address_of(call.sources) + 8 * first_id if has_offsets else 0
         is_scaled = has_offsets and (mean != 0 or call.is_weighted != 0)
         record[_SCALES] = address_of(call.scales) + 4 * first_id if is_scaled else 0
@@ -246,8 +189,3 @@ def _describe(
             size += call.rows[i] >= 0
         for i in range(start, stop if mean else start):
             call.scales[i] = float32(1) / float32(max(size, 1))
-
-
-@inlined
-def _vectors(place: Place, call: _Spreading) -> tuple[int, int]:
-    return call.tensors[2 * place.tensor] + 4 * place.column, call.tensors[2 * place.tensor + 1]

@@ -13,7 +13,6 @@ import torch
 from numba import float32, int32, int64, uint64
 from torch import Tensor
 
-from lowprec.kernels.cpu import codec
 from lowprec.kernels.cpu.codec import Table
 from lowprec.kernels.cpu.compiler import Ints, inlined
 from lowprec.kernels.cpu.gradients import Given, given_at, record_of
@@ -130,9 +129,9 @@ def groups_of(own: Sorted, partition: int) -> Any:
 
 
 @inlined
-def sum_group(out: int, values: Table, stride: int, groups: Any, i: int) -> None:
-    """Write the sum of group ``i`` to the address ``out``. Rows of ``values`` are ``stride`` bytes apart."""
-    sum_span(out, values, stride, groups.terms, (groups.starts[i], groups.starts[i + 1], _ENTRIES_AHEAD), 1)
+def sum_group(out: int, values: Table, groups: Any, i: int) -> None:
+    """Write the sum of group ``i`` to the address ``out``."""
+    sum_span(out, values, groups.terms, (groups.starts[i], groups.starts[i + 1], _ENTRIES_AHEAD), 1)
 
 
 @Kernel
@@ -167,7 +166,7 @@ def _sum(
         groups = groups_of(own, partition)
         for i in range(groups.size if partition >= first else 0):
             rows[at + i] = groups.rows[i]
-            sum_group(sums + 4 * (at + i) * values.width, values, codec.row_bytes(values), groups, i)
+            sum_group(sums + 4 * (at + i) * values.width, values, groups, i)
         at += groups.size
 
 

@@ -187,34 +187,28 @@ def _pool(
         for i in range(start, stop):
             size += _is_present(terms.rows[i], source, call)
         span, divisor = (start, stop, _ROWS_AHEAD), max(size, 1) if mean else 1
-        sum_span(_output(source, call, bag), table, codec.row_bytes(table), terms, span, divisor)
+        sum_span(_output(source, call, bag), table, terms, span, divisor)
 
 
 @inlined
-def sum_span(
-    out: int, table: Table, stride: int, terms: Terms, span: tuple[int, int, int], divisor: int
-) -> None:
+def sum_span(out: int, table: Table, terms: Terms, span: tuple[int, int, int], divisor: int) -> None:
     """Write the sum of some rows, over ``divisor``, to ``out``. Rows out of range are passed over.
 
-    Rows are ``stride`` bytes apart. ``span`` is the first term, the end of these terms, and how many terms
-    to prefetch ahead.
+    ``span`` is the first term, the end of these terms, and how many terms to prefetch ahead.
     """
     (start, stop, ahead), rows = span, terms.rows
     for column in range(0, table.width, _GROUP):
         left = table.width - column
         a = b = c = d = fill(0, float32)
         for i in range(start, stop):
-            later = _from_row(table, rows[min(i + ahead, terms.size - 1)], stride)
-            codec.fetch(later, 0, column, min(left, _GROUP))
-            if uint64(rows[i]) < uint64(table.num_rows):
-                row, scale = (
-                    _from_row(table, rows[i], stride),
-                    terms.scales[i] if terms.is_scaled else float32(1),
-                )
-                a = a + scale * codec.decode(row, 0, column)
-                b = b + scale * codec.decode(row, 0, column + LANES)
-                c = c + scale * codec.decode(row, 0, column + 2 * LANES)
-                d = d + scale * codec.decode(row, 0, column + 3 * LANES)
+            codec.fetch(table, rows[min(i + ahead, terms.size - 1)], column, min(left, _GROUP))
+            row = rows[i]
+            if uint64(row) < uint64(table.num_rows):
+                scale = terms.scales[i] if terms.is_scaled else float32(1)
+                a = a + scale * codec.decode(table, row, column)
+                b = b + scale * codec.decode(table, row, column + LANES)
+                c = c + scale * codec.decode(table, row, column + 2 * LANES)
+                d = d + scale * codec.decode(table, row, column + 3 * LANES)
         store(out + 4 * column, a / divisor, left)
         store(out + 4 * (column + LANES), b / divisor, left - LANES)
         store(out + 4 * (column + 2 * LANES), c / divisor, left - 2 * LANES)
@@ -225,11 +219,6 @@ def sum_span(
 def span_of(offsets: Ints, bag: int, count: int) -> tuple[int, int]:
     """Return a bag's entries. Callers check offsets; this only keeps bad ones within memory."""
     return max(offsets[bag], 0), min(offsets[bag + 1], count)
-
-
-@inlined
-def _from_row(table: Table, row: int, stride: int) -> Table:
-    return Table(table.address + row * stride, table.codec, 1, table.width)
 
 
 @inlined

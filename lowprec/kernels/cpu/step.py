@@ -13,7 +13,7 @@ from torch import Tensor
 from lowprec.kernels.cpu import codec
 from lowprec.kernels.cpu.codec import Draft, Table
 from lowprec.kernels.cpu.compiler import Constant, Ints, inlined
-from lowprec.kernels.cpu.floats import Floats, element_bytes, fetch, floats, read, write, write_rounded
+from lowprec.kernels.cpu.floats import Floats, fetch, floats, read, write, write_rounded
 from lowprec.kernels.cpu.gradients import given_at
 from lowprec.kernels.cpu.grouping import Sort, Sorting, groups_of, is_sorted, sorted_of, sum_group
 from lowprec.kernels.cpu.idmap import mix
@@ -191,7 +191,7 @@ def _sparse(first: int, last: int, own: _Own, call: _Step) -> None:
     u = _Update(own.rule, call.scalars, own.alters_gradient, own.nearest, key, own.a, own.b, own.c)
     gradient, given = sorted_of(own.number, call.sorting), given_at(call.sorting.records[own.number])
     values = Table(given.values, own.gradient_kind, -1, width)  # the sort has checked the sources
-    slices, stride = _slices(gradient), given.stride * element_bytes(own.gradient_kind)
+    slices = _slices(gradient)
     per_tile = max(2, min(LANES, 256 // width))  # short, so that prefetches come at an even pace
     blocks = per_tile * blocks_per_row(width) + LANES
     counters, buffer = stack(int64, blocks), address_of(stack(uint16, PER_BLOCK * blocks))
@@ -215,7 +215,7 @@ def _sparse(first: int, last: int, own: _Own, call: _Step) -> None:
                 )
                 codec.fetch(table, ahead, 0, width)
                 _fetch_states(u, ahead * width, width)
-                sum_group(grad, values, stride, groups, tile + i)
+                sum_group(grad, values, groups, tile + i)
                 if u.rule == Rule.ROWWISE_ADAGRAD:
                     fetch(u.a, ahead, 1)
                     squares = read(u.a, row, 1) + _mean_square(u, table, row, grad)
