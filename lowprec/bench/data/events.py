@@ -10,11 +10,21 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 SPREAD_BITS = 50
-_CHUNK = 1 << 20
+_CHUNK = 1 << 18
 
 
 class DataError(ValueError):
     """The data is broken or ambiguous. The message is one line, and names the place."""
+
+
+def shown(text: str) -> str:
+    """Quote text from a file, short and on one line."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def listed(texts: list[str]) -> str:
+    """Quote the first few of many texts."""
+    return ", ".join(map(shown, texts[:20])) + (f" and {len(texts) - 20:,} more" if len(texts) > 20 else "")
 
 
 @dataclass(frozen=True)
@@ -31,20 +41,15 @@ class Feature:
     @classmethod
     def of(cls, codes: NDArray[Any], size: int, kept: NDArray[np.int64] | None) -> "Feature":
         """Renumber ``codes``, which are in time order and below ``size``."""
-        numbers = np.full(size + 1, -1, np.int32)  # the last is for code -1
-        counts, seen = np.zeros(size, np.int64), 0
-        renumbered = np.empty(len(codes), np.int32)
-        for start in range(0, len(codes), _CHUNK):
-            chunk = codes[start : start + _CHUNK]
-            present = chunk[chunk >= 0]
-            new, firsts = np.unique(present[numbers[present] < 0], return_index=True)
-            numbers[new[np.argsort(firsts)]] = np.arange(seen, seen + len(new))
-            seen += len(new)
-            renumbered[start : start + _CHUNK] = numbers[chunk]
-            counts += np.bincount(numbers[present], minlength=size)
-        if kept is not None:
-            kept = kept[np.argsort(numbers[:size])[size - seen :]]
-        return cls(spilled(renumbered), counts[:seen], kept)
+        firsts, counts = np.full(size + 1, len(codes), np.uint32), np.zeros(size + 1, np.int64)
+        for start in range(0, len(codes), _CHUNK):  # the last place of each array is for code -1
+            chunk = codes[start : start + _CHUNK].astype(np.intp)
+            np.minimum.at(firsts, chunk, np.arange(start, start + len(chunk), dtype=np.uint32))
+            np.add.at(counts, chunk, 1)
+        order = np.argsort(firsts[:size])[: np.count_nonzero(counts[:size])]
+        numbers = np.full(size + 1, -1, np.int32)
+        numbers[order] = np.arange(len(order))
+        return cls(spilled(taken(numbers, codes)), counts[order], None if kept is None else kept[order])
 
     def vocabulary(self, seed: int) -> NDArray[np.int64]:
         """Return the id of each code."""
@@ -62,6 +67,7 @@ class Events:
         notes: What was read, and each choice that was made.
         has_labels: False for a log of what users did, in which every event is a positive.
         has_time: False if nothing says that their order is that of time.
+        test_size: How many events, at the end, are a given test set. With 0, a share is held out.
     """
 
     name: str
@@ -71,6 +77,7 @@ class Events:
     notes: tuple[str, ...] = ()
     has_labels: bool = True
     has_time: bool = True
+    test_size: int = 0
 
     @classmethod
     def from_arrays(
@@ -80,6 +87,7 @@ class Events:
         *,
         dense: Mapping[str, ArrayLike] | None = None,
         times: ArrayLike | None = None,
+        is_test: ArrayLike | None = None,
         keep_ids: bool = False,
         name: str = "arrays",
     ) -> "Events":
@@ -91,6 +99,7 @@ class Events:
             dense: Columns of numbers for the model, by name.
             times: Numbers or ``datetime64`` to sort by. Without them the order is kept, and retrieval
                 holds out events at random.
+            is_test: True for each event that is to be scored, and never trained on.
             keep_ids: Use integer ids as they are, without spreading them over 2**50.
             name: What results call the data.
 
@@ -106,7 +115,7 @@ class Events:
         if np.ma.is_masked(labels) or np.ma.is_masked(times):
             raise DataError("labels and times must have none masked")
         others = "each column must have" if labels is None else "labels have"
-        for key, column in [*ids.items(), *(dense or {}).items(), ("times", times)]:
+        for key, column in [*ids.items(), *(dense or {}).items(), ("times", times), ("is_test", is_test)]:
             if column is not None and np.shape(column) != targets.shape:
                 raise DataError(f"{key!r} has shape {np.shape(column)}, but {others} {targets.shape}")
         order: Any = slice(None)
@@ -115,6 +124,13 @@ class Events:
             if moments.dtype.kind not in "iufM" or (moments != moments).any():
                 raise DataError("times must be numbers or datetime64, with none missing")
             order = np.argsort(moments, kind="stable")
+        test_size = 0
+        if is_test is not None:
+            flags = np.asarray(is_test)
+            test_size = np.count_nonzero(flags)
+            if not np.isin(flags, (0, 1)).all() or test_size in (0, len(flags)):
+                raise DataError("is_test must be true for some events and false for the others")
+            order = np.arange(len(flags))[order][np.argsort(flags[order], kind="stable")]
         numbers = {
             key: np.ma.asarray(column, np.float32).filled(np.nan)[order]
             for key, column in (dense or {}).items()
@@ -131,6 +147,7 @@ class Events:
             (),
             labels is not None,
             times is not None,
+            int(test_size),
         )
 
     def __len__(self) -> int:
@@ -157,8 +174,11 @@ class Events:
         is_spread = any(feature.kept is None for feature in self._features.values())
         share = np.count_nonzero(self.labels) / max(len(self), 1)
         labels = f"{share:.1%} positive" if self.has_labels else "with no labels"
+        size = f"{len(self) - self.test_size:,} events" + f" and {self.test_size:,} to test on" * bool(
+            self.test_size
+        )
         return [
-            f"{self.name}: {len(self):,} events, {labels}.",
+            f"{self.name}: {size}, {labels}.",
             *self.notes,
             f"Distinct ids: {sizes}.",
             f"Ids are spread one-to-one over 2^{SPREAD_BITS}, since public data sets number theirs densely "
@@ -173,6 +193,8 @@ def fingerprint(events: Events) -> str:
     columns: list[Any] = [events.labels, *events.dense.values()]
     for feature in events._features.values():
         columns += [feature.codes] if feature.kept is None else [feature.codes, feature.kept]
+    if events.test_size:
+        columns.append(np.array([events.test_size]))
     digest = hashlib.blake2b(digest_size=12)
     for column in columns:
         digest.update(np.ascontiguousarray(column).data)
@@ -187,6 +209,16 @@ def spread(numbers: NDArray[Any], seed: int) -> NDArray[np.int64]:
         ids = (ids + offset) * (factor | np.uint64(1)) & mask
         ids ^= ids >> np.uint64(SPREAD_BITS // 2)
     return ids.astype(np.int64)
+
+
+def taken(values: NDArray[Any], places: Any) -> NDArray[Any]:
+    """Return ``values[places]``. That is slower for narrow ``places``, and ``take`` would widen them all."""
+    if isinstance(places, slice):
+        return values[places]
+    found = np.empty(len(places), values.dtype)
+    for start in range(0, len(places), _CHUNK):
+        values.take(places[start : start + _CHUNK], out=found[start : start + _CHUNK], mode="wrap")
+    return found
 
 
 def spilled(column: NDArray[Any]) -> NDArray[Any]:

@@ -1,77 +1,97 @@
-"""Whether the values of a file with no header fit a known layout."""
+"""Names for the columns of a table with no header, from their values."""
 
 import itertools
 import re
-from collections.abc import Callable
 
-from lowprec.bench.data.text import Row, shown
+from lowprec.bench.data import kinds
+from lowprec.bench.data.delimited import Row
+from lowprec.bench.data.events import DataError, shown
+from lowprec.bench.data.roles import CRITEO, HOW, Wanted
 
 RATINGS = ["user", "item", "rating", "timestamp"]
 TAOBAO = ["user", "item", "category", "behaviour", "timestamp"]
 
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-DATE = re.compile(
-    rf"(\d{{4}}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3(\d\d){{1,2}}|(\w+, )?\d\d?[- ]{_MONTH}[- ]\d+"
-    rf"|{_MONTH} \d\d?,? \d{{4}}|\d\d?:\d\d(:\d\d)?|\d{{8}}(?=[T ]\d))([T ,].*)?",
-    re.IGNORECASE,
-)
-_COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d")
-_FRACTION = re.compile(r"[+-]?\d*[.,](?!\d{3}$)\d*[1-9]\d*")  # 1,234 may be whole
 _LEAST_TIME = 1e7  # below Unix times and dates such as 20240101, and above most counts and prices
-_MOST = 0.8  # the odd broken row is left for the full read, which names its line
 
 
-def ratings_misfit(rows: list[Row], has_threshold: bool) -> str | None:
+def columns_of(rows: list[Row], width: int) -> list[list[str]]:
+    """Return the rows' fields, column by column."""
+    return [[row.fields[place] if place < len(row.fields) else "" for row in rows] for place in range(width)]
+
+
+def named_by_values(rows: list[Row], filled: int, wanted: Wanted, index: int, width: int = 0) -> list[str]:
+    """Name the columns after a known layout, or else by number. The first ``index`` only count the rows."""
+    names = [f"column {number + 1}" for number in range(max(filled, width))]
+    columns = columns_of(rows, filled)[index:]
+    misfit = _ratings_misfit(columns, wanted.positive is not None, index) if len(columns) == 4 else None
+    known = None
+    if not (wanted.ids and wanted.label and all(name.isdecimal() for name in wanted.named)):
+        if len(columns) == len(RATINGS) and misfit is None:
+            known = RATINGS
+        elif len(columns) == len(TAOBAO) and _is_taobao(columns):
+            known = TAOBAO
+    if known is None and not wanted.ids:
+        known = _pairs(columns, names[index:])
+        if known is None:
+            why = f", and they are not user, item, rating and time, since {misfit}" if misfit else ""
+            raise DataError(
+                f"line {rows[0].line} starts {filled} columns with no header{why}; {HOW}, by number from 1; "
+                "or pass --grouped if each line is a user and that user's items, as in LightGCN's files"
+            )
+    return names if known is None else [*names[:index], *known]
+
+
+def is_criteo(rows: list[Row], width: int, wanted: Wanted) -> bool:
+    """Say whether rows are those of Criteo's train.txt, which may have lost their trailing tabs."""
+    first = rows[0].fields
+    if not all(re.fullmatch("([0-9a-fA-F]{8})?", field) for field in first[14:]):
+        return False
+    if max(len(row.fields) for row in rows) > 20 and not wanted.ids:
+        if len(first) > 13 and any(re.search("[a-f]", "".join(row.fields[13:14])) for row in rows):
+            raise DataError("this looks like Criteo's test.txt, which has no labels; use train.txt")
+        return max(len(row.filled) for row in rows) <= len(CRITEO)
+    return width == len(CRITEO)
+
+
+def _ratings_misfit(columns: list[list[str]], has_threshold: bool, index: int) -> str | None:
     """Return why four columns are not a user, an item, a rating and a time, or None if they may be."""
-    users, items, ratings, times = (_column(rows, place) for place in range(4))
-    for number, ids in enumerate((users, items), 1):
-        if ids and _mostly(ids, lambda text: DATE.fullmatch(text) or _COMPACT_DATE.fullmatch(text)):
+    *both, ratings, times = columns
+    for number, ids in enumerate(both, index + 1):
+        if kinds.mostly(ids, kinds.is_day):
             return f"column {number} holds dates, such as {shown(ids[0])}"
-        if not _mostly(ids, lambda text: not _FRACTION.fullmatch(text)):
+        if any(ids) and not kinds.mostly(ids, lambda text: not kinds.is_fraction(text)):
             return f"column {number} holds fractions, which are no ids"
     highest, words = 100 if has_threshold else 10, ("true", "false", "yes", "no", "t", "f", "y", "n")
-    if not _mostly(ratings, lambda text: -1 <= _number(text) <= highest or text.lower() in words):
-        return f"column 3, which starts with {shown(ratings[0])}, holds no ratings"
-    steps = [_number(text) for text in times]
+    if not kinds.mostly(ratings, lambda text: -1 <= kinds.number(text) <= highest or text.lower() in words):
+        return f"column {index + 3}, which starts with {shown(ratings[0])}, holds no ratings"
+    steps = [kinds.number(text) for text in times if text]
     is_counter = all(a <= b for a, b in itertools.pairwise(steps)) and 2 * len(set(steps)) > len(steps)
-    if not is_counter and not _mostly(times, _is_time):
-        return f"column 4, which starts with {shown(times[0])}, is no timestamp"
+    if not is_counter and not kinds.mostly(times, _may_be_time):
+        return f"column {index + 4}, which starts with {shown(times[0])}, is no timestamp"
     return None
 
 
-def fits_taobao(rows: list[Row]) -> bool:
-    """Say whether five columns are those of Taobao's UserBehavior."""
-    behaviours = _column(rows, 3)
-    is_known = bool(behaviours) and _mostly(behaviours, lambda text: text in ("pv", "cart", "fav", "buy"))
-    return is_known and _mostly(_column(rows, 4), _is_time)
+def _is_taobao(columns: list[list[str]]) -> bool:
+    is_known = kinds.mostly(columns[3], lambda text: text.lower() in ("pv", "cart", "fav", "buy"))
+    return is_known and kinds.mostly(columns[4], _may_be_time)
 
 
-def is_like_the_rest(first: Row, rest: list[Row]) -> bool:
-    """Say whether a line of words is a row: one of them comes again below it, or differs only in digits."""
-    rest = [row for row in rest if row.fields != first.fields]  # a header may be repeated
-    for place, field in enumerate(first.fields):
-        below = _column(rest, place)
-        shapes = [re.sub(r"\d+", "0", text) for text in (field, *below)]
-        if field in below or shapes[1:].count(shapes[0]) > _MOST * len(below):
-            return True
-    return False
+def _pairs(columns: list[list[str]], names: list[str]) -> list[str] | None:
+    """Name a user and an item, if the other columns are at most a time and measurements that are no ratings."""
+    names, ids, times = names[: len(columns)], [], []
+    for place, values in enumerate(columns):
+        if kinds.mostly(values, kinds.is_time if place > 1 else kinds.is_day):
+            times.append(place)
+        elif kinds.mostly(values, kinds.is_id) and not any(map(kinds.is_fraction, values)):
+            ids.append(place)
+        elif kinds.mostly(values, lambda text: kinds.is_label(text) or 0 <= kinds.number(text) <= 10):
+            return None
+    if len(ids) != 2 or len(times) > 1:
+        return None
+    for place, name in zip([*ids, *times], ("user", "item", "timestamp"), strict=False):
+        names[place] = name
+    return names
 
 
-def _column(rows: list[Row], place: int) -> list[str]:
-    return [row.fields[place] for row in rows if place < len(row.fields) and row.fields[place]]
-
-
-def _mostly(texts: list[str], fits: Callable[[str], object]) -> bool:
-    return sum(bool(fits(text)) for text in texts) >= _MOST * len(texts)
-
-
-def _is_time(text: str) -> bool:
-    whole = re.sub(r"[\s.,'\u2019](?=\d{3}(\D|$))", "", text)  # without thousands marks
-    return DATE.fullmatch(text) is not None or _number(text) >= _LEAST_TIME or _number(whole) >= _LEAST_TIME
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text.replace(",", ".").replace("\u2212", "-"))
-    except ValueError:
-        return float("nan")
+def _may_be_time(text: str) -> bool:
+    return kinds.number(text) >= _LEAST_TIME or kinds.is_date(text)

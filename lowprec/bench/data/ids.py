@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,17 +10,40 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lowprec.bench.data.columns import Column
-from lowprec.bench.data.events import Feature
-from lowprec.bench.data.text import shown
+from lowprec.bench.data.events import Feature, shown, taken
 
 ABSENT = r"(?i)^(|na|n/a|#n/a|nan|null|none|\\n|<na>)$"
 _ROUNDED = r"^-?\d([.,]\d+[eE]\+?|[eE]\+)\d+$"
-_LEAST_ROWS = 1 << 20
+_TOTAL = re.compile("((grand )?totals?|sum):?", re.IGNORECASE)
 
 
-def feature(column: Column, order: Any, keep_ids: bool, notes: list[str]) -> Feature:
-    """Read a column of ids, and put it in time ``order``."""
-    codes, texts = _encoded(column)
+class Ids(NamedTuple):
+    """A column of ids, in the file's order."""
+
+    name: str
+    codes: NDArray[np.int32]  # for each row; -1 where it has no id
+    size: int  # the number of distinct ids
+    kept: NDArray[np.int64] | None
+    notes: list[str]
+
+    def feature(self, order: Any) -> Feature:
+        """Return the ids in time ``order``."""
+        return Feature.of(taken(self.codes, order), self.size, self.kept)
+
+
+def read_ids(column: Column, keep_ids: bool, is_user: bool) -> Ids:
+    """Give each distinct id a code."""
+    codes, distinct = column.encoded()
+    if column.is_integer:
+        return Ids(column.name, codes, len(distinct), distinct.to_numpy() if keep_ids else None, [])
+    if is_user and _TOTAL.fullmatch(column.text(column.size - 1)) and (codes == codes[-1]).sum() == 1:
+        column.fail(column.size - 1, "starts a row of totals, which is no event; remove it")
+    return _merged(column, codes, distinct, keep_ids)
+
+
+def _merged(column: Column, codes: NDArray[np.int32], texts: Any, keep_ids: bool) -> Ids:
+    """Give all spellings of an id one code, and an absent id -1."""
+    notes, spellings = [], texts
 
     def matches(pattern: str) -> NDArray[np.bool_]:
         return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
@@ -49,14 +72,14 @@ def feature(column: Column, order: Any, keep_ids: bool, notes: list[str]) -> Fea
         if not (matches("^(0[xX])?[0-9a-fA-F]{6,}$") | is_absent).all():
             is_absent = matches("^$")
         texts = pc.replace_substring(texts, "\u00a0", " ")
-    merged = pc.dictionary_encode(pc.if_else(is_absent, None, texts))
-    codes, texts = merged.indices.fill_null(-1).to_numpy()[codes], merged.dictionary
+    if is_absent.any() or not texts.equals(spellings):
+        merged = pc.dictionary_encode(pc.if_else(is_absent, None, texts))
+        codes, texts = taken(merged.indices.fill_null(-1).to_numpy(), codes), merged.dictionary
 
     name = shown(column.name)
     if absent := int(np.count_nonzero(codes < 0)):
         notes.append(f"{name} is empty in {absent:,} rows; they are kept, and look nothing up there.")
-    folded = pc.utf8_ltrim(texts, "0") if is_decimal else pc.utf8_lower(pc.utf8_normalize(texts, "NFKC"))
-    if len(pc.unique(folded)) < len(texts):
+    if _has_lookalikes(texts, is_decimal):
         how = "leading zeros" if is_decimal else "letter case or Unicode form"
         notes.append(f"Some ids of {name} differ only in {how}; they count as different ids.")
     kept = None
@@ -68,22 +91,17 @@ def feature(column: Column, order: Any, keep_ids: bool, notes: list[str]) -> Fea
             column.fail(
                 first_row(is_repeat), "is the same 64-bit integer as another id; leave out --keep-ids"
             )
-    return Feature.of(codes[order], len(texts), kept)
+    return Ids(column.name, codes, len(texts), kept, notes)
 
 
-def _encoded(column: Column) -> tuple[NDArray[np.int32], Any]:
-    """Return each row's place among the distinct texts, and those. Only they are ever all in memory."""
-    codes, distinct = np.empty(column.size, np.int32), pa.array([], pa.large_string())
-    waiting, done = [], 0
-    for start, texts in column:
-        waiting.append(texts.cast(pa.large_string()))
-        end = start + len(texts)
-        if end == column.size or end - done >= max(_LEAST_ROWS, len(distinct)):
-            # Arrow numbers values as it meets them, so those that lead keep their numbers.
-            encoded = pc.dictionary_encode(pa.concat_arrays([distinct, *waiting]))
-            codes[done:end] = encoded.indices.to_numpy()[len(distinct) :]
-            distinct, waiting, done = encoded.dictionary, [], end
-    return codes, distinct
+def _has_lookalikes(texts: Any, is_decimal: bool) -> bool:
+    if is_decimal:
+        folded = pc.utf8_ltrim(texts, "0")
+    elif not pc.all(pc.string_is_ascii(texts)).as_py():
+        folded = pc.utf8_lower(pc.utf8_normalize(texts, "NFKC"))
+    elif (folded := pc.ascii_upper(texts)).equals(texts) or pc.ascii_lower(texts).equals(texts):
+        return False
+    return len(pc.unique(folded)) < len(texts)
 
 
 def _as_integers(texts: list[str], is_decimal: bool, name: str, notes: list[str]) -> NDArray[np.int64]:

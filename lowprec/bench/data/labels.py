@@ -1,68 +1,69 @@
 """Labels of 0 and 1, made from numbers or from words."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lowprec.bench.data.columns import Column
-from lowprec.bench.data.events import DataError
-from lowprec.bench.data.numbers import numbers
-from lowprec.bench.data.text import listed, shown
+from lowprec.bench.data.columns import Column, as_text
+from lowprec.bench.data.events import DataError, listed, shown
+from lowprec.bench.data.numbers import Marks, numbers
 
 _RARE = 0.01
+_NO_LABEL = "is no label; every row needs one"
 
 
 def labels(
-    column: Column,
+    columns: Sequence[Column],
+    marks: Sequence[Marks],
     is_rating: bool,
     positive: float | Sequence[str] | None,
-    decimal: str | None,
     notes: list[str],
 ) -> NDArray[np.uint8]:
-    """Read a column of labels, ratings or words as 0 and 1, and note the rule."""
+    """Read each file's labels, ratings or words as 0 and 1, by one rule, and note the rule."""
+    column = Column.joined(columns)
     if isinstance(positive, Sequence):
         return _from_words(column, positive, notes)
     try:
-        values = numbers(column, decimal, words=True)
+        values = [numbers(own, mark, words=True) for own, mark in zip(columns, marks, strict=True)]
     except DataError:
-        found = _counted(column)
-        words = [text for text, _ in found.most_common() if text and not text.lstrip("+-")[:1].isdecimal()]
-        if 2 * sum(found[word] for word in words) <= column.size - found[""]:
+        found = _counted(column)[1]
+        words = [text for text in found if text and not text.lstrip("+-")[:1].isdecimal()]
+        if 2 * sum(found[word] for word in words) <= column.size - found.get("", 0):
             raise
-        raise DataError(
-            f"column {shown(column.name)} holds the words {listed(words)}; "
+        column.refuse(
+            f"holds the words {listed(words)}; "
             "name those that are positives with --positive, with commas between them"
-        ) from None
-    return _from_numbers(column, values, is_rating, positive, notes)
+        )
+    whole = values[0] if len(values) == 1 else np.concatenate(values)
+    return _from_numbers(column, whole, is_rating, positive, notes)
 
 
 def _from_words(column: Column, positive: Sequence[str], notes: list[str]) -> NDArray[np.uint8]:
-    found = [text for text, _ in _counted(column).most_common()]
-    column.refuse_empty("is no label; every row needs one")
+    codes, counts = _counted(column)
+    found = list(counts)
+    if "" in counts:
+        column.fail(int((codes == found.index("")).argmax()), _NO_LABEL)
     for word in positive:
         if word.casefold() not in map(str.casefold, found):
-            raise DataError(
-                f"--positive names {shown(word)}, but column {shown(column.name)} holds only {listed(found)}"
-            )
-    chosen = [text for text in found if text.casefold() in map(str.casefold, positive)]
+            column.refuse(f"lacks {shown(word)}, which --positive names; it holds only {listed(found)}")
+    is_chosen = np.array([text.casefold() in map(str.casefold, positive) for text in found])
+    chosen = [text for text, is_own in zip(found, is_chosen, strict=True) if is_own]
     others = [text for text in found if text not in chosen]
     notes.append(
         f"A positive has {shown(column.name)} of {' or '.join(map(shown, chosen))}"
         + (f"; the other words are {listed(others)}." if others else ".")
     )
-    blocks = [np.asarray(pc.is_in(texts, pa.array(chosen))) for _, texts in column]
-    return np.concatenate(blocks).astype(np.uint8)
+    return is_chosen.astype(np.uint8)[codes]
 
 
-def _counted(column: Column) -> Counter[str]:
-    found: Counter[str] = Counter()
-    for _, texts in column:
-        found.update({each["values"]: each["counts"] for each in pc.value_counts(texts).to_pylist()})
-    return found
+def _counted(column: Column) -> tuple[NDArray[np.intp], dict[str, int]]:
+    """Return each row's place among the distinct texts, and their counts, from the most common down."""
+    codes, distinct = column.encoded()
+    counts = np.bincount(codes)
+    order = np.argsort(-counts, kind="stable")
+    texts = as_text(distinct.take(order)).to_pylist()
+    return order.argsort()[codes], dict(zip(texts, counts[order].tolist(), strict=True))
 
 
 def _from_numbers(
@@ -72,7 +73,7 @@ def _from_numbers(
         if is_bad.any():
             column.fail(int(is_bad.argmax()), problem)
 
-    refuse(np.isnan(values), "is no label; every row needs one")
+    refuse(np.isnan(values), _NO_LABEL)
     how = "say where positives start with --positive"
     is_other = (values != 1) & (values != (-1 if values.min() == -1 else 0))
     if positive is not None:

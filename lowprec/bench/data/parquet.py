@@ -1,4 +1,4 @@
-"""Parquet files, turned into the text that a CSV would hold so that one set of rules reads both."""
+"""Parquet files. A row is an event, or holds a list of them, as OTTO's sessions do."""
 
 import contextlib
 import shutil
@@ -12,43 +12,78 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from lowprec.bench.data.events import DataError
-from lowprec.bench.data.layout import Layout
-from lowprec.bench.data.text import Block, open_bytes, shown
+from lowprec.bench.data.columns import Block, as_text
+from lowprec.bench.data.events import DataError, shown
+from lowprec.bench.data.roles import Roles, has_item
+from lowprec.bench.data.text import open_bytes
 
 _BLOCK_ROWS = 1 << 16
+_SAMPLE_ROWS = 200
 
 
-@contextlib.contextmanager
-def opened(path: Path) -> Iterator[Any]:
-    """Open a Parquet file. A gzipped one is unpacked first, since its index is at its end."""
-    with contextlib.ExitStack() as stack:
+class Parquet:
+    """An open file, of which at most ``limit`` events are wanted."""
+
+    def __init__(self, path: Path, limit: int | None, stack: contextlib.ExitStack) -> None:
         file = stack.enter_context(path.open("rb"))
-        if file.read(4) != b"PAR1":
-            file = stack.enter_context(tempfile.TemporaryFile())  # type: ignore[arg-type]
+        if file.read(4) != b"PAR1":  # it is gzipped, and its index is at its end
+            file = stack.enter_context(tempfile.TemporaryFile())  # type: ignore[arg-type]  # noqa: SIM115
             shutil.copyfileobj(stack.enter_context(open_bytes(path)), file)
-        yield pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-
-
-def blocks(file: Any, layout: Layout, limit: int | None) -> Iterator[Block]:
-    """Yield the first ``limit`` rows of the columns that ``layout`` uses."""
-    names, first = [layout.names[place] for place in layout.used], 1
-    for name in names:
-        if layout.names.count(name) > 1:
-            raise DataError(f"two columns are named {shown(name)}; rename one")
-    for batch in file.iter_batches(_BLOCK_ROWS, columns=names, use_threads=False):
-        own = batch if limit is None else batch[: limit + 1 - first]
-        columns = [
-            _texts(own.column(name), name, place in layout.ids, first)
-            for name, place in zip(names, layout.used, strict=True)
+        self._file = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        self._limit, self.is_cut = limit, False
+        schema = self._file.schema_arrow
+        lists = [
+            field.name for field in schema if pa.types.is_struct(getattr(field.type, "value_type", pa.null()))
         ]
-        yield Block(columns, np.arange(len(own)) + first)
-        first += len(own)
-        if first - 1 == limit:
-            return
+        self.nested = lists[0] if len(lists) == 1 and not has_item(set(schema.names) - {*lists}) else None
+        empty = pa.RecordBatch.from_pylist([], schema)
+        self.names, columns, _ = self._events(next(self._file.iter_batches(_SAMPLE_ROWS), empty))
+        self.sample = [
+            [] if _is_opaque(values.type) else as_text(values[:_SAMPLE_ROWS]).to_pylist()
+            for values in columns
+        ]
+
+    def blocks(self, roles: Roles) -> Iterator[Block]:
+        """Yield the columns that have roles."""
+        wanted, first, left = [self.names[place] for place in roles.used], 1, self._limit
+        for name in wanted:
+            if self.names.count(name) > 1:
+                raise DataError(f"two columns are named {shown(name)}; rename one")
+        stored = [name for name in self._file.schema_arrow.names if name in (*wanted, self.nested)]
+        for batch in self._file.iter_batches(_BLOCK_ROWS, columns=stored, use_threads=False):
+            names, columns, rows = self._events(batch)
+            block = Block([columns[names.index(name)] for name in wanted], rows + first)
+            if left is not None:
+                block, self.is_cut = block.first(left), len(rows) > left
+                left -= len(block.lines)
+            yield Block(
+                [
+                    _values(values, name, place in roles.ids, block.lines)
+                    for values, name, place in zip(block.columns, wanted, roles.used, strict=True)
+                ],
+                block.lines,
+            )
+            first += len(batch)
+            if self.is_cut:
+                return
+
+    def _events(self, batch: Any) -> tuple[list[str], list[Any], Any]:
+        """Return the names and the columns of a batch's events, and the row that each is in."""
+        if self.nested is None:
+            return batch.schema.names, batch.columns, np.arange(len(batch))
+        lists = batch.column(self.nested)
+        rows, events = pc.list_parent_indices(lists), lists.flatten()
+        shared = batch.drop_columns([self.nested]).take(rows)
+        names = [*shared.schema.names, *(field.name for field in events.type)]
+        return names, [*shared.columns, *events.flatten()], rows.to_numpy()
 
 
-def _texts(values: Any, name: str, is_id: bool, first: int) -> Any:
+def _is_opaque(kind: Any) -> bool:
+    return pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType) or "binary" in str(kind)
+
+
+def _values(values: Any, name: str, is_id: bool, rows: Any) -> Any:
+    """Return integers, floats or times with none missing as they are, and anything else as text."""
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
     if isinstance(values, pa.ExtensionArray):
@@ -56,26 +91,23 @@ def _texts(values: Any, name: str, is_id: bool, first: int) -> Any:
     kind = values.type
     if pa.types.is_nested(kind):
         raise DataError(f"column {shown(name)} holds {kind}; each row must have one value there")
-    if pa.types.is_timestamp(kind):
-        values = values.cast(pa.int64())
-    elif is_id and pa.types.is_floating(kind):
+    if is_id and pa.types.is_floating(kind):
         numbers = values.to_numpy(zero_copy_only=False)
         is_absent = np.isnan(numbers)
-        is_exact = (np.abs(numbers) < 2.0 ** (np.finfo(numbers.dtype).nmant + 1)) & (
-            numbers == np.rint(numbers)
-        )
-        if not (is_exact | is_absent).all():
-            row = int(np.argmin(is_exact | is_absent))
+        is_exact = np.abs(numbers) < 2.0 ** (np.finfo(numbers.dtype).nmant + 1)
+        if not (is_whole := is_exact & (numbers == np.rint(numbers)) | is_absent).all():
+            row = int(np.argmin(is_whole))
             raise DataError(
-                f"row {first + row}, column {shown(name)}: the id {numbers[row]} is a float, "
+                f"row {rows[row]}, column {shown(name)}: the id {numbers[row]} is a float, "
                 "and may have lost digits; save ids as integers or text"
             )
         values = pa.array(np.where(is_absent, 0, numbers).astype(np.int64), mask=is_absent)
-    elif pa.types.is_floating(kind) or (pa.types.is_decimal(kind) and not is_id):
-        # Or 4.125 could be a whole number with a thousands point.
-        values = pc.replace_substring_regex(values.cast(pa.string()), r"(\.\d{3})$", r"\10")
     elif is_id and "binary" in str(kind):
         values = pa.array(
             [(value and "0x" + value.hex()) or None for value in values.to_pylist()], pa.string()
         )
-    return pc.utf8_trim_whitespace(values.cast(pa.string()).fill_null(""))
+    # float32 goes through text, so that its 4.1 is the 4.1 of --positive.
+    is_typed = pa.types.is_signed_integer(values.type) or values.type == pa.float64()
+    if not values.null_count and (is_typed or pa.types.is_timestamp(kind)):
+        return values
+    return as_text(values)

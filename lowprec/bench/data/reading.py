@@ -4,29 +4,33 @@ import contextlib
 import math
 import os
 import re
+import tempfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from lowprec.bench.data import jsonl, parquet
-from lowprec.bench.data.columns import Column, spooled
-from lowprec.bench.data.events import DataError, Events, spilled
-from lowprec.bench.data.foreign import refuse_foreign
-from lowprec.bench.data.ids import feature
+from lowprec.bench.data.columns import Column, spool
+from lowprec.bench.data.events import DataError, Events, listed, spilled, taken
+from lowprec.bench.data.grouped import Lists
+from lowprec.bench.data.ids import Ids, read_ids
 from lowprec.bench.data.labels import labels
-from lowprec.bench.data.layout import Layout, Wanted, assign, find_start
-from lowprec.bench.data.numbers import numbers
-from lowprec.bench.data.text import CUT, Block, Row, TextFile, first_lines, listed, open_bytes, shown
+from lowprec.bench.data.numbers import Marks, numbers
+from lowprec.bench.data.roles import Wanted, has_names, key
+from lowprec.bench.data.sources import Options, open_source
 from lowprec.bench.data.times import time_order
+
+_T = TypeVar("_T")
 
 
 def read(
     path: str | os.PathLike[str],
     *,
+    test: str | os.PathLike[str] | None = None,
     ids: Sequence[str] = (),
     label: str | None = None,
     time: str | None = None,
@@ -35,6 +39,8 @@ def read(
     keep_ids: bool = False,
     file_order: bool = False,
     separator: str | None = None,
+    header: bool | None = None,
+    grouped: bool = False,
     decimal: str | None = None,
     date_format: str | None = None,
     limit: int | None = None,
@@ -46,6 +52,8 @@ def read(
 
     Args:
         path: The file.
+        test: A second file, whose events are scored and never trained on. All arguments but ``limit``
+            apply to it too.
         ids: The id columns: the user first and the item second, where there are such.
         label: The column of labels or ratings. If none is named or found, every row is a positive.
         time: The column to sort by.
@@ -55,9 +63,11 @@ def read(
         keep_ids: Use ids as they are, without spreading them over 2**50.
         file_order: Take rows in the file's order, even if it has a column of times.
         separator: What divides fields.
+        header: Whether the first row names the columns. By default the rows below it settle that.
+        grouped: Each line is a user and then that user's items, even if all have one length.
         decimal: The decimal mark, ``"."`` or ``","``.
         date_format: The form of the times, as for ``datetime.strptime``.
-        limit: Read only this many rows.
+        limit: Read only this many events.
 
     Raises:
         DataError: If the file is missing, broken or ambiguous.
@@ -71,38 +81,144 @@ def read(
         raise ValueError(f"limit must be 1 or more, got {limit!r}")
     if file_order and time is not None:
         raise ValueError("time and file_order contradict each other; give one")
+    if grouped and (header or ids or label or time or dense):
+        raise ValueError("grouped lines hold only ids, so header, ids, label, time and dense do not apply")
     ids, dense = ([names] if isinstance(names, str) else names for names in (ids, dense))
-    wanted, source, notes = Wanted(ids, label, time, dense, file_order, positive), Path(path), list[str]()
+    wanted = Wanted(ids, label, time, dense, file_order, positive)
+    options = Options(separator, decimal, header, grouped, limit)
+    with contextlib.ExitStack() as stack:
+        files = [_load(Path(path), wanted, options, stack)]
+        if test is not None:
+            options = options._replace(limit=None, is_like_lists=files[0].format == Lists.format)
+            files.append(_load(Path(test), wanted, options, stack))
+            _check_alike(*files)
+        columns = map(Column.joined, zip(*(file.ids for file in files), strict=True))
+        with _prefetched(read_ids(own, keep_ids, place == 0) for place, own in enumerate(columns)) as coded:
+            return _events(files, coded, wanted, date_format)
+
+
+class _File(NamedTuple):
+    """A file's columns, by role."""
+
+    path: Path
+    format: str
+    names: list[str]  # of all its columns
+    ids: list[Column]
+    labels: list[Column]  # one or none
+    times: list[Column]  # one or none
+    dense: list[Column]
+    has_ratings: bool
+    marks: Marks
+    notes: list[str]
+
+
+def _load(path: Path, wanted: Wanted, options: Options, stack: contextlib.ExitStack) -> _File:
+    """Copy the columns that have roles to a temporary file."""
     try:
-        with _columns(source, wanted, separator, limit, notes) as (layout, columns):
-            if layout.label is not None:
-                targets = labels(columns[layout.label], layout.has_ratings, positive, decimal, notes)
-            elif positive is not None:
-                raise DataError(f"--positive needs labels; name one of {listed(layout.names)} with --label")
-            else:
-                targets = np.ones(columns[layout.ids[0]].size, np.uint8)
-                notes.append("No column of labels was named or found, so every row is a positive.")
-            order: Any = slice(None)
-            has_time = layout.time is not None or file_order or layout.format == "Criteo"
-            if layout.time is not None:
-                order = time_order(columns[layout.time], date_format, decimal, notes)
-            elif has_time:
-                notes.append("The file's order is taken as time order.")
-            else:
-                notes.append("The file's order is kept, since no column of times was named or found.")
-            features = {columns[at].name: feature(columns[at], order, keep_ids, notes) for at in layout.ids}
-            values = {
-                columns[at].name: spilled(numbers(columns[at], decimal).astype(np.float32)[order])
-                for at in layout.dense
-            }
-            if empty := sum(int(np.isnan(column).sum()) for column in values.values()):
-                notes.append(f"Empty fields in number columns, which count as 0: {empty:,}.")
+        source = open_source(path, wanted, options, stack)
+        unit = "row" if source.form == "Parquet" else "line"
+        with _prefetched(source.blocks) as blocks:
+            parts = spool(blocks, stack.enter_context(tempfile.TemporaryFile()), unit, str(path))
     except (DataError, OSError, EOFError, zlib.error, pa.ArrowException) as error:
         problem = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
-        raise DataError(f"{source}: {problem}") from None
-    return Events(
-        source.name, targets[order], features, values, tuple(notes), layout.label is not None, has_time
+        raise DataError(f"{path}: {problem}") from None
+    roles = source.roles
+    names = [roles.names[place] for place in roles.used]
+    # Features are known by name, so no two may share one.
+    columns = {
+        place: Column(name if name and names.count(name) == 1 else f"column {place + 1}", own)
+        for name, place, own in zip(names, roles.used, parts, strict=True)
+    }
+    ids, label, time, dense = (
+        [columns[place] for place in places if place is not None]
+        for places in (roles.ids, [roles.label], [roles.time], roles.dense)
     )
+    marks, notes = Marks(options.decimal, source.expects_points), source.notes(ids[0].size)
+    return _File(path, source.format, roles.names, ids, label, time, dense, roles.has_ratings, marks, notes)
+
+
+def _check_alike(training: _File, test: _File) -> None:
+    """Raise unless the test file has a column for each of the model's inputs, and for the label."""
+
+    def is_mixed_up(ours: str, theirs: str) -> bool:
+        """Names may differ, but not if one file has the other's column in another role."""
+        is_in_both = has_names(training.names, [theirs]) or has_names(test.names, [ours])
+        return is_in_both and key(ours) != key(theirs)
+
+    for what, *both in (
+        ("ids", training.ids, test.ids),
+        ("labels", training.labels, test.labels),
+        ("numbers", training.dense, test.dense),
+    ):
+        ours, theirs = ([column.name for column in columns] for columns in both)
+        if len(ours) != len(theirs) or any(map(is_mixed_up, ours, theirs)):
+            raise DataError(
+                f"{test.path}: its {what} are {listed(theirs) or 'missing'}, but those of "
+                f"{training.path.name} are {listed(ours) or 'missing'}; give both files the same columns"
+            )
+
+
+def _events(files: list[_File], coded: Iterator[Ids], wanted: Wanted, date_format: str | None) -> Events:
+    """Convert the columns, one at a time. A test file's rows follow the others."""
+    main, marks, sizes = files[0], [file.marks for file in files], [file.ids[0].size for file in files]
+    notes = main.notes
+    if main.labels:
+        targets = labels([file.labels[0] for file in files], marks, main.has_ratings, wanted.positive, notes)
+    elif wanted.positive is not None:
+        raise DataError(
+            f"{main.path}: --positive needs labels; name one of {listed(main.names)} with --label"
+        )
+    else:
+        targets = np.ones(sum(sizes), np.uint8)
+        notes.append("No column of labels was named or found, so every row is a positive.")
+    order = _order(main, wanted, date_format)
+    for test in files[1:]:
+        later = np.arange(sizes[0], sum(sizes))[_order(test, wanted, date_format)]
+        order = np.append(np.arange(sizes[0])[order], later)
+        notes += [f"{test.path.name}: {note}" for note in test.notes]
+    features, dense = {}, {}
+    for ids in coded:
+        features[ids.name] = ids.feature(order)
+        notes += ids.notes
+    for columns in zip(*(file.dense for file in files), strict=True):
+        values = np.concatenate(list(map(numbers, columns, marks)), dtype=np.float32)
+        dense[columns[0].name] = spilled(taken(values, order))
+    if empty := sum(int(np.isnan(column).sum()) for column in dense.values()):
+        notes.append(f"Empty fields in number columns, which count as 0: {empty:,}.")
+    has_time = bool(main.times) or wanted.file_order or main.format == "Criteo"
+    return Events(
+        main.path.name,
+        taken(targets, order),
+        features,
+        dense,
+        tuple(notes),
+        bool(main.labels),
+        has_time,
+        sum(sizes[1:]),
+    )
+
+
+def _order(file: _File, wanted: Wanted, date_format: str | None) -> Any:
+    if file.times:
+        return time_order(file.times[0], date_format, file.marks, file.notes)
+    if wanted.file_order or file.format == "Criteo":
+        file.notes.append("The file's order is taken as time order.")
+    else:
+        file.notes.append("The file's order is kept, since no column of times was named or found.")
+    return slice(None)
+
+
+@contextlib.contextmanager
+def _prefetched(items: Iterator[_T]) -> Iterator[Iterator[_T]]:
+    """Make the next item in a second thread while the last is in use. Arrow and NumPy release the GIL."""
+
+    def results(future: Future[Any]) -> Iterator[_T]:
+        while (item := future.result()) is not None:
+            future = pool.submit(next, items, None)
+            yield item
+
+    with ThreadPoolExecutor(1) as pool:
+        yield results(pool.submit(next, items, None))
 
 
 def _checked_positive(positive: float | str | Sequence[str] | None) -> float | list[str] | None:
@@ -121,74 +237,3 @@ def _checked_positive(positive: float | str | Sequence[str] | None) -> float | l
     if positive is not None and not math.isfinite(positive):
         raise ValueError(f"positive must be a finite number, got {positive!r}")
     return positive
-
-
-class _Source(NamedTuple):
-    layout: Layout
-    blocks: Iterator[Block]  # of the columns that the layout uses
-    form: str
-    tally: Mapping[str, int]  # complete once the blocks have been read
-    titles: Sequence[Row] = ()
-
-
-def _source(
-    path: Path, wanted: Wanted, separator: str | None, limit: int | None, stack: contextlib.ExitStack
-) -> _Source:
-    if path.is_dir():
-        raise DataError("this is a folder; name the file of ratings or events in it")
-    if path.exists() and not path.is_file():
-        raise DataError("this is not a regular file, and cannot be read twice; save it to one")
-    with open_bytes(path) as file:
-        is_parquet = file.read(4) == b"PAR1"
-    if is_parquet:
-        table = stack.enter_context(parquet.opened(path))
-        layout = assign(table.schema_arrow.names, wanted)
-        tally = {CUT: limit} if limit and limit < table.metadata.num_rows else {}
-        return _Source(layout, parquet.blocks(table, layout, limit), "Parquet", tally)
-    lines, encoding = first_lines(path)
-    if jsonl.is_json(lines):
-        records = jsonl.JsonLines(path, limit)
-        layout = assign(records.names, wanted)
-        return _Source(layout, records.blocks(layout.used), f"{encoding} JSON Lines", records.tally)
-    refuse_foreign(lines)
-    text = TextFile(path, lines, separator, limit)
-    start = find_start(text.head, wanted)
-    layout = assign(start.names, wanted)
-    header = start.names if start.has_header else None
-    blocks = (
-        Block([block.columns[place] for place in layout.used], block.lines)
-        for block in text.blocks(start.skipped_lines, len(start.names), header, start.may_be_short)
-    )
-    form = f"{encoding} text split at {text.separator!r}, "
-    form += f"header on line {start.skipped_lines}" if header else "no header"
-    return _Source(layout, blocks, form, text.tally, start.titles)
-
-
-@contextlib.contextmanager
-def _columns(
-    path: Path, wanted: Wanted, separator: str | None, limit: int | None, notes: list[str]
-) -> Iterator[tuple[Layout, dict[int, Column]]]:
-    with contextlib.ExitStack() as stack:
-        layout, blocks, form, tally, titles = _source(path, wanted, separator, limit, stack)
-        names = [layout.names[place] for place in layout.used]
-        # Features are known by name, so no two may share one.
-        names = [
-            name if name and names.count(name) == 1 else f"column {place + 1}"
-            for name, place in zip(names, layout.used, strict=True)
-        ]
-        notes.append(f"Read as {layout.format} ({form}).")
-        if layout.dense:
-            notes.append(f"Number columns: {', '.join(shown(layout.names[at]) for at in layout.dense)}.")
-        if unused := [name for place, name in enumerate(layout.names) if place not in layout.used]:
-            notes.append(f"Columns not used: {listed(unused)}.")
-        notes += [
-            f"Line {row.line} was skipped as a title: {shown(' '.join(row.fields).strip())}."
-            for row in titles
-        ]
-        columns = stack.enter_context(spooled(blocks, names, "row" if form == "Parquet" else "line"))
-        notes += [
-            f"Only the first {count:,} rows were read." if what == CUT else f"{what.capitalize()}: {count:,}."
-            for what, count in tally.items()
-            if count
-        ]
-        yield layout, dict(zip(layout.used, columns, strict=True))

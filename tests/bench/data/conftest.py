@@ -3,7 +3,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lowprec.bench import read
-from lowprec.bench.data import ids as id_reading
+from lowprec.bench.data import columns
 from lowprec.bench.data import text as text_reading
 
 
@@ -24,4 +24,4 @@ def load(tmp_path):
 def _any_block_size(request, monkeypatch):
     if request.param:
         monkeypatch.setattr(text_reading, "_BLOCK_CHARACTERS", 200)
-        monkeypatch.setattr(id_reading, "_LEAST_ROWS", 4)
+        monkeypatch.setattr(columns, "_LEAST_BYTES", 40)
