@@ -15,12 +15,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lowprec._options import Parser, explained, whole
-from lowprec.bench.settings import EPOCHS, METHODS, MODELS, OPTIMIZERS, PRECISIONS, Settings
+from lowprec.bench.settings import METHODS, MODELS, OPTIMIZERS, PRECISIONS, RECIPES, Recipe, Settings
 
 if TYPE_CHECKING:
     from lowprec.bench.data import Events
 
 _READING = (
+    "test",
     "ids",
     "label",
     "time",
@@ -29,6 +30,8 @@ _READING = (
     "keep_ids",
     "file_order",
     "separator",
+    "header",
+    "grouped",
     "decimal",
     "date_format",
 )
@@ -88,6 +91,8 @@ def _events(options: dict[str, Any]) -> "Events":
     if "data" in options:
         return read(options["data"], limit=options.get("events"), **reading)
     if flags := reading.keys() - {"keep_ids"}:
+        if "test" in flags:
+            raise ValueError("--test needs DATA, a file to train on")
         raise ValueError(f"--{min(flags).replace('_', '-')} describes a file, but no DATA was given")
     return synthetic(options["events"]) if "events" in options else synthetic()
 
@@ -135,6 +140,15 @@ def _list_of(kind: Callable[[str], Any], everything: tuple[str, ...] = ()) -> Ca
     return comma_separated
 
 
+def _rates(text: str) -> dict[str, float]:
+    """Read rates such as ``0.1,int4=0.03``, where a number alone is for all other precisions."""
+    parts = [part.rpartition("=") for part in text.split(",")]
+    rates = {name.strip().lower(): float(rate) for name, _, rate in parts}
+    if len(rates) < len(parts):
+        raise ValueError(f"{text!r} gives two rates for one precision")
+    return dict.fromkeys(PRECISIONS, rates.pop("")) | rates if "" in rates else rates
+
+
 def _parser() -> Parser:
     parser = Parser(
         prog="lowprec bench",
@@ -146,12 +160,15 @@ def _parser() -> Parser:
         "data",
         metavar="DATA",
         nargs="?",
-        help="a MovieLens, MovieTweetings, Amazon, RecBole, Taobao, Criteo or KuaiRand file, or any CSV, "
-        "TSV, JSON Lines or Parquet file, gzipped or not (default: a synthetic click stream)",
+        help="a log of events as CSV, TSV, JSON Lines or Parquet, gzipped or not; the layouts of MovieLens, "
+        "Criteo, LightGCN, OTTO and the Netflix prize are known (default: a synthetic click stream)",
     )
 
     def add(group: Any, flag: str, metavar: str, summary: str, kind: Any = str) -> None:
-        default = getattr(Settings, flag.removeprefix("--").replace("-", "_"), None)
+        name = flag.removeprefix("--").replace("-", "_")
+        default = getattr(Settings, name, None)
+        if name in Recipe._fields and name != "lr":
+            default = ", ".join(f"{getattr(recipe, name)} for {task}" for task, recipe in RECIPES.items())
         if default not in (None, ()):
             summary += f" (default: {','.join(default) if isinstance(default, tuple) else default})"
         group.add_argument(flag, metavar=metavar, help=summary, type=explained(kind))
@@ -174,12 +191,13 @@ def _parser() -> Parser:
     )
     add(group, "--rows", "LIST", "table sizes in rows, in place of --capacities", _list_of(whole))
     add(group, "--equal", "rows|bytes", "what all runs of one size have in common")
-    add(group, "--task", "|".join(EPOCHS), "what to learn (default: retrieval if DATA has no labels)")
+    add(group, "--task", "|".join(RECIPES), "what to learn (default: retrieval if DATA has no labels)")
     add(group, "--model", "NAME", f"{', '.join(MODELS)}; retrieval uses the last")
     add(group, "--seeds", "N", "repeat each run, and give intervals", whole)
     add(group, "--seed", "N", "the first seed", whole)
 
     group = parser.add_argument_group("data; a COLUMN is a name, or a number from 1")
+    add(group, "--test", "FILE", "score this file's events, in place of a share of DATA's")
     add(group, "--ids", "LIST", "id columns: the user first, the item second", _list_of(str))
     add(group, "--label", "COLUMN", "labels or ratings")
     add(group, "--time", "COLUMN", "numbers or dates to sort by")
@@ -190,7 +208,7 @@ def _parser() -> Parser:
         "X|LIST",
         "the least label that is a positive (default: 1; 4 of 5; 8 of 10), or the words that are",
     )
-    add(group, "--events", "N", "read only the first N rows, or make N synthetic events", whole)
+    add(group, "--events", "N", "read only the first N events of DATA, or make N synthetic ones", whole)
     add(
         group,
         "--separator",
@@ -200,16 +218,26 @@ def _parser() -> Parser:
     )
     add(group, "--decimal", "MARK", "the decimal mark: . or ,")
     add(group, "--date-format", "FORM", "the form of the times, such as '%%d/%%m/%%Y %%H:%%M'")
+    group.add_argument(
+        "--header", action=argparse.BooleanOptionalAction, help="whether the first row names the columns"
+    )
+    group.add_argument("--grouped", action="store_true", help="each line is a user, then that user's items")
     group.add_argument("--keep-ids", action="store_true", help="do not spread ids over 2^50")
     group.add_argument("--file-order", action="store_true", help="do not sort by time")
 
     group = parser.add_argument_group("training")
-    epochs = ", ".join(f"{count} for {task}" for task, count in EPOCHS.items())
-    add(group, "--epochs", "N", f"passes over the training events (default: {epochs})", whole)
+    add(group, "--epochs", "N", "passes over the training events", whole)
     add(group, "--dim", "N", "the width of a vector", whole)
     add(group, "--batch-size", "N", "events in a step, over all ranks", whole)
     add(group, "--optimizer", "NAME", f"for the tables: {', '.join(OPTIMIZERS)}")
-    add(group, "--lr", "X", "the tables' learning rate", float)
+    add(
+        group,
+        "--lr",
+        "LIST",
+        "the tables' learning rate, and any for one precision, as in 0.1,int4-sr=0.03 "
+        "(default: by task and precision)",
+        _rates,
+    )
     add(group, "--dense-lr", "X", "Adam's, for the rest of the model", float)
     add(group, "--init-range", "X", "vectors start within X of zero", float)
     add(group, "--ttl", "STEPS", "for zch-ttl (default: a tenth of the steps)", whole)

@@ -60,26 +60,19 @@ def in_time_order(
     events: Events, end: int, batch_size: int, history: int, vocabulary: Vocabulary
 ) -> Iterator[Step]:
     """Yield the steps of one pass over the events before ``end``."""
-    features = list(events._features.values())
-    users = len(features[USER].counts) if history else 0
-    liked = np.full((users + 1, history), -1, np.int32)  # the last, for no user, stays empty
-    for start in range(0, end, batch_size):
-        span = slice(start, min(start + batch_size, end))
-        labels = events.labels[span]
-        codes, size = [feature.codes[span] for feature in features], len(labels)
-        recent = liked[codes[USER]] if history else np.empty((size, 0), np.int32)
-        wanted, places = list(codes), [np.arange(size) + table * size for table in range(len(codes))]
-        if history:
-            wanted[ITEM] = np.append(codes[ITEM], recent.T)
-            places[ITEM] = np.append(places[ITEM], np.arange(recent.size) + len(codes) * size)
-        dense = np.zeros((size, len(events.dense)), np.float32)
-        for place, column in enumerate(events.dense.values()):
-            dense[:, place] = column[span]
-        dense = np.nan_to_num(np.sign(dense) * np.log1p(np.abs(dense)))
-        tensors = (dense, recent >= 0, labels.astype(np.float32))
-        yield Step(vocabulary.lookups(wanted, places), start, *map(torch.from_numpy, tensors))
-        if history:  # only now, or a history would give away the labels of its own batch
-            _remember(liked, codes[USER], codes[ITEM], labels)
+    liked = _no_history(events, history)
+    for span in _spans(0, end, batch_size):
+        yield _step(events, span, liked, vocabulary)
+        _remember(liked, events, span)  # only now, or a history would give away the labels of its own batch
+
+
+def in_test_set(events: Events, batch_size: int, history: int, vocabulary: Vocabulary) -> Iterator[Step]:
+    """Yield the steps of the test set. Histories stay as training left them."""
+    liked, first = _no_history(events, history), len(events) - events.test_size
+    for span in _spans(0, first, batch_size):
+        _remember(liked, events, span)
+    for span in _spans(first, len(events), batch_size):
+        yield _step(events, span, liked, vocabulary)
 
 
 def derived(seed: int, *path: int) -> int:
@@ -87,7 +80,37 @@ def derived(seed: int, *path: int) -> int:
     return int(np.random.SeedSequence(seed, spawn_key=path).generate_state(1)[0])
 
 
-def _remember(liked: NDArray[Any], users: NDArray[Any], items: NDArray[Any], labels: NDArray[Any]) -> None:
+def _spans(start: int, end: int, size: int) -> Iterator[slice]:
+    return (slice(first, min(first + size, end)) for first in range(start, end, size))
+
+
+def _no_history(events: Events, history: int) -> NDArray[np.int32]:
+    """Return room for each user's latest liked items. The last line, for no user, stays empty."""
+    users = len(list(events._features.values())[USER].counts) if history else 0
+    return np.full((users + 1, history), -1, np.int32)
+
+
+def _step(events: Events, span: slice, liked: NDArray[np.int32], vocabulary: Vocabulary) -> Step:
+    labels, history = events.labels[span], liked.shape[1]
+    codes, size = [feature.codes[span] for feature in events._features.values()], len(labels)
+    recent = liked[codes[USER]] if history else np.empty((size, 0), np.int32)
+    wanted, places = list(codes), [np.arange(size) + table * size for table in range(len(codes))]
+    if history:
+        wanted[ITEM] = np.append(codes[ITEM], recent.T)
+        places[ITEM] = np.append(places[ITEM], np.arange(recent.size) + len(codes) * size)
+    dense = np.zeros((size, len(events.dense)), np.float32)
+    for place, column in enumerate(events.dense.values()):
+        dense[:, place] = column[span]
+    dense = np.nan_to_num(np.sign(dense) * np.log1p(np.abs(dense)))
+    tensors = (dense, recent >= 0, labels.astype(np.float32))
+    return Step(vocabulary.lookups(wanted, places), span.start, *map(torch.from_numpy, tensors))
+
+
+def _remember(liked: NDArray[np.int32], events: Events, span: slice) -> None:
+    if not liked.shape[1]:
+        return
+    users, items, *_ = (feature.codes[span] for feature in events._features.values())
+    labels = events.labels[span]
     is_liked = (labels != 0) & (users >= 0) & (items >= 0)
     users, items = users[is_liked], items[is_liked]
     while len(users):  # each round takes every user's earliest item

@@ -117,6 +117,14 @@ class Folder:
                     f"cannot resume: the runs in {self.path} have {name} {before.get(name)!r}, "
                     f"not {value!r}; choose another --out"
                 )
+        rates = results["settings"]["lr"]
+        for run in runs:
+            rate = rates.get(run["precision"]) if isinstance(rates, dict) else rates
+            if run["precision"] in results["settings"]["precisions"] and run.get("lr") != rate:
+                raise ValueError(
+                    f"cannot resume: the runs in {self.path} have lr {run.get('lr')!r} for {run['precision']}, "
+                    f"not {rate!r}; choose another --out"
+                )
         for name in _MAY_GROW:
             old, new = saved["settings"][name], results["settings"][name]
             if old > new if name == "seeds" else not set(old) <= set(new):
@@ -150,7 +158,7 @@ def _conditions(results: Record) -> Record:
         "lowprec version": results["versions"]["lowprec"],
         "data with the fingerprint": results["data"]["fingerprint"],
         "sizes given as": "rows" if settings["rows"] else "capacities",
-        **{name: value for name, value in settings.items() if name not in _MAY_GROW},
+        **{name: value for name, value in settings.items() if name not in (*_MAY_GROW, "lr")},
         "held out": results["data"].get("held_out"),
     }
 
@@ -165,7 +173,7 @@ def _as_csv(results: Record) -> str:
     rows = [
         {name: value for name, value in run.items() if not isinstance(value, list | dict)}
         | shared
-        | {"seed": run["seed"]}
+        | {"seed": run["seed"], "lr": run["lr"]}
         for run in results["runs"]
     ]
     text = io.StringIO()

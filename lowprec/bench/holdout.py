@@ -19,10 +19,11 @@ class Holdout(NamedTuple):
     seen: NDArray[np.int64]  # the distinct pairs that are not held out, positive or not, sorted
     wanted: NDArray[np.int64]  # the distinct held-out positives that are scored, sorted
     rule: str  # what was held out, in words
+    unscored: int  # the held-out events that give no pair in ``wanted``, or only one that another gives
 
 
 def hold_out(events: Events) -> Holdout:
-    """Set a fifth of the events aside: the latest, or a random one where their order means nothing."""
+    """Set the test set aside, or else a fifth: the latest, or a random one where order means nothing."""
     features = list(events._features.values())
     if len(features) < 2:
         raise DataError(
@@ -32,7 +33,11 @@ def hold_out(events: Events) -> Holdout:
     is_whole = (users >= 0) & (items >= 0)
     pairs = np.stack([users[is_whole], items[is_whole]]).astype(np.int64)
     is_positive = events.labels[is_whole] != 0
-    is_held, rule = _chosen(pairs[USER], events.has_time)
+    if events.test_size:
+        is_held, rule = np.flatnonzero(is_whole) >= len(events) - events.test_size, "the given test set"
+    else:
+        is_held, rule = _chosen(pairs[USER], events.has_time)
+    held = events.test_size or int(is_held.sum())
 
     width = max(len(features[ITEM].counts), 1)
     keys = pairs[USER] * width + pairs[ITEM]
@@ -42,9 +47,10 @@ def hold_out(events: Events) -> Holdout:
     if not len(wanted):
         raise DataError(
             f"{events.name}: retrieval has nothing to score, since no user has both a positive to train on "
-            f"and a new item among the {int(is_held.sum()):,} held-out events; use more data, or check --ids"
+            f"and a new item among the {held:,} held-out events; use more data, or check --ids"
         )
-    return Holdout(training, np.stack(np.divmod(seen, width)), np.stack(np.divmod(wanted, width)), rule)
+    seen, wanted = np.stack(np.divmod(seen, width)), np.stack(np.divmod(wanted, width))
+    return Holdout(training, seen, wanted, rule, held - wanted.shape[1])
 
 
 def _chosen(users: NDArray[Any], has_time: bool) -> tuple[NDArray[np.bool_], str]:

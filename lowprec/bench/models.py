@@ -8,6 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+_TEMPERATURE = 0.15
+_ITEM_POWER = 0.6
+
 
 class Shape(NamedTuple):
     """What a model is built for, as a named tuple.
@@ -98,16 +101,31 @@ class Attention(nn.Module):
 
 
 class TwoTower(nn.Module):
-    """For retrieval. A user's score for an item is the product of their vectors, so all is in the tables."""
+    """For retrieval. A score is the product of a user's and an item's vectors, so all is in the tables.
+
+    It is close to a cosine over a temperature. But an item keeps a little of its length, which can then
+    stand for its popularity.
+    """
 
     def forward(self, users: Tensor, items: Tensor, negatives: Tensor, is_own_item: Tensor) -> Tensor:
         """Return each event's loss: the softmax of its item against the negatives."""
-        own = (users * items).sum(1, keepdim=True)
-        others = (users @ negatives.T).masked_fill(is_own_item, -math.inf)
+        users = _shrunk(users, 1) / _TEMPERATURE
+        own = (users * self.scaled_items(items)).sum(1, keepdim=True)
+        others = (users @ self.scaled_items(negatives).T).masked_fill_(is_own_item, -math.inf)
         return -torch.cat([own, others], 1).log_softmax(1)[:, 0]
+
+    @staticmethod
+    def scaled_items(items: Tensor) -> Tensor:
+        """Return the vectors by whose products with a user's the items are ranked."""
+        return _shrunk(items, _ITEM_POWER)
 
 
 MODELS: dict[str, Callable[[Shape], nn.Module]] = {"factor": Factor, "dlrm": DLRM, "attention": Attention}
+
+
+def _shrunk(vectors: Tensor, power: float) -> Tensor:
+    """Divide vectors by a power of their lengths. Zeros, which an id with no row reads, stay zeros."""
+    return vectors * (vectors.square().sum(1, keepdim=True) + 1e-12) ** (-power / 2)
 
 
 def _mlp(*widths: int) -> nn.Sequential:

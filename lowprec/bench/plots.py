@@ -96,7 +96,7 @@ def over_time(results: Record) -> Iterator[tuple[float | None, str]]:
                     if group[0]["capacity"] in (size, None):
                         means = np.mean([run["curves"][name] for run in group], 0)
                         axes.plot(group[0]["curves"]["events"], means, **_style(results, group[0]))
-                if "first_scored" in results["data"]:
+                if "held_out" not in results["data"]:
                     end = groups[0][0]["curves"]["events"][-1]
                     scored = results["data"]["events"] - results["data"]["first_scored"]
                     axes.axvspan(end - scored, end, color="#f3f3f3", zorder=0)

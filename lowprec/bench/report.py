@@ -26,7 +26,11 @@ def render(results: Record) -> str:
     """Return the report of results that have at least one run."""
     rows, title = results["summary"], f"lowprec bench: {results['data']['name']}"
     task, notices = results["settings"]["task"], summary.notices(results)
-    scoring = "Quality is scored on the shaded part" if task == "click" else "The loss is that of training"
+    scoring = (
+        "Quality is scored on the shaded part"
+        if "held_out" not in results["data"]
+        else "The loss is that of training"
+    )
     if not results["complete"]:
         notices.insert(0, "This sweep was cut short. Only its finished runs are shown.")
     parts = [

@@ -14,9 +14,9 @@ from lowprec.bench.feed import ITEM, USER, Lookups, Vocabulary
 from lowprec.bench.holdout import hold_out
 from lowprec.bench.models import TwoTower
 from lowprec.bench.ranking import ranking_quality
-from lowprec.bench.settings import Settings
+from lowprec.bench.settings import Settings, recipe_of
 
-_NEGATIVES = 64
+_NEGATIVES = 512
 
 
 class Step(NamedTuple):
@@ -30,16 +30,18 @@ class Retrieval:
     """Each epoch takes the training events in a new order. Quality is measured once, after the last."""
 
     def __init__(self, events: Events, settings: Settings) -> None:
-        self._holdout, self._batch_size = hold_out(events), settings.batch_size
-        self._epochs, size = settings.epochs or 1, self._holdout.training.shape[1]
+        recipe = recipe_of(settings)
+        self._holdout, self._batch_size = hold_out(events), recipe.batch_size
+        self._epochs, size = recipe.epochs, self._holdout.training.shape[1]
         self._candidates = np.unique(self._holdout.training[ITEM])
         self.features = dict(itertools.islice(events._features.items(), 2))
         self.examples = self._epochs * size
-        self.step_count = self._epochs * math.ceil(size / settings.batch_size)
+        self.step_count = self._epochs * math.ceil(size / recipe.batch_size)
         self.facts: dict[str, Any] = {
             "held_out": self._holdout.rule,
             "training_events": size,
             "scored_pairs": self._holdout.wanted.shape[1],
+            "unscored_events": self._holdout.unscored,
             "scored_users": len(np.unique(self._holdout.wanted[USER])),
         }
 
@@ -67,7 +69,9 @@ class Retrieval:
     def record(self, step: Step, outputs: Tensor) -> float:
         return float(outputs.sum())
 
-    def quality(self, vocabulary: Vocabulary, read: Callable[[Lookups], Tensor]) -> dict[str, float]:
+    def quality(
+        self, model: nn.Module, vocabulary: Vocabulary, read: Callable[[Lookups], Tensor]
+    ) -> dict[str, float]:
         sizes = [len(feature.counts) for feature in self.features.values()]
         users, items = read(vocabulary.lookups([np.arange(size) for size in sizes])).split(sizes)
-        return ranking_quality(users, items, self._holdout.seen, self._holdout.wanted)
+        return ranking_quality(users, TwoTower.scaled_items(items), self._holdout.seen, self._holdout.wanted)

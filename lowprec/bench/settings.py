@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 METHODS = (
     "modulo",
@@ -20,17 +20,34 @@ METHODS = (
 )
 PRECISIONS = ("fp32", "bf16", "bf16-sr", "fp16", "fp16-sr", "int8", "int8-sr", "int4", "int4-sr")
 MODELS = ("factor", "dlrm", "attention", "two-tower")
-EPOCHS = {"click": 1, "retrieval": 10}  # each task's default
 OPTIMIZERS = ("rowwise-adagrad", "adagrad", "sgd")
 
 Part = str | Callable[..., Any]
+
+
+class Recipe(NamedTuple):
+    """The settings whose defaults depend on the task."""
+
+    epochs: int
+    dim: int
+    batch_size: int
+    init_range: float
+    lr: dict[str, float]  # for each precision
+
+
+# docs/testbed-results.md says how retrieval's were chosen.
+RECIPES = {
+    "click": Recipe(1, 16, 256, 0.01, dict.fromkeys(PRECISIONS, 0.05)),
+    "retrieval": Recipe(10, 64, 2048, 0.1, dict.fromkeys(PRECISIONS, 0.1)),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """A sweep. Each method runs at each precision and size, once for each seed.
 
-    docs/testbed.md lists the names of methods, precisions and models.
+    docs/testbed.md lists the names of methods, precisions and models, and each task's defaults for the
+    settings that are ``None``.
 
     Args:
         methods: Names, or callables that take a ``TableSpec`` and return a ``Table``.
@@ -46,14 +63,15 @@ class Settings:
         batch_size: Events in a step, over all ranks.
         optimizer: For the tables: ``"rowwise-adagrad"``, ``"adagrad"`` or ``"sgd"``. The model's own
             weights use Adam.
-        lr: The tables' learning rate. The loss is summed over a batch.
+        lr: The tables' learning rate, or a dict of rates for some precisions. The loss is summed over a
+            batch.
         dense_lr: The learning rate of the model's own weights.
         init_range: Vectors start uniform within this distance of zero.
         ttl: The steps after which ``zch-ttl`` drops an unused id. By default a tenth of all steps.
         threads: torch's threads. Small batches are fastest on one.
         task: ``"click"`` predicts labels, and ``"retrieval"`` finds a user's items among all. By default
             retrieval where the events have no labels. Its model is ``"two-tower"``.
-        epochs: Passes over the training events. By default 1 for clicks and 10 for retrieval.
+        epochs: Passes over the training events.
     """
 
     methods: Sequence[Part] = ("modulo", "zch")
@@ -64,12 +82,12 @@ class Settings:
     model: Part = "factor"
     seeds: int = 1
     seed: int = 0
-    dim: int = 16
-    batch_size: int = 256
+    dim: int | None = None
+    batch_size: int | None = None
     optimizer: str = "rowwise-adagrad"
-    lr: float = 0.05
+    lr: float | Mapping[str, float] | None = None
     dense_lr: float = 0.003
-    init_range: float = 0.01
+    init_range: float | None = None
     ttl: int | None = None
     threads: int = 1
     task: str | None = None
@@ -85,10 +103,11 @@ class Settings:
         for name, chosen, known in (
             ("method", [method for method in self.methods if not callable(method)], METHODS),
             ("precision", self.precisions, PRECISIONS),
+            ("a precision in lr", self.lr if isinstance(self.lr, Mapping) else [], PRECISIONS),
             ("model", [] if callable(self.model) else [self.model], MODELS),
             ("optimizer", [self.optimizer], OPTIMIZERS),
             ("equal", [self.equal], ("rows", "bytes")),
-            ("task", [] if self.task is None else [self.task], tuple(EPOCHS)),
+            ("task", [] if self.task is None else [self.task], tuple(RECIPES)),
         ):
             for value in chosen:
                 if value not in known:
@@ -111,18 +130,28 @@ class Settings:
                 raise ValueError(f"{name} lists {max(values, key=values.count)!r} twice")
 
     def _check_numbers(self) -> None:
-        counts = [(name, getattr(self, name), 1) for name in ("seeds", "batch_size", "threads")]
-        counts += [("dim", self.dim, 2), ("seed", self.seed, 0), *(("rows", rows, 1) for rows in self.rows)]
-        counts += [
-            (name, getattr(self, name), 1) for name in ("ttl", "epochs") if getattr(self, name) is not None
-        ]
+        counts = [("seeds", self.seeds, 1), ("threads", self.threads, 1), ("seed", self.seed, 0)]
+        counts += [("rows", rows, 1) for rows in self.rows]
+        for name, least in (("dim", 2), ("batch_size", 1), ("ttl", 1), ("epochs", 1)):
+            counts += [] if getattr(self, name) is None else [(name, getattr(self, name), least)]
         for name, value, least in counts:
             if not (isinstance(value, Integral) and least <= int(value) < 2**31):
                 raise ValueError(f"{name} must be a whole number from {least} to 2^31 - 1, got {value!r}")
-        amounts = [(name, getattr(self, name)) for name in ("lr", "dense_lr", "init_range")]
+        rates = self.lr.values() if isinstance(self.lr, Mapping) else [] if self.lr is None else [self.lr]
+        amounts = [("dense_lr", self.dense_lr), *(("lr", rate) for rate in rates)]
+        amounts += [] if self.init_range is None else [("init_range", self.init_range)]
         for name, value in amounts + [("capacities", capacity) for capacity in self.capacities]:
             if not (isinstance(value, Real) and 0 < float(value) < math.inf):
                 raise ValueError(f"{name} must be a finite number above 0, got {value!r}")
+
+
+def recipe_of(settings: Settings) -> Recipe:
+    """Return the task's defaults, with those that the settings give in their place."""
+    default = RECIPES[settings.task or "click"]
+    rates = settings.lr or {}
+    rates = rates if isinstance(rates, Mapping) else dict.fromkeys(PRECISIONS, rates)
+    given = {name: getattr(settings, name) or getattr(default, name) for name in Recipe._fields}
+    return Recipe(**given | {"lr": {name: float(rate) for name, rate in {**default.lr, **rates}.items()}})
 
 
 def sizes_of(settings: Settings) -> Sequence[float]:
@@ -150,4 +179,6 @@ def name_of(part: Part) -> str:
 def _plain(value: Any) -> Any:
     if callable(value):
         return name_of(value)
+    if isinstance(value, Mapping):
+        return dict(value)
     return value.item() if hasattr(value, "item") else value

@@ -167,6 +167,10 @@ def explanation(results: Record) -> list[str]:
     if settings["equal"] == "bytes":
         size += " in plain fp32; each method gets the rows that fit in those bytes"
     lines = [*_scoring(settings, results["data"]), f"{size}. Rates are shares of all lookups."]
+    if isinstance(settings["lr"], dict):
+        lines.append(
+            f"Learning rates: {', '.join(f'{name} {rate:g}' for name, rate in settings['lr'].items())}."
+        )
     if settings["seeds"] > 1:
         lines.append(f"± is half of a 95% interval over seeds ({settings['seeds']}), on the same events.")
         lines += [
@@ -190,15 +194,22 @@ def text(results: Record) -> str:
 def _scoring(settings: Record, data: Record) -> list[str]:
     model = f"Task: {settings['task']}. Model: {settings['model']}. Epochs: {settings['epochs']}."
     if settings["task"] == "click":
+        size = f"({data['events'] - data['first_scored']:,} events)"
         return [
             f"{model} NE is normalised entropy: lower is better.",
-            "Each batch is scored before it is trained on; quality is over the last fifth "
-            f"({data['events'] - data['first_scored']:,} events), which only the last epoch reaches.",
+            f"Quality is over {data['held_out']} {size}, which is scored after training and never trained on."
+            if "held_out" in data
+            else "Each batch is scored before it is trained on; "
+            f"quality is over the last fifth {size}, which only the last epoch reaches.",
         ]
+    unscored = (
+        f" {data['unscored_events']:,} of its events are not scored: they are negatives, repeat a pair, lack an id, "
+        "or are of a user with no positive in training."
+    )
     user, item = (feature["name"] for feature in data["features"])
     return [
         f"{model} It trains on {data['training_events']:,} positives, and uses only {user!r} and {item!r}.",
-        f"Held out: {data['held_out']}.",
+        f"Held out: {data['held_out']}." + unscored * bool(data["unscored_events"]),
         f"Quality is the mean over the {data['scored_users']:,} users who have a positive in training and a "
         f"new item held out ({data['scored_pairs']:,} pairs). Each ranks all items but those seen.",
     ]

@@ -11,7 +11,7 @@ from lowprec.bench.data import DataError, Events
 from lowprec.bench.data.events import Feature
 from lowprec.bench.feed import Lookups, Vocabulary
 from lowprec.bench.retrieval import Retrieval
-from lowprec.bench.settings import EPOCHS, Settings
+from lowprec.bench.settings import Settings, recipe_of
 
 
 class Task(Protocol):
@@ -37,7 +37,9 @@ class Task(Protocol):
     def record(self, step: Any, outputs: Tensor) -> float:
         """Keep what ``quality`` needs of the outputs, and return their summed log loss."""
 
-    def quality(self, vocabulary: Vocabulary, read: Callable[[Lookups], Tensor]) -> dict[str, float]:
+    def quality(
+        self, model: nn.Module, vocabulary: Vocabulary, read: Callable[[Lookups], Tensor]
+    ) -> dict[str, float]:
         """Score the run that has just ended. ``read`` looks vectors up, and changes no table."""
 
 
@@ -45,11 +47,15 @@ TASKS: dict[str | None, Callable[[Events, Settings], Task]] = {"click": Click, "
 
 
 def settled(settings: Settings, events: Events) -> Settings:
-    """Return the settings with the task, the model and the epochs that suit these events."""
+    """Return the settings with the task, the model and the defaults that suit these events."""
     task = settings.task or ("click" if events.has_labels and settings.model != "two-tower" else "retrieval")
     if task == "click" and not events.has_labels:
         raise DataError(
             f"{events.name} has no labels; name their column with --label, or use --task retrieval"
         )
     model = "two-tower" if task == "retrieval" and settings.model == "factor" else settings.model
-    return dataclasses.replace(settings, task=task, model=model, epochs=settings.epochs or EPOCHS[task])
+    settings = dataclasses.replace(settings, task=task, model=model)
+    recipe = recipe_of(settings)
+    rates = {precision: recipe.lr[precision] for precision in settings.precisions}
+    lr = rates if len(set(rates.values())) > 1 else rates[settings.precisions[0]]
+    return dataclasses.replace(settings, **recipe._asdict() | {"lr": lr})

@@ -17,7 +17,7 @@ from lowprec.bench import machine, methods
 from lowprec.bench.feed import Lookups, Vocabulary, derived
 from lowprec.bench.ledger import Ledger, rates
 from lowprec.bench.ranks import Ranks
-from lowprec.bench.settings import Part, Settings, name_of
+from lowprec.bench.settings import Part, Settings, name_of, recipe_of
 from lowprec.bench.summary import largest_memory
 from lowprec.bench.tasks import Task
 
@@ -89,7 +89,8 @@ def train(
             table_bytes = max(table_bytes, sum(table.nbytes for table in learner.tables))
 
     peak = machine.peak_memory()
-    quality = task.quality(learner.vocabulary, learner.read)
+    with torch.no_grad():
+        quality = task.quality(learner.model.eval(), learner.vocabulary, learner.read)
     if not all(map(math.isfinite, quality.values())):
         raise Diverged(done)
     loads: list[dict[str, Any]] = ranks.gathered(
@@ -119,6 +120,7 @@ def train(
         **job.key(),
         "task": settings.task,
         "model": name_of(settings.model),
+        "lr": learner.lr,
         **quality,
         **rates(counts),
         **{name: sum(load[name] for load in loads) for name in ("rows", "table_bytes", "optimizer_bytes")},
@@ -139,7 +141,8 @@ class _Learner:
     def __init__(
         self, task: Task, settings: Settings, job: Job, ranks: Ranks, is_warm_up: bool = False
     ) -> None:
-        self._task, self._ranks, self._dim = task, ranks, settings.dim
+        self._task, self._ranks, self._recipe = task, ranks, recipe_of(settings)
+        self.lr = self._recipe.lr[job.precision]
         torch.default_generator.manual_seed(job.seed)
         self.model = task.model()
         self.vocabulary = Vocabulary(list(task.features.values()), job.seed, ranks)
@@ -147,7 +150,7 @@ class _Learner:
         self.over_budget: list[str] = []  # the features for which even one row takes too many bytes
         self.tables = [self._table(settings, job, number, is_warm_up) for number in range(len(task.features))]
         weights = [weight for table in self.tables for weight in table.parameters()]
-        self._optimizers = [_OPTIMIZERS[settings.optimizer](weights, lr=settings.lr, sparse_step=True)]
+        self._optimizers = [_OPTIMIZERS[settings.optimizer](weights, lr=self.lr, sparse_step=True)]
         for table in self.tables:
             table.optimizer = self._optimizers[0]
         if own := list(self.model.parameters()):
@@ -187,7 +190,7 @@ class _Learner:
 
     def _vectors(self, lookups: Lookups) -> Tensor:
         found = torch.cat([table(ids) for table, ids in zip(self.tables, lookups.ids, strict=True)])
-        vectors = found.new_zeros(lookups.size, self._dim).index_copy(0, lookups.places, found)
+        vectors = found.new_zeros(lookups.size, self._recipe.dim).index_copy(0, lookups.places, found)
         return self._ranks.combined(vectors)
 
     def _table(self, settings: Settings, job: Job, number: int, is_warm_up: bool) -> methods.Table:
@@ -196,9 +199,9 @@ class _Learner:
         size = job.capacity if settings.rows and job.capacity else round((job.capacity or 1) * distinct)
         spec = methods.TableSpec(
             max(math.ceil(size / self._ranks.size), 1),
-            settings.dim,
+            self._recipe.dim,
             *methods.PRECISIONS[job.precision],
-            init_range=(-settings.init_range, settings.init_range),
+            init_range=(-self._recipe.init_range, self._recipe.init_range),
             seed=derived(job.seed, number, self._ranks.rank),
             distinct_ids=self.vocabulary.distinct_ids(number),
             ids_per_step=self._task.ids_per_step(self.model, number),

@@ -43,6 +43,14 @@ class Row(NamedTuple):
         return self.fields[: max((place + 1 for place, field in enumerate(self.fields) if field), default=0)]
 
 
+class Shape(NamedTuple):
+    """What a table's rows should be like."""
+
+    width: int
+    header: Sequence[str]  # empty if there is none
+    may_be_short: bool  # they may have lost the empty fields at their ends
+
+
 class Delimited:
     """A text file of fields. ``head`` holds its first rows that are not blank."""
 
@@ -74,14 +82,12 @@ class Delimited:
             return re.sub(rf'(?m)(^|{re.escape(self.delimiter)}) +"', r'\1"', text)
         return text
 
-    def blocks(
-        self, places: Sequence[int], skipped: int, width: int, header: Sequence[str], may_be_short: bool
-    ) -> Iterator[Block]:
+    def blocks(self, places: Sequence[int], skipped: int, shape: Shape) -> Iterator[Block]:
         """Yield the columns at ``places`` of the rows below the first ``skipped`` lines."""
 
         def parse(text: str, line: int) -> Block:
-            columns, lines = self._rows(self.tidy(text), line, width, may_be_short)
-            is_kept = ~self._is_filler(columns, header)
+            columns, lines = self._rows(self.tidy(text), line, shape)
+            is_kept = ~self._is_filler(columns, shape.header)
             if is_kept.all():
                 return Block([columns[place] for place in places], lines)
             return Block([columns[place].filter(is_kept) for place in places], lines[is_kept])
@@ -101,9 +107,9 @@ class Delimited:
                 is_plain = is_plain or unpaired.search(text) is not None
         return is_plain
 
-    def _rows(self, text: str, first: int, width: int, may_be_short: bool) -> Block:
+    def _rows(self, text: str, first: int, shape: Shape) -> Block:
         """Return all the rows of some lines, with those that lack or add only empty fields mended."""
-        has_quotes = self._is_quoted and '"' in text
+        width, has_quotes = shape.width, self._is_quoted and '"' in text
         # An empty row is added, which comes out as one only if no quote is left open.
         columns, misfits = self._split(text + self.delimiter * (width - 1) + "\n", width, has_quotes)
         fits = np.ones(len(columns[0]) + len(misfits), bool)
@@ -111,7 +117,7 @@ class Delimited:
         lines = np.arange(first, first + len(fits))
         if has_quotes and len(fits) != line_count(text) + 1:
             lines = self._starts(text, first)
-        mended = [self._mended(row, lines[row.number - 1], width, may_be_short) for row in misfits]
+        mended = [self._mended(row, lines[row.number - 1], shape) for row in misfits]
         if mended:
             order = np.argsort(~fits, kind="stable").argsort()
             more, _ = self._split("".join(mended), width, has_quotes)
@@ -156,14 +162,15 @@ class Delimited:
         self.file.tally["rows with a quoted field that runs over several lines"] += spanning
         return np.array(starts)
 
-    def _mended(self, row: Any, line: int, width: int, may_be_short: bool) -> str:
-        text = row.text.rstrip(self.delimiter + " \t\u00a0")
+    def _mended(self, row: Any, line: int, shape: Shape) -> str:
+        width, text = shape.width, row.text.rstrip(self.delimiter + " \t\u00a0")
         filled = row.actual_columns - row.text.count(self.delimiter, len(text))
         is_short = bool(text) and row.actual_columns < width
-        if filled > width or (is_short and not may_be_short):
+        if filled > width or (is_short and not shape.may_be_short):
+            remedy = "" if shape.header else "; if each line is a user and that user's items, pass --grouped"
             raise DataError(
                 f"line {line} has {row.actual_columns} fields where {width} are expected, split at "
-                f"{self.separator!r}: {shown(row.text.replace(self.delimiter, self.separator))}"
+                f"{self.separator!r}: {shown(row.text.replace(self.delimiter, self.separator))}{remedy}"
             )
         self.file.tally["short rows filled out with empty fields"] += is_short
         return text + self.delimiter * (width - filled) + "\n"

@@ -24,18 +24,23 @@ class Lists:
     format = "LightGCN's lists of items"
 
     def __init__(self, table: Delimited) -> None:
-        self._table, self.names = table, ["user", "item"]
-        start = next((place for place, row in enumerate(table.head) if _are_ids(row)), 0)
+        self._table, self.names, head = table, ["user", "item"], table.head
+        # A user may be set off from its items, which then have spaces between them.
+        self._has_spaces = all(len(row.filled) <= 2 for row in head) and all(
+            _ID.fullmatch(word) for row in head[len(head) // 2 :] for word in " ".join(row.fields).split()
+        )
+        if self._has_spaces:
+            head = [row._replace(fields=" ".join(row.fields).split()) for row in head]
+        start = next((place for place, row in enumerate(head) if _ID.fullmatch(row.fields[0])), 0)
         # With --grouped, ids may be any words, so nothing is taken for a title unless the rest are numbered.
-        is_numbered = 2 * sum(map(_are_ids, table.head[start:])) > len(table.head) - start
-        has_number = any(_ID.fullmatch(row.fields[0]) for row in table.head[:start])
-        self.titles = table.head[:start] if is_numbered and not has_number else []
-        self._rows = table.head[len(self.titles) :]
+        start *= 2 * sum(map(_are_ids, head[start:])) > len(head) - start
+        self.titles, self._rows = head[:start], head[start:]
 
     def may_fit(self) -> bool:
-        """Say whether each of the first lines holds only ids, and starts with a user of its own."""
+        """Say whether the first lines hold only ids, each with a user of its own, under no table's header."""
         users = {row.fields[0] for row in self._rows if _are_ids(row)}
-        return len(self.titles) < len(self._rows) and len(users) >= 0.95 * len(self._rows)
+        longest = max(len(row.filled) for row in self._rows)
+        return len(users) >= 0.95 * len(self._rows) and all(len(row.filled) < longest for row in self.titles)
 
     def lengths(self) -> int:
         """Return how many lengths the first lines have, or 1 if all but the odd one are alike."""
@@ -46,6 +51,8 @@ class Lists:
         """Yield an event for each item."""
 
         def parse(text: str, line: int) -> Block:
+            if self._has_spaces and self._table.delimiter != " ":
+                text = re.sub(r"(?<=\w) +(?=\w)", self._table.delimiter, text)
             fields, lines, starts, counts = _fields(self._table, text, line)
             if len(empty := np.flatnonzero(np.asarray(pc.equal(fields, "")))):
                 raise DataError(f"line {np.repeat(lines, counts)[empty[0]]} has an empty field among its ids")

@@ -82,9 +82,11 @@ def _pairs(columns: list[list[str]], names: list[str]) -> list[str] | None:
     for place, values in enumerate(columns):
         if kinds.mostly(values, kinds.is_time if place > 1 else kinds.is_day):
             times.append(place)
+        elif any(re.search(r"\d[ \t,;|]\d", text) and not kinds.is_fraction(text) for text in values):
+            return None  # lists of ids
         elif kinds.mostly(values, kinds.is_id) and not any(map(kinds.is_fraction, values)):
             ids.append(place)
-        elif kinds.mostly(values, lambda text: kinds.is_label(text) or 0 <= kinds.number(text) <= 10):
+        elif kinds.mostly(values, lambda text: kinds.is_binary(text) or 0 <= kinds.number(text) <= 10):
             return None
     if len(ids) != 2 or len(times) > 1:
         return None

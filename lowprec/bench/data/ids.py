@@ -44,6 +44,9 @@ def read_ids(column: Column, keep_ids: bool, is_user: bool) -> Ids:
 def _merged(column: Column, codes: NDArray[np.int32], texts: Any, keep_ids: bool) -> Ids:
     """Give all spellings of an id one code, and an absent id -1."""
     notes, spellings = [], texts
+    if not pc.all(pc.string_is_ascii(texts)).as_py():  # accents in either form, and full-width numbers
+        narrow = pc.utf8_normalize(texts, "NFKC")
+        texts = pc.if_else(pc.utf8_is_decimal(texts), narrow, pc.utf8_normalize(texts, "NFC"))
 
     def matches(pattern: str) -> NDArray[np.bool_]:
         return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)

@@ -22,11 +22,6 @@ def mostly(texts: Sequence[str], fits: Callable[[str], object]) -> bool:
     return bool(filled) and sum(bool(fits(text)) for text in filled) >= _MOST * len(filled)
 
 
-def are_all(texts: Sequence[str], fits: Callable[[str], object]) -> bool:
-    """Say whether most fields fit, with the empty ones among those that do not."""
-    return mostly([text or "-" for text in texts], fits)
-
-
 def number(text: str) -> float:
     """Return a field's value, or NaN. A lone comma is taken for a decimal mark."""
     if re.fullmatch(r"\d{1,3}([\s.,'\u2019])\d{3}(\1\d{3})+", text):
@@ -52,9 +47,13 @@ def is_id(text: str) -> bool:
     return not (is_fraction(text) or _TRUTH.fullmatch(text) or is_date(text))
 
 
-def is_label(text: str) -> bool:
-    """Say whether a field is a truth value, or a rating of up to 10 in whole or half points."""
-    return bool(_TRUTH.fullmatch(text)) or (-1 <= number(text) <= 10 and number(text) % 0.5 == 0)
+def is_binary(text: str) -> bool:
+    return bool(_TRUTH.fullmatch(text)) or number(text) in (-1, 0, 1)
+
+
+def is_rating(text: str) -> bool:
+    """Say whether a field is a rating of up to 10, in whole or half points."""
+    return 0 <= number(text) <= 10 and number(text) % 0.5 == 0
 
 
 def is_date(text: str) -> bool:
@@ -74,3 +73,8 @@ def is_time(text: str) -> bool:
     """Say whether a field is a date or a Unix time."""
     least, most = UNIX_SECONDS
     return any(least < number(text) / scale < most for scale in UNIX_UNITS.values()) or is_day(text)
+
+
+def is_serial_day(text: str) -> bool:
+    """Say whether a field is a date as a spreadsheet counts them, in days from 1900."""
+    return 30_000 < number(text) < 70_000

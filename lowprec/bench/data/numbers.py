@@ -70,10 +70,11 @@ def _read(column: Column, mark: str, words: bool) -> NDArray[np.float64]:
 
 
 def _plain(texts: Any, mark: str, words: bool) -> Any:
+    texts = pc.utf8_normalize(texts, "NFKC")  # full-width digits, and no-break spaces
     for pattern, digit in _WORDS.items() if words else ():
         texts = pc.replace_substring_regex(texts, pattern, digit)
     texts = pc.replace_substring(texts, "\u2212", "-")
-    gap = f"[ '\u2019\u00a0\u202f{',' if mark == '.' else '.'}]"
+    gap = f"[ '\u2019{',' if mark == '.' else '.'}]"
     is_grouped = pc.match_substring_regex(texts, rf"^[+-]?[1-9]\d{{0,2}}({gap}\d{{3}})+([{mark}]\d*)?$")
     texts = pc.if_else(is_grouped, pc.replace_substring_regex(texts, gap, ""), texts)
     # A point that is left beside decimal commas must not be read as one of them.

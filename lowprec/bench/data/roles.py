@@ -47,10 +47,12 @@ _ITEMS = (
     f"(artist|album|location|page){_ID}?",
 )
 _LABELS = ("rating|label|isclick|click|clicked", "overall|stars")
-_OTHER_LABELS = "(.+_)?(rating|stars|label)|(review_)?score|is_?clicked|clk|target"
-_ACTIONS = "(behaviou?r|event|action|interaction)(type|name)?|type"
+_OTHER_RATINGS = "(.+_)?(rating|stars)|(review_)?score"
+_OTHER_CLICKS = ".+_label|is_?clicked|clk|target"
+_ACTIONS = "(behaviou?r|event|action|interaction)(type|name)?"
 _TIMES = ("timestamp", "timems", "ratingtimestamp", "unixreviewtime", "datetime", "time|date")
 _TIME_WORD = r".*(time|date|stamp|epoch|created).*|(.+_)?(ts|dt|dat|day|at|t)(_.+)?"
+_DAY_WORD = "(.+_)?(dat|date|datetime)(_.+)?"
 # Such a column describes the user or the item, and not the event.
 _ATTRIBUTE = (
     r"(.+_)?(avg|average|mean|num|count|total|dob|born|since|first|last"
@@ -180,35 +182,33 @@ class _Columns:
         return [user, item]
 
     def label(self, are_words: bool) -> int | None:
-        def fits(values: Sequence[str]) -> bool:
-            return kinds.mostly(values, kinds.is_label) and all(values)
-
-        actions = self._fitting(_ACTIONS, lambda values: not kinds.mostly(values, kinds.is_number))
-        ranked = [
-            [place for place in actions if key(self._names[place]) != "type"],
-            *map(self._matching, _LABELS),
-            actions,
-        ]
-        ranked = ranked if are_words else ranked[1:-1]
-        return self._first([*ranked, self._fitting(_OTHER_LABELS, fits)], "be the label; choose with --label")
+        ranked = list(map(self._matching, _LABELS))
+        if are_words:
+            types = self._fitting("type", lambda text: not kinds.is_number(text))
+            ranked = [self._matching(_ACTIONS), *ranked, types]
+        ranked.append(
+            self._fitting(_OTHER_RATINGS, kinds.is_rating) + self._fitting(_OTHER_CLICKS, kinds.is_binary)
+        )
+        return self._first(ranked, "be the label; choose with --label")
 
     def time(self, by_values: bool) -> int | None:
         ranked = list(map(self._matching, _TIMES))
         if by_values and not any(ranked):
-            times = self._fitting(_TIME_WORD, lambda values: kinds.are_all(values, kinds.is_time))
-            dates = self._fitting(
-                r"(?!column\d+$|column_\d+$).*", lambda values: kinds.are_all(values, kinds.is_date)
-            )
-            ranked = [sorted({*times, *dates})]
+            times = self._fitting(_TIME_WORD, kinds.is_time) + self._fitting(_DAY_WORD, kinds.is_serial_day)
+            # Without a header, there is no telling the day of an event from a birthday.
+            ranked = [sorted({*times, *self._fitting(r"(?!column_?\d+$).*", kinds.is_date)})]
         return self._first(ranked, "be the time; choose with --time, or pass --file-order")
 
     def _matching(self, pattern: str) -> list[int]:
         names = enumerate(self._names)
         return [place for place, name in names if place not in self._taken and _is(name, pattern)]
 
-    def _fitting(self, pattern: str, fits: Callable[[Sequence[str]], bool]) -> list[int]:
+    def _fitting(self, pattern: str, fits: Callable[[str], bool]) -> list[int]:
+        """Return the columns that have such a name and such values."""
         places = [place for place in self._matching(pattern) if not _is(self._names[place], _ATTRIBUTE)]
-        return [place for place in places if fits(self._sample[place])]
+        return [
+            place for place in places if all(self._sample[place]) and kinds.mostly(self._sample[place], fits)
+        ]
 
     def _first(self, ranked: Iterable[list[int]], doubt: str) -> int | None:
         return next((self._only(places, doubt) for places in ranked if places), None)

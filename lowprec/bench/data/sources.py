@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lowprec.bench.data.columns import Block
-from lowprec.bench.data.delimited import Delimited, Row
+from lowprec.bench.data.delimited import Delimited, Row, Shape
 from lowprec.bench.data.events import DataError, listed, shown
 from lowprec.bench.data.foreign import refuse_foreign
 from lowprec.bench.data.grouped import Films, Lists
@@ -106,7 +106,7 @@ def _delimited(table: Delimited, wanted: Wanted, options: Options) -> Source:
         wanted = wanted._replace(label="behaviour")
     roles = assign(start.names, columns_of(start.rows, len(start.names)), wanted)
     header = start.header.filled if start.header else ()
-    blocks = table.blocks(roles.used, start.skipped_lines, start.width, header, start.names is CRITEO)
+    blocks = table.blocks(roles.used, start.skipped_lines, Shape(start.width, header, start.names is CRITEO))
     form += f", header on line {start.skipped_lines}" if header else ", no header"
     name = {tuple(TAOBAO): "Taobao's UserBehavior", tuple(RATINGS): "MovieLens or MovieTweetings ratings"}
     known = None if header else name.get(tuple(start.names))
@@ -121,7 +121,7 @@ def _grouped(table: Delimited, wanted: Wanted, options: Options) -> Lists | Film
         return films
     if options.header or wanted.ids or not lists.may_fit():
         return None
-    if lists.lengths() == 2 and not options.is_like_lists and not lists.titles:
+    if lists.lengths() == 2 and not options.is_like_lists:
         raise DataError(
             "the first lines have two lengths; if each is a user and that user's items, as in LightGCN's "
             "files, pass --grouped, and otherwise give every row the same columns"

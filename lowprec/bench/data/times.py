@@ -1,5 +1,6 @@
 """Times, as numbers or dates. Only their order matters."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ def _times(column: Column, date_format: str | None, marks: Marks, notes: list[st
     if not column.is_typed and (row := column.find("^$")) is not None:
         column.fail(row, _NO_TIME)
     text = column.text(0)
-    if date_format is not None or is_date(text) or not text.strip("+-0123456789.,'eE \u00a0\u202f") == "":
+    if date_format is not None or is_date(text) or not re.fullmatch(r"[\d\s.,'\u2019eE+-]+", text):
         return dates(column, date_format, notes)
     if column.find(r"^[0-3]?\d[0-3]\d(19|20)\d\d$", matching=False) is None:
         column.fail(0, "may be a date with the year last; give its form with --date-format")
