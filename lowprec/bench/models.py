@@ -107,12 +107,17 @@ class TwoTower(nn.Module):
     stand for its popularity.
     """
 
+    def __init__(self, items: int) -> None:
+        super().__init__()
+        self._items = items
+
     def forward(self, users: Tensor, items: Tensor, negatives: Tensor, is_own_item: Tensor) -> Tensor:
-        """Return each event's loss: the softmax of its item against the negatives."""
+        """Return each event's loss: the softmax of its item among all, for which the negatives stand."""
         users = _shrunk(users, 1) / _TEMPERATURE
-        own = (users * self.scaled_items(items)).sum(1, keepdim=True)
-        others = (users @ self.scaled_items(negatives).T).masked_fill_(is_own_item, -math.inf)
-        return -torch.cat([own, others], 1).log_softmax(1)[:, 0]
+        own = (users * self.scaled_items(items)).sum(1)
+        # A finite mask keeps the gradient finite where every negative is the event's own item.
+        others = (users @ self.scaled_items(negatives).T).masked_fill_(is_own_item, -1e4)
+        return nn.functional.softplus(others.logsumexp(1) + math.log(self._items / len(negatives)) - own)
 
     @staticmethod
     def scaled_items(items: Tensor) -> Tensor:

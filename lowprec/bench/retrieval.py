@@ -16,7 +16,7 @@ from lowprec.bench.models import TwoTower
 from lowprec.bench.ranking import ranking_quality
 from lowprec.bench.settings import Settings, recipe_of
 
-_NEGATIVES = 512
+_NEGATIVES = 256
 
 
 class Step(NamedTuple):
@@ -46,7 +46,7 @@ class Retrieval:
         }
 
     def model(self) -> nn.Module:
-        return TwoTower()
+        return TwoTower(len(self._candidates))
 
     def ids_per_step(self, model: nn.Module, table: int) -> int:
         return min(self._batch_size, self._holdout.training.shape[1]) + _NEGATIVES * (table == ITEM)

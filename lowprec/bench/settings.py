@@ -38,7 +38,7 @@ class Recipe(NamedTuple):
 # docs/testbed-results.md says how retrieval's were chosen.
 RECIPES = {
     "click": Recipe(1, 16, 256, 0.01, dict.fromkeys(PRECISIONS, 0.05)),
-    "retrieval": Recipe(10, 64, 2048, 0.1, dict.fromkeys(PRECISIONS, 0.1)),
+    "retrieval": Recipe(10, 64, 1024, 0.1, dict.fromkeys(PRECISIONS, 0.1)),
 }
 
 
@@ -140,18 +140,23 @@ class Settings:
         rates = self.lr.values() if isinstance(self.lr, Mapping) else [] if self.lr is None else [self.lr]
         amounts = [("dense_lr", self.dense_lr), *(("lr", rate) for rate in rates)]
         amounts += [] if self.init_range is None else [("init_range", self.init_range)]
-        for name, value in amounts + [("capacities", capacity) for capacity in self.capacities]:
-            if not (isinstance(value, Real) and 0 < float(value) < math.inf):
-                raise ValueError(f"{name} must be a finite number above 0, got {value!r}")
+        for name, amount in amounts + [("capacities", capacity) for capacity in self.capacities]:
+            if not (isinstance(amount, Real) and 0 < float(amount) < math.inf):
+                raise ValueError(f"{name} must be a finite number above 0, got {amount!r}")
 
 
 def recipe_of(settings: Settings) -> Recipe:
     """Return the task's defaults, with those that the settings give in their place."""
     default = RECIPES[settings.task or "click"]
-    rates = settings.lr or {}
-    rates = rates if isinstance(rates, Mapping) else dict.fromkeys(PRECISIONS, rates)
-    given = {name: getattr(settings, name) or getattr(default, name) for name in Recipe._fields}
-    return Recipe(**given | {"lr": {name: float(rate) for name, rate in {**default.lr, **rates}.items()}})
+    lr = settings.lr or {}
+    rates = lr if isinstance(lr, Mapping) else dict.fromkeys(PRECISIONS, lr)
+    return Recipe(
+        settings.epochs or default.epochs,
+        settings.dim or default.dim,
+        settings.batch_size or default.batch_size,
+        settings.init_range or default.init_range,
+        default.lr | {precision: float(rate) for precision, rate in rates.items()},
+    )
 
 
 def sizes_of(settings: Settings) -> Sequence[float]:

@@ -203,8 +203,8 @@ def _scoring(settings: Record, data: Record) -> list[str]:
             f"quality is over the last fifth {size}, which only the last epoch reaches.",
         ]
     unscored = (
-        f" {data['unscored_events']:,} of its events are not scored: they are negatives, repeat a pair, lack an id, "
-        "or are of a user with no positive in training."
+        f" {data['unscored_events']:,} of its events are not scored: they are negatives, "
+        "repeat a pair, lack an id, or are of a user with no positive in training."
     )
     user, item = (feature["name"] for feature in data["features"])
     return [

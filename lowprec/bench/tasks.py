@@ -58,4 +58,11 @@ def settled(settings: Settings, events: Events) -> Settings:
     recipe = recipe_of(settings)
     rates = {precision: recipe.lr[precision] for precision in settings.precisions}
     lr = rates if len(set(rates.values())) > 1 else rates[settings.precisions[0]]
-    return dataclasses.replace(settings, **recipe._asdict() | {"lr": lr})
+    return dataclasses.replace(
+        settings,
+        epochs=recipe.epochs,
+        dim=recipe.dim,
+        batch_size=recipe.batch_size,
+        init_range=recipe.init_range,
+        lr=lr,
+    )

@@ -58,8 +58,9 @@ class Delimited:
         self.file, self.separator = file, separator or _separator(file.head)
         self.delimiter = self.separator if len(self.separator.encode()) == 1 else _STAND_IN
         self._is_quoted = self.separator in (",", ";") or not self._has_plain_quotes()
-        quoting = csv.QUOTE_MINIMAL if self._is_quoted else csv.QUOTE_NONE
-        reader = csv.reader(map(self.tidy, file.head), delimiter=self.delimiter, quoting=quoting)
+        reader = csv.reader(
+            map(self.tidy, file.head), delimiter=self.delimiter, quotechar='"' if self._is_quoted else None
+        )
         self.head: list[Row] = []
         line = 1
         with contextlib.suppress(csv.Error):  # the full read names the line

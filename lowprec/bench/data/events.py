@@ -127,7 +127,7 @@ class Events:
         test_size = 0
         if is_test is not None:
             flags = np.asarray(is_test)
-            test_size = np.count_nonzero(flags)
+            test_size = int(np.count_nonzero(flags))
             if not np.isin(flags, (0, 1)).all() or test_size in (0, len(flags)):
                 raise DataError("is_test must be true for some events and false for the others")
             order = np.arange(len(flags))[order][np.argsort(flags[order], kind="stable")]
@@ -147,7 +147,7 @@ class Events:
             (),
             labels is not None,
             times is not None,
-            int(test_size),
+            test_size,
         )
 
     def __len__(self) -> int:

@@ -77,7 +77,7 @@ def _is_taobao(columns: list[list[str]]) -> bool:
 
 
 def _pairs(columns: list[list[str]], names: list[str]) -> list[str] | None:
-    """Name a user and an item, if the other columns are at most a time and measurements that are no ratings."""
+    """Name a user and an item, if all else is a time, or fractions that cannot be ratings."""
     names, ids, times = names[: len(columns)], [], []
     for place, values in enumerate(columns):
         if kinds.mostly(values, kinds.is_time if place > 1 else kinds.is_day):

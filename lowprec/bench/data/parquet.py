@@ -38,7 +38,7 @@ class Parquet:
         self.nested = lists[0] if len(lists) == 1 and not has_item(set(schema.names) - {*lists}) else None
         empty = pa.RecordBatch.from_pylist([], schema)
         self.names, columns, _ = self._events(next(self._file.iter_batches(_SAMPLE_ROWS), empty))
-        self.sample = [
+        self.sample: list[list[str]] = [
             [] if _is_opaque(values.type) else as_text(values[:_SAMPLE_ROWS]).to_pylist()
             for values in columns
         ]

@@ -116,9 +116,10 @@ def _load(path: Path, wanted: Wanted, options: Options, stack: contextlib.ExitSt
     """Copy the columns that have roles to a temporary file."""
     try:
         source = open_source(path, wanted, options, stack)
+        scratch = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         unit = "row" if source.form == "Parquet" else "line"
         with _prefetched(source.blocks) as blocks:
-            parts = spool(blocks, stack.enter_context(tempfile.TemporaryFile()), unit, str(path))
+            parts = spool(blocks, scratch, unit, str(path))
     except (DataError, OSError, EOFError, zlib.error, pa.ArrowException) as error:
         problem = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
         raise DataError(f"{path}: {problem}") from None
