@@ -1,3 +1,4 @@
+import csv
 import json
 import subprocess
 import sys
@@ -64,6 +65,22 @@ def test_a_users_file_is_described_and_its_flags_reach_the_run(tmp_path, capsys)
     assert "already holds results.json" in capsys.readouterr().err
 
 
+def test_a_test_file_and_a_rate_for_each_precision_reach_the_results(tmp_path, capsys):
+    for name, items in (("train.txt", range(3)), ("test.txt", range(2, 5))):
+        lines = [" ".join(map(str, [user, *(user + item for item in items)])) for user in range(30)]
+        (tmp_path / name).write_text("\n".join(lines))
+    arguments = "bench train.txt --test test.txt --grouped --methods zch --epochs 1 --out out --resume"
+    assert status(*arguments.split(), "--precisions", "fp32", "--lr", "0.2") == 0
+    assert status(*arguments.split(), "--precisions", "fp32,int8", "--lr", "0.2,INT8=0.3") == 0
+    said = capsys.readouterr().out
+    for words in ("90 events and 90 to test on", "given test set. 30 of its events are not", "int8 0.3"):
+        assert words in said
+    with (tmp_path / "out/results.csv").open() as file:
+        assert [row["lr"] for row in csv.DictReader(file)] == ["0.2", "0.3"]
+    assert status(*arguments.split(), "--precisions", "fp32,int8", "--lr", "0.2") == 2
+    assert "have lr 0.3, not 0.2, for int8" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -72,6 +89,9 @@ def test_a_users_file_is_described_and_its_flags_reach_the_run(tmp_path, capsys)
         ("--precisions int2", "fp32, bf16, bf16-sr, fp16, fp16-sr"),
         ("--seeds 0", "seeds must be"),
         ("--lr nan", "lr must be"),
+        ("--lr int2=0.1", "a precision in lr must be one of"),
+        ("--lr 0.1,0.2", "two rates"),
+        ("--test test.csv", "--test needs DATA"),
         ("--capacities half", "--capacities"),
         ("--capacities 1 --rows 5", "use one"),
         ("--events 0", "events must be"),

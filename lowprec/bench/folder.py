@@ -122,8 +122,8 @@ class Folder:
             rate = rates.get(run["precision"]) if isinstance(rates, dict) else rates
             if run["precision"] in results["settings"]["precisions"] and run.get("lr") != rate:
                 raise ValueError(
-                    f"cannot resume: the runs in {self.path} have lr {run.get('lr')!r} "
-                    f"for {run['precision']}, not {rate!r}; choose another --out"
+                    f"cannot resume: the runs in {self.path} have lr {run.get('lr')!r}, not {rate!r}, "
+                    f"for {run['precision']}; choose another --out"
                 )
         for name in _MAY_GROW:
             old, new = saved["settings"][name], results["settings"][name]

@@ -5,18 +5,21 @@ import math
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from sklearn.metrics import ndcg_score
 
 from lowprec.bench import DataError, Events, RowTable, Settings, ZCHTable, compare, ranking, read, summary
 from lowprec.bench.holdout import hold_out
+from lowprec.bench.models import TwoTower
 from lowprec.bench.ranking import ranking_quality
+from lowprec.bench.settings import RECIPES
 from lowprec.cli import main
 
 _generator = np.random.default_rng(0)
 USERS = _generator.integers(200, size=3000)
 ITEMS = USERS % 20 * 20 + _generator.integers(20, size=3000)  # a user likes 20 of the 400
 EVENTS = Events.from_arrays({"user": USERS, "item": ITEMS})
-ONE = Settings(methods=["zch"], precisions=["bf16-sr"], epochs=3, lr=0.2)
+ONE = Settings(methods=["zch"], precisions=["bf16-sr"], epochs=3, lr=0.2, dim=16, batch_size=256)
 
 
 def runs(events=EVENTS, **changes):
@@ -85,9 +88,30 @@ def test_a_run_learns_the_training_events_alone_and_is_scored_on_its_tables():
     assert sorted(tables[-2].trained) == sorted(3 * USERS[600:].tolist())
     everything = np.stack([USERS, ITEMS])
     seen = pairs(everything[:, 600:])
+    right /= right.norm(dim=1, keepdim=True) ** 0.6
     expected = by_sorting((left @ right.T).numpy(), seen, pairs(everything[:, :600]) - seen)
     assert {name: run[name] for name in expected} == pytest.approx(expected)
     assert run["recall_at_20"] > 0.8
+
+
+def test_the_loss_over_all_other_items_is_the_cross_entropy_of_their_scores():
+    users, items = torch.randn(2, 6, 4, generator=torch.Generator().manual_seed(0))
+    scores = F.normalize(users) @ (items / items.norm(dim=1, keepdim=True) ** 0.6).T / 0.15
+    losses = TwoTower(6)(users, items, items, torch.eye(6, dtype=torch.bool))
+    torch.testing.assert_close(losses, F.cross_entropy(scores, torch.arange(6), reduction="none"))
+
+
+def test_ids_with_no_row_and_a_lone_item_leave_gradients_finite():
+    vectors = torch.zeros(3, 2, 4, requires_grad=True)
+    TwoTower(1)(*vectors, torch.tensor([[True, True], [False, True]])).sum().backward()
+    assert vectors.grad.isfinite().all()
+
+
+def test_each_precision_trains_at_its_own_rate():
+    both = runs(precisions=["fp32", "int4-sr"], lr={"fp32": 0.3})
+    assert [run["lr"] for run in both] == [0.3, RECIPES["retrieval"].lr["int4-sr"]]
+    for run in both:
+        assert runs(precisions=[run["precision"]], lr=run["lr"])[0]["ndcg_at_20"] == run["ndcg_at_20"]
 
 
 def test_nothing_is_learned_from_noise():
@@ -122,7 +146,7 @@ def test_only_positives_are_learned_and_sought_but_every_item_met_is_seen():
 def test_each_kind_of_method_is_scored_without_being_changed(method):
     if "torchrec" in method:
         pytest.importorskip("torchrec")
-    (run,) = runs(methods=[method], capacities=[0.9], epochs=2, ttl=3)
+    (run,) = runs(methods=[method], capacities=[0.9], epochs=2, ttl=3, init_range=0.01)
     assert run["recall_at_20"] > 0.2
 
 
@@ -137,7 +161,7 @@ def test_a_method_that_inserts_while_it_is_scored_is_refused():
 
 
 def test_a_run_that_diverges_is_skipped():
-    results = compare(EVENTS, dataclasses.replace(ONE, optimizer="sgd", lr=1e9))
+    results = compare(EVENTS, dataclasses.replace(ONE, optimizer="sgd", lr=1e38))
     assert not results["runs"] and "diverged" in summary.text(results)
 
 
@@ -171,3 +195,11 @@ def test_on_gowalla_16_bit_zch_retrieves_better_than_modulo(real_data):
     events = read(real_data / "gowalla/checkins.csv")
     hashed, own = runs(events, methods=["modulo", "zch"], batch_size=4096, lr=0.1)
     assert own["recall_at_20"] > 1.2 * hashed["recall_at_20"] > 0.01
+
+
+def test_on_the_published_gowalla_split_five_epochs_reach_three_quarters_of_mf_bpr(real_data):
+    events = read(real_data / "gowalla/train.txt", test=real_data / "gowalla/test.txt")
+    results = compare(events, Settings(methods=["zch"], precisions=["int8-sr"], epochs=5))
+    sizes = [results["data"][name] for name in ("training_events", "scored_pairs", "scored_users")]
+    assert sizes == [810_128, 217_242, 29_858]
+    assert results["runs"][0]["recall_at_20"] > 0.75 * 0.1627

@@ -63,6 +63,29 @@ SAVED = {
     "day first": dated("%d.%m.%Y %H:%M"),
     "month first": dated("%m/%d/%y %I:%M %p"),
     "month names": dated("%b %d, %Y %H:%M:%S UTC", separator=";"),
+    "as Twitter writes them": dated("%a %b %d %H:%M:%S +0000 %Y"),
+    "short month names": dated("%d-%b-%y %H:%M"),
+    "year first with slashes": dated("%Y/%m/%d %H:%M:%S.%f"),
+    "UTF-16 with no BOM": lines().encode("utf-16-be"),
+    "mixed line ends": lines().replace("\n", "\r\n", 9),
+    "two files joined": "\ufeff" + lines().replace("0\n", f"0\n\ufeff{','.join(HEADER)}\n", 1),
+    "some trailing separators": lines().replace("\n", ",,\n", 9),
+    "spaces before quotes": lines(
+        ",  ", spell=lambda *row: [f'"{value}"'.replace(".", ",") for value in row]
+    ),
+    "quoted tabs": lines("\t", [*HEADER, "review"], lambda *row: (*row, '"so\t""good""\nreally"')),
+    "quoted fields between tabs": lines("\t", spell=lambda *row: [f'"{value}"' for value in row]),
+    "plain quotes between tabs": lines(
+        "\t", [*HEADER, "song"], lambda *row: (*row, ['"Pier', 'Lamp 7"'][row[0] % 2])
+    ),
+    "ids that start with a hash": with_ids("#{}".format),
+    "apostrophes": with_ids(lambda n: f"'{n}" if n % 2 else f"{n}'"),
+    "accents in two forms": with_ids(lambda n: RANDOM.choice(["\u00e9", "e\u0301"]) + str(n)),
+    "thousands marks": lines(";", spell=lambda u, i, r, t: (u, i, r, f"{t:,}")),
+    "pandas, with its index": lines(",", ["", *"0123"], lambda *row: (ROWS.index(row), *row)),
+    "pandas, without": lines(",", list("0123")),
+    "sparse ids": with_ids(lambda n: n * 10**6),
+    "ids of some lengths that fit 64 bits": with_ids(lambda n: n * 10**17),
     "nanoseconds": lines(spell=lambda u, i, r, t: (u, i, r, 2**62 + t // 60)),
     "text ids": with_ids(lambda n: f"user {n}"),
     "hexadecimal ids": with_ids(lambda n: f"{n * 0x1E1:08x}"),
@@ -83,6 +106,25 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_a_file_as_people_save_it_gives_the_clean_data(load, name):
     assert_is_the_clean_data(load(SAVED[name]))
+
+
+def test_any_separator_can_be_named(load):
+    for separator in ("\x01", "<>", "\u00a6"):
+        assert_is_the_clean_data(load(lines(separator), separator=separator))
+
+
+def test_a_line_that_counts_from_zero_is_a_header_or_a_row_as_the_user_says(load):
+    text = "0,1,2\n5,6,1\n7,8,0\n"
+    sizes = [len(load(text, ids=["1", "2"], header=header)) for header in (True, False)]
+    assert sizes == [2, 3]
+    assert len(load("0,1\n0,5\n1,4\n")) == 3
+
+
+@pytest.mark.parametrize("step", [1, 1000, 10**9, 10**9 + 1, 0.5])
+def test_times_of_any_range_are_sorted_with_ties_in_the_files_order(load, step):
+    times = np.random.default_rng(0).integers(-20, 20, 300) * 10**8 * step + step
+    events = load({"user": range(300), "item": range(300), "time": times}, keep_ids=True)
+    assert events.ids("user").tolist() == sorted(range(300), key=times.__getitem__)
 
 
 def test_gzipped_parquet_gives_the_clean_data(load, tmp_path):

@@ -18,6 +18,12 @@ BROKEN = {
     "line 40 has 3 fields": with_line(40, "1,2,3"),
     "line 40 has 5 fields": with_line(40, "1,2,3,5,1600000000"),
     "line 40: a quoted field is not closed": with_line(40, '1,"2,3,4'),
+    "line 3: a quoted field is not closed": 'user,item,title\n1,2,a\n1,3,"b\n1,4,c\n',
+    "line 2: a quoted field is not closed": 'user,item,title\n1,3,"b\n1,4,c\n1,5,"d" e\n1,6,f\n',
+    "line 4, .* 'Total' starts a row of totals": "user,item\n1,2\n3,4\nTotal,6\n",
+    "line 3, .* '1/31/2024' is not a date like": "user,item,date\n1,2,31/1/2024\n1,2,1/31/2024",
+    "line 2, .* known form of date": "user,item,date\n1,2,31 Jan 2024 10:00 IST",
+    "found no separator": "user\n1\n2\n",
     "line 42, column 'rating': 'good' is not a number": with_line(40, "\n\n1,2,good,4"),
     "line 41, column 'rating': an empty field": with_line(39, '1,"a\nb",3,4\n1,2,,4'),
     "line 40, column 'rating': '45' is not on a": with_line(40, "1,2,45,4"),
@@ -89,7 +95,7 @@ def test_options_settle_what_is_ambiguous(load):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (lines(header=["0", "1", "2", "3"]), "could be a header or a row"),
+        (lines(header=list("0123"), spell=lambda u, i, r, t: (u, i, u % 5, i)), "could be a header or a row"),
         (lines(header=None, spell=lambda u, i, r, t: (u, i, r, u % 2)), "no timestamp"),
         (lines(header=None, spell=lambda u, i, r, t: (u, i, r, i / 4)), "no timestamp"),
         (lines(header=None, spell=lambda u, i, r, t: (u, t, i + 10, t)), "column 3, .* no ratings"),
