@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-_KINDS = ("csv", "text-ids", "parquet")
+_KINDS = ("csv", "long-ids", "text-ids", "parquet")
 # Each reading has a process of its own, so that its peak memory is its own.
 _READ = """
 import json, re, sys, time
@@ -34,6 +34,8 @@ def write_ratings(path: Path, kind: str, rows: int) -> None:
     """Write ratings in no order, with a distinct id for each ten rows."""
     generator = np.random.default_rng(0)
     users, items = (pa.array(generator.integers(rows * share // 100 + 1, size=rows)) for share in (9, 1))
+    if kind == "long-ids":
+        users, items = (pc.multiply(ids, 1_000_000_007) for ids in (users, items))
     if kind == "text-ids":
         users, items = (pc.utf8_lpad(ids.cast(pa.string()), 10, "A") for ids in (users, items))
     ratings, times = generator.integers(1, 11, rows) / 2, generator.integers(14 * 10**8, 17 * 10**8, rows)

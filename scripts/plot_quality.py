@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -47,10 +48,13 @@ def draw_sizes(summary: list[dict[str, Any]], title: str) -> Figure:
     return figure
 
 
-def draw_precisions(runs: list[dict[str, Any]], title: str) -> Figure:
+def draw_precisions(
+    runs: list[dict[str, Any]], title: str, published: Sequence[Sequence[str]] = ()
+) -> Figure:
     """Return each storage's share of fp32's quality, seed by seed, with a line through the means.
 
-    The runs must have one method and size, and fp32 for every seed.
+    The runs must have one method and size, and fp32 for every seed. Each name and figure in ``published``
+    gets a level line.
     """
     measure, name = ("auc", "AUC") if "auc" in runs[0] else ("recall_at_20", "Recall@20")
     full = {run["seed"]: run[measure] for run in runs if run["precision"] == "fp32"}
@@ -72,6 +76,19 @@ def draw_precisions(runs: list[dict[str, Any]], title: str) -> Figure:
         axes.plot([size for size, _ in points], means, style, color=colour, markersize=5, label=label)
         for size, seeds in points:
             axes.scatter([size] * len(seeds), seeds, s=40, color=colour, marker="_", linewidth=0.8)
+    for model, figure_text in published:
+        share = float(figure_text) / fmean(full.values())
+        axes.axhline(share, color="#888888", linestyle=":", linewidth=1, zorder=1)
+        axes.annotate(
+            f"{model}, {figure_text}",
+            (0.7, share),
+            (0, -3),
+            xycoords=axes.get_yaxis_transform(),
+            textcoords="offset points",
+            va="top",
+            color="#555555",
+            fontsize=9,
+        )
     axes.set_xticks(list(sizes.values()), [f"{size:.1f}\n{storage}" for storage, size in sizes.items()])
     axes.set(title=title, xlabel=f"Tables with their indexes, {unit_name}", ylabel=f"{name} beside fp32's")
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
@@ -87,10 +104,21 @@ def main() -> None:
     parser.add_argument("results", type=Path, help="the sweep's results.json")
     parser.add_argument("image", type=Path, help="the file to write")
     parser.add_argument("--title", default="")
+    parser.add_argument(
+        "--published",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("MODEL", "FIGURE"),
+        help="for precisions",
+    )
     options = parser.parse_args()
     results = json.loads(options.results.read_text(encoding="utf-8"))
-    draw, part = (draw_sizes, "summary") if options.kind == "sizes" else (draw_precisions, "runs")
-    draw(results[part], options.title).savefig(options.image, dpi=110)
+    if options.kind == "sizes":
+        figure = draw_sizes(results["summary"], options.title)
+    else:
+        figure = draw_precisions(results["runs"], options.title, options.published)
+    figure.savefig(options.image, dpi=110)
 
 
 if __name__ == "__main__":

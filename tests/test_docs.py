@@ -94,7 +94,7 @@ def _data_files():
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     rows = [(number % 7, number % 11, 1 + number % 5, number) for number in range(100)]
     lines = ["userId,movieId,rating,timestamp", *(",".join(map(str, row)) for row in rows)]
-    for name in ("DATA", "ratings.csv"):
+    for name in ("DATA", "ratings.csv", "train.txt", "test.txt"):
         Path(name).write_text("\n".join(lines))
     lines[39] = "1,2,good,3"
     Path("log.csv").write_text("\n".join(lines))

@@ -146,7 +146,8 @@ def test_only_positives_are_learned_and_sought_but_every_item_met_is_seen():
 def test_each_kind_of_method_is_scored_without_being_changed(method):
     if "torchrec" in method:
         pytest.importorskip("torchrec")
-    (run,) = runs(methods=[method], capacities=[0.9], epochs=2, ttl=3, init_range=0.01)
+    events = Events.from_arrays({"user": USERS, "item": ITEMS}, keep_ids=True)  # so a tenth of them collide
+    (run,) = runs(events, methods=[method], capacities=[0.9], epochs=2, ttl=3)
     assert run["recall_at_20"] > 0.2
 
 

@@ -44,8 +44,9 @@ def dates(column: Column, date_format: str | None, notes: list[str]) -> NDArray[
             as_text(next(iter(column))[1][:1]).cast(kind)  # a whole block is slow to fail
             return np.concatenate([texts.cast(kind).to_numpy() for _, texts in column])
     readings, furthest = {}, 0
-    is_numeric = _NUMERIC.search(column.text(0)) is not None
-    for order in _ORDERS if is_numeric else (None,):
+    numeric = _NUMERIC.search(column.text(0))
+    has_dots = numeric is not None and numeric[0][2:3] == "."  # 31.01.18 never has its year first
+    for order in _ORDERS[has_dots:] if numeric else (None,):
         try:
             readings[order] = _read(column, functools.partial(parsed, order=order), whole=False)
         except _Unreadable as error:
@@ -62,7 +63,7 @@ def dates(column: Column, date_format: str | None, notes: list[str]) -> NDArray[
                 "may have its day, month and year in another order; "
                 "give theirs with --date-format, such as '%d/%m/%Y %H:%M'",
             )
-    if is_numeric:
+    if numeric:
         notes.append(f"Dates are read as {order}.")
     return reading
 

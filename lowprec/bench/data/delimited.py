@@ -21,8 +21,9 @@ from lowprec.bench.data.columns import Block
 from lowprec.bench.data.events import DataError, shown
 from lowprec.bench.data.text import BLANK, TextFile, Unfinished, line_count
 
-# The field's own separators, which DuckDB does not know: MovieLens's, and LightGCN's and SASRec's.
-_OWN_SEPARATORS = {"::": r"[^\t,;|]*::[^\t,;|]*(::.*)?", " ": r"[^\t,;|]+ [^\t,;|]+"}
+# The field's own separators: MovieLens's and LightGCN's, which DuckDB does not know, and the tab of a log
+# whose lists or titles have more commas than it has columns.
+_OWN_SEPARATORS = {"::": r"[^\t,;|]*::[^\t,;|]*(::.*)?", " ": r"[^\t,;|]+ [^\t,;|]+", "\t": r"[^\t,;|]+\t.*"}
 _SNIFF = """
     SELECT Delimiter
     FROM sniff_csv(?, all_varchar = true, comment = '', ignore_errors = true, null_padding = true)
@@ -99,7 +100,7 @@ class Delimited:
         """Say whether quote marks are only characters: they hide no separator or line end, and one is odd."""
         usual = Counter(self.tidy(line).count(self.delimiter) for line in self.file.head).most_common(1)[0][0]
         mark, is_plain = re.escape(self.delimiter), False
-        unpaired = re.compile(rf'(?m)(?:^|{mark})"(?!(?:[^"\n{mark}]|"")*+" *(?:{mark}|$))')
+        unpaired = re.compile(rf'(?m)(?:^|{mark})"(?!(?:[^"\n]|"")*+" *(?:{mark}|$))')
         for text in self.file.texts():
             if '"' in text:
                 text = self.tidy(text)

@@ -15,6 +15,7 @@ HOW = "name them with --ids, and --label and --time if there are such"
 
 # A name is a noun, perhaps with a word for an id. Patterns match it as key() or as _words() spells it.
 _ID = "(unique_?)?(id|idx|index|key|no|nr|num|number|code|uuid|guid|hash|token)"
+_SURE_ID = "(id|uuid|guid|hash)"  # after other words, as in follow_user_num, a number is a count
 _PEOPLE = (
     "(user|usr|customer|cust|visitor|client|member|account|buyer|shopper|consumer|reviewer|listener|reader|"
     "viewer|player|subscriber|student|learner|guest|person|profile|household)"
@@ -31,7 +32,7 @@ _USERS = (
     "user(id)?",
     "reviewerid",
     f"{_PEOPLE}{_ID}|id{_PEOPLE}|uid",
-    f".+_{_PEOPLE}_?{_ID}",
+    f".+_{_PEOPLE}_?{_SURE_ID}",
     "session(id)?",
     _PEOPLE,
     f"{_PEOPLE}name",
@@ -41,7 +42,7 @@ _ITEMS = (
     "(item|movie)(id)?|videoid",
     "asin",
     f"{_THINGS}{_ID}|id{_THINGS}|sku|isbn(1[03])?|iid|aid",
-    f".+_({_THINGS}_?{_ID}|asin|sku|isbn)",
+    f".+_({_THINGS}_?{_SURE_ID}|asin|sku|isbn)",
     _THINGS,
     f"{_THINGS}(name|title)",
     f"(artist|album|location|page){_ID}?",

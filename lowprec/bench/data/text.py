@@ -26,7 +26,7 @@ _LONGEST_ROW = 1 << 24
 
 
 class Unfinished(DataError):
-    """A block ends in the middle of a row, which later lines may finish."""
+    """A block ends inside a quoted field, which later lines may close."""
 
 
 def open_bytes(path: Path) -> IO[bytes]:
@@ -85,8 +85,7 @@ class TextFile:
                         block = parse(text, line)
                         break
                     except Unfinished:
-                        more = _next_lines(file, left and text.count("\n"))
-                        if not more or len(text) > _LONGEST_ROW:
+                        if not (more := _rest_of_quote(file)):
                             raise
                         text += more
                 line += line_count(text)
@@ -110,3 +109,14 @@ def _next_lines(file: IO[str], most: int | None) -> str:
         text = "".join(itertools.islice(file, min(most, _BLOCK_LINES)))
     text = text.replace("\ufeff", "")  # files that were joined keep their byte order marks
     return text + "\n" if text and not text.endswith("\n") else text
+
+
+def _rest_of_quote(file: IO[str]) -> str:
+    """Read through the line that closes a quoted field. Return nothing if none does."""
+    lines, size = [], 0
+    while size < _LONGEST_ROW and (line := _next_lines(file, 1)):
+        lines.append(line)
+        size += len(line)
+        if line.count('"') % 2:
+            return "".join(lines)
+    return ""

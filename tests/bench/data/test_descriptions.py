@@ -46,6 +46,11 @@ def test_rows_past_the_limit_are_neither_counted_nor_found_at_fault(load, conten
     ]
 
 
+def test_a_limit_stops_at_the_end_of_a_row_of_several_lines(load):
+    events = load(lines(",", [*HEADER, "review"], lambda *row: (*row, '"a\n\n""b""\nc"')), limit=7)
+    assert len(events) == 7 and "Rows with a quoted field that runs over several lines: 7." in events.notes
+
+
 def test_a_limit_is_mentioned_only_if_it_leaves_rows_out(load):
     for content in (
         lines() + "\n,,,\n",

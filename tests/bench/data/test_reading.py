@@ -78,6 +78,9 @@ SAVED = {
     "plain quotes between tabs": lines(
         "\t", [*HEADER, "song"], lambda *row: (*row, ['"Pier', 'Lamp 7"'][row[0] % 2])
     ),
+    "commas between tabs": lines("\t", [*HEADER, "seen"], lambda *row: (*row, "1,2,3,4,5,6,7")),
+    "quoted spaces": lines(" ", [*HEADER, "title"], lambda *row: (*row, '"a long way"')),
+    "day first, with a short year": dated("%d.%m.%y %H:%M"),
     "ids that start with a hash": with_ids("#{}".format),
     "apostrophes": with_ids(lambda n: f"'{n}" if n % 2 else f"{n}'"),
     "accents in two forms": with_ids(lambda n: RANDOM.choice(["\u00e9", "e\u0301"]) + str(n)),
