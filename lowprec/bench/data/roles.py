@@ -207,9 +207,9 @@ class _Columns:
     def _fitting(self, pattern: str, fits: Callable[[str], bool]) -> list[int]:
         """Return the columns that have such a name and such values."""
         places = [place for place in self._matching(pattern) if not _is(self._names[place], _ATTRIBUTE)]
-        return [
-            place for place in places if all(self._sample[place]) and kinds.mostly(self._sample[place], fits)
-        ]
+        # The odd empty field must not hide a column, but one that is mostly empty is not meant.
+        filled = {place: [text or "-" for text in self._sample[place]] for place in places}
+        return [place for place in places if kinds.mostly(filled[place], fits)]
 
     def _first(self, ranked: Iterable[list[int]], doubt: str) -> int | None:
         return next((self._only(places, doubt) for places in ranked if places), None)

@@ -23,6 +23,7 @@ BROKEN = {
     "line 4, .* 'Total' starts a row of totals": "user,item\n1,2\n3,4\nTotal,6\n",
     "line 3, .* '1/31/2024' is not a date like": "user,item,date\n1,2,31/1/2024\n1,2,1/31/2024",
     "line 2, .* known form of date": "user,item,date\n1,2,31 Jan 2024 10:00 IST",
+    "line 2, column 'when': an empty field": "user,item,when\n1,2,\n" + 9 * "1,2,2024-01-31\n",
     "found no separator": "user\n1\n2\n",
     "line 42, column 'rating': 'good' is not a number": with_line(40, "\n\n1,2,good,4"),
     "line 41, column 'rating': an empty field": with_line(39, '1,"a\nb",3,4\n1,2,,4'),
