@@ -38,7 +38,7 @@ class Recipe(NamedTuple):
 # docs/testbed-results.md says how retrieval's were chosen.
 RECIPES = {
     "click": Recipe(1, 16, 256, 0.01, dict.fromkeys(PRECISIONS, 0.05)),
-    "retrieval": Recipe(10, 64, 1024, 0.1, dict.fromkeys(PRECISIONS, 0.1)),
+    "retrieval": Recipe(10, 64, 1024, 0.1, dict.fromkeys(PRECISIONS, 0.1) | {"int8": 0.05}),
 }
 
 

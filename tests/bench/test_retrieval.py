@@ -108,8 +108,8 @@ def test_ids_with_no_row_and_a_lone_item_leave_gradients_finite():
 
 
 def test_each_precision_trains_at_its_own_rate():
-    both = runs(precisions=["fp32", "int4-sr"], lr={"fp32": 0.3})
-    assert [run["lr"] for run in both] == [0.3, RECIPES["retrieval"].lr["int4-sr"]]
+    both = runs(precisions=["fp32", "int8"], lr={"fp32": 0.3})
+    assert [run["lr"] for run in both] == [0.3, RECIPES["retrieval"].lr["int8"]]
     for run in both:
         assert runs(precisions=[run["precision"]], lr=run["lr"])[0]["ndcg_at_20"] == run["ndcg_at_20"]
 
