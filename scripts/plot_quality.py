@@ -81,16 +81,17 @@ def draw_precisions(
         axes.axhline(share, color="#888888", linestyle=":", linewidth=1, zorder=1)
         axes.annotate(
             f"{model}, {figure_text}",
-            (0.7, share),
-            (0, -3),
+            (0.22, share),
+            (0, 1),
             xycoords=axes.get_yaxis_transform(),
             textcoords="offset points",
-            va="top",
+            va="bottom",
             color="#555555",
             fontsize=9,
         )
     axes.set_xticks(list(sizes.values()), [f"{size:.1f}\n{storage}" for storage, size in sizes.items()])
     axes.set(title=title, xlabel=f"Tables with their indexes, {unit_name}", ylabel=f"{name} beside fp32's")
+    axes.margins(y=0.1)
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#e6e6e6")
