@@ -21,7 +21,7 @@ from lowprec.kernels import memory
 class Contender:
     """``step`` does the work once on an input. ``moved`` is the least memory traffic that takes.
 
-    A peer that ``may_prefer_one_thread`` is timed both ways, and given the better.
+    A peer that ``may_prefer_one_thread`` is tried both ways first, and given the better.
     """
 
     name: str
@@ -65,28 +65,23 @@ def compare(
     ours: Contender,
     peers: Iterable[Contender | None],
     make_input: Callable[[], Any] = lambda: None,
-    rounds: int = 30,
+    rounds: int = 60,
 ) -> None:
     """Print each contender's median time, and the ratio to ours with its quartiles across rounds."""
-    contenders, most = [ours, *filter(None, peers)], torch.get_num_threads()
-    times: dict[tuple[Contender, int], list[float]] = {
-        (contender, threads): []
-        for contender in contenders
-        for threads in ({most, 1} if contender.may_prefer_one_thread and not on_gpu() else {most})
-    }
+    contenders = [ours, *filter(None, peers)]
+    threads = {contender.name: _best_threads(contender, make_input) for contender in contenders}
+    times: dict[str, list[float]] = {contender.name: [] for contender in contenders}
     for turn in range(-3, rounds):  # the first rounds compile, and allocate state
-        batches = {most: make_input()}
-        for contender, threads in times if turn % 2 else reversed(times):
-            if threads not in batches:  # or the peer would find its rows in the cache
-                batches[threads] = make_input()
-            with _threads(threads):
-                seconds = timed(contender.step, batches[threads])
+        batch = make_input()
+        for contender in contenders if turn % 2 else reversed(contenders):
+            with _threads(threads[contender.name]):
+                seconds = timed(contender.step, batch)
             if turn >= 0:
-                times[contender, threads].append(seconds)
+                times[contender.name].append(seconds)
 
     print(f"\n{title}")
     for contender in contenders:
-        own = min((own for (each, _), own in times.items() if each is contender), key=statistics.median)
+        own = times[contender.name]
         median = statistics.median(own)
         line = f"  {contender.name:<46}{median * 1e3:9.3f} ms"
         line += f"  peak {peak_bytes(contender.step, make_input()) / 2**20:7.1f} MiB"
@@ -94,11 +89,18 @@ def compare(
             f"  {contender.moved / median / bandwidth():4.0%} of bandwidth" if contender.moved else " " * 19
         )
         if contender is not ours:
-            low, ratio, high = statistics.quantiles(
-                a / b for a, b in zip(own, times[ours, most], strict=True)
-            )
+            low, ratio, high = statistics.quantiles(a / b for a, b in zip(own, times[ours.name], strict=True))
             line += f"  {ratio:6.2f}x our time ({low:.2f} to {high:.2f})"
         print(line, flush=True)
+
+
+def _best_threads(contender: Contender, make_input: Callable[[], Any]) -> int:
+    def seconds(count: int) -> float:
+        with _threads(count):
+            return statistics.median(timed(contender.step, make_input()) for _ in range(15))
+
+    most = torch.get_num_threads()
+    return min(most, 1, key=seconds) if contender.may_prefer_one_thread and not on_gpu() else most
 
 
 @contextmanager

@@ -169,3 +169,17 @@ def test_a_processor_without_fp16_instructions_gets_kernels_with_the_same_bits(t
     command, folder = [sys.executable, "-c", WITHOUT_F16C], Path(lowprec.__file__).parents[1]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("width", [64, 48, 40])
+def test_vectors_and_gradients_that_are_written_past_the_caches_arrive_whole(width):
+    count = 2**23 // (4 * width) + 3
+    table = lowprec.ZCHEmbedding(count, width, dtype=torch.float32)
+    optimizer = lowprec.optim.SGD(table.parameters(), lr=1, sparse_step=True)
+    ids, values, gradient = torch.randperm(count), torch.randn(count, width), torch.randn(count, width)
+    table.import_rows(torch.arange(count), values)
+    with threads(3):
+        assert torch.equal(vectors := table(ids), values[ids])
+        vectors.backward(gradient)
+        optimizer.step()
+    assert torch.equal(table(ids), values[ids] - gradient)

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from lowprec.kernels.cpu.compiler import Constant, Ints, Reals, Width, inlined
 from lowprec.kernels.cpu.launch import Program, address, packed, stage, words
-from lowprec.kernels.cpu.lookup import Place, places_of, span_of
-from lowprec.kernels.cpu.simd import LANES, address_of, load, pointer_at, prefetch, store
+from lowprec.kernels.cpu.lookup import LEAST_STREAMED, Place, places_of, put, span_of
+from lowprec.kernels.cpu.simd import LANES, address_of, fence, load, pointer_at, prefetch, store
 from lowprec.kernels.descriptors import Batch, Entries, Layout
 from lowprec.kernels.memory import scratch
 
@@ -82,6 +82,7 @@ class Spread:
             *[first + 8 * start for start in starts],
             *(self._copied.data_ptr(), rows.data_ptr(), trained.data_ptr(), address(offsets)),
             *(address(self._sources), address(self._scales), weights is not None),
+            4 * value_starts[-1] >= LEAST_STREAMED,
         )
 
     def __getitem__(self, number: int) -> Entries:
@@ -131,6 +132,7 @@ class _Spreading(NamedTuple):
     sources: Ints
     scales: Reals
     is_weighted: int
+    is_large: int
 
 
 @inlined
@@ -155,11 +157,13 @@ def _copy(
     before = call.bag_starts[place.feature] - call.bag_starts[first_feature]
     target = call.values + 4 * (call.value_starts[table] + before * width)
     source, stride = call.tensors[2 * place.tensor] + 4 * place.column, call.tensors[2 * place.tensor + 1]
+    streams = call.is_large != 0 and (target | 4 * width) & 63 == 0
     for i in range(first, last):
         for column in range(0, width, LANES):
             at = source + 4 * (i * stride + column)
             prefetch(at + 4 * 8 * stride)
-            store(target + 4 * (i * width + column), load(at, float32, width - column), width - column)
+            put(target + 4 * (i * width + column), load(at, float32, width - column), width - column, streams)
+    fence()
 
 
 def _numbered_bags(_number: int, feature: int, end: int, _mean: int, call: _Spreading) -> tuple[int, int]:

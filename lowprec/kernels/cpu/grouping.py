@@ -26,7 +26,7 @@ _MAX_DIGIT = 11  # bits sorted in a pass: more buckets than this overflow the L1
 _PARTITION_BITS = 12  # a partition has about this many entries, as a power of two
 _MOST_PARTITIONS = 256
 _SLACK = 8  # spare words after each partition's entries
-_ENTRIES_AHEAD = 8
+_ENTRIES_AHEAD = 20
 _SCATTER = 0x1E3779B97F4A7C15  # times a row's cache line of state, its top bits spread rows evenly
 
 # A report starts with these. A fault is the number of a table plus one. Each table then has two words.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from numba import float32, uint64
@@ -13,9 +13,11 @@ from lowprec.kernels.cpu import codec
 from lowprec.kernels.cpu.codec import Table
 from lowprec.kernels.cpu.compiler import Constant, Ints, Reals, inlined
 from lowprec.kernels.cpu.launch import Program, address, stage, words
-from lowprec.kernels.cpu.simd import LANES, fill, prefetch, store
+from lowprec.kernels.cpu.simd import LANES, fence, fill, prefetch, store, stream
 from lowprec.kernels.descriptors import Batch, Descriptor, Form, Layout, described
 from lowprec.kernels.memory import scratch
+
+LEAST_STREAMED = 2**23  # bytes of vectors that would only push everything else out of the caches
 
 _ROWS_AHEAD = 24
 _GROUP = 4 * LANES  # columns that are summed in registers at once
@@ -53,6 +55,7 @@ class _Reading(NamedTuple):
     bag_starts: Ints
     outputs: Ints
     fault: Ints  # a feature that has a row out of range, plus one
+    is_large: int
 
 
 class Reader:
@@ -79,6 +82,7 @@ class Reader:
             *(address(ids, torch.int64), rows.data_ptr()),
             *(address(offsets, torch.int64), address(weights, torch.float32)),
             *(id_starts_at, id_starts_at + length, id_starts_at + 2 * length, places_at),
+            4 * bag_starts[-1] * self._widest >= LEAST_STREAMED,
         )
         if feature := places[0]:
             least, most = map(int, ids[id_starts[feature - 1] : id_starts[feature]].aminmax())
@@ -149,18 +153,17 @@ def _all_rows(source: _Source, call: _Reading) -> tuple[int, int]:
 def _gather(first: int, last: int, source: _Source, call: _Reading) -> None:
     table, rows, start = source.table, call.rows, call.id_starts[source.place.feature]
     _fetch_first(table, rows, start + first, start + last)
+    streams = call.is_large != 0 and (_output(source, call, 0) | 4 * (source.stride | table.width)) & 63 == 0
     for i in range(first, last):
         codec.fetch(table, rows[start + min(i + _ROWS_AHEAD, last - 1)], 0, table.width)
-        row, out, ahead = (
-            rows[start + i],
-            _output(source, call, i),
-            _output(source, call, i + _ROWS_AHEAD // 2),
-        )
-        is_present = _is_present(row, source, call)
+        row, out = rows[start + i], _output(source, call, i)
+        is_present, ahead = _is_present(row, source, call), _output(source, call, i + _ROWS_AHEAD // 2)
         for column in range(0, table.width, LANES):
-            prefetch(ahead + 4 * column)
+            if not streams:
+                prefetch(ahead + 4 * column)
             x = codec.decode(table, row, column) if is_present else fill(0, float32)
-            store(out + 4 * column, x, table.width - column)
+            put(out + 4 * column, x, table.width - column, streams)
+    fence()
 
 
 def _all_bags(source: _Source, _mean: int, _weighted: int, call: _Reading) -> tuple[int, int]:
@@ -213,6 +216,15 @@ def sum_span(out: int, table: Table, terms: Terms, span: tuple[int, int, int], d
         store(out + 4 * (column + LANES), b / divisor, left - LANES)
         store(out + 4 * (column + 2 * LANES), c / divisor, left - 2 * LANES)
         store(out + 4 * (column + 3 * LANES), d / divisor, left - 3 * LANES)
+
+
+@inlined
+def put(address: int, x: Any, count: int, streams: bool) -> None:
+    """Write up to 16 float32 values. If it ``streams``, they must be a whole cache line."""
+    if streams:
+        stream(address, x)
+    else:
+        store(address, x, count)
 
 
 @inlined

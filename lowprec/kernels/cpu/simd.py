@@ -290,6 +290,19 @@ def store(context: Any, builder: Any, signature: Any, address: Any, x: Any, coun
                 _call(builder, name, ir.VoidType(), x, pointer, _I32(1), mask)
 
 
+@primitive(lambda address, x: types.none)
+def stream(context: Any, builder: Any, signature: Any, address: Any, x: Any) -> None:
+    """Write a whole cache line past the caches. Other threads may not see it until ``fence``."""
+    write = builder.store(x, builder.inttoptr(address, x.type.as_pointer()), align=64)
+    write.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+
+@primitive(lambda: types.none)
+def fence(context: Any, builder: Any, signature: Any) -> None:
+    """Wait for this thread's writes."""
+    builder.fence("seq_cst")
+
+
 @primitive(lambda address: types.none)
 def prefetch(context: Any, builder: Any, signature: Any, address: Any) -> None:
     """Start loading a cache line. Any address is safe."""
