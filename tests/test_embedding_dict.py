@@ -219,3 +219,27 @@ def test_the_caller_may_do_anything_with_a_large_gradient_before_the_step():
     gradient.resize_(8192, 64).fill_(9)
     optimizer.step()
     assert tables["a"].export_rows()[1].unique().tolist() == [-1]
+
+
+@pytest.mark.parametrize("size", [6, 30_000])
+@pytest.mark.parametrize("is_read", [False, True])
+@pytest.mark.no_gpu
+def test_clipping_measures_and_scales_the_sum_of_each_row(size, is_read):
+    options = {"dtype": torch.float32, "init_range": (0, 0)}
+    tables = EmbeddingDict(
+        {"a": ZCHEmbedding(size, 20, **options), "b": ZCHEmbeddingBag(size, 64, **options)}
+    )
+    optimizer = lowprec.optim.SGD(tables.parameters(), lr=1, sparse_step=True)
+    outputs = list(tables(dict.fromkeys("ab", torch.randint(size // 2, (size // 3, 3)))).values())
+    loss, weights = sum((each * torch.randn_like(each)).sum() for each in outputs), list(tables.parameters())
+    dense = [each.to_dense() for each in torch.autograd.grad(loss, weights, retain_graph=True)]
+    expected = torch.cat([each.view(-1) for each in dense]).double().norm().float()
+    loss.backward()
+    torch.testing.assert_close(nn.utils.clip_grad_norm_(weights, 0.5), expected)
+    torch.testing.assert_close(
+        nn.utils.get_total_norm([each.grad for each in weights]).item(), 0.5, rtol=1e-5, atol=0
+    )
+    if is_read:
+        torch.testing.assert_close(weights[0].grad.to_dense(), dense[0] * 0.5 / expected)
+    optimizer.step()
+    torch.testing.assert_close([each.data for each in weights], [each * -0.5 / expected for each in dense])

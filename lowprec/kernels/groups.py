@@ -87,6 +87,7 @@ def _read_rows(tables: Sequence[Tensor], widths: Sequence[int], layout: Layout, 
 
 
 def spread(
+    heights: tuple[int, ...],
     widths: tuple[int, ...],
     layout: Layout,
     batch: Batch,
@@ -99,7 +100,7 @@ def spread(
     With ``copy`` the entries have memory of their own. Without it they can be differentiated.
     """
     if copy and are_native(trained, [batch.weights, *grads]):
-        return ops.load("cpu").Spread(widths, layout, batch, trained, grads)
+        return ops.load("cpu").Spread(heights, widths, layout, batch, trained, grads)
     if copy and (gpu := _triton_for([trained], [batch.weights, *grads])):
         return gpu.spread(widths, layout, batch, trained, grads)
     if layout.is_joined:

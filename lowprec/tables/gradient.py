@@ -17,6 +17,7 @@ from lowprec.compat.tensors import (
     tree_leaves,
     tree_map_only,
 )
+from lowprec.kernels import ops
 from lowprec.kernels.descriptors import Entries
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.groups import Gradients, cpu_record_of, fill_rows_
@@ -46,9 +47,17 @@ class Contents:
         self.is_summed = False
 
     @property
+    def spread(self) -> Any:
+        """Its ``gradients``, if the CPU's kernels can measure, scale and step them in place."""
+        return self.gradients if hasattr(self.gradients, "records") else None
+
+    @property
     def parts(self) -> list[Entries]:
         """The gradients that it holds side by side, yet to be added up."""
-        if self.gradients is not None:
+        if (spread := self.spread) is not None and (factor := spread.factor(self.number)) != 1:
+            rows, values, *_ = summed(spread[self.number], spread.heights[self.number])
+            self.parts, self.is_summed = [Entries(rows, values * factor)], True
+        elif self.gradients is not None:
             self.parts = [self.gradients[self.number]]
         return self._parts
 
@@ -358,6 +367,10 @@ def _map_values(func: Any, gradient: Tensor, *args: Any) -> Any:
         return NotImplemented
     if func.overloadpacket in _CLAMPS and func(torch.zeros(1, device="cpu"), *args).item() != 0:
         return NotImplemented
+    contents = gradient._contents
+    if func is aten.mul_.Tensor and (spread := contents.spread) and spread.factor(contents.number) == 1:
+        spread.set_factor(contents.number, float(args[0]))
+        return gradient
     rows, values, *_ = _summed(gradient)
     result = gradient if is_mutable(func) else _derived(gradient, [])
     result._contents.parts, result._contents.is_summed = [Entries(rows, func(values.clone(), *args))], True
@@ -369,9 +382,13 @@ def _norm(
 ) -> Any:
     if not _is_unbuilt(gradient) or dim is not None or order < 0:
         return NotImplemented
+    contents, dtype = gradient._contents, kwargs.get("dtype") or gradient.dtype
+    spread = contents.spread if order == 2 and not keepdim else None
+    if spread is not None and (known := ops.load("cpu").norm_of(spread, contents.number)) is not None:
+        return torch.scalar_tensor(known, dtype=dtype, device="cpu")
     values = _summed(gradient).values
     norm = func(values if len(values) else values.new_zeros(1, 1), order, dim, keepdim, **kwargs)
-    return norm.to(kwargs.get("dtype") or gradient.dtype)
+    return norm.to(dtype)
 
 
 def _norms(func: Any, gradients: list[Tensor], order: Any = 2, dtype: Any = None) -> list[Tensor]:

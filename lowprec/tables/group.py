@@ -205,7 +205,8 @@ class _Read(torch.autograd.Function):
                 grads = tuple([grad.detach() if grad.requires_grad else grad for grad in grads])
             # Unbuilt gradients outlive the backward pass, so they copy what the caller may reuse.
             is_lazy = [False] * len(call.widths) if is_differentiable else _laziness(call)
-            spread = groups.spread(call.widths, call.group.layout, batch, call.trained, grads, any(is_lazy))
+            sizes = tuple([shape[0] for shape in call.shapes]), call.widths
+            spread = groups.spread(*sizes, call.group.layout, batch, call.trained, grads, any(is_lazy))
             scales_grad = (
                 _scales_gradient(call, spread, saved).to(scales.dtype) if ctx.needs_input_grad[1] else None
             )

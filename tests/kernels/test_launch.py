@@ -179,7 +179,8 @@ def test_vectors_and_gradients_that_are_written_past_the_caches_arrive_whole(wid
     ids, values, gradient = torch.randperm(count), torch.randn(count, width), torch.randn(count, width)
     table.import_rows(torch.arange(count), values)
     with threads(3):
-        assert torch.equal(vectors := table(ids), values[ids])
+        vectors = table(ids)
+        assert torch.equal(vectors, values[ids])
         vectors.backward(gradient)
         optimizer.step()
     assert torch.equal(table(ids), values[ids] - gradient)

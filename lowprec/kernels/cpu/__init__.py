@@ -4,6 +4,7 @@ from lowprec.kernels.cpu.gradients import Spread, record_of
 from lowprec.kernels.cpu.init import start_rows_
 from lowprec.kernels.cpu.inputs import copied_offsets, offsets_of
 from lowprec.kernels.cpu.lookup import reader
+from lowprec.kernels.cpu.norms import norm_of
 from lowprec.kernels.cpu.pointwise import pointwise_, round_
 from lowprec.kernels.cpu.routing import route
 from lowprec.kernels.cpu.single import (
@@ -27,6 +28,7 @@ __all__ = [
     "dense_step_",
     "gather",
     "init_rows_",
+    "norm_of",
     "offsets_of",
     "pointwise_",
     "pool",

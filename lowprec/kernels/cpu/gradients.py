@@ -1,25 +1,27 @@
 """From the gradients of a lookup's outputs to those of its tables, each as a record that a step can read.
 
-A record is ``Entries`` in six words, so a step needs only its address.
+A record is ``Entries`` and a factor in seven words, so a step needs only its address.
 """
 
+import struct
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
-from numba import float32, int64
+from numba import float32, float64, int64
 from torch import Tensor
 
 from lowprec.kernels.cpu.compiler import Constant, Ints, Reals, Width, inlined
 from lowprec.kernels.cpu.launch import Program, address, packed, stage, words
 from lowprec.kernels.cpu.lookup import LEAST_STREAMED, Place, places_of, put, span_of
-from lowprec.kernels.cpu.simd import LANES, address_of, fence, load, pointer_at, prefetch, store
+from lowprec.kernels.cpu.simd import LANES, address_of, fence, load, pointer_at, prefetch
 from lowprec.kernels.descriptors import Batch, Entries, Layout
 from lowprec.kernels.memory import scratch
 
-_ROWS, _COUNT, _VALUES, _NUM_VALUES, _SOURCES, _SCALES, _RECORD_WORDS = range(7)
+_ROWS, _COUNT, _VALUES, _NUM_VALUES, _SOURCES, _SCALES, _FACTOR, _RECORD_WORDS = range(8)
+_ONE = 0x3FF << 52  # as a float64
 
 
 class Given(NamedTuple):
@@ -31,6 +33,7 @@ class Given(NamedTuple):
     num_values: int
     sources: Ints
     scales: Reals
+    factor: float  # of each row's sum
 
 
 class Record(NamedTuple):
@@ -44,21 +47,29 @@ def record_of(entries: Entries) -> Record:
     """Return the record of entries whose tensors suit a kernel."""
     rows, values, sources, scales = entries
     own = address(rows, torch.int64), rows.numel(), address(values), values.shape[0]
-    memory, start = words([*own, address(sources, torch.int64), address(scales, torch.float32)])
+    memory, start = words([*own, address(sources, torch.int64), address(scales, torch.float32), _ONE])
     return Record(start, (memory, entries))
 
 
 class Spread:
     """Each table's gradient, in memory of its own. See ``groups.spread``.
 
-    ``records`` has the address of each table's record.
+    ``records`` has the address of each table's record, and ``norms`` is for ``norms.norm_of``.
     """
 
     def __init__(
-        self, widths: tuple[int, ...], layout: Layout, batch: Batch, trained: Tensor, grads: Sequence[Tensor]
+        self,
+        heights: tuple[int, ...],
+        widths: tuple[int, ...],
+        layout: Layout,
+        batch: Batch,
+        trained: Tensor,
+        grads: Sequence[Tensor],
     ) -> None:
+        self.heights, self.widths = heights, widths
+        self.norms: Sequence[float] | None = None
         rows, offsets, weights, id_starts, bag_starts = batch
-        self._widths, self._layout, self._batch, self._trained = widths, layout, batch, trained
+        self._layout, self._batch, self._trained = layout, batch, trained
         spans = zip(layout.starts, layout.starts[1:], widths, strict=False)
         sizes = [(bag_starts[end] - bag_starts[first]) * width for first, end, width in spans]
         self._value_starts = value_starts = [0, *accumulate(sizes)]
@@ -85,8 +96,16 @@ class Spread:
             4 * value_starts[-1] >= LEAST_STREAMED,
         )
 
+    def factor(self, number: int) -> float:
+        """Return what the sum of each of a table's rows is to be multiplied by. Its entries leave it out."""
+        return struct.unpack_from("d", self._memory, 8 * (_RECORD_WORDS * number + _FACTOR))[0]
+
+    def set_factor(self, number: int, factor: float) -> None:
+        """Scale a table's gradient."""
+        struct.pack_into("d", self._memory, 8 * (_RECORD_WORDS * number + _FACTOR), factor)
+
     def __getitem__(self, number: int) -> Entries:
-        (_, _, weights, id_starts, bag_starts), width = self._batch, self._widths[number]
+        (_, _, weights, id_starts, bag_starts), width = self._batch, self.widths[number]
         first, end = self._layout.starts[number : number + 2]
         own = slice(id_starts[first], id_starts[end])
         values = self._copied[self._value_starts[number] : self._value_starts[number + 1]]
@@ -140,8 +159,8 @@ def given_at(record: int) -> Given:
     """Return the record at an address."""
     own = pointer_at(record, int64)
     sources, scales = pointer_at(own[_SOURCES], int64), pointer_at(own[_SCALES], float32)
-    rows = pointer_at(own[_ROWS], int64)
-    return Given(rows, own[_COUNT], own[_VALUES], own[_NUM_VALUES], sources, scales)
+    rows, factor = pointer_at(own[_ROWS], int64), float32(pointer_at(record, float64)[_FACTOR])
+    return Given(rows, own[_COUNT], own[_VALUES], own[_NUM_VALUES], sources, scales, factor)
 
 
 def _copied_bags(
@@ -182,6 +201,7 @@ def _describe(
         record = pointer_at(address_of(call.records) + 8 * _RECORD_WORDS * number, int64)
         record[_ROWS], record[_COUNT] = call.trained + 8 * first_id, call.id_starts[end] - first_id
         record[_VALUES], record[_NUM_VALUES] = call.values + 4 * call.value_starts[number], num_bags
+        record[_FACTOR] = _ONE
         record[_SOURCES] = address_of(call.sources) + 8 * first_id if has_offsets else 0
         is_scaled = has_offsets and (mean != 0 or call.is_weighted != 0)
         record[_SCALES] = address_of(call.scales) + 4 * first_id if is_scaled else 0

@@ -129,9 +129,9 @@ def groups_of(own: Sorted, partition: int) -> Any:
 
 
 @inlined
-def sum_group(out: int, values: Table, groups: Any, i: int) -> None:
-    """Write the sum of group ``i`` to the address ``out``."""
-    sum_span(out, values, groups.terms, (groups.starts[i], groups.starts[i + 1], _ENTRIES_AHEAD), 1)
+def sum_group(out: int, values: Table, groups: Any, i: int, factor: float) -> None:
+    """Write the sum of group ``i``, times ``factor``, to the address ``out``."""
+    sum_span(out, values, groups.terms, (groups.starts[i], groups.starts[i + 1], _ENTRIES_AHEAD), 1, factor)
 
 
 @Kernel
@@ -166,7 +166,7 @@ def _sum(
         groups = groups_of(own, partition)
         for i in range(groups.size if partition >= first else 0):
             rows[at + i] = groups.rows[i]
-            sum_group(sums + 4 * (at + i) * values.width, values, groups, i)
+            sum_group(sums + 4 * (at + i) * values.width, values, groups, i, float32(1))
         at += groups.size
 
 

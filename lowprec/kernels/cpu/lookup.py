@@ -190,12 +190,14 @@ def _pool(
         for i in range(start, stop):
             size += _is_present(terms.rows[i], source, call)
         span, divisor = (start, stop, _ROWS_AHEAD), max(size, 1) if mean else 1
-        sum_span(_output(source, call, bag), table, terms, span, divisor)
+        sum_span(_output(source, call, bag), table, terms, span, divisor, float32(1))
 
 
 @inlined
-def sum_span(out: int, table: Table, terms: Terms, span: tuple[int, int, int], divisor: int) -> None:
-    """Write the sum of some rows, over ``divisor``, to ``out``. Rows out of range are passed over.
+def sum_span(
+    out: int, table: Table, terms: Terms, span: tuple[int, int, int], divisor: int, factor: float
+) -> None:
+    """Write the sum of some rows, over ``divisor`` and times ``factor``. Rows out of range are passed over.
 
     ``span`` is the first term, the end of these terms, and how many terms to prefetch ahead.
     """
@@ -212,10 +214,10 @@ def sum_span(out: int, table: Table, terms: Terms, span: tuple[int, int, int], d
                 b = b + scale * codec.decode(table, row, column + LANES)
                 c = c + scale * codec.decode(table, row, column + 2 * LANES)
                 d = d + scale * codec.decode(table, row, column + 3 * LANES)
-        store(out + 4 * column, a / divisor, left)
-        store(out + 4 * (column + LANES), b / divisor, left - LANES)
-        store(out + 4 * (column + 2 * LANES), c / divisor, left - 2 * LANES)
-        store(out + 4 * (column + 3 * LANES), d / divisor, left - 3 * LANES)
+        store(out + 4 * column, a / divisor * factor, left)
+        store(out + 4 * (column + LANES), b / divisor * factor, left - LANES)
+        store(out + 4 * (column + 2 * LANES), c / divisor * factor, left - 2 * LANES)
+        store(out + 4 * (column + 3 * LANES), d / divisor * factor, left - 3 * LANES)
 
 
 @inlined

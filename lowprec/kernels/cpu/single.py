@@ -39,7 +39,7 @@ def bag_entries(rows: Tensor, offsets: Tensor, mean: bool) -> tuple[Tensor, Tens
     rows, num_bags = _indices(rows).view(-1), max(offsets.numel() - 1, 0)
     batch = Batch(rows, _indices(offsets), None, (0, len(rows)), (0, num_bags))
     nothing = rows.new_empty((num_bags, 0), dtype=torch.float32)
-    _, _, bags, shares = Spread((0,), lone_layout(mean), batch, rows, [nothing])[0]
+    _, _, bags, shares = Spread((0,), (0,), lone_layout(mean), batch, rows, [nothing])[0]
     assert bags is not None
     return bags, nothing.new_empty(0) if shares is None else shares
 

@@ -215,7 +215,7 @@ def _sparse(first: int, last: int, own: _Own, call: _Step) -> None:
                 )
                 codec.fetch(table, ahead, 0, width)
                 _fetch_states(u, ahead * width, width)
-                sum_group(grad, values, groups, tile + i)
+                sum_group(grad, values, groups, tile + i, given.factor)
                 if u.rule == Rule.ROWWISE_ADAGRAD:
                     fetch(u.a, ahead, 1)
                     squares = read(u.a, row, 1) + _mean_square(u, table, row, grad)
