@@ -22,6 +22,7 @@ UNLISTED = {
     "GatheredAsStored": "fsdp_pre_all_gather fsdp_post_all_gather",
     "ZCHEmbeddingBag": "extra_repr",
     "TableModule": "extra_repr",
+    "EmbeddingDict": "add_module clear",
     "FusedOptimizer": "add_param_group zero_grad",
     "RowTable": "forward",
     "ZCHTable": "forward find nbytes",

@@ -150,15 +150,15 @@ def pair(kind=ZCHEmbedding, **options):
     return EmbeddingDict({name: kind(4, 4, init_range=(0, 0), eviction=LRU(), **options) for name in "ab"})
 
 
-def test_an_unused_output_pins_nothing_past_the_step_and_a_late_backward_pass_trains_no_other_id():
+def test_a_dropped_output_pins_nothing_past_the_step_and_a_late_backward_pass_trains_no_other_id():
     tables = pair()
     optimizer = lowprec.optim.SGD(tables.parameters(), lr=1, sparse_step=True)
-    first = tables(dict.fromkeys("ab", ints(1, 2, 3, 4)))
-    first["a"].sum().backward()
+    first, late = (output.sum() for output in tables(dict.fromkeys("ab", ints(1, 2, 3, 4))).values())
+    first.backward()
     optimizer.step()
     with torch.no_grad():
         tables({"b": ints(1, 2, 5, 6)})
-    first["b"].sum().backward()
+    late.backward()
     optimizer.step()
     assert {own: vector[0] for own, vector in vectors(tables["b"]).items()} == {1: -1, 2: -1, 5: 0, 6: 0}
 

@@ -125,7 +125,11 @@ class _Call:
         if not torch.is_grad_enabled() and not is_in_dual_level():
             return self.outputs()
         # A table that comes twice gets its gradients last first, as it would from separate lookups.
-        return list(_Read.apply(self, self.batch.weights, *reversed(self.group.weights)))
+        outputs = list(_Read.apply(self, self.batch.weights, *reversed(self.group.weights)))
+        if self.lookup is not None and len(outputs) > 1:
+            tables = self.group.layout.tables
+            self.lookup.outputs = [(weakref.ref(out), n) for out, n in zip(outputs, tables, strict=True)]
+        return outputs
 
     def outputs(self) -> list[Tensor]:
         weights, layout = self.group.weights, self.group.layout

@@ -37,6 +37,7 @@ class Lookup:
         awaits_backward: The tables that a backward pass may yet reach, if the graph lives.
         awaits_step: The tables whose gradient has been made, and not yet applied.
         is_late: Whether a step has freed the rows of tables that its last backward pass left out.
+        outputs: Each output, by weak reference, if there are several, and the number of its table.
         sizes: The most rows that it pins in each table, if it has no graph.
     """
 
@@ -47,6 +48,7 @@ class Lookup:
         self.ids, self.rows, self.starts = ids, rows, starts
         self.borrowed: Tensor | None = None
         self.awaits_backward = self.awaits_step = _NONE
+        self.outputs: Sequence[tuple[Reference, int]] = ()
         self.sizes: dict[Reference, int] = {}
         self.is_late = self.has_spent = False
         self._graph: Reference | None = None
@@ -72,6 +74,11 @@ class Lookup:
         self.awaits_step |= tables
         if not keeps_graph:
             self.awaits_backward, self.has_spent = self.awaits_backward - tables, True
+
+    def unused_tables(self) -> frozenset[Reference]:
+        """Return the tables whose outputs are all gone, though another table's may keep the graph alive."""
+        kept = {number for output, number in self.outputs if output() is not None}
+        return frozenset(table for table, number in self.numbers.items() if number not in kept)
 
     def rows_still_held(self) -> Tensor:
         """Return its rows, with -1 for each that has since gone to another id."""
@@ -131,8 +138,9 @@ def release(guard: Guard, stepped: frozenset[Reference]) -> None:
     """Free the rows whose gradient an optimizer has applied."""
     for lookup in lookups_in(guard):
         lookup.awaits_step -= stepped
-        if lookup.has_spent and lookup.awaits_backward:  # one output that is kept would pin the unused ones
-            lookup.awaits_backward, lookup.is_late = lookup.awaits_backward - stepped, True
+        if lookup.has_spent and lookup.awaits_backward:
+            lookup.awaits_backward -= stepped & lookup.unused_tables()
+            lookup.is_late = True
         if not (lookup.awaits_step or lookup.awaits_backward or lookup.is_late):
             guard.lookups.discard(weakref.ref(lookup))
     if guard.unclaimed:
