@@ -29,12 +29,12 @@ from lowprec.compat.modules import children
 from lowprec.compat.saved_folder import SavedFolder, flattened
 from lowprec.compat.torchrec import has_optimizer_in_backward, process_group_of, uncompiled
 from lowprec.compat.torchrec_shards import ShardedTensor
+from lowprec.distributed.ranks import Ranks
 from lowprec.tables.zch_table import MappedTable, table_of
 from lowprec.tensor.packing import saved_form
 from lowprec.tensor.subclass import SRTensor
 from lowprec.torchrec import folder, saved_extra_state
 from lowprec.torchrec.managed_collision import ZCHManagedCollisionModule
-from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.saved_optimizers import SavedOptimizers
 from lowprec.torchrec.saved_parameter import SavedParameter
 from lowprec.torchrec.saved_precisions import prepare_conversions

@@ -8,6 +8,7 @@ from torch import nn
 
 from lowprec import init
 from lowprec.compat.torchrec_shards import ShardedTensor
+from lowprec.distributed.ranks import Ranks
 from lowprec.kernels.memory import empty_table, mark_changed
 from lowprec.kernels.reference.scaled import is_scaled
 from lowprec.kernels.streams import derive, resolve_seed
@@ -18,7 +19,6 @@ from lowprec.tensor.packing import check_values, converted, saved_form, saved_pa
 from lowprec.tensor.subclass import SRTensor, storage_dtype_of
 from lowprec.torchrec.configs import has_default_init
 from lowprec.torchrec.ownership import Stripes
-from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.shards import Shard, outline_of
 from lowprec.torchrec.whole_model import watch_shard
 

@@ -18,6 +18,7 @@ from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
 from torchrec.distributed.types import LazyAwaitable
 
 from lowprec.compat.tensors import assert_on_device
+from lowprec.distributed.ranks import Ranks
 from lowprec.kernels.descriptors import Batch
 from lowprec.kernels.memory import sent_to
 from lowprec.tables.zch_group import Result, ZCHGroups
@@ -27,7 +28,6 @@ from lowprec.torchrec.flight import Flight
 from lowprec.torchrec.lookup import look_up
 from lowprec.torchrec.ownership import check_all
 from lowprec.torchrec.quotas import make_room
-from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.requests import Request, by_member
 from lowprec.torchrec.zch_shard import ZCHShard, tallies_of
 

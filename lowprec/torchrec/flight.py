@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torchrec.distributed.comm_ops import get_gradient_division
 
+from lowprec.distributed.ranks import Ranks
 from lowprec.kernels.memory import scratch
-from lowprec.torchrec.ranks import Ranks
 
 
 class Flight:

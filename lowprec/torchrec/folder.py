@@ -18,7 +18,7 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 
 from lowprec.compat.saved_folder import CopylessPlanner, SavedFolder, StreamingReader
-from lowprec.torchrec.ranks import Failure, Ranks
+from lowprec.distributed.ranks import Failure, Ranks
 from lowprec.zch.files import sync_folder
 
 _FORMAT = 2

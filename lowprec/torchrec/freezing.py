@@ -14,6 +14,7 @@ from torchrec.modules.embedding_configs import pooling_type_to_str
 
 from lowprec.compat.exporting import saved_names
 from lowprec.compat.modules import EXTRA_STATE
+from lowprec.distributed.ranks import Ranks
 from lowprec.serving.contents import Contents, is_zch
 from lowprec.serving.freezing import Freezer, name_of
 from lowprec.serving.modules import FrozenTable
@@ -24,7 +25,6 @@ from lowprec.torchrec.folder import check as check_folder
 from lowprec.torchrec.frozen import FrozenEmbeddingBagCollection, FrozenEmbeddingCollection
 from lowprec.torchrec.managed_collision import ZCHManagedCollisionModule
 from lowprec.torchrec.modules import schema_of, tables_of
-from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.sharded import ShardedCollection, ShardedTable
 from lowprec.torchrec.shards import Shard
 from lowprec.torchrec.spread_contents import folder_contents, sharded_contents

@@ -18,6 +18,7 @@ from torchrec.distributed.types import LazyAwaitable
 
 from lowprec import init
 from lowprec.compat.tensors import no_subclass_functions
+from lowprec.distributed.ranks import Ranks
 from lowprec.kernels.descriptors import Batch
 from lowprec.kernels.groups import checked_rows, share
 from lowprec.kernels.memory import sent_to
@@ -28,7 +29,6 @@ from lowprec.tensor import get_rng_state, set_rng_state
 from lowprec.torchrec.configs import has_default_init
 from lowprec.torchrec.exchange import Context, Deferred, Exchange
 from lowprec.torchrec.features import Member
-from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.replies import by_feature
 from lowprec.torchrec.shards import Shard
 from lowprec.zch import gaps

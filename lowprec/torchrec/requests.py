@@ -14,12 +14,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from lowprec.distributed.ranks import Ranks
 from lowprec.kernels.descriptors import Batch
 from lowprec.kernels.routing import Routes, route
 from lowprec.torchrec.features import Member
 from lowprec.torchrec.lookup import layout_of
 from lowprec.torchrec.ownership import owners_of_all
-from lowprec.torchrec.ranks import Ranks
 
 IDS, PARTS, _MOST = range(3)
 

@@ -13,8 +13,8 @@ from lowprec.compat.modules import EXTRA_STATE
 from lowprec.compat.saved_folder import SavedFolder
 from lowprec.compat.tensors import tree_leaves
 from lowprec.compat.torchrec_shards import ShardedTensor
+from lowprec.distributed.ranks import Ranks
 from lowprec.torchrec import folder
-from lowprec.torchrec.ranks import Ranks
 
 KEY = "extra_state"
 

@@ -14,7 +14,7 @@ from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
 from lowprec._checks import warn
 from lowprec.compat.tensors import tree_map_only
 from lowprec.compat.torchrec_optimizers import weights_of
-from lowprec.torchrec.ranks import Ranks
+from lowprec.distributed.ranks import Ranks
 
 # How an optimizer runs is the loading program's choice.
 _UNSAVED_OPTIONS = ("params", "param_names", "sparse_step", "state_dtype", "foreach", "fused", "capturable")

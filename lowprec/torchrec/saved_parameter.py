@@ -11,12 +11,12 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lowprec.compat.saved_folder import SavedFolder
+from lowprec.distributed.ranks import Ranks
 from lowprec.tables.memory import lazy
 from lowprec.tables.state import holding, plain
 from lowprec.tables.zch_table import table_of
 from lowprec.tensor.packing import saved_shape
 from lowprec.tensor.subclass import SRTensor
-from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.saved_rows import rows_in_layout, rows_of_shard, saved_run
 from lowprec.torchrec.shards import Shard
 from lowprec.torchrec.zch_shard import SKETCH, ZCHShard

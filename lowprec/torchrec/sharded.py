@@ -10,6 +10,7 @@ from torchrec import KeyedJaggedTensor
 from torchrec.distributed.types import ShardedModule
 
 from lowprec.compat.casts import has_own_calls
+from lowprec.distributed.ranks import Ranks
 from lowprec.embedding import ZCHEmbeddingBag
 from lowprec.kernels.descriptors import Batch
 from lowprec.tables.bags import as_bags, check_ids, lone_batch
@@ -19,7 +20,6 @@ from lowprec.torchrec.dense_shard import DenseShard
 from lowprec.torchrec.exchange import Context, Exchange
 from lowprec.torchrec.features import Member
 from lowprec.torchrec.modules import schema_of, tables_of
-from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.replicas import MixedContext, MixedExchange, replicate
 from lowprec.torchrec.shards import Shard
 from lowprec.torchrec.zch_shard import ZCHShard

@@ -32,6 +32,7 @@ from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingC
 from lowprec.compat.exporting import copy_forward_hooks
 from lowprec.compat.torchrec import has_optimizer_in_backward, model_being_sharded
 from lowprec.compat.torchrec_shards import ShardedTensor
+from lowprec.distributed.ranks import Ranks, default_device
 from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
 from lowprec.tables.policies import eviction
 from lowprec.tables.store import RowStore
@@ -41,7 +42,6 @@ from lowprec.torchrec.collision_sharder import CollisionBagSharder
 from lowprec.torchrec.collision_tables import USE_ZCH_COLLECTION
 from lowprec.torchrec.configs import PerTable, check_table_names
 from lowprec.torchrec.modules import schema_of, tables_of
-from lowprec.torchrec.ranks import Ranks, default_device
 from lowprec.torchrec.sharded import ReplicatedTable, ShardedCollection, ShardedTable
 from lowprec.torchrec.stock_sharders import guard_stock_sharders, is_ours
 from lowprec.torchrec.swap import replace_modules

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from lowprec.compat.torchrec_shards import ShardedTensor
+from lowprec.distributed.ranks import Ranks
 from lowprec.kernels.streams import TABLE
 from lowprec.torchrec.ownership import Layout
-from lowprec.torchrec.ranks import Ranks
 
 
 class Shard(nn.Module):

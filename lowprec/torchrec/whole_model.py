@@ -20,9 +20,9 @@ from torch.optim import Optimizer
 from lowprec.compat import torchrec_optimizers as tools
 from lowprec.compat.distributed import local_of, replicated_parameters
 from lowprec.compat.hooks import once
+from lowprec.distributed.ranks import Ranks
 from lowprec.tables.state import is_per_row, resized
 from lowprec.tables.zch_table import table_of
-from lowprec.torchrec.ranks import Ranks
 from lowprec.zch.module import TableModule
 
 _SHARDS: "WeakSet[Any]" = WeakSet()

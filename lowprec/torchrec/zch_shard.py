@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lowprec.compat.torchrec_shards import ShardedTensor
+from lowprec.distributed.ranks import Ranks
 from lowprec.kernels.memory import sent_to
 from lowprec.tables.bags import check_ids
 from lowprec.tables.index.interface import COUNTERS, check_distinct, flat_ids
@@ -20,7 +21,6 @@ from lowprec.tensor.subclass import Settings, SRTensor
 from lowprec.torchrec import boundaries
 from lowprec.torchrec.ownership import Layout
 from lowprec.torchrec.quotas import Quotas, census
-from lowprec.torchrec.ranks import Ranks
 from lowprec.torchrec.shards import Shard, shape_of
 from lowprec.torchrec.whole_model import watch_shard
 from lowprec.zch import TTL, MinCount, checkpoint, files, gaps, transfer

@@ -18,8 +18,8 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import lowprec
+from lowprec.distributed.ranks import Ranks, default_device
 from lowprec.torchrec import load, save, shard
-from lowprec.torchrec.ranks import Ranks, default_device
 from tests.damage import damaged, handler_at_line, room_for
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import by_id, everywhere

@@ -18,9 +18,9 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 import lowprec
 from lowprec import ZCHEmbedding
 from lowprec.compat.saved_folder import SavedFolder
+from lowprec.distributed.ranks import Ranks
 from lowprec.tables.memory import disk, limits, paging
 from lowprec.torchrec import adapt, load, save, shard
-from lowprec.torchrec.ranks import Ranks
 from lowprec.zch import LRU, TTL, MinCount, transfer
 from tests.torchrec import seeded_runs
 from tests.torchrec.processes import on_ranks

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torchrec.distributed.dist_data import TensorValuesAllToAll
 
 from lowprec.tables.memory.limits import TooLargeError
 
@@ -53,8 +52,9 @@ class Ranks(NamedTuple):
         # As bytes, since back ends differ in the dtypes that they carry.
         width = math.prod(rows.shape[1:]) * rows.element_size()
         flat = rows.new_empty(1)[:0] if not rows.numel() else rows.contiguous().view(-1)
-        sizes = (torch.tensor(counts) * width for counts in (sent, received))
-        arrived = TensorValuesAllToAll(self.group)(flat.view(torch.uint8).to(self.device), *sizes).wait()
+        arrived = torch.empty(sum(received) * width, dtype=torch.uint8, device=self.device)
+        sizes = ([count * width for count in counts] for counts in (received, sent))
+        dist.all_to_all_single(arrived, flat.view(torch.uint8).to(self.device), *sizes, group=self.group)
         arrived = arrived.cpu().view(rows.dtype) if len(arrived) else rows.new_empty(0, device="cpu")
         return arrived.view(sum(received), *rows.shape[1:])
 
