@@ -204,7 +204,8 @@ def sparse_step_(
 def _require_states(shape: tuple[int, int], states: list[Tensor], rule: Rule) -> None:
     if len(states) != rule.num_states:
         raise ValueError(f"{rule.name} keeps {rule.num_states} state tensors, got {len(states)}")
-    _require_shape((shape[0], 1) if rule == Rule.ROWWISE_ADAGRAD else shape, *states)
+    for state, width in zip(states, rule.state_widths(shape[1]), strict=True):
+        _require_shape((shape[0], width), state)
 
 
 def _require_shape(shape: tuple[int, ...], *tensors: Tensor) -> None:

@@ -33,11 +33,22 @@ class Rule(IntEnum):
     ROWWISE_ADAGRAD = 4
     ADAM = 5
     AMSGRAD = 6
+    ROWWISE_ADAM = 7
+    ROWWISE_RMSPROP = 8  # row-wise Adam with no momentum
 
     @property
     def num_states(self) -> int:
         """How many state tensors the rule keeps."""
-        return (0, 1, 1, 1, 1, 2, 3)[self]
+        return (0, 1, 1, 1, 1, 2, 3, 3, 2)[self]
+
+    @property
+    def num_rowwise(self) -> int:
+        """How many of them, from the first, have one number for each row."""
+        return (0, 0, 0, 0, 1, 0, 0, 2, 2)[self]
+
+    def state_widths(self, width: int) -> list[int]:
+        """Return how many numbers each state tensor has for a row of ``width`` weights."""
+        return [1] * self.num_rowwise + [width] * (self.num_states - self.num_rowwise)
 
 
 class Scalars(NamedTuple):
@@ -61,6 +72,10 @@ class Update(NamedTuple):
     scalars: Scalars
     states: tuple[str, ...] = ()  # the names of its state, in the rule's order
     start: float = 0.0  # the value of state that is new
+
+    def is_rowwise(self, name: str) -> bool:
+        """Return whether the state called ``name`` has one number for each row."""
+        return name in self.states[: self.rule.num_rowwise]
 
 
 def working_dtype(tensor: torch.Tensor) -> torch.dtype:

@@ -13,7 +13,7 @@ steps on the device, so that a step can be captured in a CUDA graph; SGD and Ada
 """
 
 from lowprec.optim.adagrad import Adagrad, RowwiseAdagrad
-from lowprec.optim.adam import Adam, AdamW
+from lowprec.optim.adam import Adam, AdamW, RowwiseAdam
 from lowprec.optim.sgd import SGD
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RowwiseAdagrad"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RowwiseAdagrad", "RowwiseAdam"]

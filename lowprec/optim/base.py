@@ -148,7 +148,7 @@ class FusedOptimizer(Optimizer):
         updates: dict[Any, Update] = {}
         plans = [self._plan(number, group, weight, updates) for number, group, weight in others]
         fresh = [  # a table's disk may be full
-            (plan.weight, name, _new_state(plan.group, plan.update, plan.weight))
+            (plan.weight, name, _new_state(plan.group, plan.update, name, plan.weight))
             for plan in plans
             for name in plan.update.states
             if self.state.get(plan.weight, {}).get(name) is None
@@ -212,8 +212,10 @@ class FusedOptimizer(Optimizer):
                 {**group, "lr": 1.0} if is_clocked else group, weight, state, step, is_sparse
             )
         self._check_state(update := updates[key], weight, state)
-        if update.rule == Rule.ROWWISE_ADAGRAD and own is not weight and _splits_rows(weight):
-            raise ValueError("RowwiseAdagrad needs whole rows on each rank; shard the weight with Shard(0)")
+        if update.rule.num_rowwise and own is not weight and _splits_rows(weight):
+            raise ValueError(
+                f"{type(self).__name__} needs whole rows on each rank; shard the weight with Shard(0)"
+            )
         return _Plan(number, group, weight, own, grad, update, step)
 
     def _begin(self, plan: _Plan) -> DeviceStep | None:
@@ -227,7 +229,7 @@ class FusedOptimizer(Optimizer):
             stream, nearest = words[:], own._settings.nearest
         if group.get("capturable"):
             stream[STEP] = capturable.noise_offset(own, state)
-            clock = capturable.clock_of(group, state, stored.device, isinstance(grad, Entries))
+            clock = capturable.clock_of(group, state, stored.device, update.rule, isinstance(grad, Entries))
         else:
             state["step"] = plan.step
             if isinstance(own, SRTensor):
@@ -262,13 +264,12 @@ class FusedOptimizer(Optimizer):
             state["step"] = torch.full((), state["step"], dtype=torch.int64, device=weight.device)
         for name in update.states:
             if state.get(name) is not None:
-                state[name] = _new_state(group, update, weight, state[name].to_dense())
+                state[name] = _new_state(group, update, name, weight, state[name].to_dense())
         return state
 
     def _check_state(self, update: Update, weight: Tensor, state: dict[str, Any]) -> None:
-        shape = weight.shape[:1] if update.rule == Rule.ROWWISE_ADAGRAD else weight.shape
         for name in update.states:
-            value = state.get(name)
+            value, shape = state.get(name), weight.shape[:1] if update.is_rowwise(name) else weight.shape
             if value is None and update.rule not in (Rule.MOMENTUM, Rule.NESTEROV) and state.get("step"):
                 raise ValueError(f"the optimizer's state has no {name!r}; was it saved by another optimizer?")
             if value is not None and value.shape != shape:
@@ -345,15 +346,19 @@ def _gradient(weight: Tensor) -> Tensor | Entries:
     return Entries(rows, sparse_values(grad).reshape(len(rows), math.prod(grad.shape[1:])))
 
 
-def _new_state(group: Group, update: Update, weight: Tensor, saved: Tensor | None = None) -> Tensor:
+def _new_state(
+    group: Group, update: Update, name: str, weight: Tensor, saved: Tensor | None = None
+) -> Tensor:
     if saved is None:
         capturable.check_started(weight.device)
     own = local_of(weight)
     dtype = group["state_dtype"] or (
         own._settings.state_dtype if isinstance(own, SRTensor) else torch.float32
     )
-    dtype = working_dtype(plain(own)) if dtype == torch.float32 else dtype
-    shape = own.shape[:1] if update.rule == Rule.ROWWISE_ADAGRAD else own.shape
+    # bf16 could not count a row's steps, and would save row-wise Adam's second moment only two bytes.
+    if dtype == torch.float32 or (update.is_rowwise(name) and update.rule != Rule.ROWWISE_ADAGRAD):
+        dtype = working_dtype(plain(own))
+    shape = own.shape[:1] if update.is_rowwise(name) else own.shape
     if (store := _zch_store(weight)) is not None:
         table = store.table()
         state = table.new_state(shape, dtype, used := table.extent if saved is None else len(saved))

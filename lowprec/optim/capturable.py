@@ -11,13 +11,16 @@ from torch import Tensor
 
 from lowprec.kernels.device_steps import Clock
 from lowprec.kernels.devices import check_not_captured
+from lowprec.kernels.rules import Rule
 from lowprec.kernels.streams import STEP
 from lowprec.tensor.subclass import SRTensor
 
 _STRETCH = 2**32
 
 
-def clock_of(group: dict[str, Any], state: dict[str, Any], device: torch.device, is_sparse: bool) -> Clock:
+def clock_of(
+    group: dict[str, Any], state: dict[str, Any], device: torch.device, rule: Rule, is_sparse: bool
+) -> Clock:
     """Return the clock of a parameter's next step. Its count moves to ``device`` if it is not there."""
     steps, lr = state.get("step", 0), group["lr"]
     if not isinstance(steps, Tensor) or (steps.dtype, steps.device) != (torch.int64, device):
@@ -25,7 +28,7 @@ def clock_of(group: dict[str, Any], state: dict[str, Any], device: torch.device,
         state["step"] = steps = torch.full((), int(steps), dtype=torch.int64, device=device)
     lr = lr.float() if isinstance(lr, Tensor) and lr.device == device and not lr.is_cpu else float(lr)
     decay = group["weight_decay"] if group.get("decoupled_weight_decay") else 0
-    beta1, beta2 = map(float, group.get("betas", (0, 0)))
+    beta1, beta2 = (0.0, 0.0) if rule.num_rowwise else map(float, group.get("betas", (0, 0)))
     return Clock(steps, lr, float(group.get("lr_decay", 0)), beta1, beta2, float(decay), is_sparse)
 
 

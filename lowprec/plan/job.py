@@ -33,6 +33,8 @@ OPTIMIZERS = {
     "momentum": Method(partial(optim.SGD, momentum=0.9), 4),
     "rowwise-adagrad": Method(optim.RowwiseAdagrad, 4),
     "adagrad": Method(optim.Adagrad, 7),
+    "rowwise-adam": Method(optim.RowwiseAdam, 8),
+    "rowwise-adam-no-momentum": Method(partial(optim.RowwiseAdam, betas=(0, 0.999)), 5),
     "adam": Method(optim.Adam, 13),
     "adamw": Method(optim.AdamW, 14),
     "amsgrad": Method(partial(optim.Adam, amsgrad=True), 14),

@@ -31,8 +31,8 @@ def estimate(
     Args:
         tables: Each is a :class:`Table`, or its ``(rows, width)``.
         dtype: What the weights are stored as.
-        optimizer: ``"sgd"``, ``"momentum"``, ``"rowwise-adagrad"``, ``"adagrad"``, ``"adam"``,
-            ``"adamw"`` or ``"amsgrad"``.
+        optimizer: ``"sgd"``, ``"momentum"``, ``"rowwise-adagrad"``, ``"adagrad"``, ``"rowwise-adam"``,
+            ``"rowwise-adam-no-momentum"``, ``"adam"``, ``"adamw"`` or ``"amsgrad"``.
         state_dtype: What the optimizer's state is stored as.
         gradients: ``"sparse-step"`` for an optimizer with ``sparse_step=True``, ``"sparse"`` for a table
             built with ``sparse=True``, or ``"dense"``.

@@ -72,6 +72,10 @@ def launch_every_kernel():
     )
     cuda.step_([DeviceStep(*own, Scalars(0.1), [0] * 4, False) for own in (rowwise, amsgrad)])
 
+    for rule in (Rule.ROWWISE_ADAM, Rule.ROWWISE_RMSPROP):
+        states = [ones(FP32, 3, width) for width in rule.state_widths(8)]
+        ops.dense_step_(ones(BF16, 3, 8), states, ones(FP32, 3, 8), rule, SCALARS, STREAM, False)
+
     clock = Clock(torch.tensor(0), 0.1, 0.0, 0.9, 0.99, 0.0, False)
     step = (Rule.SGD, Scalars(0.1), [0] * 4, False, clock)
     cuda.step_([DeviceStep(ones(BF16, 3, 5), [], ones(FP32, 3, 5), *step)])

@@ -18,8 +18,9 @@ ODD_WIDTHS = (1, 2, 7, 8, 17, 65, 130, 1030)
 
 
 def tables(rule, shape, dtype, state_dtype):
-    state_shape = (shape[0], 1) if rule == Rule.ROWWISE_ADAGRAD else shape
-    states = [(torch.rand(state_shape) + 0.1).to(state_dtype) for _ in range(rule.num_states)]
+    states = [(torch.rand(shape[0], width) + 0.1).to(state_dtype) for width in rule.state_widths(shape[1])]
+    if rule.num_rowwise == 2:
+        states[:2] = states[0].float(), (10 ** (6 * torch.rand(shape[0], 1)) - 1).floor()
     return [torch.randn(shape).to(dtype), *states]
 
 
@@ -49,6 +50,7 @@ def check_step(backend, name, before, gradient, rule, scalars, nearest):
         (Rule.ROWWISE_ADAGRAD, BF16, FP32, False, UNALTERED),
         (Rule.ADAM, BF16, BF16, False, UNALTERED),
         (Rule.AMSGRAD, FP16, BF16, False, ALTERED),
+        (Rule.ROWWISE_ADAM, BF16, BF16, False, ALTERED),
     ],
 )
 @pytest.mark.interpreted
@@ -68,13 +70,15 @@ def test_dense_step_matches_the_reference(backend, few, rule, dtype, state_dtype
         (Rule.ROWWISE_ADAGRAD, BF16, FP32, False, False, UNALTERED, (*ODD_WIDTHS, 64, 8192, 8193)),
         (Rule.ROWWISE_ADAGRAD, FP16, BF16, False, True, ALTERED, (*ODD_WIDTHS, 16)),
         (Rule.AMSGRAD, BF16, BF16, False, False, ALTERED, (*ODD_WIDTHS, 8191)),
+        (Rule.ROWWISE_ADAM, BF16, BF16, False, True, ALTERED, ODD_WIDTHS),
+        (Rule.ROWWISE_RMSPROP, FP32, FP32, False, False, UNALTERED, ODD_WIDTHS),
     ],
 )
 @pytest.mark.interpreted
 def test_sparse_step_matches_the_reference_and_leaves_other_rows_alone(
     backend, few, rule, dtype, state_dtype, nearest, scaled, options, widths
 ):
-    for width in few(widths, (7, 8, 264) if rule == Rule.ROWWISE_ADAGRAD else (7, 8)):
+    for width in few(widths, (7, 8, 264) if rule.num_rowwise else (7, 8)):
         num_rows = 60 if width < few(1000, 100) else 6
         for count, scalars, shared in [
             (few(70, 12), options[0], True),

@@ -15,6 +15,8 @@ OPTIMIZERS = {
     "momentum": (optim.SGD, {"momentum": 0.5}),
     "rowwise-adagrad": (optim.RowwiseAdagrad, {}),
     "adagrad": (optim.Adagrad, {}),
+    "rowwise-adam": (optim.RowwiseAdam, {}),
+    "rowwise-adam-no-momentum": (optim.RowwiseAdam, {"betas": (0, 0.999)}),
     "adam": (optim.Adam, {}),
     "adamw": (optim.AdamW, {}),
     "amsgrad": (optim.Adam, {"amsgrad": True}),
@@ -46,7 +48,7 @@ def test_packed_weights_are_what_a_table_allocates(dtype, size):
     assert str(plan).startswith(str(dtype).removeprefix("torch."))
 
 
-@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "rowwise-adagrad"])
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if not name.startswith("rowwise")])
 def test_fp32_column_is_what_plain_torch_allocates(name):
     table, (kind, options) = torch.nn.EmbeddingBag(101, 24), OPTIMIZERS[name]
     optimizer = getattr(torch.optim, kind.__name__)(table.parameters(), **options)

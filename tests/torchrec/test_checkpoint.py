@@ -35,6 +35,7 @@ from tests.torchrec.samples import (
 
 OPTIMIZERS = {
     "rowwise": lambda p: lowprec.optim.RowwiseAdagrad(p, lr=0.01, sparse_step=True),
+    "rowwise adam": lambda p: lowprec.optim.RowwiseAdam(p, lr=0.01, sparse_step=True),
     "adam": lambda p: torch.optim.Adam(p, lr=0.01),
     "momentum": lambda p: torch.optim.SGD(p, lr=0.001, momentum=0.9),
 }

@@ -89,7 +89,7 @@ def dense_step_(
 ) -> None:
     """See ``reference.dense_step_``."""
     grad = packed(grad)
-    if rule == Rule.ROWWISE_ADAGRAD or is_scaled(weight):
+    if Rule(rule).num_rowwise or is_scaled(weight):
         rows = torch.arange(len(weight), device="cpu")
         sparse_step_(weight, states, rows, grad, None, None, rule, scalars, stream, nearest)
     elif None in [describe(tensor) for tensor in (weight, grad, *states)]:

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
-from numba import float32, int64, uint16
+from numba import float32, float64, int64, uint16, uint32
 from torch import Tensor
 
 from lowprec.kernels.cpu import codec
@@ -29,7 +29,19 @@ from lowprec.kernels.cpu.noise import (
     row_noise,
 )
 from lowprec.kernels.cpu.pointwise import AHEAD, TILE
-from lowprec.kernels.cpu.simd import LANES, address_of, fill, first_lane, load, sqrt, stack, total, where
+from lowprec.kernels.cpu.simd import (
+    LANES,
+    address_of,
+    any_lane,
+    fill,
+    first_lane,
+    load,
+    sqrt,
+    stack,
+    total,
+    view,
+    where,
+)
 from lowprec.kernels.descriptors import FORMATS, FP32, INT8, Form, described
 from lowprec.kernels.rules import STATE_MULTIPLIERS, Rule, Scalars
 from lowprec.kernels.streams import SEED, STEP, TABLE, Purpose, key_and_step
@@ -115,10 +127,8 @@ def _row_steps(
         table, *states = own = [described(form, width) for form in forms]
         if table is None or None in own or gradient_dtype not in FORMATS or not 0 < width <= MAX_WIDTH:
             return None
-        shape = table.num_rows, 1 if rule == Rule.ROWWISE_ADAGRAD else width
-        if table.width != width or any(
-            state and (state[2:] != shape or state.codec >= INT8) for state in states
-        ):
+        shapes = [state[2:] for state in states if state and state.codec < INT8]
+        if table.width != width or shapes != [(table.num_rows, each) for each in rule.state_widths(width)]:
             return None
         slots = [state[:2] for state in states if state] + [_NO_STATE] * (3 - len(states))
         options = FORMATS[gradient_dtype], rule, alters_gradient, nearest
@@ -196,6 +206,7 @@ def _sparse(first: int, last: int, own: _Own, call: _Step) -> None:
     blocks = per_tile * blocks_per_row(width) + LANES
     counters, buffer = stack(int64, blocks), address_of(stack(uint16, PER_BLOCK * blocks))
     grads, rates = address_of(stack(float32, per_tile * width)), stack(float32, LANES)
+    is_idle = stack(int64, LANES)
     for partition in range(first // slices, (last - 1) // slices + 1):
         groups = groups_of(gradient, partition)
         rows, size = groups.rows, groups.size
@@ -216,14 +227,20 @@ def _sparse(first: int, last: int, own: _Own, call: _Step) -> None:
                 codec.fetch(table, ahead, 0, width)
                 _fetch_states(u, ahead * width, width)
                 sum_group(grad, values, groups, tile + i, given.factor)
-                if u.rule == Rule.ROWWISE_ADAGRAD:
+                if _counts_steps(u):
+                    fetch(u.b, ahead, 1)
+                    is_idle[i] = _is_zero(grad, width)
+                    if is_idle[i]:
+                        continue
+                if _is_rowwise(u):
                     fetch(u.a, ahead, 1)
-                    squares = read(u.a, row, 1) + _mean_square(u, table, row, grad)
-                    write_rounded(u.a, row, 1, squares, noise_lanes(row_noise(buffer, i, row, width), _A))
-                    rates[i] = u.scalars.lr / (math.sqrt(first_lane(squares)) + u.scalars.eps)
+                    square = _mean_square(u, table, row, grad)
+                    rates[i] = _row_rate(u, row, square, row_noise(buffer, i, row, width))
 
             for i in range(count):
-                row, lr = rows[tile + i], rates[i] if u.rule == Rule.ROWWISE_ADAGRAD else u.scalars.lr
+                if _counts_steps(u) and is_idle[i]:
+                    continue
+                row, lr = rows[tile + i], rates[i] if _is_rowwise(u) else u.scalars.lr
                 draft = Draft(grads + 4 * i * width, row_noise(buffer, i, row, width), u.nearest)
                 for column in range(0, width, LANES):
                     left, draws = width - column, draft.noise + 2 * column
@@ -234,6 +251,8 @@ def _sparse(first: int, last: int, own: _Own, call: _Step) -> None:
                     codec.put(table, row, column, w, draft)
 
             for i in range(count if codec.is_scaled(table) else 0):
+                if _counts_steps(u) and is_idle[i]:
+                    continue
                 row = rows[tile + i]
                 codec.commit(
                     table,
@@ -277,8 +296,8 @@ def scatter(
 def _moved(u: _Update, lr: float, w: Any, g: Any, place: tuple[int, int, int]) -> Any:
     """Return up to 16 weights after a step, and update their state.
 
-    ``place`` is their position, their number, and the address of their draws. Row-wise Adagrad arrives
-    here as SGD at the row's own rate.
+    ``place`` is their position, their number, and the address of their draws. A row-wise rule arrives
+    here with the row's own rate.
     """
     rule, s, (at, count, noise) = u.rule, u.scalars, place
     direction = g = _altered(u, g, w)
@@ -286,6 +305,11 @@ def _moved(u: _Update, lr: float, w: Any, g: Any, place: tuple[int, int, int]) -
         squares = read(u.a, at, count) + g * g
         write_rounded(u.a, at, count, squares, noise_lanes(noise, _A))
         direction = g / (sqrt(squares) + s.eps)
+    elif _counts_steps(u):
+        if rule == Rule.ROWWISE_ADAM:
+            direction = s.keep * read(u.c, at, count) + s.gain * g
+            write_rounded(u.c, at, count, direction, noise_lanes(noise, _C))
+        w = w * s.shrink
     elif rule != Rule.SGD and rule != Rule.ROWWISE_ADAGRAD:
         mean = s.keep * read(u.a, at, count) + s.gain * g
         write_rounded(u.a, at, count, mean, noise_lanes(noise, _A))
@@ -301,6 +325,49 @@ def _moved(u: _Update, lr: float, w: Any, g: Any, place: tuple[int, int, int]) -
             direction = mean / (sqrt(square) * s.root_scale + s.eps)
             w = w * s.shrink
     return w - lr * direction
+
+
+@inlined
+def _row_rate(u: _Update, row: int, mean_square: float, noise: int) -> float:
+    """Update the state that a row-wise rule has for a row, and return the row's learning rate."""
+    s, square = u.scalars, read(u.a, row, 1)
+    if u.rule == Rule.ROWWISE_ADAGRAD:
+        square = square + mean_square
+        write_rounded(u.a, row, 1, square, noise_lanes(noise, _A))
+        return s.lr / (math.sqrt(first_lane(square)) + s.eps)
+    square, steps = square + s.square_gain * (mean_square - square), read(u.b, row, 1) + 1
+    write_rounded(u.a, row, 1, square, noise_lanes(noise, _A))
+    write_rounded(u.b, row, 1, steps, noise_lanes(noise, _B))
+    first, second = _bias_corrections(s, int64(first_lane(steps)))
+    return s.lr / (first * (math.sqrt(first_lane(square) / second) + s.eps))
+
+
+@inlined
+def _bias_corrections(s: Scalars, steps: int) -> tuple[float, float]:
+    """Return ``1 - beta ** steps`` for both of Adam's betas, by squaring."""
+    beta1, beta2, first, second = 1 - float64(s.gain), 1 - float64(s.square_gain), 1.0, 1.0
+    while steps > 0:
+        first, second = first * (beta1 if steps & 1 else 1.0), second * (beta2 if steps & 1 else 1.0)
+        beta1, beta2, steps = beta1 * beta1, beta2 * beta2, steps >> 1
+    return float32(1 - first), float32(1 - second)
+
+
+@inlined
+def _is_rowwise(u: _Update) -> bool:
+    return u.rule == Rule.ROWWISE_ADAGRAD or _counts_steps(u)
+
+
+@inlined
+def _counts_steps(u: _Update) -> bool:
+    return u.rule == Rule.ROWWISE_ADAM or u.rule == Rule.ROWWISE_RMSPROP
+
+
+@inlined
+def _is_zero(values: int, count: int) -> bool:
+    bits = fill(0, uint32)
+    for at in range(0, count, LANES):
+        bits = bits | view(load(values + 4 * at, float32, count - at), uint32)
+    return not any_lane(bits << 1 > 0)
 
 
 @inlined
@@ -329,9 +396,9 @@ def _mean_square(u: _Update, table: Table, row: int, grad: int) -> float:
 @inlined
 def _fetch_states(u: _Update, at: int, count: int) -> None:
     """Prefetch the state that has an entry for each element of the weight."""
-    if u.rule != Rule.SGD and u.rule != Rule.ROWWISE_ADAGRAD:
+    if u.rule != Rule.SGD and not _is_rowwise(u):
         fetch(u.a, at, count)
     if u.rule == Rule.ADAM or u.rule == Rule.AMSGRAD:
         fetch(u.b, at, count)
-    if u.rule == Rule.AMSGRAD:
+    if u.rule == Rule.AMSGRAD or u.rule == Rule.ROWWISE_ADAM:
         fetch(u.c, at, count)

@@ -105,9 +105,7 @@ def _values(step: DeviceStep) -> Tensor:
 
 def _is_flat(step: DeviceStep) -> bool:
     """Return whether a step treats all elements alike, so that the width does not matter."""
-    return (
-        isinstance(step.gradient, Tensor) and step.rule != Rule.ROWWISE_ADAGRAD and not is_scaled(step.table)
-    )
+    return isinstance(step.gradient, Tensor) and not step.rule.num_rowwise and not is_scaled(step.table)
 
 
 def _kind(step: DeviceStep) -> tuple[Any, ...]:

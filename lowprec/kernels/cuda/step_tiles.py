@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from lowprec.kernels.cuda.clock import AFTER_NUMBERS, numbers_in
-from lowprec.kernels.cuda.floats import read, write, write_rounded
+from lowprec.kernels.cuda.floats import power, read, write, write_rounded
 from lowprec.kernels.cuda.grouping import AFTER_ENTRIES, SUMS
 from lowprec.kernels.cuda.noise import draws_at
 from lowprec.kernels.cuda.records import COUNT, START, fields, own_rows, pointer
@@ -19,6 +19,8 @@ _AMSGRAD = tl.constexpr(int(Rule.AMSGRAD))
 _MOMENTUM = tl.constexpr(int(Rule.MOMENTUM))
 _NESTEROV = tl.constexpr(int(Rule.NESTEROV))
 _ROWWISE_ADAGRAD = tl.constexpr(int(Rule.ROWWISE_ADAGRAD))
+_ROWWISE_ADAM = tl.constexpr(int(Rule.ROWWISE_ADAM))
+_ROWWISE_RMSPROP = tl.constexpr(int(Rule.ROWWISE_RMSPROP))
 _SGD = tl.constexpr(int(Rule.SGD))
 
 # A record has the numbers, the gradient's entries or else its address and blocks, and then the tables.
@@ -84,15 +86,32 @@ def step_tile_of_rows(
         row = tl.load(rows + tl.load(record + START) + items, exists, -1)
         grad = pointer(record + SUMS, tl.float32, True)
     origin = row * WIDTH
+    eps, keep, gain, square_gain, _ = numbers
+    COUNTS_STEPS: tl.constexpr = (RULE == _ROWWISE_ADAM) | (RULE == _ROWWISE_RMSPROP)
+    IS_ROWWISE: tl.constexpr = COUNTS_STEPS | (RULE == _ROWWISE_ADAGRAD)
 
-    if RULE == _ROWWISE_ADAGRAD:
-        squares = tl.zeros((ROWS, COLUMNS), tl.float32)
+    if IS_ROWWISE:
+        squares, nonzero = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.int32)
         for left in range(0, WIDTH, COLUMNS):
             mask = (row >= 0) & (left + columns < WIDTH)
             w = read_rows(weight, row, left + columns, tl.where(l2 != 0, row, -1) >= 0, WIDTH, BITS)
-            g = _altered(read(grad + items * WIDTH + left + columns, mask), w, sign, l2)
+            given = read(grad + items * WIDTH + left + columns, mask)
+            g = _altered(given, w, sign, l2)
             squares += g * g
-        total = read(first + row, row >= 0) + tl.div_rn(tl.sum(squares, 1, keep_dims=True), WIDTH * 1.0)
+            nonzero += (given != 0).to(tl.int32)
+        square, mean_square = (
+            read(first + row, row >= 0),
+            tl.div_rn(tl.sum(squares, 1, keep_dims=True), WIDTH * 1.0),
+        )
+        if COUNTS_STEPS:
+            row = tl.where(tl.sum(nonzero, 1, keep_dims=True) > 0, row, -1)
+            square += square_gain * (mean_square - square)
+            steps = read(second + row, row >= 0) + 1
+            root = tl.sqrt_rn(tl.div_rn(square, _bias_correction(square_gain, steps)))
+            divisor = _bias_correction(gain, steps) * (root + eps)
+        else:
+            square += mean_square
+            divisor = tl.sqrt_rn(square) + eps
         # Several threads read a row's state and its weights. None may write until all have.
         tl.debug_barrier()
 
@@ -106,17 +125,29 @@ def step_tile_of_rows(
             draws = tl.reshape(draws, (ROWS, COLUMNS))
         else:
             draws = draws_at(at >> 3, at & 7, key, step)
-        if RULE == _ROWWISE_ADAGRAD:
-            direction = tl.div_rn(g, tl.sqrt_rn(total) + numbers[0])
+        if RULE == _ROWWISE_ADAM:
+            mean = keep * read(third + at, mask) + gain * g
+            write_rounded(third + at, mean, draws * _THIRD & 0xFFFF, mask)
+            direction = tl.div_rn(mean, divisor)
+        elif IS_ROWWISE:
+            direction = tl.div_rn(g, divisor)
         else:
             direction = _direction(g, first, second, third, at, mask, draws, numbers, RULE)
         moved = _moved(w, direction, lr, shrink, RULE)
         write_rows(weight, row, left + columns, row >= 0, moved, w, draws, WIDTH, BITS, NEAREST)
 
-    if RULE == _ROWWISE_ADAGRAD:
+    if IS_ROWWISE:
         tl.debug_barrier()
         own = draws_at(origin >> 3, origin & 7, key, step)
-        write_rounded(first + row, total, own * _FIRST & 0xFFFF, row >= 0)
+        write_rounded(first + row, square, own * _FIRST & 0xFFFF, row >= 0)
+        if COUNTS_STEPS:
+            write_rounded(second + row, steps, own * _SECOND & 0xFFFF, row >= 0)
+
+
+@triton.jit
+def _bias_correction(gain: tl.tensor, steps: tl.tensor) -> tl.tensor:
+    beta = 1 - gain.to(tl.float64) + tl.zeros(steps.shape, tl.float64)
+    return (1 - power(beta, steps.to(tl.int64))).to(tl.float32)
 
 
 @triton.jit
@@ -182,6 +213,6 @@ def _direction(
 def _moved(
     w: tl.tensor, direction: tl.tensor, lr: tl.tensor, shrink: tl.tensor, RULE: tl.constexpr
 ) -> tl.tensor:
-    if (RULE == _ADAM) | (RULE == _AMSGRAD):
+    if (RULE == _ADAM) | (RULE == _AMSGRAD) | (RULE == _ROWWISE_ADAM) | (RULE == _ROWWISE_RMSPROP):
         w *= shrink
     return w - lr * direction

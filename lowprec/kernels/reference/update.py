@@ -78,7 +78,8 @@ def _step_rows(
 ) -> None:
     exact, width = working_dtype(weight), grad.shape[1]
     w, moments = read_rows(weight, rows, width), [state[rows].to(exact) for state in states]
-    w, *moments = _apply(rule, scalars, w, grad.to(exact), moments)
+    apply = _rowwise_adam if rule in (Rule.ROWWISE_ADAM, Rule.ROWWISE_RMSPROP) else _apply
+    w, *moments = apply(rule, scalars, w, grad.to(exact), moments)
     positions = positions_of(rows, width)
     is_rounded = any(table.element_size() <= 2 for table in (weight, *states))
     draws = noise_at(positions, 16, *key_and_step(stream)) if is_rounded else positions
@@ -88,7 +89,7 @@ def _step_rows(
 
 
 def _apply(rule: Rule, s: Scalars, w: Tensor, g: Tensor, moments: list[Tensor]) -> list[Tensor]:
-    g = g * s.sign + s.l2 * w if s.l2 else g * s.sign
+    g = _altered(s, w, g)
     if rule == Rule.SGD:
         direction = g
     elif rule in (Rule.MOMENTUM, Rule.NESTEROV):
@@ -104,3 +105,20 @@ def _apply(rule: Rule, s: Scalars, w: Tensor, g: Tensor, moments: list[Tensor]) 
         direction = mean / (moments[-1].sqrt() * s.root_scale + s.eps)
         w = w * s.shrink
     return [w - s.lr * direction, *moments]
+
+
+def _rowwise_adam(rule: Rule, s: Scalars, w: Tensor, grad: Tensor, moments: list[Tensor]) -> list[Tensor]:
+    """Each row corrects its own bias. One whose gradient is all zeros takes no step, and counts none."""
+    g = _altered(s, w, grad)
+    square = moments[0] + s.square_gain * ((g * g).mean(1, keepdim=True) - moments[0])
+    steps = moments[1] + 1
+    mean = s.keep * moments[2] + s.gain * g if rule == Rule.ROWWISE_ADAM else g
+    first, second = (-torch.expm1(steps * g.new_tensor(-gain).log1p()) for gain in (s.gain, s.square_gain))
+    moved = w * s.shrink - s.lr / first * mean / ((square / second).sqrt() + s.eps)
+    is_used = (grad != 0).any(1, keepdim=True)
+    pairs = zip([moved, square, steps, mean], [w, *moments], strict=False)
+    return [torch.where(is_used, new, old) for new, old in pairs]
+
+
+def _altered(s: Scalars, w: Tensor, g: Tensor) -> Tensor:
+    return g * s.sign + s.l2 * w if s.l2 else g * s.sign
