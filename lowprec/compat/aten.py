@@ -2,13 +2,18 @@
 
 import functools
 import operator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from lowprec.compat.hooks import attribute
 from lowprec.compat.names import private
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload as Op
+else:
+    Op = object
 
 _DISPATCH = "ops on tensor subclasses"
 _tree_leaves = private("torch.utils._pytree.tree_leaves", _DISPATCH)

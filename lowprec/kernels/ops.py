@@ -84,24 +84,16 @@ def _fake_sum_rows(rows: Tensor, values: Tensor, *_: Any) -> tuple[Tensor, Tenso
 
 
 @_op(["stream"])
-def advance_(stream: Tensor) -> None:
-    """Move ``stream`` to its next step. Every write to a table is followed by this."""
-    stream.numpy()[streams.STEP] += 1
-
-
-@_op(["stream"], fake=torch.empty_like)
-def spawn_(stream: Tensor) -> Tensor:
-    """Return a new stream, independent of ``stream`` and of its other children."""
-    seed, table, _, children = stream.tolist()
-    stream.numpy()[streams.CHILDREN] += 1
-    return streams.new_stream(streams.derive(seed, table, streams.Purpose.CHILD, children), table)
+def advance_(stream: Tensor, steps: int = 1) -> None:
+    """Move ``stream`` on. Every write to a table is followed by this."""
+    stream.numpy()[streams.STEP] += steps
 
 
 @_op(["out"])
-def round_(out: Tensor, x: Tensor, stream: Tensor, start: int) -> None:
+def round_(out: Tensor, x: Tensor, stream: Tensor, start: int, by_value: bool = False) -> None:
     """Round ``x`` stochastically into ``out``."""
     _require_shape(out.shape, x)
-    _backend(out).round_(out, x, stream, start)
+    _backend(out).round_(out, x, stream, start, by_value)
 
 
 @_op(fake=lambda x, stream: x.new_empty(x.shape))

@@ -1,13 +1,14 @@
 """Noise streams: the few integers from which every random bit of a table follows.
 
-A stream is an int64 tensor on the CPU, ``[seed, table, step, children]``. It is a tensor so
+A stream is an int64 tensor on the CPU, ``[seed, table, step, copied]``. It is a tensor so
 that views of a table share it and compiled code can advance it. The noise of one element is a
 slice of one Philox4x32-7 block::
 
     key     = derive(seed, table, purpose)
     counter = (position // elements per block, step)
 
-Philox keys select unrelated permutations, so no stream is a shifted copy of another.
+Philox keys select unrelated permutations, so no stream is a shifted copy of another. Outside a fused
+step, a table's draw is also hashed with the value that it rounds: see ``philox.hashed_with``.
 """
 
 import ctypes
@@ -20,7 +21,7 @@ from torch import Tensor
 
 from lowprec.kernels.devices import check_not_captured
 
-SEED, TABLE, STEP, CHILDREN = range(4)
+SEED, TABLE, STEP, COPIED = range(4)  # the last has no part in the noise: see tensor/noise.py
 
 _MASK = 2**64 - 1
 
@@ -33,7 +34,6 @@ class Purpose(IntEnum):
 
     ROUNDING = 0
     INIT = 1
-    CHILD = 2
     ADMISSION = 3
     OPTIMIZER = 4
 

@@ -10,7 +10,6 @@ from torch.nn.parallel import DistributedDataParallel
 from lowprec.compat.distributed import replicated_parameters
 from lowprec.compat.hooks import once
 from lowprec.compat.tensors import tree_leaves, tree_map_only
-from lowprec.tensor import lineage
 from lowprec.tensor.handlers import implements
 from lowprec.tensor.reads import read
 from lowprec.tensor.subclass import Settings, SRTensor, on_first_use, values_of
@@ -46,12 +45,11 @@ def _share_streams(ddp: nn.Module, name: str, _: Any) -> None:
     weights = [p for p in replicated_parameters(ddp) if isinstance(p, SRTensor)]
     streams = [weight._stream for weight in weights]
     if streams:
-        lineage.settle_all(streams, [weight.requires_grad for weight in weights])
         first = [[stream.tolist() for stream in streams]]
         dist.broadcast_object_list(first, group=ddp.process_group, device=weights[0].device, group_src=0)
         # If the ranks hold different models, DDP goes on to say so.
         for stream, values in zip(streams, first[0], strict=False):
-            lineage.replicate(stream, values)
+            stream.numpy()[:] = values
         _share_packed_rows([w.stored for w in weights if w._settings.packing], ddp.process_group)
 
 

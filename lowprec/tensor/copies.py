@@ -14,11 +14,9 @@ from lowprec.compat.engine import backward_pass_id
 from lowprec.kernels.memory import use_huge_pages
 from lowprec.tables.memory.limits import check_fits
 from lowprec.tables.memory.paging import USE_SPARSE_STEP
-from lowprec.tensor import lineage
-from lowprec.tensor.calls import CALL, SHARDING, is_called_by
-from lowprec.tensor.handlers import implements
+from lowprec.tensor.handlers import CALL, implements
+from lowprec.tensor.noise import for_copy
 from lowprec.tensor.optimizer_state import keeps_16_bit_state, new_state
-from lowprec.tensor.pickling import IS_STATE
 from lowprec.tensor.subclass import SRTensor, wrap
 
 aten = torch.ops.aten
@@ -43,20 +41,16 @@ def is_scratch(if_unknown: bool = False) -> bool:
     return is_known or backward_pass_id() != -1 or if_unknown
 
 
-def stream_for_copy(tensor: SRTensor) -> Tensor:
+def _stream_for(tensor: SRTensor) -> Tensor:
     """Return the stream for a new tensor that is made from ``tensor``."""
-    if CALL.is_move:
-        return tensor._stream
-    if CALL.function in _ASKS_FOR_A_TENSOR and is_called_by(SHARDING):
-        return lineage.moved(tensor._stream)
-    return lineage.forked(tensor._stream)
+    return tensor._stream if CALL.is_move else for_copy(tensor._stream)
 
 
 @implements(aten.clone.default, PIN_MEMORY)
 def _clone(func: Any, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
     if is_scratch():
         return NotImplemented
-    return wrap(func(tensor.stored, *args, **kwargs), stream_for_copy(tensor), tensor._settings)
+    return wrap(func(tensor.stored, *args, **kwargs), _stream_for(tensor), tensor._settings)
 
 
 @implements(TO_COPY)
@@ -78,7 +72,6 @@ def _filled_like(
         check_fits(nbytes, "a tensor of the table's shape, such as an optimizer's state,", USE_SPARSE_STEP)
     if dtype is None and keeps_16_bit_state(tensor._settings) and not is_scratch():
         state = new_state(tensor, torch.empty_like(tensor.stored, dtype=torch.bfloat16, **kwargs))
-        vars(state)[IS_STATE] = True
         return state.fill_(value[0] if value else int(func is aten.ones_like.default))
     return func(tensor.stored, *value, dtype=dtype or tensor.dtype, **kwargs)
 
@@ -100,4 +93,4 @@ def _new_storage(
     if dtype not in (None, tensor.dtype) or is_scratch(if_unknown=True):
         return func(tensor.stored, *args, dtype=dtype or tensor.dtype, **kwargs)
     stored = use_huge_pages(func(tensor.stored, *args, **kwargs))
-    return wrap(stored, stream_for_copy(tensor), tensor._settings)
+    return wrap(stored, _stream_for(tensor), tensor._settings)

@@ -1,7 +1,9 @@
 """The tables through which every op on an ``SRTensor`` passes."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +14,26 @@ Handler = Callable[..., Any]
 # Keys are overloads, overload packets, or the kinds that `kind_of` gives to all other ops.
 ATEN_OPS: dict[Any, Handler] = {}
 FUNCTIONS: dict[Any, Handler] = {}
+
+
+class _Call(threading.local):
+    """What an op is a part of. ``empty_like`` may make a user's table, a weight's next home, or scratch."""
+
+    function: Handler | None = None  # the torch function that was called with an SRTensor, while it runs
+    is_move = False
+
+
+CALL = _Call()
+
+
+@contextlib.contextmanager
+def moving() -> Iterator[None]:
+    """Have the copies made here take the place of their originals."""
+    was_move, CALL.is_move = CALL.is_move, True
+    try:
+        yield
+    finally:
+        CALL.is_move = was_move
 
 
 def implements(*keys: Any) -> Callable[[Handler], Handler]:

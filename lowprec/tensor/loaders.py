@@ -9,7 +9,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from lowprec.compat.accelerate import is_called_by_setter, outside_caller
 from lowprec.compat.hooks import once
 from lowprec.compat.modules import own_parameters
-from lowprec.tensor import resume
+from lowprec.kernels.streams import STEP
+from lowprec.tensor import saved_steps
 from lowprec.tensor.handlers import overrides
 from lowprec.tensor.modules import loadable
 from lowprec.tensor.packing import saved_form, saved_packing, saved_shape
@@ -96,5 +97,5 @@ def _in_place_of(old: SRTensor, values: Tensor, dtype: Any, requires_grad: bool)
     local = loadable("the weight being loaded", values, old)
     new = nn.Parameter(wrap(local.stored, old._stream, local._settings._replace(dtype=dtype)), requires_grad)
     if not isinstance(values, SRTensor):
-        resume.go_on(old._stream, resume.step_for(old._stream, local))
+        old._stream.numpy()[STEP] = saved_steps.step_for(old._stream, local)
     return new

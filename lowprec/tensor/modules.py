@@ -19,9 +19,9 @@ from lowprec.compat.modules import (
 )
 from lowprec.compat.tensors import can_assign_data, restore_hooks
 from lowprec.compat.transformers import is_asking_for_dtypes
-from lowprec.tensor import resume
-from lowprec.tensor.calls import moving
+from lowprec.tensor import saved_steps
 from lowprec.tensor.dtypes import REPORTED_DTYPES
+from lowprec.tensor.handlers import moving
 from lowprec.tensor.packing import (
     check_rows,
     loaded,
@@ -42,10 +42,10 @@ def attach_hooks(module: nn.Module) -> None:
     """
     if not has_state_dict_hook(module, _save_plain):
         module.register_state_dict_post_hook(_save_plain)
-        module.register_state_dict_post_hook(resume.after_saving)
-        module.register_load_state_dict_pre_hook(resume.before_loading)
+        module.register_state_dict_post_hook(saved_steps.after_saving)
+        module.register_load_state_dict_pre_hook(saved_steps.before_loading)
         module.register_load_state_dict_pre_hook(_load_converted)
-        module.register_load_state_dict_post_hook(resume.after_loading)
+        module.register_load_state_dict_post_hook(saved_steps.after_loading)
         vars(module)["__prepare_scriptable__"] = refuse_torchscript
 
 
@@ -61,7 +61,13 @@ def detach_hooks(module: nn.Module) -> None:
         del vars(module)["__prepare_scriptable__"]
     remove_state_dict_hooks(
         module,
-        (_save_plain, _load_converted, resume.after_saving, resume.before_loading, resume.after_loading),
+        (
+            _save_plain,
+            _load_converted,
+            saved_steps.after_saving,
+            saved_steps.before_loading,
+            saved_steps.after_loading,
+        ),
     )
     if hasattr(vars(module).get("forward"), "only_while_converted"):
         del vars(module)["forward"]

@@ -15,12 +15,11 @@ from lowprec.compat.hooks import once
 from lowprec.compat.modules import has_state_dict_hook
 from lowprec.compat.optimizers import allow_foreach
 from lowprec.kernels import ops
-from lowprec.kernels.streams import CHILDREN, Purpose, derive, new_stream
+from lowprec.kernels.streams import Purpose, derive, new_stream
 from lowprec.tensor.dtypes import STORAGE_DTYPES
+from lowprec.tensor.noise import for_copy
 from lowprec.tensor.ranges import to_nearest
 from lowprec.tensor.subclass import Settings, SRTensor, on_first_use, wrap
-
-_WRITES_PER_STEP = 2**16  # far more than any optimizer makes to one tensor
 
 
 def keeps_16_bit_state(settings: Settings) -> bool:
@@ -32,9 +31,9 @@ def keeps_16_bit_state(settings: Settings) -> bool:
 
 
 def new_state(weight: SRTensor, stored: Tensor) -> SRTensor:
-    """Wrap bf16 ``stored`` as optimizer state for ``weight``, with noise of its own."""
+    """Wrap bf16 ``stored`` as optimizer state for ``weight``."""
     settings = weight._settings._replace(state_dtype=torch.bfloat16, nearest=False, packing=None)
-    return wrap(stored, ops.spawn_(weight._stream), settings)
+    return wrap(stored, for_copy(weight._stream), settings)
 
 
 @on_first_use
@@ -83,12 +82,10 @@ def _key_state(optimizer: Optimizer) -> None:
     for weight, state in _states(optimizer):
         ops.advance_(weight._stream)
         seed, table, step, _ = weight._stream.tolist()
-        step *= _WRITES_PER_STEP
-        weight._stream[CHILDREN] = step  # for state that this step makes
         for name, value in state.items():
             if isinstance(own := local_of(value), SRTensor):
                 key = derive(seed, table, Purpose.OPTIMIZER, zlib.crc32(str(name).encode()))
-                own._stream = new_stream(key, table, step)
+                own._stream = new_stream(key, table=step)
         if not has_state_dict_hook(optimizer, _save_plain):
             optimizer.register_state_dict_post_hook(_save_plain)
 

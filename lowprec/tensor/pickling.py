@@ -1,4 +1,4 @@
-"""What a pickle or a deep copy of an ``SRTensor`` holds, and where its noise goes on from."""
+"""What a pickle or a deep copy of an ``SRTensor`` holds."""
 
 import copy
 from collections.abc import Callable
@@ -7,18 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec.tensor import lineage
+from lowprec.tensor.noise import for_copy
 
 OWN_ATTRIBUTES = ("stored", "_stream", "_settings")
-IS_STATE = "is_optimizer_state"  # a deep copy of a tensor with this attribute goes on with its noise
-_UNWRITTEN_COPY = "lowprec.unwritten_copy"
+_RETIRED = ("lowprec.unwritten_copy", "is_optimizer_state")  # attributes in pickles from release 0.2
 
 
 def parts_of(tensor: Any) -> tuple[Any, ...]:
     """Return what a pickle holds: the arguments of ``subclass._rebuild``."""
     attributes = foreign_attributes(vars(tensor))
-    if description := lineage.describe(tensor._stream, tensor.requires_grad):
-        attributes[_UNWRITTEN_COPY] = description
     return tensor.stored, tensor._stream, tuple(tensor._settings), tensor.requires_grad, attributes
 
 
@@ -31,8 +28,7 @@ def checked_stream(stream: Tensor) -> Tensor:
 
 def restore_(tensor: Any, requires_grad: bool, attributes: dict[str, Any]) -> None:
     """Give a tensor that was made of a pickle's first three parts the other two."""
-    vars(tensor).update(attributes)
-    lineage.unpickled(tensor._stream, vars(tensor).pop(_UNWRITTEN_COPY, None))
+    vars(tensor).update({name: value for name, value in attributes.items() if name not in _RETIRED})
     tensor.requires_grad_(requires_grad)
 
 
@@ -40,10 +36,7 @@ def deep_copy(tensor: Any, memo: dict[int, Any], wrap: Callable[..., Any]) -> An
     """Return a deep copy, made by ``wrap``. Tensors that shared a stream still do."""
     stream = tensor._stream
     if id(stream) not in memo:
-        if vars(tensor).get(IS_STATE):
-            memo[id(stream)] = stream.clone()
-        else:
-            memo[id(stream)] = lineage.twinned(stream) if tensor.requires_grad else lineage.forked(stream)
+        memo[id(stream)] = for_copy(stream)
     new = wrap(copy.deepcopy(tensor.stored, memo), memo[id(stream)], tensor._settings)
     vars(new).update(copy.deepcopy(foreign_attributes(vars(tensor)), memo))
     new.requires_grad_(tensor.requires_grad)

@@ -18,7 +18,6 @@ from lowprec.distributed.channel import Channel
 from lowprec.distributed.gradients import Outline, Share, averages
 from lowprec.kernels.memory import mark_changed
 from lowprec.tables.store import RowStore
-from lowprec.tensor import lineage
 from lowprec.tensor.subclass import Settings, SRTensor, on_first_use
 
 _WORDS = len(Outline._fields)  # for each table, in any header
@@ -81,7 +80,7 @@ class Replicas:
         streams = [weight._stream for weight in self.weights if isinstance(weight, SRTensor)]
         theirs = self.channel.objects([stream.tolist() for stream in streams])[rank]
         for stream, words in zip(streams, theirs, strict=True):
-            lineage.replicate(stream, words)
+            stream.numpy()[:] = words
 
     def begin_forward(self, will_sync: bool) -> None:
         """A converted table's lookups need no other rank."""

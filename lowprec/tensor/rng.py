@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lowprec.compat.distributed import local_of
-from lowprec.tensor import lineage
+from lowprec.kernels.streams import COPIED, new_stream
 from lowprec.tensor.subclass import SRTensor
 
 
@@ -15,10 +15,7 @@ def get_rng_state(model: nn.Module) -> dict[str, Tensor]:
 
     Under DDP, FSDP2 and DTensor, every rank that steps every table returns the same state.
     """
-    tensors = _tensors(model)
-    streams = {name: local_of(tensor)._stream for name, tensor in tensors.items()}
-    lineage.settle_all(list(streams.values()), [tensor.requires_grad for tensor in tensors.values()])
-    return {name: stream.clone() for name, stream in streams.items()}
+    return {name: new_stream(*stream.tolist()[:COPIED]) for name, stream in _streams(model).items()}
 
 
 def set_rng_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
@@ -26,7 +23,7 @@ def set_rng_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
 
     Without it, a resumed run still gets fresh noise, but may not match an unbroken one to the bit.
     """
-    streams = {name: local_of(tensor)._stream for name, tensor in _tensors(model).items()}
+    streams = _streams(model)
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be the dict that get_rng_state returned, got {type(state).__name__}")
     if streams.keys() != state.keys():
@@ -41,9 +38,9 @@ def set_rng_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
                 f"state[{name!r}] must be an int64 tensor of shape {tuple(stream.shape)}, got {saved!r}"
             )
     for name, stream in streams.items():
-        lineage.restore(stream, state[name])
+        stream.numpy()[:COPIED] = state[name].tolist()[:COPIED]
 
 
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
+def _streams(model: nn.Module) -> dict[str, Tensor]:
     tensors = (*model.named_parameters(), *model.named_buffers())
-    return {name: tensor for name, tensor in tensors if isinstance(local_of(tensor), SRTensor)}
+    return {name: local._stream for name, each in tensors if isinstance(local := local_of(each), SRTensor)}

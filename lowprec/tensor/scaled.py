@@ -29,9 +29,9 @@ from lowprec.kernels import ops
 from lowprec.kernels.descriptors import PLAIN_TYPES
 from lowprec.kernels.memory import CHUNK_ELEMENTS, chunk_size
 from lowprec.kernels.rules import working_dtype
-from lowprec.tensor.calls import CALL, SHARDING, is_called_by
 from lowprec.tensor.fallback import run_wide, substitute
-from lowprec.tensor.handlers import handler_of, kind_of
+from lowprec.tensor.handlers import CALL, handler_of, kind_of, overrides
+from lowprec.tensor.noise import copy_back_, steps_taken
 from lowprec.tensor.packing import Packing, new_rows, within
 from lowprec.tensor.shards import refuse_sharding, watch_dtensors
 from lowprec.tensor.subclass import (
@@ -40,13 +40,12 @@ from lowprec.tensor.subclass import (
     decoded,
     for_packed_rows,
     on_first_use,
-    prepare_writes,
     storage_of,
     store_,
     values_of,
     wrap,
 )
-from lowprec.tensor.writes import is_elementwise, noise_start, run_plain_items
+from lowprec.tensor.writes import is_elementwise, run_plain_items
 
 aten = torch.ops.aten
 
@@ -58,7 +57,6 @@ class ScaledTensor(SRTensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with no_subclass_functions():
-            prepare_writes(func, args, kwargs or {})
             result = NotImplemented
             if handler := _OPS.get(func) or _OPS.get(func.overloadpacket):
                 result = handler(func, *args, **kwargs or {})
@@ -132,8 +130,6 @@ def _view(func: Any, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
     watch_dtensors()
     if func in (aten.detach.default, aten.alias.default):
         return wrap(func(tensor.stored), tensor._stream, tensor._settings)
-    if is_called_by(SHARDING):
-        refuse_sharding(tensor)
     width = _packing(tensor).width
     first_row = tensor.storage_offset() // width
     values = torch.empty((first_row + tensor.stored.shape[0]) * width, dtype=tensor.dtype, device="meta")
@@ -157,6 +153,14 @@ def _view(func: Any, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
     return tree_map_only(Tensor, view_of, places)
 
 
+@overrides(torch.chunk)
+def _chunk(input: Tensor, *_: object, **__: object) -> Any:
+    """FSDP and DTensor cut a weight with this function, and would go on to widen the pieces unseen."""
+    if isinstance(input, ScaledTensor) and torch.distributed.is_initialized():
+        refuse_sharding(input, " (to cut it up yourself, call weight.chunk and not torch.chunk)")
+    return NotImplemented
+
+
 def _select_rows(func: Any, table: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Decode only the rows that are picked."""
     is_by_row = func is aten.embedding.default or (
@@ -172,7 +176,11 @@ def _select_rows(func: Any, table: Tensor, *args: Any, **kwargs: Any) -> Any:
 def _copy(func: Any, target: Tensor, source: Any, *args: Any) -> Any:
     """Between tables of one format, the bits are copied."""
     is_alike = _is_table(target) and _is_table(source) and _packing(target) == _packing(source)
-    return _as_16_bit(func, target, source, *args) if is_alike else NotImplemented
+    if is_alike:
+        return _as_16_bit(func, target, source, *args)
+    if isinstance(target, SRTensor) and isinstance(source, SRTensor):
+        copy_back_(target._stream, source._stream)
+    return NotImplemented
 
 
 def _add(func: Any, target: Tensor, x: Any, **kwargs: Any) -> Any:
@@ -185,19 +193,18 @@ def _fused_step(func: Any, *args: Any, **kwargs: Any) -> None:
         if all(tensor.is_contiguous() for tensor in tree_leaves(lists)):
             _write_in_pieces(func, lists, kwargs)
         else:  # these kernels walk memory, not indices
-            _write_at_once(func, lists, kwargs, 0)
+            _write_at_once(func, lists, kwargs)
 
 
 def _write(func: Any, *args: Any, **kwargs: Any) -> Any:
     if (name := foreach_method(func)) and name.endswith("_"):
         return _as_16_bit(func, *args, **kwargs)
-    start = noise_start(func, kwargs.get("alpha", 1))
     if is_elementwise(func):
-        return _write_in_pieces(func, args, kwargs, start)
-    return _write_at_once(func, args, kwargs, start)
+        return _write_in_pieces(func, args, kwargs)
+    return _write_at_once(func, args, kwargs)
 
 
-def _write_in_pieces(func: Any, args: Any, kwargs: Any, start: int = 0) -> Any:
+def _write_in_pieces(func: Any, args: Any, kwargs: Any) -> Any:
     """Run an elementwise op on some rows at a time, so that a table is never wide all at once."""
     written = written_tensors(func, args, kwargs)
     tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor) and t.dim()]
@@ -205,7 +212,7 @@ def _write_in_pieces(func: Any, args: Any, kwargs: Any, start: int = 0) -> Any:
     # Traced tensors are left whole.
     can_cut = all(type(storage_of(t)) in PLAIN_TYPES and t.layout == torch.strided for t in tensors)
     if not (can_cut and _is_table(target) and target.numel() > CHUNK_ELEMENTS and not target.is_meta):
-        return _write_at_once(func, args, kwargs, start)
+        return _write_at_once(func, args, kwargs)
 
     def whole(tensor: Tensor) -> Tensor:
         # A piece must not read what an earlier piece wrote.
@@ -216,14 +223,14 @@ def _write_in_pieces(func: Any, args: Any, kwargs: Any, start: int = 0) -> Any:
     for first in range(0, len(target), size):
         pieces = {key: source[first : first + size] for key, source in sources.items()}
         own_args, own_kwargs = substitute((args, kwargs), pieces)
-        _write_at_once(func, own_args, own_kwargs, start + first * target.shape[1], False)
+        _write_at_once(func, own_args, own_kwargs, first * target.shape[1], False)
     for tensor in written:
         if isinstance(tensor, ScaledTensor):
-            ops.advance_(tensor._stream)
+            ops.advance_(tensor._stream, steps_taken(func, kwargs.get("alpha")))
     return None if func.overloadpacket in FUSED_STEPS else target
 
 
-def _write_at_once(func: Any, args: Any, kwargs: Any, start: int, advance: bool = True) -> Any:
+def _write_at_once(func: Any, args: Any, kwargs: Any, start: int = 0, advance: bool = True) -> Any:
     written = written_tensors(func, args, kwargs)
     targets = {id(t): t for t in written if isinstance(t, ScaledTensor)}
     if not targets:
@@ -244,7 +251,7 @@ def _write_at_once(func: Any, args: Any, kwargs: Any, start: int, advance: bool 
             within(_packing(target), rows[key]).copy_(wide[key])
         store_(target, target.stored, rows[key], start)
         if advance:
-            ops.advance_(target._stream)
+            ops.advance_(target._stream, steps_taken(func, kwargs.get("alpha")))
     return substitute(result, {id(wide[key]): target for key, target in targets.items()})
 
 

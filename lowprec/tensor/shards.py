@@ -25,11 +25,11 @@ def watch_dtensors() -> None:
         once(watch_new_dtensors, dtensor, _place, _local_key)
 
 
-def refuse_sharding(packed: SRTensor) -> NoReturn:
+def refuse_sharding(packed: SRTensor, note: str = "") -> NoReturn:
     """Raise, since torch would widen packed rows, or cut their values apart from their scale."""
     raise NotImplementedError(
         f"FSDP and DTensor cannot shard a weight stored as {packed.storage_dtype}; "
-        "use DistributedDataParallel or lowprec.torchrec.shard, or store it as torch.bfloat16"
+        "use DistributedDataParallel or lowprec.torchrec.shard, or store it as torch.bfloat16" + note
     )
 
 

@@ -7,18 +7,16 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
-from lowprec.compat.aten import is_mutable, written_tensors
 from lowprec.compat.exporting import before_taking_apart
 from lowprec.compat.hooks import once
 from lowprec.compat.tensors import make_wrapper_subclass, no_subclass_functions, tracing_state
 from lowprec.kernels import ops
 from lowprec.kernels.rules import working_dtype
 from lowprec.kernels.streams import new_stream, resolve_seed
-from lowprec.tensor import lineage, pickling
-from lowprec.tensor.calls import CALL
+from lowprec.tensor import noise, pickling
 from lowprec.tensor.dtypes import REPORTED_DTYPES, STORAGE_DTYPES, Rounding, check_state_dtype, is_nearest
 from lowprec.tensor.fsdp import GatheredAsStored
-from lowprec.tensor.handlers import ATEN_OPS, FUNCTIONS, Handler, handler_of, kind_of
+from lowprec.tensor.handlers import ATEN_OPS, CALL, FUNCTIONS, Handler, handler_of, kind_of
 from lowprec.tensor.packing import Packing, decode_rows, encode_rows_, new_rows, packing_for, width_in, within
 
 _Constructor = TypeVar("_Constructor", bound=Handler)
@@ -130,15 +128,12 @@ class SRTensor(GatheredAsStored, Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with no_subclass_functions():
-            prepare_writes(func, args, kwargs or {})
             result = handler_of(func)(func, *args, **kwargs or {})
             if result is NotImplemented:
                 result = ATEN_OPS[kind_of(func)](func, *args, **kwargs or {})
             return result
 
     def __tensor_flatten__(self) -> tuple[list[str], Settings]:
-        # Compiled code is about to take the stream, and would not tell us of a first write.
-        lineage.settle(self._stream, _has_gradient(self))
         if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
             once(before_taking_apart, _refuse_lowering)
         return ["stored", "_stream"], self._settings
@@ -184,7 +179,7 @@ class SRTensor(GatheredAsStored, Tensor):
         if value.layout != torch.strided:
             raise TypeError(f"an SRTensor's data must be dense, got {value.layout}")
         if isinstance(value, SRTensor):
-            lineage.before_copy(self._stream, value._stream)
+            noise.copy_back_(self._stream, value._stream)
         packing = packing_for(self.storage_dtype, width_in(value.shape))
         is_exact = storage_dtype_of(value) == self.storage_dtype and packing_of(value) == packing
         stored = (
@@ -289,7 +284,9 @@ def decoded(tensor: SRTensor, rows: Tensor) -> Tensor:
     return (rows if packing is None else decode_rows(rows, packing.width)).to(working_dtype(tensor))
 
 
-def store_(target: SRTensor, destination: Tensor, exact: Tensor, position: int = 0) -> None:
+def store_(
+    target: SRTensor, destination: Tensor, exact: Tensor, position: int = 0, by_value: bool = True
+) -> None:
     """Round ``exact`` into ``destination``, by the rule of ``target``. Advance its stream afterwards."""
     if target._settings.packing is not None:
         encode_rows_(
@@ -298,23 +295,7 @@ def store_(target: SRTensor, destination: Tensor, exact: Tensor, position: int =
     elif target._settings.nearest:
         destination.copy_(exact)
     else:
-        ops.round_(destination, exact, target._stream, target._settings.origin + position)
-
-
-def prepare_writes(func: Any, args: Any, kwargs: Any) -> None:
-    """See that each ``SRTensor`` that ``func`` will write to has noise of its own."""
-    if (
-        func is torch.ops.aten.copy_.default
-        and isinstance(args[0], SRTensor)
-        and isinstance(args[1], SRTensor)
-    ):
-        lineage.before_copy(args[0]._stream, args[1]._stream)
-        if args[0].storage_dtype == args[1].storage_dtype:
-            return
-    for tensor in written_tensors(func, args, kwargs) if is_mutable(func) else ():
-        if isinstance(tensor, SRTensor):
-            is_in_lookup = func is torch.ops.aten.embedding_renorm_.default
-            lineage.before_write(tensor._stream, is_in_lookup or _has_gradient(tensor))
+        ops.round_(destination, exact, target._stream, target._settings.origin + position, by_value)
 
 
 def refuse_torchscript() -> None:
@@ -346,10 +327,6 @@ def on_first_use(install: Callable[[Settings], None]) -> Callable[[Settings], No
     for dtypes in list(_DTYPES_IN_USE):
         install(Settings(*dtypes))  # type: ignore[arg-type]
     return install
-
-
-def _has_gradient(tensor: Tensor) -> bool:
-    return tensor.is_leaf and tensor.grad is not None
 
 
 def _rebuild(

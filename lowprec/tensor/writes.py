@@ -21,6 +21,7 @@ from lowprec.tables.gradient import RowGradient
 from lowprec.tables.starts import open_bounds
 from lowprec.tensor.fallback import run_wide, widen
 from lowprec.tensor.handlers import implements
+from lowprec.tensor.noise import STRIDE, copy_back_, steps_taken
 from lowprec.tensor.reads import read
 from lowprec.tensor.subclass import SRTensor, decoded, storage_of, store_
 
@@ -38,24 +39,12 @@ def _write(func: Any, *args: Any, **kwargs: Any) -> Any:
     written = written_tensors(func, args, kwargs)
     if not any(isinstance(tensor, SRTensor) for tensor in written):
         return read(func, *args, **kwargs)
-    return run_wide(
-        func, args, kwargs, written, is_elementwise(func), noise_start(func, kwargs.get("alpha", 1))
-    )
+    return run_wide(func, args, kwargs, written, is_elementwise(func))
 
 
 def is_elementwise(func: Any) -> bool:
     """Return whether a write can be done a piece at a time."""
     return torch.Tag.pointwise in func.tags or func.overloadpacket in _FILLS
-
-
-def noise_start(func: Any, alpha: Any = 1) -> int:
-    """Give the ops that average weights a part of the noise that optimizers' steps do not use.
-
-    A copy has a stream of its own, but an average that was converted apart, with the same seed, has not.
-    """
-    if func.overloadpacket is aten.add_:
-        return 3 << 58 if isinstance(alpha, Real) and float(alpha) > 0 else 0
-    return {aten.copy_: 1 << 58, aten.lerp_: 2 << 58}.get(func.overloadpacket, 0)
 
 
 @implements("reshape in place")
@@ -114,14 +103,16 @@ def _uniform(func: Any, target: SRTensor, low: float = 0.0, high: float = 1.0, *
 def _copy(func: Any, target: Tensor, source: Any, non_blocking: bool = False) -> Any:
     if not isinstance(source, Tensor):
         return NotImplemented
+    if isinstance(target, SRTensor) and isinstance(source, SRTensor):
+        copy_back_(target._stream, source._stream)
     source = storage_of(source)
     if not isinstance(target, SRTensor) or source.dtype == target.stored.dtype:
         func(storage_of(target), source, non_blocking)
         return target
     if not (source.is_floating_point() and _matches(target, source)):
         return NotImplemented
-    store_(target, target.stored, source.detach(), noise_start(func))
-    ops.advance_(target._stream)
+    store_(target, target.stored, source.detach())
+    ops.advance_(target._stream, STRIDE)
     return target
 
 
@@ -130,23 +121,23 @@ def _add(func: Any, target: Tensor, x: Any, *, alpha: Any = 1) -> Any:
     alpha = alpha if func is aten.add_.Tensor else -alpha
     if isinstance(target, SRTensor) and isinstance(x, Tensor) and x.is_sparse:
         return _add_sparse(target, x, alpha)
-    return _fused(Pointwise.ADD, target, [x], alpha, noise_start(aten.add_.Tensor, alpha))
+    return _fused(Pointwise.ADD, target, [x], alpha, steps_taken(aten.add_.Tensor, alpha))
 
 
 @implements(aten.mul_.Tensor, aten.mul_.Scalar)
 def _scale(func: Any, target: Tensor, factor: Any) -> Any:
-    return _fused(Pointwise.SCALE, target, [], factor)
+    return _fused(Pointwise.SCALE, target, [], factor, STRIDE)
 
 
 @implements(aten.lerp_.Scalar)
 def _lerp(func: Any, target: Tensor, end: Tensor, weight: Any) -> Any:
-    return _fused(Pointwise.LERP, target, [end], weight, noise_start(func))
+    return _fused(Pointwise.LERP, target, [end], weight, STRIDE)
 
 
 @implements(aten.addcmul_.default, aten.addcdiv_.default)
 def _add_product(func: Any, target: Tensor, x: Tensor, y: Tensor, *, value: Any = 1) -> Any:
     return _fused(
-        Pointwise.ADDCMUL if func is aten.addcmul_.default else Pointwise.ADDCDIV, target, [x, y], value
+        Pointwise.ADDCMUL if func is aten.addcmul_.default else Pointwise.ADDCDIV, target, [x, y], value, 1
     )
 
 
@@ -170,14 +161,14 @@ def _index_put(func: Any, target: Tensor, indices: list[Tensor | None], values: 
     return _write_rows(target, first, lambda rows, places: func(rows, [places, *rest], widen(values), *args))
 
 
-def _fused(op: Pointwise, target: Tensor, operands: list[Any], alpha: Any, start: int = 0) -> Any:
+def _fused(op: Pointwise, target: Tensor, operands: list[Any], alpha: Any, steps: int) -> Any:
     if not (isinstance(target, SRTensor) and isinstance(alpha, Real)) or target._settings.nearest:
         return NotImplemented
     if not all(isinstance(x, Tensor) and x.is_floating_point() and _matches(target, x) for x in operands):
         return NotImplemented
     operands = [storage_of(x).detach() for x in operands]
-    ops.pointwise_(target.stored, operands, op, float(alpha), target._stream, target._settings.origin + start)
-    ops.advance_(target._stream)
+    ops.pointwise_(target.stored, operands, op, float(alpha), target._stream, target._settings.origin)
+    ops.advance_(target._stream, steps)
     return target
 
 
@@ -227,7 +218,7 @@ def _write_rows(target: Any, index: Tensor, op: Callable[[Tensor, Tensor], Any])
     op(rows, places)
     store_(target, rounded, rows)
     target.stored.index_copy_(0, distinct, rounded)
-    ops.advance_(target._stream)
+    ops.advance_(target._stream, STRIDE)
     return target
 
 

@@ -36,7 +36,7 @@ def launch_every_kernel():
         return torch.ones(shape, dtype=dtype)
 
     ops.round_(ones(BF16, 64), ones(FP32, 64), STREAM, 0)
-    ops.round_(ones(FP16, 1), ones(BF16, 1), STREAM, 1)  # Triton makes a constant of any 1
+    ops.round_(ones(FP16, 1), ones(BF16, 1), STREAM, 1, True)  # Triton makes a constant of any 1
     for op, count in zip(Pointwise, (0, 1, 1, 2, 2), strict=True):
         ops.pointwise_(ones(BF16, 64), [ones(FP32, 64)] * count, op, 0.5, STREAM, 0)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lowprec.kernels import ops, reference
-from lowprec.kernels.reference.philox import noise_at, noise_run, philox
+from lowprec.kernels.reference.philox import hashed_with, noise_at, noise_run, philox
 from lowprec.kernels.rules import STATE_MULTIPLIERS, Rule, Scalars
 from lowprec.kernels.streams import Purpose, derive, new_stream, signed
 from tests.kernels.support import BF16, plausible
@@ -85,11 +85,11 @@ def test_elements_are_uncorrelated_at_every_distance():
     assert unrelated[1:].all()
 
 
-def test_no_seed_table_step_child_or_far_position_gives_a_shifted_copy_of_another():
+def test_no_seed_table_step_or_far_position_gives_a_shifted_copy_of_another():
     parent = new_stream(0)
     keys = [(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1), (0, 0, 2), (1, 1, 0), (0, 1, 1), (-1, 0, 0)]
     keys += [(2**32, 0, 0), (0, 2**32, 0), (0, 0, 2**32)]
-    streams = [*(new_stream(*key) for key in keys), ops.spawn_(parent), ops.spawn_(parent)]
+    streams = [new_stream(*key) for key in keys]
     flips = [coin_flips(stream) for stream in streams]
     flips += [coin_flips(parent, start) for start in (2**31, 2**32, 2**35)]
     for a, b in itertools.combinations(flips, 2):
@@ -115,6 +115,24 @@ def test_draws_of_a_weight_and_its_states_are_uniform_and_almost_independent_in_
         assert len((torch.arange(2**16) * multiplier % 2**16).unique()) == 2**16
     assert all(worst_covariance(*pair) < 2e-4 for pair in itertools.combinations((1, *STATE_MULTIPLIERS), 2))
     assert worst_covariance(1, 3) > 0.05
+
+
+def test_draws_that_are_hashed_with_two_values_are_uniform_and_almost_independent():
+    draws = torch.arange(2**16)
+
+    def covariance(a, b):
+        cells = (a >> 8) * 256 + (b >> 8)
+        joint = cells.bincount(minlength=2**16).view(256, 256).cumsum(0).cumsum(1).double() / 2**16
+        return (joint - joint[:, -1:] * joint[-1:]).abs().max()
+
+    # Values that differ in one bit are the hardest case. Random permutations reach about 0.004.
+    one = torch.tensor(1.5).view(torch.int32)
+    first = hashed_with(draws, one.view(torch.float32))
+    for bit in range(32):
+        other = hashed_with(draws, (one ^ torch.tensor(1 << bit).int()).view(torch.float32))
+        assert torch.equal(other.sort().values, draws)
+        assert max(covariance(first, other), covariance(draws, other)) < 0.006
+    assert covariance(first, (first + 12345) % 2**16) > 0.05
 
 
 def test_a_step_rounds_a_weight_and_its_states_without_correlation():

@@ -7,7 +7,7 @@ from lowprec.kernels import ops, reference
 from lowprec.kernels.reference.philox import noise_run
 from lowprec.kernels.rules import Pointwise
 from lowprec.kernels.streams import key_and_step, new_stream
-from tests.kernels.support import BF16, FP16, FP32, FP64, Guards, any_floats, bits, same_bits, spread, threads
+from tests.kernels.support import BF16, FP16, FP32, FP64, Guards, any_floats, same_bits, spread, threads
 
 STREAM = new_stream(-12345, 6, 2**33 + 7)
 OPERANDS = {
@@ -19,12 +19,12 @@ OPERANDS = {
 }
 
 
-def check_cast(backend, x, dtype, start=0, offsets=(0, 0)):
+def check_cast(backend, x, dtype, start=0, offsets=(0, 0), by_value=False):
     expected = torch.empty(x.shape, dtype=dtype)
-    reference.round_(expected, x, STREAM, start)
+    reference.round_(expected, x, STREAM, start, by_value)
     with Guards() as guards:
         out = guards.around(torch.zeros_like(expected), offsets[0])
-        backend.round_(out, guards.around(x, offsets[1]), STREAM, start)
+        backend.round_(out, guards.around(x, offsets[1]), STREAM, start, by_value)
     assert same_bits(out, expected)
 
 
@@ -66,6 +66,13 @@ def test_cast_is_right_at_any_length_and_alignment(backend, few, dtype):
         check_cast(backend, torch.randn(size), dtype, start=size % 11, offsets=(size % 32, size % 5))
 
 
+@pytest.mark.parametrize("source", [FP32, FP16])
+@pytest.mark.interpreted
+def test_cast_that_hashes_its_values_gives_the_references_bits(backend, source):
+    check_cast(backend, torch.randn(1001).to(source), BF16, 3, by_value=True)
+    check_cast(backend, any_floats(1001), FP16, by_value=True)
+
+
 @pytest.mark.parametrize("start", [2**31 - 300, 2**32 - 301, 2**35 - 302, 2**62 + 5])
 @pytest.mark.interpreted
 def test_cast_is_right_at_positions_past_32_bits(backend, start):
@@ -87,10 +94,7 @@ def check_pointwise(backend, op, alpha, target, operands, start=2**32 - 5):
     with Guards() as guards:
         found = guards.around(target, 1)
         backend.pointwise_(found, [guards.around(x, 3) for x in operands], op, alpha, STREAM, start)
-    # torch may fuse lerp's multiply and add; a last bit of float32 then tips a rare element over.
-    differing = (bits(found) != bits(expected)).sum()
-    assert differing <= (1 + found.numel() // 2000 if op == Pointwise.LERP else 0)
-    torch.testing.assert_close(found, expected, rtol=torch.finfo(found.dtype).eps, atol=1e-6)
+    assert same_bits(found, expected)
 
 
 @pytest.mark.parametrize(

@@ -178,7 +178,6 @@ def op_arguments():
     entries = (IDS, torch.randn(9, 16), None, torch.rand(9))
     return {
         "advance_": (stream,),
-        "spawn_": (stream,),
         "round_": (weight, wide, stream, 5),
         "round_integer": (wide, stream),
         "pointwise_": (weight, [wide], int(Pointwise.ADD), 0.1, stream, 0),

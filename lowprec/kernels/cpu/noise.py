@@ -5,8 +5,18 @@ from typing import Any, NamedTuple
 from numba import uint16, uint32, uint64
 
 from lowprec.kernels.cpu.compiler import Ints, inlined
-from lowprec.kernels.cpu.simd import LANES, address_of, convert, fill, interleave, lane_numbers, load, store
-from lowprec.kernels.reference.philox import KEY_STEPS, MULTIPLIERS, ROUNDS
+from lowprec.kernels.cpu.simd import (
+    LANES,
+    address_of,
+    convert,
+    fill,
+    interleave,
+    lane_numbers,
+    load,
+    store,
+    view,
+)
+from lowprec.kernels.reference.philox import KEY_STEPS, MULTIPLIERS, ROUNDS, VALUE_FACTORS
 
 PER_BLOCK = 8  # 16-bit draws in a block
 PER_CALL = LANES * PER_BLOCK
@@ -25,6 +35,16 @@ class Key(NamedTuple):
 def noise_lanes(address: int, multiplier: int) -> Any:
     """Return 16 draws, each times ``multiplier``, from a buffer that a function below has filled."""
     return convert(load(address, uint16, LANES) * multiplier, uint32)
+
+
+@inlined
+def hashed_with(address: int, x: Any) -> Any:
+    """Return the 16 draws at ``address`` as ``reference.philox.hashed_with`` does, in 16-bit lanes."""
+    bits = view(x, uint32)
+    key = (bits ^ bits >> 16) * VALUE_FACTORS[0]
+    draws = (load(address, uint16, LANES) + convert(key >> 16, uint16)) * VALUE_FACTORS[1]
+    draws = ((draws ^ draws >> 8) + convert(key, uint16)) * VALUE_FACTORS[2]
+    return (draws ^ draws >> 7) * VALUE_FACTORS[1]
 
 
 @inlined

@@ -1,14 +1,14 @@
 """The stochastic cast, and the in-place ops of stock optimizers fused with it."""
 
-from numba import uint16
+from numba import uint16, uint32
 from torch import Tensor
 
 from lowprec.kernels import reference
 from lowprec.kernels.cpu.compiler import Constant
 from lowprec.kernels.cpu.floats import Floats, fetch, floats, read, write_rounded
 from lowprec.kernels.cpu.launch import Kernel, packed
-from lowprec.kernels.cpu.noise import PER_CALL, Key, draw_run, noise_lanes
-from lowprec.kernels.cpu.simd import LANES, address_of, stack
+from lowprec.kernels.cpu.noise import PER_CALL, Key, draw_run, hashed_with, noise_lanes
+from lowprec.kernels.cpu.simd import LANES, address_of, convert, stack
 from lowprec.kernels.descriptors import FORMATS
 from lowprec.kernels.memory import chunks
 from lowprec.kernels.rules import Pointwise
@@ -18,17 +18,17 @@ TILE = 256  # elements between draws of noise: few enough that memory stays busy
 AHEAD = 1024  # how far, in elements, prefetching leads
 
 
-def round_(out: Tensor, x: Tensor, stream: Tensor, start: int) -> None:
+def round_(out: Tensor, x: Tensor, stream: Tensor, start: int, by_value: bool = False) -> None:
     """See ``reference.round_``."""
     if out.dtype not in FORMATS or x.dtype not in FORMATS:
-        reference.round_(out, x, stream, start)
+        reference.round_(out, x, stream, start, by_value)
     elif out.is_contiguous() and x.is_contiguous() and not x.is_neg():
         size = x.numel()
-        _cast(-(-size // TILE), TILE, *floats(out), *floats(x), size, *key_and_step(stream), start)
+        _cast(-(-size // TILE), TILE, *floats(out), *floats(x), size, *key_and_step(stream), start, by_value)
     else:
         for index, position in chunks(x.shape, start):
             rounded = out.new_empty(out[index].shape)
-            round_(rounded, packed(x[index]), stream, position)
+            round_(rounded, packed(x[index]), stream, position, by_value)
             out[index] = rounded
 
 
@@ -45,7 +45,9 @@ def pointwise_(
 
 
 @Kernel
-def _cast(first: int, last: int, out: Floats, x: Floats, size: int, key: Key, start: int) -> None:
+def _cast(
+    first: int, last: int, out: Floats, x: Floats, size: int, key: Key, start: int, by_value: Constant
+) -> None:
     buffer = address_of(stack(uint16, TILE + 2 * PER_CALL))
     for tile in range(first * TILE, last * TILE, TILE):
         count = min(TILE, size - tile)
@@ -54,7 +56,9 @@ def _cast(first: int, last: int, out: Floats, x: Floats, size: int, key: Key, st
             at, left = tile + lane, count - lane
             fetch(x, at + AHEAD, 1)
             fetch(out, at + AHEAD, 1)
-            write_rounded(out, at, left, read(x, at, left), noise_lanes(noise + 2 * lane, 1))
+            values, own = read(x, at, left), noise + 2 * lane
+            draws = convert(hashed_with(own, values), uint32) if by_value else noise_lanes(own, 1)
+            write_rounded(out, at, left, values, draws)
 
 
 @Kernel
@@ -91,4 +95,4 @@ def _pointwise(
                 w = w + alpha * a * b
             else:
                 w = w + alpha * a / b
-            write_rounded(target, at, left, w, noise_lanes(noise + 2 * lane, 1))
+            write_rounded(target, at, left, w, convert(hashed_with(noise + 2 * lane, w), uint32))

@@ -25,6 +25,7 @@ from lowprec.kernels.cpu.noise import (
     blocks_per_row,
     draw_rows,
     draw_run,
+    hashed_with,
     noise_lanes,
     row_noise,
 )
@@ -38,6 +39,7 @@ from lowprec.kernels.cpu.simd import (
     load,
     sqrt,
     stack,
+    store,
     total,
     view,
     where,
@@ -288,7 +290,10 @@ def scatter(
             scratch, 0 if nearest else draw_run(buffer, start + rows[i] * width, width, key), nearest
         )
         for column in range(0, width, LANES):
-            codec.put(table, rows[i], column, read(values, i * width + column, width - column), draft)
+            x, own = read(values, i * width + column, width - column), draft.noise + 2 * column
+            if not nearest:
+                store(own, hashed_with(own, x), LANES)
+            codec.put(table, rows[i], column, x, draft)
         codec.commit(table, rows[i], draft, False)
 
 

@@ -6,6 +6,7 @@ import triton.language as tl
 from lowprec.kernels.reference import philox
 
 _ROUNDS = tl.constexpr(philox.ROUNDS)
+_SPREAD, _FIRST, _SECOND = map(tl.constexpr, philox.VALUE_FACTORS)
 
 
 @triton.jit
@@ -28,3 +29,13 @@ def draws_at(blocks: tl.tensor, lanes: tl.tensor, key: tl.tensor, step: tl.tenso
     """Return 16 bits for each position ``8 * blocks + lanes``. Broadcasting shares a block's cost."""
     word = word_at(blocks, step, key, lanes >> 1)
     return tl.where((lanes & 1) == 0, word & 0xFFFF, word >> 16).to(tl.int32)
+
+
+@triton.jit
+def hashed_with(draws: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """See ``reference.philox.hashed_with``. Products wrap, and only their low bits are used."""
+    bits = x.to(tl.int32, bitcast=True)
+    key = (bits ^ (bits >> 16 & 0xFFFF)) * _SPREAD
+    draws = (draws + (key >> 16)) * _FIRST & 0xFFFF
+    draws = ((draws ^ draws >> 8) + key) * _SECOND & 0xFFFF
+    return (draws ^ draws >> 7) * _FIRST & 0xFFFF

@@ -6,25 +6,25 @@ from torch import Tensor
 from lowprec.kernels import reference
 from lowprec.kernels.cuda.floats import FORMATS, read, write_rounded
 from lowprec.kernels.cuda.launch import kernel, launch
-from lowprec.kernels.cuda.noise import draws_at
+from lowprec.kernels.cuda.noise import draws_at, hashed_with
 from lowprec.kernels.cuda.tiles import flat_programs, flat_tile, is_packed, packed
 from lowprec.kernels.memory import chunks
 from lowprec.kernels.rules import Pointwise
 from lowprec.kernels.streams import key_for
 
 
-def round_(out: Tensor, x: Tensor, stream: Tensor, start: int) -> None:
+def round_(out: Tensor, x: Tensor, stream: Tensor, start: int, by_value: bool = False) -> None:
     """See ``reference.round_``."""
     key = key_for(stream, out.device)
     if out.dtype not in FORMATS or x.dtype not in FORMATS:
-        reference.round_(out, x, stream, start)
+        reference.round_(out, x, stream, start, by_value)
     elif is_packed(out) and is_packed(x):
         first, skip = divmod(start, 8)
-        launch(_cast, flat_programs(x.numel(), skip), out, x, x.numel(), skip, first, *key)
+        launch(_cast, flat_programs(x.numel(), skip), out, x, x.numel(), skip, first, *key, BY_VALUE=by_value)
     else:
         for index, position in chunks(x.shape, start):
             rounded = out.new_empty(out[index].shape)
-            round_(rounded, packed(x[index]), stream, position)
+            round_(rounded, packed(x[index]), stream, position, by_value)
             out[index] = rounded
 
 
@@ -56,9 +56,13 @@ def _cast(
     first: tl.int64,
     key: tl.int64,
     step: tl.int64,
+    BY_VALUE: tl.constexpr,
 ) -> None:
     blocks, lanes, at, mask = flat_tile(size, skip)
-    write_rounded(out + at, read(x + at, mask), draws_at(blocks + first, lanes, key, step), mask)
+    values, draws = read(x + at, mask), draws_at(blocks + first, lanes, key, step)
+    if BY_VALUE:
+        draws = hashed_with(draws, values)
+    write_rounded(out + at, values, draws, mask)
 
 
 @kernel
@@ -89,4 +93,4 @@ def _pointwise(
         w = w + alpha * read(x + at, mask) * read(y + at, mask)
     else:
         w = w + tl.div_rn(alpha * read(x + at, mask), read(y + at, mask))
-    write_rounded(target + at, w, draws_at(blocks + first, lanes, key, step), mask)
+    write_rounded(target + at, w, hashed_with(draws_at(blocks + first, lanes, key, step), w), mask)

@@ -12,7 +12,7 @@ from lowprec.kernels.cuda.clock import numbers_of, tick_all
 from lowprec.kernels.cuda.floats import FORMATS, TYPES, read
 from lowprec.kernels.cuda.grouping import AFTER_ENTRIES, OWN_TILING, padded_sums
 from lowprec.kernels.cuda.launch import kernel, launch
-from lowprec.kernels.cuda.noise import draws_at
+from lowprec.kernels.cuda.noise import draws_at, hashed_with
 from lowprec.kernels.cuda.records import (
     Records,
     Tiling,
@@ -196,5 +196,5 @@ def _scatter(
     present, at = (row >= 0) & (row < num_rows), row * WIDTH + columns + start
     x = read(values + items * WIDTH + columns, present & (columns < WIDTH))
     before = read_rows(table, row, columns, present, WIDTH, BITS)
-    draws = draws_at(at >> 3, at & 7, key, step)
+    draws = hashed_with(draws_at(at >> 3, at & 7, key, step), x)
     write_rows(table, row, columns, present, x, before, draws, WIDTH, BITS, NEAREST)

@@ -6,6 +6,7 @@ from torch import Tensor
 ROUNDS = 7  # the fewest with which its authors found it to pass BigCrush
 MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+VALUE_FACTORS = (0x2C1B3C6D, 0x88B5, 0xDB2D)  # odd, so that each product is a permutation
 
 _WORD = 2**32 - 1
 
@@ -23,6 +24,19 @@ def noise_at(positions: Tensor, bits: int, key: int, step: int) -> Tensor:
     per_block = 128 // bits
     pieces = _split(philox(positions // per_block, step, key), bits)
     return pieces.gather(-1, (positions % per_block).unsqueeze(-1)).squeeze(-1)
+
+
+def hashed_with(draws: Tensor, x: Tensor) -> Tensor:
+    """Return 16-bit ``draws``, each put through a permutation that the float32 bits of ``x`` select.
+
+    A draw stays exactly uniform. Two different values get unrelated draws from the same one.
+    """
+    spread, first, second = VALUE_FACTORS
+    bits = x.float().view(torch.int32).long() & _WORD
+    key = (bits ^ bits >> 16) * spread & _WORD
+    draws = (draws + (key >> 16)) * first & 0xFFFF
+    draws = ((draws ^ draws >> 8) + key) * second & 0xFFFF
+    return (draws ^ draws >> 7) * first & 0xFFFF
 
 
 def philox(low: Tensor, high: Tensor | int, key: int, rounds: int = ROUNDS) -> Tensor:

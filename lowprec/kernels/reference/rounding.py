@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lowprec.kernels.memory import chunks
-from lowprec.kernels.reference.philox import noise_run
+from lowprec.kernels.reference.philox import hashed_with, noise_run
 from lowprec.kernels.rules import working_dtype
 from lowprec.kernels.streams import key_for
 
@@ -66,14 +66,19 @@ def round_with_noise(x: Tensor, dtype: torch.dtype, noise: Tensor, bits: int) ->
     return torch.where(pattern < 0, code - largest - 1, code).to(target.container).view(dtype)
 
 
-def round_(out: Tensor, x: Tensor, stream: Tensor, start: int) -> None:
-    """Round ``x`` into ``out``. Its elements, in row-major order, have positions from ``start``."""
+def round_(out: Tensor, x: Tensor, stream: Tensor, start: int, by_value: bool = False) -> None:
+    """Round ``x`` into ``out``. Its elements, in row-major order, have positions from ``start``.
+
+    ``by_value`` hashes each draw with its element, and is for 16-bit targets.
+    """
     key, step = key_for(stream, x.device)
     bits = TARGETS[out.dtype].noise_bits
     for index, position in chunks(x.shape, start):
         piece = x[index].to(working_dtype(x))
-        noise = noise_run(position, piece.numel(), bits, key, step, x.device)
-        out[index] = round_with_noise(piece, out.dtype, noise.view(piece.shape), bits)
+        noise = noise_run(position, piece.numel(), bits, key, step, x.device).view(piece.shape)
+        out[index] = round_with_noise(
+            piece, out.dtype, hashed_with(noise, piece) if by_value else noise, bits
+        )
 
 
 def round_integer_with_noise(x: Tensor, noise: Tensor, bits: int) -> Tensor:

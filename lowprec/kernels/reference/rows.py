@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lowprec.kernels.memory import CHUNK_ELEMENTS
 from lowprec.kernels.reference import scaled
-from lowprec.kernels.reference.philox import noise_at
+from lowprec.kernels.reference.philox import hashed_with, noise_at
 from lowprec.kernels.reference.rounding import round_with_noise
 from lowprec.kernels.rules import working_dtype
 from lowprec.kernels.streams import key_for
@@ -20,8 +20,9 @@ def scatter_(table: Tensor, rows: Tensor, values: Tensor, stream: Tensor, start:
     width = values.shape[1]
     size = max(1, CHUNK_ELEMENTS // max(1, width))
     for some_rows, some_values in zip(rows.split(size), values.split(size), strict=True):
-        positions = start + positions_of(some_rows, width)
-        draws = None if nearest else noise_at(positions, 16, *key_for(stream, table.device))
+        positions, draws = start + positions_of(some_rows, width), None
+        if not nearest:
+            draws = hashed_with(noise_at(positions, 16, *key_for(stream, table.device)), some_values)
         write_rows_(table, some_rows, some_values, draws)
 
 

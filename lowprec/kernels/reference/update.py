@@ -14,10 +14,17 @@ from lowprec.kernels.reference.rows import positions_of, read_rows, write_rows_
 from lowprec.kernels.rules import STATE_MULTIPLIERS, Pointwise, Rule, Scalars, working_dtype
 from lowprec.kernels.streams import key_and_step
 
+
+def _lerp(w: Tensor, alpha: float, x: Tensor) -> Tensor:
+    """torch's formula, without its fused multiply-add: the last bit selects the noise."""
+    share = torch.tensor(alpha, dtype=torch.float32, device="cpu")
+    return w + share * (x - w) if share.abs() < 0.5 else x - (1 - share) * (x - w)
+
+
 _POINTWISE: dict[int, Callable[..., Tensor]] = {
     Pointwise.SCALE: lambda w, alpha: w * alpha,
     Pointwise.ADD: lambda w, alpha, x: w + alpha * x,
-    Pointwise.LERP: lambda w, alpha, x: w.lerp(x, alpha),
+    Pointwise.LERP: _lerp,
     Pointwise.ADDCMUL: lambda w, alpha, x, y: w + alpha * x * y,
     Pointwise.ADDCDIV: lambda w, alpha, x, y: w + alpha * x / y,
 }
@@ -29,7 +36,7 @@ def pointwise_(
     """Apply ``op`` to ``target``, rounding stochastically. All tensors have one shape."""
     for index, position in chunks(target.shape, start):
         exact = _POINTWISE[op](target[index].float(), alpha, *(x[index].float() for x in operands))
-        round_(target[index], exact, stream, position)
+        round_(target[index], exact, stream, position, by_value=True)
 
 
 def dense_step_(

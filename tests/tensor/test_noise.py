@@ -1,4 +1,4 @@
-"""No copy of a weight rounds with the weight's noise, and taking one changes nothing for the weight."""
+"""An average in a copy of a weight is unbiased, and taking a copy changes nothing for the weight."""
 
 import copy
 import pickle
@@ -9,8 +9,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 import lowprec
-from tests.tensor.drift import constant, converted, same_bits, table, ulp
-from tests.test_quantize import assert_independent, noise
+from tests.tensor.drift import START, assert_follows, constant, converted, same_bits, table, ulp
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -44,6 +43,7 @@ COPIES = {
     ),
     "deepcopy, then a pickle": lambda m: pickle.loads(pickle.dumps(copy.deepcopy(m))).weight,
     "pickle": lambda m: pickle.loads(pickle.dumps(m)).weight,
+    "built again": lambda m: converted(table()).weight,
     "AveragedModel": lambda m: AveragedModel(m).module.weight,
     "load_state_dict": built_again(lambda twin, m: twin.load_state_dict(m.state_dict())),
     "copy_": built_again(lambda twin, m: twin.weight.data.copy_(m.weight.data)),
@@ -51,14 +51,18 @@ COPIES = {
 }
 
 
-def stepper(model, lr=None):
+def stepper(model, lr=None, kind=torch.optim.SGD):
     model.weight.grad = torch.ones(model.weight.shape)
-    return torch.optim.SGD(model.parameters(), lr=lr or ulp(BF16) / 16).step
+    return kind(model.parameters(), lr=lr or ulp(BF16) / 16).step
 
 
-def z_of_average(model, shadow, update=lambda shadow, weight: shadow.sub_(0.1 * (shadow - weight))):
+def move_towards(shadow, weight):
+    shadow.sub_(0.1 * (shadow - weight))
+
+
+def z_of_average(model, shadow, update=move_towards, kind=torch.optim.SGD):
     """Return the error of a running average, in standard errors."""
-    step, exact = stepper(model), shadow.detach().double()
+    step, exact = stepper(model, kind=kind), shadow.detach().double()
     for _ in range(40):
         step()
         with torch.no_grad():
@@ -74,21 +78,30 @@ def test_running_average_in_a_copy_is_unbiased(name):
     shadow = COPIES[name](model)
     assert isinstance(shadow, lowprec.SRTensor)
     assert z_of_average(model, shadow) < 4
+    assert z_of_average(model, COPIES[name](model), kind=lowprec.optim.SGD) < 4
 
 
-@pytest.mark.parametrize("storage", [torch.int8, torch.int4], ids=str)
+@pytest.mark.parametrize("storage", [BF16, torch.int8, torch.int4], ids=str)
 @pytest.mark.parametrize("name", ["clone", "to", "deepcopy"])
-def test_copy_of_packed_rows_has_noise_of_its_own(name, storage):
-    model = converted(nn.Embedding(64, 32), storage)
-    first, second, step = COPIES[name](model), COPIES[name](model), torch.randn(64, 32) / 20
-    for each in (first, second, model.weight):
-        each.data.add_(step)
-    for a, b in ((first, second), (first, model.weight)):  # with the same noise, every value would be equal
-        assert (a != b).double().mean() > 0.1
+def test_copy_rounds_as_its_weight_only_while_their_values_are_the_same(name, storage):
+    model = converted(nn.Embedding(256, 32), storage)
+    same, other, step = COPIES[name](model), COPIES[name](model), torch.randn(256, 32) / 20
+    exact = model.weight.detach() + step
+    for each, change in ((same, step), (other, step + 1e-6), (model.weight, step)):
+        each.data.add_(change)
+    assert torch.equal(same, model.weight)
+    errors = torch.stack([(each.detach() - exact).view(-1).sign() for each in (other, model.weight)])
+    # An element's errors agree more often than not even with independent noise, but never always.
+    assert torch.corrcoef(errors)[0, 1] < 0.6
 
 
-def test_the_same_measure_rejects_an_average_with_the_weights_noise():
-    assert z_of_average(converted(table()), constant(256, 32)) > 8
+def test_the_same_measure_rejects_an_average_with_the_weights_very_noise():
+    def in_a_fused_step(shadow, weight):
+        shadow.grad = shadow - weight
+        lowprec.optim.SGD([shadow], lr=0.1).step()
+
+    shadow = nn.Parameter(constant(256, 32))
+    assert z_of_average(converted(table()), shadow, in_a_fused_step, lowprec.optim.SGD) > 8
 
 
 @pytest.mark.parametrize("name", ["clone", "deepcopy"])
@@ -99,39 +112,18 @@ def test_compiled_average_is_unbiased(name):
     assert z_of_average(model, COPIES[name](model), update) < 4
 
 
-@pytest.mark.parametrize("name", ["clone", "to", "empty_like", "deepcopy", "deepcopy of the data"])
-def test_two_copies_are_independent_of_each_other_and_of_the_weight(name):
-    model = converted(table())
-    first, second = (noise(COPIES[name](model)) for _ in range(2))
-    assert_independent(first, second)
-    assert_independent(first, noise(model.weight))
-
-
-@pytest.mark.parametrize("kind", [torch.optim.SGD, lowprec.optim.SGD])
-def test_clone_that_trains_is_independent_of_its_original_and_of_its_own_clone(kind):
-    first = nn.Parameter(constant(256, 32))
-    second = nn.Parameter(first.detach().clone())
-    third = second.detach().clone()
-    first.grad, second.grad = -torch.ones(256, 32), -torch.ones(256, 32)
-    kind([first, second], lr=ulp(BF16) / 2).step()
-    first, second = ((each.stored > 1.5).view(-1) for each in (first, second))
-    assert_independent(first, second)
-    assert_independent(second, noise(third))
-
-
 @pytest.mark.parametrize("compiles", [False, True])
 def test_clones_that_are_updated_and_brought_back_never_repeat_their_noise(compiles):
     torch.compiler.reset()
 
     def updated(weight):
-        return weight.clone().add_(1e-3)
+        return weight.clone().add_(5e-4).clone().add_(5e-4)
 
     update = torch.compile(updated, backend="aot_eager", fullgraph=True) if compiles else updated
     weight = constant(10_000)
     for _ in range(40):
         weight.copy_(update(weight))
-    # Independent roundings each have a deviation of at most half a spacing. Repeated ones add up instead.
-    assert weight.stored.float().std() < ulp(BF16) / 2 * 40**0.5
+    assert_follows(weight, START + 40e-3, BF16, 80)
 
 
 def run(model, steps, between=lambda model: None, shadow=None):
@@ -158,6 +150,23 @@ def evaluate_other_weights(model):
 def test_replica_that_takes_snapshots_agrees_with_one_that_does_not(snapshot):
     for ours, theirs in zip(run(converted(table()), 4, snapshot), run(converted(table()), 4), strict=True):
         assert same_bits(ours.weight, theirs.weight)
+
+
+@pytest.mark.parametrize("how", ["copy_", "state dicts"])
+def test_replica_that_alone_borrows_its_average_agrees_with_one_that_does_not(how):
+    model, other = converted(table()), converted(table())
+    average = copy.deepcopy(model)
+    for _ in range(4):
+        for each in (model, other):
+            stepper(each, ulp(BF16) / 2)()
+        average.weight.data.mul_(0.5).add_(model.weight.data, alpha=0.5)
+        backup = copy.deepcopy(model)
+        for source in (average, backup):
+            if how == "copy_":
+                model.weight.data.copy_(source.weight.data)
+            else:
+                model.load_state_dict(source.state_dict())
+    assert same_bits(model.weight, other.weight)
 
 
 @pytest.mark.parametrize("saved_at", [0, 3])
@@ -187,14 +196,21 @@ def test_deep_copy_that_trains_is_a_saved_run(options):
     assert same_bits(model.weight, twin.weight)
 
 
-def test_copies_that_train_in_rounds_and_are_averaged_back_get_new_noise_each_round():
-    model, moves = converted(table()), []
-    for steps in (2, 1):
+MERGES = {
+    "lerp_": lambda weight, client: weight.lerp_(client, 1.0),
+    "copy_": lambda weight, client: weight.copy_(client),
+    "copy_ of plain values": lambda weight, client: weight.copy_(client + 0),
+    "add_": lambda weight, client: weight.add_(client - weight),
+}
+
+
+@pytest.mark.parametrize("merge", MERGES)
+def test_copies_that_train_in_rounds_and_are_merged_back_get_new_noise_each_round(merge):
+    model = converted(table())
+    for _ in range(8):
         client = copy.deepcopy(model)
-        step = stepper(client, ulp(BF16) / 2)
-        for _ in range(steps):
-            before = client.weight.stored.clone()
+        step = stepper(client)
+        for _ in range(4):
             step()
-        moves.append((client.weight.stored < before).view(-1))
-        model.weight.data.lerp_(client.weight.data, 0.5)
-    assert_independent(*moves)
+        MERGES[merge](model.weight.data, client.weight.data)
+    assert_follows(model.weight, START - 2 * ulp(BF16), BF16, 32)

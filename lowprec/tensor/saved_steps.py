@@ -16,71 +16,66 @@ from lowprec.compat.distributed import local_of
 from lowprec.compat.modules import own_parameters
 from lowprec.kernels.memory import chunks
 from lowprec.kernels.streams import STEP
-from lowprec.tensor import lineage
+from lowprec.tensor.noise import STRIDE, updates_in
 from lowprec.tensor.subclass import SRTensor, storage_of
 
 _STEPS = "noise_steps"
-_FAR = 2**44  # no run counts this far, and twice as far still leaves room for the steps of optimizer state
+_FAR = 2**60  # no run counts this far
 
-# For each weight that a module is loading, the step to go on from.
+# For each module, the steps in its latest state dict; and while it loads, those to go on from.
+_SAVED: "WeakKeyDictionary[nn.Module, dict[str, int]]" = WeakKeyDictionary()
 _LOADING: "WeakKeyDictionary[nn.Module, dict[str, int]]" = WeakKeyDictionary()
 
 
 def after_saving(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
-    """Note each weight's step. Pickled modules name the three hooks here, so they must not move."""
-    for name, (_, local) in _weights(module).items():
-        step = lineage.notes_of(local._stream).saved_at = local._stream.tolist()[STEP]
-        metadata.setdefault(_STEPS, {})[name] = step
+    """Put each weight's step in the metadata."""
+    if steps := {name: local._stream.tolist()[STEP] for name, (_, local) in _weights(module).items()}:
+        metadata[_STEPS] = _SAVED[module] = steps
 
 
 def before_loading(
-    module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: object
 ) -> None:
     """Decide where each weight goes on from. Nothing changes yet, since the load may still be refused."""
     steps = _LOADING[module] = {}
+    saved_steps = metadata.get(_STEPS, {})
     for name, (weight, local) in _weights(module).items():
         saved: Any = state.get(prefix + name)
         # Other kinds of tensor, such as torchrec's shards, come with their streams.
         is_ordinary = type(local_of(saved)) in (Tensor, nn.Parameter) or isinstance(local_of(saved), SRTensor)
         if not is_ordinary or prefix + "rng_state" in state:
             continue
-        own, notes = local._stream.tolist()[STEP], lineage.notes_of(local._stream)
-        step = metadata.get(_STEPS, {}).get(name)
+        own, step = local._stream.tolist()[STEP], saved_steps.get(name)
         if step is None:
             # torch gives every module a version, so metadata that has one was kept, and is a plain model's.
-            is_lost = "version" not in metadata and storage_of(local_of(saved)).dtype == local.stored.dtype
-        else:
-            # Some loaders fill this very model's state dict from a file. Replicas must all decide alike.
-            is_lost = step == own and (weight is not local or notes.saved_at == own) and not notes.is_replica
-        steps[name] = step_for(local._stream, saved) if is_lost else max(own, step or 0)
+            if "version" not in metadata and storage_of(local_of(saved)).dtype == local.stored.dtype:
+                steps[name] = step_for(local._stream, saved)
+        elif step == own and (weight is not local or saved_steps is _SAVED.get(module)):
+            steps[name] = step_for(local._stream, saved)  # some loaders fill its own state dict from a file
+        elif not updates_in(own):
+            steps[name] = step
+        elif updates_in(step) > updates_in(own):
+            steps[name] = max(own, step)
 
 
-def after_loading(module: nn.Module, _: Any) -> None:
+def after_loading(module: nn.Module, _: object) -> None:
     """Move each weight that was loaded on to its step."""
     steps = _LOADING.pop(module, {})
     for name, (_weight, local) in _weights(module).items():
         if name in steps:
-            go_on(local._stream, steps[name])
+            local._stream.numpy()[STEP] = steps[name]
 
 
 def step_for(stream: Tensor, saved: Tensor) -> int:
-    """Return the step to go on from, for a weight that takes the values ``saved`` with no word of theirs."""
-    if saved.is_meta or saved.layout != torch.strided or not _is_new(stream):
-        return stream.tolist()[STEP]
-    return _FAR + _checksum(saved) * 2**12
+    """Return the step to go on from, for a weight that takes the values ``saved`` with no word of theirs.
 
-
-def go_on(stream: Tensor, step: int) -> None:
-    """Move the stream of a weight that has just been loaded on to ``step``."""
-    is_new = _is_new(stream)
-    stream.numpy()[STEP] = step
-    if is_new:  # it may be about to average the model that was saved
-        lineage.make_twin(stream)
-
-
-def _is_new(stream: Tensor) -> bool:
-    """A weight that has trained here is past its first steps, and other replicas may not be loading."""
-    return lineage.is_untrained(stream) and not lineage.notes_of(stream).is_restored
+    One that has trained keeps its step: it is past its first ones, and its replicas may not be loading.
+    Shards always load together.
+    """
+    own = stream.tolist()[STEP]
+    if saved.is_meta or saved.layout != torch.strided or (updates_in(own) and local_of(saved) is saved):
+        return own
+    return _FAR + _checksum(saved) * STRIDE
 
 
 def _weights(module: nn.Module) -> dict[str, tuple[Tensor, SRTensor]]:
