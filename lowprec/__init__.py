@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lowprec import init, optim, zch
+from lowprec._freeze import freeze
 from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
 from lowprec.embedding_dict import EmbeddingDict
 from lowprec.ids import hash_ids
 from lowprec.rounding import stochastic_round, stochastic_round_integer
-from lowprec.serving import freeze
 from lowprec.tensor import SRTensor, dequantize_, get_rng_state, set_rng_state
 
 if TYPE_CHECKING:

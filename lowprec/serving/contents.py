@@ -1,10 +1,10 @@
 """Reading a live table a little at a time. This is all that freezing knows of a table's insides."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lowprec.kernels import groups
 from lowprec.kernels.descriptors import NewRows
@@ -37,6 +37,14 @@ class Contents(Protocol):
 
     def pieces(self, by_id: bool) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield stored vectors: those in use with their ids, or else all with their rows."""
+
+
+class Checkpoint(NamedTuple):
+    """A saved model, as ``freeze`` reads it. Prefixes and keys are those of the model's state dict."""
+
+    contents: Callable[[str, nn.Module], Contents]  # of the table at a prefix
+    values: Callable[[str, Tensor], Tensor]  # for the parameter or buffer at a key, decoded, in its shape
+    extra_state: Sequence[tuple[nn.Module, object]]  # of the model's modules that have any
 
 
 class LocalContents:

@@ -1,9 +1,6 @@
 """Copying a model, with a frozen table in the place of each of lowprec's."""
 
 import copy
-import importlib
-import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,78 +9,36 @@ from torch import Tensor, nn
 
 from lowprec._checks import warn
 from lowprec.compat.distributed import local_of
-from lowprec.compat.exporting import copy_forward_hooks, wrapped_by
+from lowprec.compat.exporting import copy_forward_hooks, saved_names, wrapped_by
 from lowprec.compat.modules import children
 from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
 from lowprec.serving import tables
-from lowprec.serving.contents import Contents, is_zch, plain_copy, read_table
+from lowprec.serving.contents import Checkpoint, Contents, is_zch, plain_copy, read_table
 from lowprec.serving.modules import FrozenTable
 from lowprec.serving.rows import Rows
-from lowprec.tensor.dtypes import TABLE_DTYPES
 from lowprec.tensor.modules import detach_hooks
 from lowprec.tensor.subclass import SRTensor
-
-
-def freeze(
-    model: nn.Module, *, dtype: torch.dtype | None = None, checkpoint: str | os.PathLike[str] | None = None
-) -> nn.Module:
-    """Return a copy of ``model`` for serving, in which each of lowprec's tables is plain torch.
-
-    The copy has the same ``forward``, and gives what ``model`` gives in eval mode. It can go through
-    ``torch.export``, AOTInductor, ONNX and TorchScript, and what they make runs without lowprec.
-    ``model`` is left as it was. docs/serving.md has the details.
-
-    A frozen table has ``num_ids``, ``embedding_dim``, ``contains(ids)``, and ``export_rows()``, whose
-    vectors are float32.
-
-    Args:
-        model: A model, a collection or a table. If it is sharded, every rank must call this, and each
-            gets the whole of it.
-        dtype: The tables' storage: ``torch.float32``, ``bfloat16``, ``float16``, ``int8`` or ``int4``,
-            rounded to nearest. ``None`` keeps each table's own.
-        checkpoint: A folder from :func:`lowprec.torchrec.save`, on any number of ranks. All values then
-            come from there, so ``model`` may be on the meta device. One process does this alone.
-
-    >>> table = ZCHEmbeddingBag(1000, 8, mode="sum")
-    >>> _ = table(torch.tensor([[2**60, -1, 7]]))
-    >>> frozen = freeze(table, dtype=torch.int8)
-    >>> frozen.num_ids, frozen(torch.tensor([[7, 8]])).shape
-    (3, torch.Size([1, 8]))
-    """
-    if not isinstance(model, nn.Module):
-        hint = "; for a saved one, call freeze(model, checkpoint=folder)"
-        raise TypeError(
-            f"model must be an nn.Module, got {type(model).__name__}"
-            + hint * isinstance(model, (str, os.PathLike))
-        )
-    if dtype is not None and dtype not in TABLE_DTYPES:
-        raise ValueError(f"dtype must be None or one of {', '.join(map(str, TABLE_DTYPES))}; got {dtype!r}")
-    if checkpoint is not None:
-        freezer = importlib.import_module("lowprec.torchrec.freezing").FolderFreezer(dtype, checkpoint)
-    elif sys.modules.get("torchrec") is not None:
-        freezer = importlib.import_module("lowprec.torchrec.freezing").TorchrecFreezer(dtype)
-    else:
-        freezer = Freezer(dtype)
-    with torch.inference_mode(False), torch.no_grad():
-        return freezer.copy_of(model)
 
 
 class Freezer:
     """One call of ``freeze``. A prefix is what a module's keys start with in a state dict."""
 
-    def __init__(self, dtype: torch.dtype | None) -> None:
-        self.dtype = dtype
+    def __init__(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
+        while (inner := self.unwrapped(model)) is not None:
+            model = inner
+        self.model, self.dtype = model, dtype
+        self.checkpoint: Checkpoint | None = None  # where the values are, if they are not the model's
         self._copies: dict[int, Any] = {}  # deepcopy's memo
         self._seen: set[int] = set()
         self._wrappers: list[tuple[nn.Module, nn.Module]] = []
         self._replaced: dict[int, nn.Module] = {}
         self._shared_rows: dict[Any, Rows] = {}
 
-    def copy_of(self, model: nn.Module) -> nn.Module:
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def frozen(self) -> nn.Module:
         """Return the frozen model."""
-        while (inner := self.unwrapped(model)) is not None:
-            model = inner
-        self._visit("", model)
+        self._visit("", model := self.model)
         if not any(isinstance(each, FrozenTable) for each in self._copies.values()):
             warn("freeze found no ZCH or converted table, so it only copied the model")
         for wrapper, inner in self._wrappers:
@@ -93,6 +48,9 @@ class Freezer:
             module
         ) in self._replaced.values():  # a hook may be a method of the model, which must not be the live one
             copy_forward_hooks(module, self._copies[id(module)], self._copies)
+        for module, state in self.checkpoint.extra_state if self.checkpoint else ():
+            if not isinstance(own := self._copies[id(module)], FrozenTable):
+                own.set_extra_state(state)
         for module in frozen.modules():
             detach_hooks(module)
         return frozen.requires_grad_(False).eval()
@@ -142,10 +100,16 @@ class Freezer:
 
     def read(self, prefix: str, table: Any, build: Callable[[Contents], FrozenTable]) -> FrozenTable:
         """Return what ``build`` makes of the rows of ``table``."""
-        return read_table(table, build)
+        return build(self.checkpoint.contents(prefix, table)) if self.checkpoint else read_table(table, build)
 
-    def values(self, key: str, tensor: Tensor) -> Tensor | None:
+    def values(self, key: str, tensor: Tensor, is_saved: bool) -> Tensor | None:
         """Return new values for a parameter or a buffer that is no table's, or None to copy it."""
+        if self.checkpoint and is_saved:
+            return self.checkpoint.values(key, tensor).to(
+                "cpu" if tensor.is_meta else tensor.device, tensor.dtype
+            )
+        if self.checkpoint and tensor.is_meta:
+            raise ValueError(f"{key} is a buffer that no checkpoint holds; build it off the meta device")
         if isinstance(tensor, SRTensor):
             return plain_copy(tensor, tensor.dtype)
         if isinstance(local_of(tensor), SRTensor):
@@ -171,7 +135,10 @@ class Freezer:
                 *module.named_parameters(recurse=False),
                 *module.named_buffers(recurse=False),
             ):
-                if id(tensor) not in self._copies and (new := self.values(prefix + name, tensor)) is not None:
+                if (
+                    id(tensor) not in self._copies
+                    and (new := self.values(prefix + name, tensor, name in saved_names(module))) is not None
+                ):
                     self._copies[id(tensor)] = (
                         nn.Parameter(new, False) if isinstance(tensor, nn.Parameter) else new
                     )

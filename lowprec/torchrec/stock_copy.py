@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from lowprec.serving import freeze
 from lowprec.serving.contents import is_zch, piece_rows
 from lowprec.serving.modules import FrozenTable
+from lowprec.torchrec.freezing import TorchrecFreezer
 
 
 def copy_to_stock(model: nn.Module, stock: nn.Module) -> None:
@@ -29,7 +29,7 @@ def copy_to_stock(model: nn.Module, stock: nn.Module) -> None:
     is_live = any(map(is_zch, model.modules())) or not any(
         isinstance(m, FrozenTable) for m in model.modules()
     )
-    frozen = freeze(model) if is_live else model
+    frozen = TorchrecFreezer(model).frozen() if is_live else model
     named = frozen.named_modules(remove_duplicate=False)
     tables = {f"{path}." if path else "": table for path, table in named if isinstance(table, FrozenTable)}
     rest = {key: value for key, value in frozen.state_dict().items() if not key.startswith(tuple(tables))}

@@ -1,0 +1,58 @@
+"""``freeze``, which joins the frozen tables of ``serving`` with what ``torchrec`` adds to them."""
+
+import os
+import sys
+
+import torch
+from torch import nn
+
+from lowprec.serving.freezing import Freezer
+from lowprec.tensor.dtypes import TABLE_DTYPES
+
+
+def freeze(
+    model: nn.Module, *, dtype: torch.dtype | None = None, checkpoint: str | os.PathLike[str] | None = None
+) -> nn.Module:
+    """Return a copy of ``model`` for serving, in which each of lowprec's tables is plain torch.
+
+    The copy has the same ``forward``, and gives what ``model`` gives in eval mode. It can go through
+    ``torch.export``, AOTInductor, ONNX and TorchScript, and what they make runs without lowprec.
+    ``model`` is left as it was. docs/serving.md has the details.
+
+    A frozen table has ``num_ids``, ``embedding_dim``, ``contains(ids)``, and ``export_rows()``, whose
+    vectors are float32.
+
+    Args:
+        model: A model, a collection or a table. If it is sharded, every rank must call this, and each
+            gets the whole of it.
+        dtype: The tables' storage: ``torch.float32``, ``bfloat16``, ``float16``, ``int8`` or ``int4``,
+            rounded to nearest. ``None`` keeps each table's own.
+        checkpoint: A folder from :func:`lowprec.torchrec.save`, on any number of ranks. All values then
+            come from there, so ``model`` may be on the meta device. One process does this alone.
+
+    >>> from lowprec import ZCHEmbeddingBag
+    >>> table = ZCHEmbeddingBag(1000, 8, mode="sum")
+    >>> _ = table(torch.tensor([[2**60, -1, 7]]))
+    >>> frozen = freeze(table, dtype=torch.int8)
+    >>> frozen.num_ids, frozen(torch.tensor([[7, 8]])).shape
+    (3, torch.Size([1, 8]))
+    """
+    if not isinstance(model, nn.Module):
+        hint = "; for a saved one, call freeze(model, checkpoint=folder)"
+        raise TypeError(
+            f"model must be an nn.Module, got {type(model).__name__}"
+            + hint * isinstance(model, (str, os.PathLike))
+        )
+    if dtype is not None and dtype not in TABLE_DTYPES:
+        raise ValueError(f"dtype must be None or one of {', '.join(map(str, TABLE_DTYPES))}; got {dtype!r}")
+    kind = Freezer
+    if checkpoint is not None or sys.modules.get("torchrec") is not None:  # optional, and slow to import
+        from lowprec.torchrec.freezing import TorchrecFreezer
+
+        kind = TorchrecFreezer
+    freezer = kind(model, dtype)
+    if checkpoint is not None:
+        from lowprec.torchrec.frozen_checkpoint import open_checkpoint
+
+        freezer.checkpoint = open_checkpoint(checkpoint, freezer.model)
+    return freezer.frozen()
