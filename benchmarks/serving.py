@@ -56,8 +56,9 @@ def one_request() -> None:
     names = [f"table{number}" for number in range(TABLES)]
     configs = [EmbeddingBagConfig(TABLE_ROWS, WIDTH, name, DataType.BF16) for name in names]
     live, ids = lowprec.torchrec.ZCHEmbeddingBagCollection(configs).eval(), _random_ids(TABLE_ROWS)
-    for table in live.embedding_bags.values():
-        table.import_rows(ids, torch.randn(TABLE_ROWS, WIDTH))
+    for table in live.modules():
+        if isinstance(table, lowprec.ZCHEmbeddingBag):
+            table.import_rows(ids, torch.randn(TABLE_ROWS, WIDTH))
     lengths = torch.full((TABLES,), BAG)
 
     class Server(nn.Module):
