@@ -1,94 +1,237 @@
 """Taking tables out of ``DistributedDataParallel``'s buckets, and hearing when it would have synced them.
 
-DDP has no public way to leave a parameter to someone else, so a few of its methods are wrapped. They
-pass straight on for a model that has no table of ours.
+DDP's constructor is patched, to list the tables among the parameters that it ignores. A DDP that has tables
+then gets its own ``forward``, ``join_hook`` and ``reducer``. Any other is left as torch built it.
 """
 
+import contextlib
+import copyreg
 import functools
+import inspect
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.autograd.graph import Node, get_gradient_edge
+from torch.distributed.algorithms.join import JoinHook
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.hooks import RemovableHandle
 
-from lowprec._checks import warn
 from lowprec.compat.compiler import disable_dynamo
-from lowprec.compat.distributed import replicated_parameters
-from lowprec.compat.engine import after_backward, backward_pass_id
-from lowprec.compat.hooks import attribute, once, wrap_method
-from lowprec.compat.names import missing, private
+from lowprec.compat.engine import active_ddp, after_backward, backward_pass_id
+from lowprec.compat.hooks import attribute, wrap_method
+from lowprec.compat.names import private
 from lowprec.compat.tensors import no_subclass_functions
 
 _FEATURE = "tables under DistributedDataParallel"
-_NAMES, _LINK = "_lowprec_names", "_lowprec_link"
+_IGNORED, _PLACEHOLDER = "_ddp_params_and_buffers_to_ignore", "_lowprec_placeholder"
 
 _current_node = private("torch._C._current_autograd_node", _FEATURE)
 
 
-class Keeper(Protocol):
-    """Keeps some of a DDP's parameters the same on every rank. With one rank, it is never called."""
+class Wrapping(NamedTuple):
+    """A DDP that is about to be built."""
 
-    weights: Sequence[Tensor]
+    module: nn.Module
+    ignored: set[str]  # the names that the user has told it to ignore
+    parameters: dict[str, Tensor]  # the rest
+    group: "dist.ProcessGroup"
+    obstacle: str  # an option under which no table can leave its buckets
+    is_copy: bool  # of a DDP, so that the ranks' weights are alike already
 
-    def copy_from(self, rank: int) -> None:
-        """Give every rank the tables of one."""
-
-    def begin_forward(self, will_sync: bool) -> None: ...
-
-    def catch_up(self) -> None:
-        """Do what other ranks are doing in their forward passes, before DDP's next collective."""
-
-    def end_forward(self, has_failed: bool) -> None: ...
-
-    def average(self, among_present: bool) -> None:
-        """Average the gradients: over all ranks, or over those that have not run out of inputs."""
-
-    def shadow_forward(self, will_sync: bool) -> None:
-        """Stand in for a forward pass, on a rank that has run out of inputs under ``Join``."""
-
-    def shadow_backward(self) -> None: ...
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.parameters.values())).device
 
 
-# Given a DDP, the ids of the parameters that it syncs, and what option stands in the way, if one does.
-Adopter = Callable[[DistributedDataParallel, set[int], str], Keeper | None]
+class Replicas(Protocol):
+    """What keeps the tables the same on every rank. See ``lowprec.distributed.replicas``."""
 
-_ADOPTERS: dict[Adopter, int] = {}
-_ADOPTED: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
+    has_inputs: bool
+
+    @property
+    def weights(self) -> list[Tensor]: ...
+    @property
+    def has_zch(self) -> bool: ...
+    @property
+    def is_admitting(self) -> bool: ...
+    def copy_from(self, source: int) -> None: ...
+    def begin_forward(self) -> None: ...
+    def catch_up(self) -> None: ...
+    def report_failure(self) -> None: ...
+    def end_forward(self) -> None: ...
+    def average_gradients(self, among_present: bool = False) -> None: ...
 
 
-def offer_models(adopter: Adopter, priority: int) -> None:
-    """Offer each new DDP to ``adopter``, unless one of a higher priority has taken it."""
-    _ADOPTERS[adopter] = priority
-    if dist.is_available():
-        once(_wrap_all)
+TakeTables = Callable[[Wrapping], Replicas | None]
 
 
-class _Link:
-    """Ties a keeper to its DDP, and has it average at the end of the backward pass that DDP syncs."""
+def patch_constructor(take_tables: TakeTables) -> None:
+    """Show each new DDP to ``take_tables``, and have it leave the weights of the result to that result."""
 
-    def __init__(self, ddp: DistributedDataParallel, keeper: Keeper, others: list[Tensor]) -> None:
-        self.keeper, self.has_buckets, self.is_alone = keeper, bool(others), ddp.process_group.size() == 1
-        self._is_due, self._among_present, self._queued_in = False, False, -1
-        self._hooks: list[Any] = []
-        # A rank may not use any table, so the other parameters must tell of its backward pass too.
-        weakref.finalize(self, _remove, [] if self.is_alone else self._watch(_accumulators(others)))
+    def wrapper(build: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(build)
+        def __init__(ddp: DDP, /, *args: object, **kwargs: object) -> None:
+            options = inspect.signature(build).bind(ddp, *args, **kwargs).arguments
+            if (wrapping := _wrapping(options)) is None or (replicas := take_tables(wrapping)) is None:
+                return build(ddp, *args, **kwargs)
+            with _hiding(wrapping, replicas.weights):
+                build(ddp, *args, **kwargs)
+            return _attach(ddp, wrapping, replicas, take_tables)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # a copy of the DDP makes its own
+        return __init__
 
-    def expect_backward(self, ddp: DistributedDataParallel) -> None:
-        self.keeper.catch_up()
-        self._is_due, self._among_present = True, not getattr(ddp, "_divide_by_initial_world_size", True)
+    wrap_method(DDP, "__init__", wrapper, _FEATURE)
+
+
+def _wrapping(options: Mapping[str, Any]) -> Wrapping | None:
+    """Read the arguments of DDP's constructor. Return None if it is going to refuse them."""
+    module, mesh = options["module"], options.get("device_mesh")
+    if not isinstance(module, nn.Module) or (mesh is not None and mesh.ndim != 1):
+        return None
+    group = options.get("process_group") or (dist.group.WORLD if mesh is None else mesh.get_group(0))
+    ignored = set(getattr(module, _IGNORED, ()))
+    parameters = _parameters(module, ignored)
+    if not isinstance(group, dist.ProcessGroup) or not any(p.requires_grad for p in parameters.values()):
+        return None
+    compile_mode = private("torch._dynamo.utils.get_optimize_ddp_mode", _FEATURE)()
+    obstacles = {
+        "mixed_precision": options.get("mixed_precision") is not None,
+        "delay_all_reduce_named_params": options.get("delay_all_reduce_named_params"),
+        "optimize_ddp='python_reducer'": compile_mode == "python_reducer",
+        "an optimizer in the backward pass": any(
+            hasattr(parameter, "_in_backward_optimizers") for parameter in parameters.values()
+        ),
+    }
+    obstacle = next((name for name, is_set in obstacles.items() if is_set), "")
+    return Wrapping(module, ignored, parameters, group, obstacle, is_copy=False)
+
+
+def _parameters(module: nn.Module, ignored: Collection[str]) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in module.named_parameters() if name not in ignored}
+
+
+@contextlib.contextmanager
+def _hiding(wrapping: Wrapping, weights: list[Tensor]) -> Iterator[set[str]]:
+    """Have a DDP that is built in the block ignore ``weights`` too. Yield every name that it ignores."""
+    module, ignored = wrapping.module, wrapping.ignored
+    taken, before = set(map(id, weights)), vars(module).get(_IGNORED)
+    names = {name for name, each in module.named_parameters(remove_duplicate=False) if id(each) in taken}
+    names |= {f".{name}" for name in names if "." not in name}  # DDP spells the root's own both ways
+    vars(module)[_IGNORED] = ignored | names
+    if not any(parameter.requires_grad for parameter in _parameters(module, ignored | names).values()):
+        # DDP cannot be built with no parameter to sync.
+        module.register_parameter(_PLACEHOLDER, nn.Parameter(torch.zeros(1, device=wrapping.device)))
+    try:
+        yield ignored | names
+    finally:
+        if hasattr(module, _PLACEHOLDER):
+            delattr(module, _PLACEHOLDER)
+        del vars(module)[_IGNORED]
+        if before is not None:
+            vars(module)[_IGNORED] = before
+
+
+def _attach(ddp: DDP, wrapping: Wrapping, replicas: Replicas, take_tables: TakeTables) -> None:
+    own = _TableSync(ddp, wrapping, replicas, take_tables)
+    vars(ddp)["_lowprec_tables"] = own
+    copyreg.pickle(type(ddp), _reduce)
+    if wrapping.group.size() > 1:
+        vars(ddp).update(forward=own.forward, join_hook=own.join_hook, reducer=_Reducer(ddp.reducer, own))
+
+
+def _reduce(ddp: DDP) -> Any:
+    """Tell ``pickle`` and ``copy`` to give a copy of a DDP replicas of its own."""
+    if (own := vars(ddp).get("_lowprec_tables")) is None:
+        return ddp.__reduce_ex__(2)
+    left_out = {"_lowprec_tables", "forward", "join_hook"}
+    state = {name: value for name, value in ddp.__getstate__().items() if name not in left_out}
+    return _rebuild, (type(ddp), state, own.ignored, own.take_tables)
+
+
+def _rebuild(kind: type[DDP], state: dict[str, Any], ignored: set[str], take_tables: TakeTables) -> DDP:
+    ddp, module = kind.__new__(kind), state["_modules"]["module"]
+    group: Any = dist.group.WORLD  # DDP can be copied with no other
+    wrapping = Wrapping(module, ignored, _parameters(module, ignored), group, "", is_copy=True)
+    replicas = take_tables(wrapping)
+    with _hiding(wrapping, [] if replicas is None else replicas.weights) as names:
+        ddp.__setstate__(state | {"parameters_to_ignore": names})
+    if replicas is not None:
+        _attach(ddp, wrapping, replicas, take_tables)
+    return ddp
+
+
+class _TableSync:
+    """Takes the replicas through one DDP's forward and backward passes.
+
+    It refers to the DDP weakly, since a cycle would keep a model's memory until the next collection.
+    """
+
+    def __init__(self, ddp: DDP, wrapping: Wrapping, replicas: Replicas, take_tables: TakeTables) -> None:
+        self._ddp, self.replicas, self.take_tables = weakref.ref(ddp), replicas, take_tables
+        self.ignored = wrapping.ignored
+        taken = set(map(id, replicas.weights))
+        others = [
+            each for each in wrapping.parameters.values() if each.requires_grad and id(each) not in taken
+        ]
+        self.has_buckets, self._is_due, self._queued_in = bool(others), False, -1
+        self._hooks: list[tuple[Node, RemovableHandle]] = []
+        if wrapping.group.size() > 1:
+            # A rank may not use any table, so the other parameters must tell of its backward pass too.
+            weakref.finalize(self, _remove, self._watch(_accumulators(others)))
+
+    @property
+    def ddp(self) -> Any:
+        if (ddp := self._ddp()) is None:
+            raise RuntimeError("this method's DistributedDataParallel is gone; keep a reference to it")
+        return ddp
+
+    @disable_dynamo(recursive=False)  # torch.compile must still see the model
+    def forward(self, *args: object, **kwargs: object) -> object:
+        ddp = self.ddp
+        self.begin_forward(torch.is_grad_enabled() and ddp.require_backward_grad_sync)
+        try:
+            output = type(ddp).forward(ddp, *args, **kwargs)
+            _uncompiled(self.replicas.catch_up)
+            return output
+        except Exception as error:
+            if "exhausted inputs" not in str(error):  # `Join` raises that on every rank by itself
+                _uncompiled(self.replicas.report_failure)
+            raise
+        finally:
+            _uncompiled(self.replicas.end_forward)
+
+    @disable_dynamo
+    def begin_forward(self, will_sync: bool) -> None:
+        ddp, replicas = self.ddp, self.replicas
+        hooks = attribute(ddp, "_comm_hooks", _FEATURE)
+        if any("_hook_then_optimizer" in getattr(hook, "__qualname__", "") for hook, _ in hooks):
+            raise RuntimeError(
+                "an optimizer that is fused into DistributedDataParallel's buckets would never step "
+                "lowprec's tables, which are not in them; call an optimizer's step() after the backward pass"
+            )
+        # A rank whose tables are in eval mode, in a model that trains, may have peers whose tables are not.
+        if replicas.is_admitting or (replicas.has_zch and will_sync and ddp.module.training):
+            replicas.begin_forward()
+
+    def join_hook(self, **options: object) -> JoinHook:
+        return _JoinHook(self, type(self.ddp).join_hook(self.ddp, **options))
+
+    def expect_backward(self) -> None:
+        """Have the next backward pass end by averaging the tables' gradients."""
+        if active_ddp() is self.ddp:  # it will run inside the forward pass, as Lightning's manual one does
+            self.replicas.catch_up()
         _remove(self._hooks)
-        self._hooks = self._watch(_accumulators(self.keeper.weights))  # one that has grown has a new node
+        self._is_due = True
+        self._hooks = self._watch(_accumulators(self.replicas.weights))  # one that has grown has a new node
 
-    def _watch(self, nodes: Iterable[Any]) -> list[Any]:
+    def _watch(self, nodes: Iterable[Node]) -> list[tuple[Node, RemovableHandle]]:
         method = weakref.WeakMethod(self._on_gradient)
 
-        def hook(_: Any) -> None:
+        def hook(_: object) -> None:
             if on_gradient := method():
                 on_gradient()
 
@@ -108,169 +251,77 @@ class _Link:
         elif self._is_due:
             _remove(self._hooks)
             self._is_due, self._hooks = False, []
-            self.keeper.average(self._among_present)
+            self.replicas.average_gradients(not getattr(self.ddp, "_divide_by_initial_world_size", True))
 
 
-def _accumulators(parameters: Iterable[Tensor]) -> list[Any]:
+class _Reducer:
+    """DDP's reducer, but for ``prepare_for_backward``, which is what makes it sync the next backward pass.
+
+    DDP calls that after a forward pass. Lightning, accelerate and torch's pipelines also call it by hand.
+    """
+
+    def __init__(self, reducer: "dist.Reducer", tables: _TableSync) -> None:
+        self._reducer, self._tables = reducer, tables
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._reducer, name)
+
+    @disable_dynamo
+    def prepare_for_backward(self, outputs: list[Tensor]) -> None:
+        tables, ddp = self._tables, self._tables.ddp
+        tables.expect_backward()
+        if not tables.has_buckets and attribute(ddp, "_join_config", _FEATURE).enable:
+            _call(self._reducer, "_push_all_rebuilt_params")  # as a rank that has run out of inputs does
+        if tables.has_buckets or ddp.static_graph:
+            self._reducer.prepare_for_backward(outputs)
+
+
+class _JoinHook(JoinHook):
+    """What a rank that has run out of inputs does: DDP's collectives, with the replicas' between them."""
+
+    def __init__(self, tables: _TableSync, stock: JoinHook) -> None:
+        super().__init__()
+        self._tables, self._stock = tables, stock
+
+    def main_hook(self) -> None:
+        ddp, replicas = self._tables.ddp, self._tables.replicas
+        _call(ddp.reducer, "_rebuild_buckets")
+        _call(ddp, "_check_and_sync_module_buffers")
+        will_sync = _call(ddp, "_check_global_requires_backward_grad_sync", is_joined_rank=True)
+        ddp.require_forward_param_sync, replicas.has_inputs = will_sync, False
+        try:
+            self._tables.begin_forward(will_sync)
+            replicas.catch_up()
+            if will_sync and self._tables.has_buckets:
+                _call(ddp, "_match_all_reduce_for_bwd_pass")
+                if ddp.find_unused_parameters:
+                    _call(ddp, "_match_unused_params_allreduce")
+            if will_sync:
+                replicas.average_gradients()
+                _call(ddp.reducer, "_push_all_rebuilt_params")
+        finally:
+            replicas.end_forward()
+            replicas.has_inputs = True
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        self._stock.post_hook(is_last_joiner)
+        self._tables.replicas.copy_from(attribute(self._tables.ddp, "_authoritative_rank", _FEATURE))
+
+
+@disable_dynamo
+def _uncompiled(function: Callable[[], None]) -> None:
+    function()
+
+
+def _call(owner: object, name: str, **kwargs: object) -> Any:
+    return attribute(owner, name, _FEATURE)(**kwargs)
+
+
+def _accumulators(parameters: Iterable[Tensor]) -> list[Node]:
     with no_subclass_functions():
-        return [torch.autograd.graph.get_gradient_edge(p).node for p in parameters if p.requires_grad]
+        return [get_gradient_edge(each).node for each in parameters if each.requires_grad]
 
 
-def _remove(hooks: list[Any]) -> None:
+def _remove(hooks: list[tuple[Node, RemovableHandle]]) -> None:
     for _, handle in hooks:
         handle.remove()
-
-
-def _link_of(ddp: DistributedDataParallel) -> _Link | None:
-    link = vars(ddp).get(_LINK)
-    return None if link is None or link.is_alone else link
-
-
-def _wrap_all() -> None:
-    wrappers = (
-        (DistributedDataParallel, "_build_params_for_reducer", _choose_parameters),
-        (DistributedDataParallel, "_build_debug_param_to_name_mapping", _name_parameters),
-        (DistributedDataParallel, "_run_ddp_forward", _forward),
-        (dist.Reducer, "prepare_for_backward", _prepare_for_backward),
-        (DistributedDataParallel, "_check_global_requires_backward_grad_sync", _shadow_forward),
-        (DistributedDataParallel, "_match_all_reduce_for_bwd_pass", _shadow_buckets),
-        (DistributedDataParallel, "_match_unused_params_allreduce", _shadow_unused),
-        (DistributedDataParallel, "_sync_final_model", _end_join),
-    )
-    if lost := [
-        f"{owner.__module__}.{owner.__name__}.{n}" for owner, n, _ in wrappers if not hasattr(owner, n)
-    ]:
-        # Tables work without DDP. Under it, converted ones stay in its buckets and ZCH ones refuse to train.
-        warn(str(missing(lost[0], _FEATURE)))
-        return
-    for owner, name, replacement in wrappers:
-        wrap_method(owner, name, functools.partial(_wrapper, replacement), _FEATURE)
-
-
-def _wrapper(replacement: Callable[..., Any], method: Callable[..., Any]) -> Callable[..., Any]:
-    # Only these frames are kept from torch.compile: it must still see the model that they call.
-    replacement = disable_dynamo(replacement, recursive=False)
-
-    @functools.wraps(method)
-    def wrapped(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return replacement(method, self, *args, **kwargs)
-
-    return disable_dynamo(wrapped, recursive=False)
-
-
-def _choose_parameters(method: Any, ddp: Any) -> Any:
-    """DDP asks this when it is built, before its first collective, and again when it is copied."""
-    is_copy, ignored = _NAMES in vars(ddp), ddp.parameters_to_ignore - vars(ddp).get(_NAMES, set())
-    delayed = attribute(ddp, "_delay_all_reduce_params", _FEATURE)
-    synced = [p for name, p in ddp.module.named_parameters() if name not in ignored] + delayed
-    adopters = sorted(_ADOPTERS, key=_ADOPTERS.__getitem__, reverse=True)
-    keepers = (adopt(ddp, set(map(id, synced)), _obstacle(ddp, synced)) for adopt in adopters)
-    if (keeper := next(filter(None, keepers), None)) is None:
-        return method(ddp)
-    taken = set(map(id, keeper.weights))
-    names = {name for name, p in ddp.module.named_parameters(remove_duplicate=False) if id(p) in taken}
-    names |= {f".{name}" for name in names if "." not in name}  # DDP spells the root's own both ways
-    ddp.parameters_to_ignore = ignored | names
-    ddp._module_parameters = [p for p in replicated_parameters(ddp) if id(p) not in taken]
-    parameters, are_sparse = method(ddp)
-    vars(ddp).update({_NAMES: names, _LINK: _Link(ddp, keeper, parameters)})
-    _ADOPTED.add(ddp)
-    if not is_copy and _link_of(ddp):
-        keeper.copy_from(0)
-    if not parameters:  # DDP cannot be built with none
-        return [nn.Parameter(torch.zeros(1, device=ddp.device))], [False]
-    return parameters, are_sparse
-
-
-def _obstacle(ddp: Any, parameters: list[Tensor]) -> str:
-    """Return an option under which DDP takes another course than the one that is followed here."""
-    options = {
-        "mixed_precision": ddp.mixed_precision is not None,
-        "delay_all_reduce_named_params": ddp._delay_all_reduce_params,
-        "optimize_ddp='python_reducer'": getattr(ddp, "_use_python_reducer", False),
-        "an optimizer in the backward pass": any(hasattr(p, "_in_backward_optimizers") for p in parameters),
-    }
-    return next((name for name, is_set in options.items() if is_set), "")
-
-
-def _name_parameters(method: Any, ddp: Any, parameters: list[Tensor]) -> Any:
-    link = vars(ddp).get(_LINK)
-    return method(ddp, parameters) if link is None or link.has_buckets else {0: "placeholder"}
-
-
-def _forward(method: Any, ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (link := _link_of(ddp)) is None:
-        return method(ddp, *args, **kwargs)
-    _begin_forward(ddp, link)
-    has_failed = False
-    try:
-        output = method(ddp, *args, **kwargs)
-        _eagerly(link.keeper.catch_up)
-        return output
-    except Exception:
-        has_failed = True
-        raise
-    finally:
-        _eagerly(link.keeper.end_forward, has_failed)
-
-
-@disable_dynamo
-def _begin_forward(ddp: Any, link: _Link) -> None:
-    if any("_hook_then_optimizer" in getattr(hook, "__qualname__", "") for hook, _ in ddp._comm_hooks):
-        raise RuntimeError(
-            "an optimizer that is fused into DistributedDataParallel's buckets would never step lowprec's "
-            "tables, which are not in them; call an optimizer's step() after the backward pass"
-        )
-    link.keeper.begin_forward(torch.is_grad_enabled() and ddp.require_backward_grad_sync)
-
-
-@disable_dynamo
-def _eagerly(call: Callable[..., None], *args: Any) -> None:
-    call(*args)
-
-
-def _prepare_for_backward(method: Any, reducer: Any, *args: Any) -> None:
-    """This is what makes DDP sync the next backward pass. Lightning calls it by hand."""
-    if _expect_backward(reducer):
-        method(reducer, *args)
-
-
-@disable_dynamo
-def _expect_backward(reducer: Any) -> bool:
-    """Return whether the reducer has gradients of its own to expect."""
-    ddp: Any = next((each for each in list(_ADOPTED) if vars(each).get("reducer") is reducer), None)
-    if ddp is None or (link := _link_of(ddp)) is None:
-        return True
-    link.expect_backward(ddp)
-    if not link.has_buckets and ddp._join_config.enable:
-        reducer._push_all_rebuilt_params()  # as a rank that has run out of inputs does
-    return link.has_buckets or ddp.static_graph
-
-
-def _shadow_forward(method: Any, ddp: Any, is_joined_rank: bool) -> Any:
-    will_sync = method(ddp, is_joined_rank)
-    if is_joined_rank and (link := _link_of(ddp)):
-        link.keeper.shadow_forward(will_sync)
-    return will_sync
-
-
-def _shadow_buckets(method: Any, ddp: Any) -> None:
-    _shadow(method, ddp, is_last=not ddp.find_unused_parameters)
-
-
-def _shadow_unused(method: Any, ddp: Any) -> None:
-    _shadow(method, ddp, is_last=True)
-
-
-def _shadow(method: Any, ddp: Any, is_last: bool) -> None:
-    link = _link_of(ddp)
-    if link is None or link.has_buckets:
-        method(ddp)
-    if link is not None and is_last:
-        link.keeper.shadow_backward()
-
-
-def _end_join(method: Any, ddp: Any, is_last_joiner: bool) -> None:
-    method(ddp, is_last_joiner)
-    if link := _link_of(ddp):
-        link.keeper.copy_from(attribute(ddp, "_authoritative_rank", _FEATURE))

@@ -48,6 +48,11 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
         return True
 
 
+def has_accumulation_hooks(tensor: Tensor) -> bool:
+    """Return whether a hook is to see the tensor's ``.grad`` before the backward pass ends."""
+    return bool(getattr(tensor, "_post_accumulate_grad_hooks", None))
+
+
 def is_in_dual_level() -> bool:
     """Return whether tensors may have forward-mode gradients."""
     return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0

@@ -1,1 +1,1 @@
-"""What the ranks that replicate a table send each other."""
+"""Tables on several ranks: the channel between the ranks, replicas, and what shards must do together."""

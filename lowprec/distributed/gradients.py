@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lowprec.compat.tensors import sparse_indices, sparse_values
-from lowprec.distributed.channel import Channel, Form
+from lowprec.distributed.ranks import Form, Ranks
 from lowprec.kernels.descriptors import Entries
 from lowprec.tables.entries import as_dense, as_sparse, joined, summed
 from lowprec.tables.gradient import Contents, RowGradient, mend_, row_gradient, set_origin_
@@ -31,7 +31,7 @@ class Kind(IntEnum):
     DENSE = 3
 
 
-class Outline(NamedTuple):
+class Sizes(NamedTuple):
     """What other ranks must know to receive a gradient."""
 
     kind: int = Kind.NONE
@@ -40,11 +40,11 @@ class Outline(NamedTuple):
     has_scales: int = 0
 
 
-class Share:
+class LocalGradient:
     """This rank's gradient of one table. Without ``has_inputs`` it has none, whatever is in ``.grad``."""
 
     def __init__(self, weight: Tensor, has_inputs: bool) -> None:
-        self.weight, self.outline = weight, Outline()
+        self.weight, self.sizes = weight, Sizes()
         self._entries: Entries | None = None
         self._dense: Tensor | None = None
         self._table = RowStore.of(weight).table
@@ -52,10 +52,7 @@ class Share:
         if not has_inputs or (grad := weight.grad) is None:
             return
         if isinstance(grad, RowGradient) and (entries := grad.entries()):
-            # Bags are sent as they are, if they are fewer than their ids. A sum of several gradients is
-            # not, since it may hold the last average, and would double in length at each one.
-            is_compact = len(entries.values) < len(entries.rows) and grad.num_parts == 1
-            self._take(Kind.UNBUILT, entries if is_compact else summed(entries, len(weight)))
+            self._take(Kind.UNBUILT, _shortened(entries, grad.num_parts > 1, weight))
         elif grad.is_sparse and grad.sparse_dim() == 1:
             entries = Entries(sparse_indices(grad)[0], sparse_values(grad).detach())
             self._take(Kind.SPARSE, entries if grad.is_coalesced() else summed(entries, len(weight)))
@@ -66,19 +63,25 @@ class Share:
                 .to(weight.dtype)
             )
             self._rows = ((dense.amax(1) != 0) | (dense.amin(1) != 0)).nonzero().view(-1)
-            self.outline = Outline(Kind.DENSE, len(self._rows))
+            self.sizes = Sizes(Kind.DENSE, len(self._rows))
 
     def _take(self, kind: Kind, entries: Entries) -> None:
         self._entries, num_bags = entries, 0 if entries.sources is None else len(entries.values)
-        self.outline = Outline(kind, len(entries.rows), num_bags, entries.scales is not None)
+        self.sizes = Sizes(kind, len(entries.rows), num_bags, entries.scales is not None)
 
     def tensors(self) -> list[Tensor]:
         """Return the entries, as ``_forms`` describes them."""
-        if not self.outline.num_entries:
+        if not self.sizes.num_entries:
             return []
         if self._dense is not None:
             return [self._rows, self._dense[self._rows]]
         return [tensor for tensor in self._entries or () if tensor is not None]
+
+    def rows(self) -> list[Tensor]:
+        """Return the rows that it reaches, as a list of at most one tensor. A negative row is none."""
+        if self._dense is not None:
+            return [self._rows]
+        return [] if self._entries is None else [self._entries.rows]
 
     def whole(self) -> Tensor:
         """Return the gradient as a dense tensor that may be overwritten."""
@@ -111,41 +114,57 @@ class Share:
 
 
 def averages(
-    channel: Channel, shares: Sequence[Share], outlines: Sequence[Sequence[Outline]], divisor: int
+    ranks: Ranks, gradients: Sequence[LocalGradient], sizes: Sequence[Sequence[Sizes]], divisor: int
 ) -> list[Tensor | None]:
-    """Return each table's average, or None if no rank has a gradient. ``outlines`` is by table, then rank."""
-    results: list[Tensor | None] = [None] * len(shares)
+    """Return each table's average, or None if no rank has a gradient. ``sizes`` is by table, then rank."""
+    results: list[Tensor | None] = [None] * len(gradients)
     by_rows = []
-    for number, (share, own) in enumerate(zip(shares, outlines, strict=True)):
-        kind = max(outline.kind for outline in own)
-        if kind == Kind.DENSE and sum(outline.num_entries for outline in own) > len(share.weight):
+    for number, (gradient, own) in enumerate(zip(gradients, sizes, strict=True)):
+        kind = max(each.kind for each in own)
+        if kind == Kind.DENSE and sum(each.num_entries for each in own) > len(gradient.weight):
             # The rows would be more than the table, as when it is tied to an output layer.
-            results[number] = whole = share.whole().div_(divisor)
-            dist.all_reduce(whole, group=channel.group)
+            whole = gradient.whole().div_(divisor).to(ranks.device)
+            dist.all_reduce(whole, group=ranks.group)
+            results[number] = whole.to(gradient.weight.device)
         elif kind != Kind.NONE:
             by_rows.append((number, kind))
     forms = [
-        [form for number, _ in by_rows for form in _forms(outlines[number][rank], shares[number].weight)]
-        for rank in range(channel.size)
+        [form for number, _ in by_rows for form in _forms(sizes[number][rank], gradients[number].weight)]
+        for rank in range(ranks.size)
     ]
-    sent = [tensor for number, _ in by_rows for tensor in shares[number].tensors()]
-    received = list(map(iter, channel.tensors(sent, forms)))
+    sent = [tensor for number, _ in by_rows for tensor in gradients[number].tensors()]
+    received = list(map(iter, ranks.gather_uneven(sent, forms)))
     for number, kind in by_rows:
-        parts, device = [], shares[number].weight.device
-        for (_, num_entries, num_bags, has_scales), tensors in zip(outlines[number], received, strict=True):
+        parts, device = [], gradients[number].weight.device
+        for (_, num_entries, num_bags, has_scales), tensors in zip(sizes[number], received, strict=True):
             if num_entries:
                 rows, values = next(tensors).to(device), next(tensors).to(device).div_(divisor)
                 rest = [next(tensors).to(device) if is_sent else None for is_sent in (num_bags, has_scales)]
                 parts.append(Entries(rows, values, *rest))
-        results[number] = shares[number].built(kind, parts)
+        results[number] = gradients[number].built(kind, parts)
     return [
-        result if result is None else share.inherit(result)
-        for share, result in zip(shares, results, strict=True)
+        result if result is None else gradient.inherit(result)
+        for gradient, result in zip(gradients, results, strict=True)
     ]
 
 
-def _forms(outline: Outline, weight: Tensor) -> list[Form]:
-    _, count, num_bags, has_scales = outline
+def _shortened(entries: Entries, is_sum: bool, weight: Tensor) -> Entries:
+    """Return a short form of an unbuilt gradient, if possible without waiting for its device.
+
+    A sum of several gradients is never sent as it is. It may hold the last average, and would grow with each.
+    """
+    num_rows, is_on_cpu = len(weight), entries.rows.is_cpu
+    if not is_sum and len(entries.values) < (min(len(entries.rows), num_rows) if is_on_cpu else num_rows):
+        return entries
+    if is_on_cpu or len(entries.rows) < num_rows:
+        return summed(entries, num_rows)
+    rows = entries.rows.new_full((num_rows + 1,), -1)  # a negative row lands on the last
+    rows[entries.rows] = entries.rows
+    return Entries(rows[:-1], as_dense(entries, weight.shape, entries.values.dtype))
+
+
+def _forms(sizes: Sizes, weight: Tensor) -> list[Form]:
+    _, count, num_bags, has_scales = sizes
     real, indices = torch.promote_types(weight.dtype, torch.float32), (torch.int64, (count,))
     forms: list[Form] = [indices, (real, (num_bags or count, weight.shape[1]))]
     return forms + [indices] * bool(num_bags) + [(torch.float32, (count,))] * has_scales if count else []

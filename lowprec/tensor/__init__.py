@@ -1,7 +1,7 @@
 """``SRTensor``, and everything that makes it behave like the weight it replaces."""
 
 # Importing these fills the op tables.
-from lowprec.tensor import collectives, copies, functional, guards, loaders, reads, replicas, scaled, writes  # noqa: F401
+from lowprec.tensor import collectives, copies, functional, guards, loaders, reads, scaled, writes  # noqa: F401
 from lowprec.tensor.convert import dequantize_
 from lowprec.tensor.rng import get_rng_state, set_rng_state
 from lowprec.tensor.subclass import SRTensor

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lowprec.compat.engine import are_transforms_active, is_in_dual_level
 from lowprec.compat.tensors import tracing_state
+from lowprec.distributed.max_norm import note_rescaled
 from lowprec.kernels.groups import checked_rows
 from lowprec.tables.bags import as_bags, check_ids, lone_batch
 from lowprec.tables.group import TableGroup
@@ -29,6 +30,8 @@ def _embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Any:
+    if max_norm is not None and type(input) is Tensor and not are_transforms_active():
+        note_rescaled(weight, input)
     if scale_grad_by_freq or not _is_plain_lookup(input, weight):
         return NotImplemented
     check_ids(input, weight.device)
@@ -55,6 +58,8 @@ def _embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Any:
+    if max_norm is not None and type(input) is Tensor and not are_transforms_active():
+        note_rescaled(weight, input)
     if scale_grad_by_freq or not _is_plain_lookup(input, weight):
         return NotImplemented
     bags = as_bags(input, offsets, per_sample_weights, mode, include_last_offset, weight.device)

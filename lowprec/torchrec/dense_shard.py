@@ -48,7 +48,7 @@ class DenseShard(Shard):
         """Take this rank's rows from the first rank's table or, if that is meta, from the config's init."""
         ranks, values, stored = self._ranks, plain(whole.weight).detach(), RowStore.of(self.weight).values
         is_meta, stream = ranks.gather((values.is_meta, getattr(whole.weight, "_stream", None)))[0]
-        if isinstance(self.weight, SRTensor):
+        if isinstance(self.weight, SRTensor) and stream is not None:
             self.weight._stream.copy_(self._own_stream(stream))
         if is_meta:
             # Ranks that seed torch alike would otherwise all draw the same rows.

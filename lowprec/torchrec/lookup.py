@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lowprec.compat.tensors import no_subclass_functions
 from lowprec.kernels.descriptors import Batch, Layout
@@ -14,6 +14,7 @@ from lowprec.tables.bags import selected
 from lowprec.tables.group import TableGroup
 from lowprec.tables.store import RowStore
 from lowprec.tables.zch_group import Result, ZCHGroups
+from lowprec.torchrec.dense_shard import DenseShard
 from lowprec.torchrec.features import Member
 from lowprec.zch.module import TableModule, use_of
 
@@ -70,12 +71,14 @@ def _look_up_alike(
         uses = [use_of(module, member.ttl_feature) for module, member in zip(modules, members, strict=True)]
         is_joined = may_join and {use.table.store.weight.dtype for use in uses} == {torch.float32}
         vectors, rows = groups.look_up(uses, layout_of(members, is_joined), batch, members[0].mode == "max")
-    else:  # shards whose ids are their rows
+    else:  # shards or replicas whose ids are their rows
         layout = layout_of(members, False)
         spans = pairwise(batch.id_starts[at] for at in layout.starts)
-        rows = torch.cat(
-            [m._layout.local_rows(batch.ids[slice(*span)]) for m, span in zip(modules, spans, strict=True)]
-        )
+        rows = torch.cat([_rows(m, batch.ids[slice(*span)]) for m, span in zip(modules, spans, strict=True)])
         group = TableGroup([RowStore.of(m.weight) for m in modules], layout, [m.sparse for m in modules])
         vectors = group.read(batch._replace(ids=rows))
     return Result([each.float() for each in vectors], rows)
+
+
+def _rows(module: nn.Module, ids: Tensor) -> Tensor:
+    return module._layout.local_rows(ids) if isinstance(module, DenseShard) else ids

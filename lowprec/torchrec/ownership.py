@@ -72,8 +72,9 @@ class Layout:
     def whole(self, local: Tensor, ranks: Ranks) -> Tensor:
         """Return the tensor of which ``local`` is this rank's part, sharing its memory. Nothing is sent."""
         rest, places, shards, used = list(local.shape[1:]), [], [], 0
+        global_ranks = dist.get_process_group_ranks(ranks.group)
         for start, size, rank in self.spans:
-            place = f"rank:{dist.get_global_rank(ranks.group, rank)}/{local.device}"
+            place = f"rank:{global_ranks[rank]}/{local.device}"
             places.append(ShardMetadata([start] + [0] * len(rest), [size, *rest], place))
             if rank == ranks.own:
                 shards.append(LocalShard(local[used : used + size], places[-1]))

@@ -102,7 +102,7 @@ def make_room(lookups: Sequence[tuple[Any, Tensor, int]], ranks: Ranks) -> None:
         if shard._quotas.allowance < math.inf:
             unsettled.setdefault(shard, []).append(ids if shard.training else ids[:0])
     counts = census(list(unsettled), [torch.cat(ids) if ids[1:] else ids[0] for ids in unsettled.values()])
-    everyones = torch.stack(ranks.gather_tensors(counts.to(ranks.device)), 1).cpu().numpy()
+    everyones = ranks.gather_tensors(counts.to(ranks.device)).transpose(0, 1).cpu().numpy()
     for shard, found in zip(unsettled, everyones, strict=True):
         sizes, arrivals = found[list(shard._layout.holders)].T
         shard._quotas.revise(sizes, arrivals, partial(_ends_of, shard, ranks))

@@ -1,220 +1,167 @@
-"""Data-parallel tables: every rank has the whole table, and the copies stay bit-identical.
+"""A sharded model's data-parallel tables. Each rank looks up its own batch, in replicas like those of DDP."""
 
-In training, each rank looks up the distinct ids of all the ranks, so that copies admit and evict alike, and
-pools its own bags from those vectors. Only their gradient is averaged, so traffic follows the batch.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-import torch.distributed as dist
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
-from torchrec.distributed.types import LazyAwaitable
+from torchrec.distributed.types import Awaitable, LazyAwaitable
+from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 
 from lowprec import init
+from lowprec.compat.engine import after_backward, backward_pass_id, has_accumulation_hooks, will_accumulate
 from lowprec.compat.tensors import no_subclass_functions
 from lowprec.distributed.ranks import Ranks
+from lowprec.distributed.replicas import FailedOnAnotherRank, Replicas
 from lowprec.kernels.descriptors import Batch
-from lowprec.kernels.groups import checked_rows, share
-from lowprec.kernels.memory import sent_to
-from lowprec.tables.bags import lone_batch, selected
-from lowprec.tables.group import TableGroup
-from lowprec.tables.zch_table import table_of
-from lowprec.tensor import get_rng_state, set_rng_state
+from lowprec.kernels.groups import checked_rows
+from lowprec.tables.bags import selected
 from lowprec.torchrec.configs import has_default_init
 from lowprec.torchrec.exchange import Context, Deferred, Exchange
 from lowprec.torchrec.features import Member
-from lowprec.torchrec.replies import by_feature
 from lowprec.torchrec.shards import Shard
-from lowprec.zch import gaps
 from lowprec.zch.module import TableModule
 
 
-def replicate(table: Any, config: Any, ranks: Ranks) -> None:
-    """Bring a whole table to this rank's device, with the first rank's contents and noise."""
+def materialize(table: Any, config: BaseEmbeddingConfig | None, ranks: Ranks) -> None:
+    """Bring a whole table to this rank's device. One on the meta device is given its starting values."""
     with ranks.together():
         if not table.weight.is_meta:
             table.to(ranks.device)
-        elif not isinstance(table.to_empty(device=ranks.device), TableModule):
+        elif not isinstance(table.to_empty(device=ranks.device), TableModule) and config is not None:
             with torch.no_grad():
                 (init.uniform_ if has_default_init(config) else config.init_fn)(table.weight)
-        tables = [table_of(table)] if isinstance(table, TableModule) else []
-        with gaps.shortened({own: gaps.Part(gaps.needed_length(own)) for own in tables}):
-            state = None if ranks.own else {name: value.cpu() for name, value in table.state_dict().items()}
-    state, noise = ranks.gather((state, get_rng_state(table)))[0]
-    with ranks.together():
-        if ranks.own:
-            table.load_state_dict(state)
-        set_rng_state(table, noise)
 
 
 @dataclass
 class MixedContext(Context):
-    """A lookup's state, with the share of it that needs no other rank's table."""
+    """A lookup's state, with its share in the replicated tables."""
 
     replicated: Sequence[Member] = ()
-    own: list[Batch] = field(default_factory=list)
-    vectors: list[Tensor] = field(default_factory=list)
+    replicated_batch: Batch | None = None
+    replicated_vectors: list[Tensor] = field(default_factory=list)
 
-    def record_stream(self, stream: Any) -> None:
+    def record_stream(self, stream: torch.Stream) -> None:
         super().record_stream(stream)
-        for tensor in (tensor for bags in self.own for tensor in bags[:3]):
+        for tensor in (self.replicated_batch or ())[:3]:
             if tensor is not None and not tensor.is_cpu:
                 tensor.record_stream(stream)
 
 
 class MixedExchange(Exchange):
-    """An exchange in which the tables that are not shards are replicated."""
+    """An exchange in which the tables that are not shards are replicas of the first rank's."""
 
-    def request(self, ctx: Any, members: Sequence[Member], read: Callable[[], Any]) -> Any:
-        is_shard = [isinstance(self.tables[member.table], Shard) for member in members]
-        sharded = [member for member, flag in zip(members, is_shard, strict=True) if flag]
-        ctx.replicated = [member for member, flag in zip(members, is_shard, strict=True) if not flag]
-        travels = [
-            flag for member, flag in zip(members, is_shard, strict=True) for _ in range(member.num_features)
-        ]
+    def __init__(self, tables: Mapping[str, nn.Module], ranks: Ranks, is_weighted: bool) -> None:
+        super().__init__(dict(tables), ranks, is_weighted)
+        whole = {name or "weight": table for name, table in tables.items() if not isinstance(table, Shard)}
+        self._replicas, self._queued_in = Replicas(whole, ranks), -1
+        if ranks.size > 1:
+            self._replicas.copy_from(0)
 
-        def read_sharded() -> Any:
+    def request(self, ctx: Any, members: Sequence[Member], read: Callable[[], Any]) -> Awaitable:
+        is_shard = {member.table: isinstance(self.tables[member.table], Shard) for member in members}
+        sharded = [member for member in members if is_shard[member.table]]
+        ctx.replicated = [member for member in members if not is_shard[member.table]]
+        travels = [is_shard[member.table] for member in members for _ in range(member.num_features)]
+
+        def read_sharded() -> tuple[Batch | None, bool, Callable[[list[Tensor]], object]]:
             batch, _, finish = read()
-            ctx.own = [
-                bags for bags, flag in zip(_shares_of(batch, members), is_shard, strict=True) if not flag
-            ]
-            for member, bags in zip(ctx.replicated, ctx.own, strict=True):
-                if not isinstance(table := self.tables[member.table], TableModule):
-                    checked_rows(bags.ids, len(table.weight))
-            local = ctx.vectors  # not the context, which must not refer to itself
+            staying = [number for number, flag in enumerate(travels) if not flag]
+            ctx.replicated_batch = selected(batch, staying) if sharded else batch
+            self._check_ids(ctx.replicated, ctx.replicated_batch)
+            local = ctx.replicated_vectors  # not the context, which must not refer to itself
 
-            def merge(arrived: list[Tensor]) -> Any:
+            def merge(arrived: list[Tensor]) -> object:
                 sources = iter(local), iter(arrived)
                 return finish([next(sources[flag]) for flag in travels])
 
-            features = [number for number, flag in enumerate(travels) if flag]
-            return selected(batch, features) if sharded else None, False, merge
+            leaving = [number for number, flag in enumerate(travels) if flag]
+            return selected(batch, leaving) if sharded else None, False, merge
 
         if sharded:
-            return super().request(ctx, sharded, read_sharded)
+            return super().request(ctx, sharded, read_sharded)  # type: ignore[arg-type]
         try:
             _, _, ctx.finish = read_sharded()
         except Exception as error:
             ctx.error = error
         return KJTListSplitsAwaitable([], ctx)
 
-    def answer(self, ctx: Any, messages: Any) -> list[Any]:
+    def answer(self, ctx: Any, messages: Any) -> list[Tensor]:
         bad_input, replies = ctx.error, super().answer(ctx, messages) if ctx.members else []
-        tables = [self.tables[member.table] for member in ctx.replicated]
-        trains = torch.is_grad_enabled() and any(table.weight.requires_grad for table in tables)
-        admits = any(table.training and isinstance(table, TableModule) for table in tables)
-        ranks = self.ranks if trains or admits else Ranks()
-        ids = _everyones_ids(ctx.own, len(tables), bad_input, ranks)
         try:
-            ctx.vectors += self._look_up_replicas(ctx, ids, ranks)
+            ctx.replicated_vectors += self._look_up_replicas(ctx, bad_input)
         except Exception as error:
             if not ctx.members or self.ranks.size == 1:
                 raise
             ctx.error = ctx.error or error  # the reply tells the other ranks
         return replies
 
-    def reply(self, ctx: Any, replies: list[Any]) -> LazyAwaitable:
+    def reply(self, ctx: Context, replies: list[Tensor]) -> LazyAwaitable:
         return super().reply(ctx, replies) if ctx.members else Deferred(lambda: ctx.finish([]))
 
-    def _look_up_replicas(
-        self, ctx: MixedContext, ids: list[tuple[Tensor, int]], ranks: Ranks
-    ) -> list[Tensor]:
-        found, places = [], []
-        runs = _runs([everyones for everyones, _ in ids])
-        for member, bags, (_, start), (*run, inverse) in zip(ctx.replicated, ctx.own, ids, runs, strict=True):
-            vectors, has_row = self._distinct_vectors(member, *run)
-            own = inverse[start : start + len(bags.ids)]
-            found.append(vectors)
-            places.append(own if has_row is None else own.masked_fill(~has_row[own], -1))
-        if ranks.size > 1 and any(vectors.requires_grad for vectors in found):
-            found = list(_AverageGradients.apply(ranks, *found))
-        outputs: list[Tensor] = []
-        for member, bags, vectors, own in zip(ctx.replicated, ctx.own, found, places, strict=True):
-            rows = vectors if len(vectors) else F.pad(vectors, (0, 0, 0, 1))  # a table needs a row
-            group = TableGroup.alone(rows, member.mode, False)
-            (pooled,) = group.read(lone_batch(own, bags.offsets, bags.weights))
-            outputs += by_feature(
-                pooled, [end - start for start, end in pairwise(bags.bag_starts)], member.mode
-            )
-        return outputs
+    def _check_ids(self, members: Sequence[Member], batch: Batch) -> None:
+        """Raise if an id is out of range for a table whose ids are its rows."""
+        starts = [batch.id_starts[at] for at in (0, *accumulate(member.num_features for member in members))]
+        for member, (first, end) in zip(members, pairwise(starts), strict=True):
+            if not isinstance(table := self.tables[member.table], TableModule):
+                checked_rows(batch.ids[first:end], len(table.weight))
 
-    def _distinct_vectors(self, member: Member, ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Return the vector of each run of equal ids and, if any may miss, whether it has a row."""
-        table = self.tables[member.table]
-        if not isinstance(table, TableModule):
-            with no_subclass_functions():
-                group = TableGroup.alone(table.weight, None, table.sparse)
-                (vectors,) = group.read(lone_batch(ids[offsets[:-1]]))
-            return vectors.float(), None
-        # Policies count every sighting, so an id is a bag of its repeats, of which only the first has weight.
-        weights = torch.zeros_like(ids, dtype=torch.float32).index_fill_(0, offsets[:-1], 1)
-        summed = member._replace(mode="sum", num_features=1)
-        (vectors,), rows = self.look_up([summed], lone_batch(ids, offsets, weights), False)
-        return vectors, rows[offsets[:-1]] >= 0
+    def _look_up_replicas(self, ctx: MixedContext, bad_input: Exception | None) -> list[Tensor]:
+        """Return each replicated feature's vectors. In training, an error on any rank is raised on all."""
 
+        def look_up() -> list[Tensor]:
+            if bad_input is not None:
+                raise bad_input
+            assert ctx.replicated_batch is not None
+            return self.look_up(ctx.replicated, ctx.replicated_batch, False).outputs
 
-def _shares_of(batch: Batch, members: Sequence[Member]) -> list[Batch]:
-    """Return the features of each member, as a batch of their own."""
-    shares = []
-    for first, end in pairwise([0, *accumulate(member.num_features for member in members)]):
-        ids, bags = ([at - starts[first] for at in starts[first : end + 1]] for starts in batch[3:])
-        shares.append(Batch(*share(batch, first, end), ids, bags))
-    return shares
+        replicas = self._replicas
+        trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in replicas.weights)
+        if self.ranks.size == 1 or not (trains or replicas.is_admitting):
+            return look_up()
+        replicas.begin_forward()
+        try:
+            vectors = look_up()
+            if not replicas.num_rounds:  # only to hear of another rank's bad input
+                replicas.catch_up()
+        except FailedOnAnotherRank:
+            self.ranks.raise_any(None)
+            raise
+        except Exception as error:
+            if not replicas.num_rounds:
+                replicas.report_failure()
+                self.ranks.raise_any(error)
+            raise
+        finally:
+            replicas.end_forward()
+        for node in {each.grad_fn for each in vectors if each.grad_fn is not None}:
+            node.register_prehook(self._average_after_backward)
+        return vectors
 
-
-def _runs(ids: Sequence[Tensor]) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """Return each table's ids in order, the offsets of their runs of equals, and the run of each id as given.
-
-    ``unique`` would wait for a device once for each table, and this does so once for them all.
-    """
-    sorts = [own.sort() for own in ids]
-    numbers = [F.pad((own[1:] != own[:-1]).cumsum(0), (1, 0))[: len(own)] for own, _ in sorts]
-    lasts = torch.stack([F.pad(own[-1:], (1, 0), value=-1)[-1] for own in numbers]).tolist() if ids else []
-    return [
-        (
-            ordered,
-            torch.searchsorted(own, torch.arange(last + 2, device=own.device)),
-            torch.empty_like(own).index_copy_(0, places, own),
-        )
-        for (ordered, places), own, last in zip(sorts, numbers, lasts, strict=True)
-    ]
+    def _average_after_backward(self, _: object) -> None:
+        if self._queued_in != backward_pass_id():
+            self._queued_in = backward_pass_id()
+            if [weight for weight in self._replicas.weights if _gets_gradient(weight)]:
+                after_backward(self._replicas.average_gradients)
 
 
-def _everyones_ids(
-    own: Sequence[Batch], count: int, error: Exception | None, ranks: Ranks
-) -> list[tuple[Tensor, int]]:
-    """Return each table's ids on all the ranks, and where this rank's start. Raise any rank's ``error``."""
-    if ranks.size == 1:
-        ranks.raise_any(error)
-        return [(bags.ids, 0) for bags in own]
-    lengths = [-1] * count if error else [len(bags.ids) for bags in own]
-    sizes = torch.stack(ranks.gather_tensors(sent_to(lengths, ranks.device))).tolist()
-    if min(map(min, sizes)) < 0:
-        ranks.raise_any(error)
-    padded = F.pad(torch.cat([bags.ids for bags in own]), (0, max(1, *map(sum, sizes)) - sum(lengths)))
-    parts = [
-        ids[: sum(each)].split(each) for ids, each in zip(ranks.gather_tensors(padded), sizes, strict=True)
-    ]
-    return [(torch.cat(ids), sum(map(len, ids[: ranks.own]))) for ids in zip(*parts, strict=True)]
-
-
-class _AverageGradients(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, ranks: Ranks, *vectors: Tensor) -> tuple[Tensor, ...]:
-        ctx.ranks = ranks
-        return tuple(each.view_as(each) for each in vectors)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        total = torch.cat([grad.reshape(-1) for grad in grads]).div_(ctx.ranks.size)
-        if len(total):
-            dist.all_reduce(total, group=ctx.ranks.group)
-        parts = total.split([grad.numel() for grad in grads])
-        return None, *(part.view(grad.shape) for part, grad in zip(parts, grads, strict=True))
+def _gets_gradient(weight: Tensor) -> bool:
+    """Return whether this backward pass adds to a replica's ``.grad``. Raise if it would miss the average."""
+    if not weight.requires_grad:
+        return False
+    try:
+        with no_subclass_functions():
+            if not has_accumulation_hooks(weight):
+                return will_accumulate(get_gradient_edge(weight).node)
+    except RuntimeError as error:
+        if "autograd.grad" not in str(error):
+            raise
+    raise RuntimeError(
+        "a data-parallel table's gradient is averaged in .grad when the backward pass ends, so "
+        "torch.autograd.grad or a post-accumulate hook would get only this rank's; call backward() and "
+        "then read .grad, or shard the table row_wise"
+    )

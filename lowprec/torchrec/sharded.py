@@ -20,7 +20,7 @@ from lowprec.torchrec.dense_shard import DenseShard
 from lowprec.torchrec.exchange import Context, Exchange
 from lowprec.torchrec.features import Member
 from lowprec.torchrec.modules import schema_of, tables_of
-from lowprec.torchrec.replicas import MixedContext, MixedExchange, replicate
+from lowprec.torchrec.replicas import MixedContext, MixedExchange, materialize
 from lowprec.torchrec.shards import Shard
 from lowprec.torchrec.zch_shard import ZCHShard
 from lowprec.zch import TTL
@@ -85,7 +85,7 @@ class ShardedCollection(_Sharded):
             if holders[config.name] is not None:
                 shard._take_over(tables[config.name], *([config] if isinstance(shard, DenseShard) else []))
             else:
-                replicate(shard, config, ranks)
+                materialize(shard, config, ranks)
         self.add_module("embedding_bags" if schema.is_pooled else "embeddings", nn.ModuleDict(shards))
         self._connect(shards, ranks, schema.is_weighted)
         self.training = collection.training
@@ -183,7 +183,7 @@ class ReplicatedTable(TableModule, _Alone):
 
     def __init__(self, whole: TableModule, ranks: Ranks) -> None:
         _Alone.__init__(self)
-        replicate(whole, None, ranks)
+        materialize(whole, None, ranks)
         self.weight, self.sparse, self._held = whole.weight, whole.sparse, table_of(whole)
         self.train(whole.training)
         self._stand_for(whole, ranks)

@@ -8,27 +8,25 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
-from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lowprec.compat import torchrec_optimizers as tools
-from lowprec.compat.distributed import local_of, replicated_parameters
+from lowprec.compat.distributed import local_of
 from lowprec.compat.hooks import once
+from lowprec.distributed.ddp import watch_ddp
 from lowprec.distributed.ranks import Ranks
+from lowprec.distributed.shards import SHARDS
 from lowprec.tables.state import is_per_row, resized
 from lowprec.tables.zch_table import table_of
+from lowprec.torchrec.shards import Shard
 from lowprec.zch.module import TableModule
 
-_SHARDS: "WeakSet[Any]" = WeakSet()
 
-
-def watch_shard(shard: nn.Module) -> None:
+def watch_shard(shard: Shard) -> None:
     """Have clipping, loss scaling, DDP and optimizers' state dicts know that ``shard`` differs by rank."""
     once(tools.mark_rank_local_state, _shards_by_weight, _with_spare_rows)
     once(tools.around_function, nn.utils.clip_grad_norm_, _clip_grad_norm)
@@ -36,12 +34,12 @@ def watch_shard(shard: nn.Module) -> None:
     once(tools.around_torchrecs_norm, _has_shards, _gradient_norm)
     once(tools.after_overflow_check, _share_overflow)
     once(tools.before_step, torch.optim.LBFGS, _refuse_lbfgs)
-    once(register_module_module_registration_hook, _refuse_ddp)
-    _SHARDS.add(shard)
+    watch_ddp()
+    SHARDS.add(shard)
 
 
 def _shards_by_weight() -> dict[int, Any]:
-    return {id(shard.weight): shard for shard in _SHARDS}
+    return {id(shard.weight): shard for shard in SHARDS}
 
 
 def _shards_among(weights: Iterable[Tensor]) -> list[Any]:
@@ -88,7 +86,8 @@ def _get_total_norm(
     foreach: bool | None = None,
 ) -> Tensor:
     tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-    owners = {id(s.weight.grad): s for s in _SHARDS if s.weight.grad is not None} | _shards_by_weight()
+    owners: dict[int, Any] = _shards_by_weight()
+    owners |= {id(s.weight.grad): s for s in SHARDS if s.weight.grad is not None}
     shards = [owners.get(id(tensor)) for tensor in tensors]
     found = [shard for shard in shards if shard is not None]
     if not found:
@@ -180,18 +179,3 @@ def _refuse_lbfgs(optimizer: Optimizer) -> None:
             "LBFGS takes its direction from all of its parameters, so each rank's shards would lead the "
             "replicas apart; train a sharded model with an optimizer such as lowprec.optim.RowwiseAdagrad"
         )
-
-
-def _refuse_ddp(ddp: nn.Module, name: str, _: Any) -> None:
-    """DDP is given its module before it copies the first rank's weights over the others'."""
-    if not isinstance(ddp, DistributedDataParallel) or name != "module":
-        return
-    for shard in _shards_among(replicated_parameters(ddp)):
-        first, second = map(dist.get_process_group_ranks, (ddp.process_group, shard._ranks.group))
-        if len(set(first) & set(second)) > 1:
-            raise RuntimeError(
-                "this model has sharded tables, and DistributedDataParallel would overwrite every rank's "
-                "rows with the first rank's. lowprec.torchrec.shard replicates the rest of a model itself: "
-                "give it the whole model, and use what it returns with no DDP around it. Under a framework "
-                "that always applies DDP, leave the model unsharded."
-            )

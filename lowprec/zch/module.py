@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from lowprec import init
 from lowprec._checks import positive_int
 from lowprec.compat.casts import REPLICA_MARKS, MovableModule, registered_parameters, without_load_hooks
+from lowprec.distributed.ddp import watch_ddp
 from lowprec.kernels.streams import new_stream, resolve_seed
 from lowprec.tables import sharing
 from lowprec.tables.bags import check_ids
@@ -35,7 +36,6 @@ from lowprec.zch import checkpoint, deltas, files, gaps, growth, records, transf
 from lowprec.zch.averaging import Averaged
 from lowprec.zch.handover import guard_checkpoints
 from lowprec.zch.pretrained import LoadsPretrained
-from lowprec.zch.replicas import watch_ddp
 
 
 class TableModule(Averaged, LoadsPretrained, MovableModule):
@@ -333,6 +333,20 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
             super()._load_from_state_dict(others, prefix, *rest)
         missing_keys[:] = [key for key in missing_keys if key != prefix + "weight"]
         missing_keys += [prefix + name for name in checkpoint.REQUIRED if name not in own]
+
+    def _index_state(self) -> dict[str, Tensor]:
+        """Return all that a replica needs but the vectors, of which it takes as many as there are ``ids``."""
+        table = table_of(self)
+
+        def describe() -> dict[str, Tensor]:
+            table.fill_free_rows(table.extent, rows := gaps.needed_length(table))
+            return checkpoint.describe(table.index, rows)
+
+        return table.guard.holding(describe)
+
+    def _load_index_state(self, state: Mapping[str, Tensor]) -> None:
+        """Take what a replica's ``_index_state`` returned, once the table has that replica's vectors."""
+        transfer.take_ids(table_of(self), state)
 
     def _load_own(self, own: dict[str, Tensor], prefix: str, assign: bool) -> None:
         try:  # vectors without their ids mean nothing, so a part is an error even with strict=False

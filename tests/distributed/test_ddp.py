@@ -1,3 +1,4 @@
+import copy
 import warnings
 
 import pytest
@@ -91,6 +92,53 @@ def test_sparse_step_keeps_a_table_lazy(rank, _):
         assert_replicated(weight)
         assert (weight.stored[256:] == START).all()  # a dense step would have decayed these
         assert_follows(weight[:256], 2 * START * (1 - lr / START) ** 12 - START, BF16, 12)
+
+
+@on_every_rank
+def test_max_norm_rescales_a_row_on_every_rank_whichever_looked_it_up(rank, _):
+    def by_all(values):
+        return torch.cat(from_all(values))
+
+    for storage, kind in [(BF16, nn.Embedding), (torch.int8, nn.EmbeddingBag)]:
+        torch.manual_seed(rank)
+        ddp = DDP(converted(kind(64, 32, max_norm=1.0), storage))
+        weight, optimizer = ddp.module.weight, torch.optim.SGD(ddp.parameters(), lr=1e-3)
+        for number in range(3):
+            if rank == 1:  # an evaluation on one rank writes too
+                with torch.no_grad():
+                    for _ in range(20):
+                        ddp.eval()(torch.tensor([[60 + number]]))
+            optimizer.zero_grad()
+            with ddp.train().no_sync():
+                ddp(torch.tensor([[rank], [10]])).sum().backward()
+            ddp(torch.arange(20, 20 + 2 * rank + number).view(-1, 1)).sum().backward()
+            optimizer.step()
+            assert len(by_all(weight.stored[None]).unique(dim=0)) == 1
+        is_rescaled = weight[torch.arange(64)].norm(dim=1) < 1.1
+        assert is_rescaled.nonzero().view(-1).tolist() == [*range(WORLD), 10, *range(20, 28), 60, 61, 62]
+
+
+@on_every_rank
+def test_a_backward_pass_that_the_reducer_is_told_of_by_hand_is_averaged(rank, _):
+    """accelerate and torch's pipelines do this after a forward pass under ``no_sync``."""
+    ddp = DDP(converted(table()))
+    with ddp.no_sync():
+        output = ddp(torch.tensor([rank]))
+    ddp.reducer.prepare_for_backward([])
+    output.sum().backward()
+    assert ddp.module.weight.grad[: WORLD + 1, 0].tolist() == [1 / WORLD] * WORLD + [0]
+
+
+@on_every_rank
+def test_a_wrapped_model_is_left_as_it_was_and_a_copy_of_its_wrapper_syncs(rank, _):
+    model = nn.Sequential(converted(table()))
+    before = set(vars(model)), list(model.state_dict())
+    ddp = copy.deepcopy(DDP(model))
+    assert (set(vars(model)), list(model.state_dict())) == before and type(ddp) is DDP
+    assert list(ddp.module.state_dict()) == before[1]
+    ddp.forward(torch.tensor([rank])).sum().backward()
+    assert ddp.module[0].weight.grad[:WORLD, 0].tolist() == [1 / WORLD] * WORLD
+    assert model[0].weight.grad is None
 
 
 class BareTable(nn.Module):

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
 import lowprec
-from lowprec.distributed.channel import Channel
+from lowprec.distributed.ranks import Ranks
 from lowprec.tables.gradient import RowGradient
 from lowprec.zch import LFU, LRU, TTL, Adaptive, MinCount, Probability
 from tests.distributed.ranks import WORLD, from_all, on_every_rank
@@ -259,17 +259,16 @@ def test_copies_and_compiled_wrappers_keep_their_tables_identical(rank, _):
 
 
 @on_every_rank
-def test_channel_gives_every_rank_the_same_by_gathering_as_by_sending_directly(rank, _):
+def test_every_rank_gets_all_the_ranks_tensors_whatever_their_sizes(rank, _):
     def tensors(sender):  # rank 0 has nothing to send
         return [torch.arange(3 * sender) + sender, torch.full((sender, 5), sender / 4)]
 
     forms = [[(each.dtype, tuple(each.shape)) for each in tensors(sender)] for sender in range(WORLD)]
-    channel = Channel(dist.group.WORLD, torch.device("cpu"))
-    for channel._is_direct in (True, False):  # the latter is what a GPU does
-        assert channel.words([rank, -rank]) == [[sender, -sender] for sender in range(WORLD)]
-        for sender, received in enumerate(channel.tensors(tensors(rank), forms)):
-            assert all(map(torch.equal, received, tensors(sender)))
-        assert channel.tensors([], [[]] * WORLD) == [[]] * WORLD
+    ranks = Ranks(dist.group.WORLD)
+    assert ranks.gather_ints([rank, -rank]) == [[sender, -sender] for sender in range(WORLD)]
+    for sender, received in enumerate(ranks.gather_uneven(tensors(rank), forms)):
+        assert all(map(torch.equal, received, tensors(sender)))
+    assert ranks.gather_uneven([], [[]] * WORLD) == [[]] * WORLD
 
 
 @on_every_rank

@@ -8,8 +8,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel as DDP
 
+import lowprec
 from lowprec.tables.zch_table import table_of
 from lowprec.zch import LRU, MinCount
 from tests.distributed.ranks import on_every_rank
@@ -129,3 +131,20 @@ def test_no_table_is_locked_during_a_collective(rank, _):
     with mock.patch.object(dist, "all_to_all_single", checked), warnings.catch_warnings(action="ignore"):
         for number in range(3):
             ddp(batch(rank, number)).sum().backward()
+
+
+@on_every_rank
+def test_join_that_stops_at_the_first_rank_to_finish_leaves_the_ranks_in_step(rank, _):
+    ddp = DDP(Model(a=zch()))
+    with pytest.raises(RuntimeError, match="exhausted"), Join([ddp], throw_on_early_termination=True):
+        for number in range(1 + rank):
+            ddp(a=batch(rank, number)).backward()
+    assert_identical(ddp.module)
+
+
+@on_every_rank
+def test_wrapping_an_empty_table_sends_none_of_its_unused_rows(rank, _):
+    for dtype in (torch.bfloat16, torch.int8):
+        with traffic() as sent:
+            DDP(lowprec.ZCHEmbedding(2_000_000, 64, dtype=dtype, seed=rank))
+        assert sum(sent) < 2**20

@@ -178,3 +178,23 @@ def test_a_table_with_a_fused_optimizer_keeps_its_values_when_it_is_replicated()
     expected = vectors(whole(features))
     _apply_optimizer_in_backward(torch.optim.SGD, whole.parameters(), {"lr": 0.1})
     assert_close(vectors(shard(whole, MIXED)(features)), expected)
+
+
+@on_ranks(2)
+def test_a_way_of_training_that_would_miss_the_average_raises():
+    model, features = shard(KINDS["zch"](), "data_parallel"), ones(user=[1], seen=[2], bought=[3])
+    weight = next(model.parameters())
+    with pytest.raises(RuntimeError, match="only this rank's"):
+        torch.autograd.grad(loss_of(model(features)), weight)
+    weight.register_post_accumulate_grad_hook(lambda _: None)
+    with pytest.raises(RuntimeError, match="only this rank's"):
+        loss_of(model(features)).backward()
+
+
+@on_ranks(2)
+def test_copies_that_have_come_to_differ_raise_on_every_rank():
+    model = shard(nn.Sequential(lowprec.ZCHEmbedding(20, 4)), "data_parallel")
+    if dist.get_rank():
+        model.module[0].import_rows(torch.tensor([5]), torch.ones(1, 4))
+    with pytest.raises(RuntimeError, match="no longer the same on every rank"):
+        model(torch.tensor([1]))
