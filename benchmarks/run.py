@@ -30,6 +30,7 @@ CASES = {
     "replicated": ["two_ranks"],
     "idmap": ["known_ids", "churn", "turnovers", "more_rows", "patterns", "row_bytes"],
     "serving": ["lookups", "one_request", "freezing", "workers"],
+    "saving": ["large_model"],
     "startup": ["first_calls"],
 }
 

@@ -81,7 +81,7 @@ def train(events: Events, options: argparse.Namespace) -> None:
     )
     model = lowprec.torchrec.shard(model)
     optimizer = lowprec.optim.RowwiseAdagrad(model.parameters(), lr=0.05, sparse_step=True)
-    position = lowprec.torchrec.load(options.load, model, optimizer) if options.load else 0
+    position = lowprec.load(options.load, model, optimizer) if options.load else 0
 
     end, losses = min(options.stop_at or len(events), len(events)), []
     while position < end:
@@ -105,7 +105,7 @@ def train(events: Events, options: argparse.Namespace) -> None:
         dist.all_gather_object(counts, table.num_ids)
         say(f"{name}: {counts} ids on each rank")
     if options.save:
-        lowprec.torchrec.save(options.save, model, optimizer, extra=position)
+        lowprec.save(options.save, model, optimizer, extra=position)
         say(f"saved to {options.save}")
 
 

@@ -8,6 +8,10 @@ from lowprec._freeze import freeze
 from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
 from lowprec.embedding_dict import EmbeddingDict
 from lowprec.ids import hash_ids
+from lowprec.io.applying import apply_delta
+from lowprec.io.delta_log import DeltaLog
+from lowprec.io.loading import compare, load
+from lowprec.io.saving import save
 from lowprec.rounding import stochastic_round, stochastic_round_integer
 from lowprec.tensor import SRTensor, dequantize_, get_rng_state, set_rng_state
 
@@ -17,18 +21,23 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "DeltaLog",
     "EmbeddingDict",
     "SRTensor",
     "StochasticRoundingConfig",
     "ZCHEmbedding",
     "ZCHEmbeddingBag",
+    "apply_delta",
+    "compare",
     "dequantize_",
     "freeze",
     "get_rng_state",
     "hash_ids",
     "init",
     "is_embedding",
+    "load",
     "optim",
+    "save",
     "set_rng_state",
     "stochastic_round",
     "stochastic_round_integer",

@@ -6,6 +6,7 @@ import sys
 import torch
 from torch import nn
 
+from lowprec.serving.checkpoint import open_checkpoint
 from lowprec.serving.freezing import Freezer
 from lowprec.tensor.dtypes import TABLE_DTYPES
 
@@ -27,7 +28,7 @@ def freeze(
             gets the whole of it.
         dtype: The tables' storage: ``torch.float32``, ``bfloat16``, ``float16``, ``int8`` or ``int4``,
             rounded to nearest. ``None`` keeps each table's own.
-        checkpoint: A folder from :func:`lowprec.torchrec.save`, on any number of ranks. All values then
+        checkpoint: A folder from :func:`lowprec.save`, on any number of ranks. All values then
             come from there, so ``model`` may be on the meta device. One process does this alone.
 
     >>> from lowprec import ZCHEmbeddingBag
@@ -46,13 +47,11 @@ def freeze(
     if dtype is not None and dtype not in TABLE_DTYPES:
         raise ValueError(f"dtype must be None or one of {', '.join(map(str, TABLE_DTYPES))}; got {dtype!r}")
     kind = Freezer
-    if checkpoint is not None or sys.modules.get("torchrec") is not None:  # optional, and slow to import
+    if sys.modules.get("torchrec") is not None:  # optional, and slow to import
         from lowprec.torchrec.freezing import TorchrecFreezer
 
         kind = TorchrecFreezer
     freezer = kind(model, dtype)
     if checkpoint is not None:
-        from lowprec.torchrec.frozen_checkpoint import open_checkpoint
-
         freezer.checkpoint = open_checkpoint(checkpoint, freezer.model)
     return freezer.frozen()

@@ -72,6 +72,8 @@ class _Page:
         for exports in self._exports.values():
             for path, export in exports.items():
                 self._public.add(path)
+                if self._homes.setdefault(export.path, path) != path:
+                    continue
                 for member in _members(export):
                     self._public.add(place := f"{path}.{member.name}")
                     if member.parent is export or member.path not in self._homes:
@@ -90,6 +92,9 @@ class _Page:
             yield from self._docstring(module, module.path)
             for path, export in exports.items():
                 yield f"### `{path}`"
+                if (home := self._homes[export.path]) != path:
+                    yield f"This is {_link(home, home)}."
+                    continue
                 yield from _signature(export)
                 yield from self._docstring(export, path)
                 yield from self._members(export, path)

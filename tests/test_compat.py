@@ -79,7 +79,7 @@ from lowprec.compat.imports import when_imported
 weight = torch.load(sys.argv[1], weights_only=True)
 model = torch.nn.Embedding(2, 2)
 model.weight = weight
-assert type(model.double().state_dict()["weight"]) is torch.Tensor
+assert model.double().state_dict()["weight"].dtype == torch.bfloat16
 assert model.weight is weight and isinstance(weight, lowprec.SRTensor)
 lowprec.stochastic_round(torch.ones(2), torch.bfloat16, out=torch.ones(2).bfloat16())
 """

@@ -1,4 +1,4 @@
-"""Each form that docs/checkpoints.md promises, as a release wrote it. Never write these files again.
+"""Each form that docs/formats.md promises, as a release wrote it. Never write these files again.
 
 They are synthetic. Every weight started at 1, and each lookup had a gradient of 1. Unless a test says
 otherwise, there was one step, on the ids -1 and 2**62 or on row 0, with a learning rate of 0.5.
@@ -195,3 +195,41 @@ def test_each_form_of_packed_rows_opens(bits, width):
     found = [*(table.eval()(ints(-1, 2**62)) for table in tables), model.weight + 0, pickled + 0]
     assert pickled.storage_dtype == dtype and all(torch.equal(found[0], other) for other in found)
     torch.testing.assert_close(found[0], expected, rtol=0, atol=1.501 / (2**bits - 1))
+
+
+def whole_model():
+    """Return what the examples of table 4, delta 4, file 3 and folder 3 were saved from."""
+    model = nn.ModuleDict({"zch": ZCHEmbedding(4, 2, eviction=zch.LRU()), "converted": nn.Embedding(2, 2)})
+    quantize_(model, lowprec.stochastic_rounding_config())
+    return model, lowprec.optim.RowwiseAdagrad(model.parameters(), lr=9.0, sparse_step=True)
+
+
+def test_a_tables_file_in_format_4_opens():
+    model, optimizer = whole_model()
+    model.zch.load(SAVED / "table_4.safetensors", optimizer)
+    assert vectors(model.zch) == STEPPED
+    assert optimizer.state[model.zch.weight]["sum"].tolist() == [1, 1, 0, 0]
+
+
+def test_a_folder_in_format_3_opens_with_its_log():
+    """It was saved between deltas 0 and 1, after the step."""
+    model, optimizer = whole_model()
+    log = lowprec.DeltaLog(model)
+    assert lowprec.load(SAVED / "folder_3", model, optimizer, log=log) == {"day": 1}
+    assert vectors(model.zch) == STEPPED
+    assert first_column(model.converted.weight.stored) == [0.5, 1]
+    assert optimizer.state[model.converted.weight]["sum"].tolist() == [1, 0]
+    assert optimizer.param_groups[0]["lr"] == 0.5
+    assert log.next()["converted.weight/rows"].tolist() == [0]
+
+
+@pytest.mark.parametrize("start", ["delta", "folder"])
+def test_a_models_deltas_in_format_4_apply(start):
+    server, _ = whole_model()
+    if start == "delta":
+        lowprec.apply_delta(server, SAVED / "model_delta_0.safetensors")
+    else:
+        lowprec.load(SAVED / "folder_3", server)
+    lowprec.apply_delta(server, SAVED / "model_delta_1.safetensors")
+    assert vectors(server.zch) == STEPPED
+    assert first_column(server.converted.weight.stored) == [0.5, 1]

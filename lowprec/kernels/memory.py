@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+import platform
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,14 @@ _blocks: deque[tuple[Tensor, Any]] = deque(maxlen=8)  # each with a weak referen
 def empty_table(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
     """Return an uninitialised tensor that is cheap to read at random."""
     return use_huge_pages(torch.empty(shape, dtype=dtype, device=device))
+
+
+def in_place_of_freed(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """As ``empty_table``, just after one like it was freed, whose memory glibc keeps but cannot reuse."""
+    is_large = math.prod(shape) * dtype.itemsize >= 2 * HUGE_PAGE
+    if is_large and device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    return empty_table(shape, dtype, device)
 
 
 def use_huge_pages(table: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from lowprec.distributed.owners import spare_rows
 from lowprec.plan.job import OPTIMIZERS, Job, Table
 from lowprec.plan.shards import Shard
 from lowprec.tables.index import index_bytes
@@ -17,7 +18,6 @@ from lowprec.tables.memory.space import is_paged
 from lowprec.tables.policies.admission import Admission, MinCount, sketch_size
 from lowprec.tables.policies.eviction import Eviction
 from lowprec.tensor.packing import row_form
-from lowprec.zch.owners import spare_rows
 
 _ID = 8  # bytes of an id, a length, a row number, an index slot or an eviction score
 _FLOAT = 4  # pooled vectors and gradients are fp32 whatever the table stores

@@ -5,9 +5,9 @@ from typing import Final
 import torch
 from torch import Tensor, nn
 
+from lowprec.distributed.owners import OWNER_KEY
 from lowprec.serving import perfect_hash
 from lowprec.serving.capture import guarded, is_captured
-from lowprec.zch.owners import OWNER_KEY
 
 
 class RowNumbers(nn.Module):

@@ -5,10 +5,10 @@ from typing import Any, ClassVar, Final
 import torch
 from torch import Tensor, nn
 
+from lowprec.io import fields
 from lowprec.serving.capture import guarded, is_captured
 from lowprec.serving.index import HashIndex, RowNumbers
 from lowprec.serving.rows import Rows
-from lowprec.zch import files
 
 FORMAT_VERSION = 2
 
@@ -190,14 +190,14 @@ def _check_saved(table: FrozenTable, own: dict[str, Tensor], saved: dict[str, Te
         raise ValueError(
             "the state dict is not a frozen model's; load it into the live model, and freeze that"
         )
-    files.check_version(saved, "frozen_version", FORMAT_VERSION)
+    fields.check_version(saved, "frozen_version", FORMAT_VERSION)
     remedy = "freeze the model with the width, dtype and on_miss that the saved one had"
     if set(saved) != set(own):
         raise ValueError(f"the state dict has {sorted(saved)}, but this table has {sorted(own)}; {remedy}")
     for name, buffer in own.items():
         sizes = (None, *buffer.shape[1:]) if buffer.dim() and "index.ids" in own else buffer.shape
         try:
-            files.field(saved, name, buffer.dtype, *sizes)
+            fields.field(saved, name, buffer.dtype, *sizes)
         except ValueError as error:
             raise ValueError(f"{error}; {remedy}") from None
     if (found := saved["row_format"].tolist()) != (wanted := _row_format(table.rows).tolist()):

@@ -201,6 +201,12 @@ class MappedTable:
         self.guard.check_not_in_lookup()
         self.guard.exclusively(lambda: uninterrupted(marked))
 
+    def rewrite(self, work: Callable[[], object]) -> None:
+        """As ``changing``, once it is known that this process and this module may change the table."""
+        self.check_owned()
+        self.claim_store()
+        self.changing(work)
+
     def revise(self) -> None:
         """Have the groups that it is in worked out again."""
         self.revision += 1

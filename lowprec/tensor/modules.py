@@ -31,6 +31,7 @@ from lowprec.tensor.packing import (
     saved_shape,
     width_in,
 )
+from lowprec.tensor.saved_guard import for_loading, guarded
 from lowprec.tensor.subclass import Settings, SRTensor, on_first_use, refuse_torchscript, stand_in, wrap
 from lowprec.tensor.swap import keep_attributes
 
@@ -43,6 +44,7 @@ def attach_hooks(module: nn.Module) -> None:
     if not has_state_dict_hook(module, _save_plain):
         module.register_state_dict_post_hook(_save_plain)
         module.register_state_dict_post_hook(saved_steps.after_saving)
+        module.register_load_state_dict_pre_hook(_unguard)
         module.register_load_state_dict_pre_hook(saved_steps.before_loading)
         module.register_load_state_dict_pre_hook(_load_converted)
         module.register_load_state_dict_post_hook(saved_steps.after_loading)
@@ -63,6 +65,7 @@ def detach_hooks(module: nn.Module) -> None:
         module,
         (
             _save_plain,
+            _unguard,
             _load_converted,
             saved_steps.after_saving,
             saved_steps.before_loading,
@@ -100,13 +103,20 @@ def _save_plain(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -
         saved = state.get(prefix + name)
         # keep_vars=True asks for the parameter itself.
         if saved is not parameter and isinstance(local := local_of(saved), SRTensor):
-            state[prefix + name] = with_local(saved, saved_form(local))
+            plain = saved_form(local)
+            state[prefix + name] = guarded(plain) if local is saved else with_local(saved, plain)
         # A cast to another storage would overflow unseen, or make bytes of values, so ask for them wide.
         is_narrow = isinstance(own := local_of(parameter), SRTensor) and own.storage_dtype != torch.bfloat16
         if is_narrow and prefix + name in state and is_asking_for_dtypes():
             state[prefix + name] = with_local(
                 parameter, torch.empty(own.shape, dtype=torch.float32, device="meta")
             )
+
+
+def _unguard(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    for name, parameter in own_parameters(module).items():
+        if isinstance(parameter, SRTensor) and prefix + name in state:
+            state[prefix + name] = for_loading(state[prefix + name])
 
 
 def _load_converted(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

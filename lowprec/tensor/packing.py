@@ -20,6 +20,7 @@ from lowprec.kernels.reference.scaled import DTYPES, HEADER_BYTES, INT4, is_scal
 from lowprec.kernels.streams import new_stream
 from lowprec.tables.state import plain
 from lowprec.tensor.ranges import check_fp16_range, to_nearest
+from lowprec.tensor.saved_guard import unguarded
 
 
 class Packing(NamedTuple):
@@ -118,7 +119,10 @@ def check_values(name: str, rows: Tensor, width: int, dtype: torch.dtype) -> Non
 
 def saved_form(tensor: Any) -> Tensor:
     """Return any tensor as a state dict holds it. For a table, that is a view of its storage."""
-    packing, stored = getattr(vars(tensor).get("_settings"), "packing", None), plain(tensor).detach()
+    packing, stored = (
+        getattr(vars(tensor).get("_settings"), "packing", None),
+        unguarded(plain(tensor)).detach(),
+    )
     if packing is None:
         return stored
     if packing.view is not None:

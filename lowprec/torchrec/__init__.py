@@ -17,7 +17,8 @@ except (ImportError, OSError) as error:  # FBGEMM's CUDA build raises OSError wi
         "Versions pair strictly: 1.8 goes with torch 2.13, and 1.9 with torch 2.14."
     ) from error
 
-from lowprec.torchrec.checkpoint import load, save
+from lowprec.io.loading import load
+from lowprec.io.saving import save
 from lowprec.torchrec.managed_collision import ZCHManagedCollisionModule
 from lowprec.torchrec.modules import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection
 from lowprec.torchrec.sharders import Sharder, get_sharders, shard

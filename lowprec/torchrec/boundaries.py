@@ -11,6 +11,7 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
+from lowprec.io.saved_table import SavedTable
 from lowprec.torchrec.ownership import Layout
 
 _NOWHERE = 2**62
@@ -24,10 +25,10 @@ def mark_(ids: Tensor, occupied: Tensor, number: int, layout: Layout) -> None:
                 ids[row] = ids[row] if occupied[row] else number + 1
 
 
-def spans_in(
-    ids: Tensor, occupied: Tensor, rows: Tensor, owners: np.ndarray, holders: Sequence[int]
-) -> np.ndarray:
-    """Return the first and the end of each shard's rows in one part, given the owners of its ``rows``."""
+def spans_in(saved: SavedTable, layout: Layout) -> np.ndarray:
+    """Return the first and the end of each shard's rows in one part of a saved table."""
+    ids, occupied, holders = saved.rows["ids"].cpu(), saved.rows["occupied"], layout.holders
+    owners = layout.owners(ids[rows := occupied.nonzero().view(-1)])
     marked = ((ids > 0) & (ids <= len(holders)) & ~occupied).nonzero().view(-1)
     spans = np.array([[_NOWHERE, -_NOWHERE]] * len(holders))
     for places, numbers in ((rows, np.searchsorted(holders, owners)), (marked, ids[marked].numpy() - 1)):

@@ -12,13 +12,13 @@ from torchrec.modules.embedding_configs import pooling_type_to_str
 from lowprec.serving.contents import Contents, is_zch
 from lowprec.serving.freezing import Freezer, name_of
 from lowprec.serving.modules import FrozenTable
+from lowprec.serving.spread_contents import sharded_contents
 from lowprec.torchrec import guards
 from lowprec.torchrec.frozen import FrozenEmbeddingBagCollection, FrozenEmbeddingCollection
 from lowprec.torchrec.managed_collision import ZCHManagedCollisionModule
 from lowprec.torchrec.modules import schema_of, tables_of
 from lowprec.torchrec.sharded import ShardedCollection, ShardedTable
 from lowprec.torchrec.shards import Shard
-from lowprec.torchrec.spread_contents import sharded_contents
 from lowprec.torchrec.stock_sharders import is_ours
 
 

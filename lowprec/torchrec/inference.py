@@ -1,6 +1,6 @@
 """Having torchrec's inference tools read converted tables, and refuse ZCH ones."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +12,6 @@ from lowprec.compat.inference import before_calls
 from lowprec.serving.contents import is_zch, plain_copy
 from lowprec.tensor.subclass import SRTensor
 from lowprec.torchrec.frozen import FrozenCollection
-from lowprec.zch.handover import check_ids_go_with_rows, guard_checkpoints
 
 
 def guard_inference_tools() -> None:
@@ -20,8 +19,6 @@ def guard_inference_tools() -> None:
     once(before_calls, "torchrec.inference.modules.quantize_embeddings", _check_quantizable)
     once(before_calls, "torchrec.inference.modules.quantize_inference_model", _check_quantizable)
     once(before_calls, "torchrec.quant.embedding_modules.quantize_state_dict", _with_plain_weights)
-    once(before_calls, "torchrec.inference.state_dict_transform.state_dict_gather", _check_gather)
-    guard_checkpoints()
 
 
 def _check_quantizable(model: nn.Module, *_: Any) -> None:
@@ -45,7 +42,3 @@ def _with_plain_weights(module: nn.Module, *_: Any) -> Any:
             yield key, plain_copy(weight, torch.float32) if isinstance(weight, SRTensor) else weight.detach()
 
     return SimpleNamespace(state_dict=lambda: SimpleNamespace(items=items))
-
-
-def _check_gather(src: Mapping[str, Any], dst: Mapping[str, Any], *_: Any) -> None:
-    check_ids_go_with_rows(src, dst)

@@ -22,6 +22,8 @@ from lowprec.compat.collections import (
 )
 from lowprec.compat.engine import active_ddp
 from lowprec.compat.hooks import once
+from lowprec.io import saved_index
+from lowprec.io.saved_table import SavedTable
 from lowprec.kernels.streams import resolve_seed, signed
 from lowprec.tables.bags import check_ids
 from lowprec.tables.checks import check_policies
@@ -30,7 +32,7 @@ from lowprec.tables.index.host_group import HostGroup
 from lowprec.tables.index.interface import MAX_CAPACITY, IdIndex, Member, Policies, Targets, find, flat_ids
 from lowprec.tables.pins import RowLists
 from lowprec.tables.policies.admission import Admission
-from lowprec.tables.policies.eviction import Adaptive, Eviction, as_saved, read_clock
+from lowprec.tables.policies.eviction import Adaptive, Eviction, as_saved, has_clock, read_clock
 from lowprec.tables.stamps import now
 from lowprec.torchrec.collision_sharder import ShardedWeightedBags
 from lowprec.torchrec.collision_tables import (
@@ -41,7 +43,7 @@ from lowprec.torchrec.collision_tables import (
     follow_lookups,
 )
 from lowprec.torchrec.modules import tables_of
-from lowprec.zch import TTL, checkpoint
+from lowprec.zch import TTL
 
 _CPU = torch.device("cpu")
 _UNCACHED_KERNELS = ("fused", "fused_uvm")
@@ -179,15 +181,13 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
             return
         own = collision_state(self)
         self._check_segments(own.segments)
-        state = checkpoint.describe(empty := self._new_index())
-        state |= {"ids": self.ids[:-1], "occupied": self.occupied[:-1]}
-        state["counters"][0] = lookups = int(own.lookups)
-        if self._eviction is not None:
-            has_clock = isinstance(self._eviction, TTL) and self._eviction.clock is not None
-            if not isinstance(self._eviction, Adaptive):
-                state["eviction_times"][0] = -math.inf if has_clock else lookups
-            state["eviction_scores"] = self.scores[:-1]
-        self._index = checkpoint.restore(state, empty.capacity, empty.policies, _CPU)[0]()
+        header = saved_index.describe(empty := self._new_index()).header
+        header["counters"][0] = lookups = int(own.lookups)
+        if self._eviction is not None and not isinstance(self._eviction, Adaptive):
+            header["eviction_times"][0] = -math.inf if has_clock(self._eviction) else lookups
+        rows = {"ids": self.ids, "occupied": self.occupied, "eviction_scores": self.scores}
+        saved = SavedTable(header, {name: value[:-1].cpu() for name, value in rows.items()})
+        self._index = saved_index.prepare(saved, empty.capacity, empty.policies, _CPU)()
         self._reused, self._rows_used = [], int(self.ids[-1])
         for table in self._tables:
             if isinstance(table, UnshardedTable):
@@ -245,6 +245,11 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
                 "ManagedCollisionCollection and its tables in a ManagedCollisionEmbeddingBagCollection or "
                 "ManagedCollisionEmbeddingCollection, or reset the rows from its evict() after each call."
             )
+
+    def _check_checkpoint(self, saved: Mapping[str, Tensor]) -> None:
+        """``lowprec.load`` calls this before it changes anything."""
+        if (segments := saved.get("_output_segments_tensor")) is not None:
+            self._check_segments(segments[:])
 
     def _check_segments(self, saved: Tensor) -> None:
         segments = [edge for edge in saved.tolist() if edge >= 0]

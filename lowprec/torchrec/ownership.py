@@ -17,11 +17,11 @@ from lowprec.compat.torchrec_shards import (
     TensorProperties,
     from_local_shards,
 )
+from lowprec.distributed.owners import shards_of
 from lowprec.distributed.ranks import Ranks
 from lowprec.kernels.groups import checked_rows
 from lowprec.kernels.memory import sent_to
 from lowprec.tables.index.interface import flat_ids
-from lowprec.zch.owners import shards_of
 
 _STRIPE_SHARE = 4
 

@@ -15,13 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lowprec.distributed.owners import spare_rows
 from lowprec.distributed.ranks import Ranks
+from lowprec.io.saved_table import end_of
 from lowprec.kernels.memory import sent_to
 from lowprec.tables.index.interface import flat_ids
 from lowprec.tables.zch_table import table_of
 from lowprec.torchrec.ownership import Layout
-from lowprec.zch.gaps import end_of
-from lowprec.zch.owners import spare_rows
 
 
 class Quotas:

@@ -5,36 +5,17 @@ that is kept by row. So ``torch.distributed.checkpoint`` can read it on any numb
 """
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lowprec.compat.torchrec_shards import ShardedTensor
-from lowprec.distributed.ranks import Ranks
-from lowprec.kernels.streams import TABLE
+from lowprec.distributed import shards
 from lowprec.torchrec.ownership import Layout
 
 
-class Shard(nn.Module):
-    """What both kinds of shard have. A rank that holds none of a table has one too, with no ids."""
+class Shard(shards.Shard):
+    """A shard whose rows are placed by a ``Layout``."""
 
-    weight: nn.Parameter
     _layout: Layout
-    _ranks: Ranks
-
-    @property
-    def _is_holder(self) -> bool:
-        """Whether this rank has any of the table's rows."""
-        return self._ranks.own in self._layout.holders
-
-    @property
-    def _number(self) -> int:
-        """This shard's place among those of its table."""
-        return self._layout.holders.index(self._ranks.own) if self._is_holder else 0
-
-    def _own_stream(self, stream: Tensor) -> Tensor:
-        """Return this shard's noise stream, given the first shard's. No two shards round alike."""
-        stream = stream.clone()
-        stream[TABLE] += self._number << 32
-        return stream
 
 
 def outline_of(saved: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """One rank's share of a ZCH table, and how ids reach their owners when it is sharded or loaded."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,27 +10,30 @@ from torch import Tensor
 
 from lowprec.compat.torchrec_shards import ShardedTensor
 from lowprec.distributed.ranks import Ranks
+from lowprec.distributed.shards import IdShard
+from lowprec.io import install
+from lowprec.io.resharding import as_share, count_by_owner, rows_of
+from lowprec.io.saved_table import BY_ROW, OLD_VECTORS, ROW_NUMBERS, SKETCH, SKETCH_KEYS, SavedTable, end_of
+from lowprec.io.snapshot import full_snapshot, snapshot
 from lowprec.kernels.memory import sent_to
 from lowprec.tables.bags import check_ids
 from lowprec.tables.index.interface import COUNTERS, check_distinct, flat_ids
+from lowprec.tables.memory.lazy import fetched
 from lowprec.tables.policies.admission import sketch_size
 from lowprec.tables.policies.eviction import as_saved
 from lowprec.tables.zch_table import table_of
 from lowprec.tensor.packing import check_values, saved_form, saved_packing, saved_rows
-from lowprec.tensor.subclass import Settings, SRTensor
+from lowprec.tensor.subclass import Settings
 from lowprec.torchrec import boundaries
 from lowprec.torchrec.ownership import Layout
 from lowprec.torchrec.quotas import Quotas, census
 from lowprec.torchrec.shards import Shard, shape_of
 from lowprec.torchrec.whole_model import watch_shard
-from lowprec.zch import TTL, MinCount, checkpoint, files, gaps, transfer
-from lowprec.zch.checkpoint import BY_ROW, ROW_NUMBERS
+from lowprec.zch import TTL, MinCount
 from lowprec.zch.module import TableModule
 
-SKETCH = "admission_counts"
 
-
-class ZCHShard(TableModule, Shard):
+class ZCHShard(TableModule, Shard, IdShard):
     """The ids of a ZCH table that this rank owns. ``num_ids``, ``stats`` and the like cover only those."""
 
     def __init__(self, whole: TableModule, holders: Sequence[int], ranks: Ranks) -> None:
@@ -88,88 +91,58 @@ class ZCHShard(TableModule, Shard):
 
     def _take_over(self, whole: TableModule) -> None:
         """Take this rank's ids, and the seed, from the first rank's table."""
-        is_source, state = self._ranks.own == 0, {}
         with self._ranks.together():
-            source = self if whole.weight.is_meta else whole
-            if is_source:
-                with gaps.shortened({table_of(source): gaps.Part(gaps.needed_length(table_of(source)))}):
-                    state = transfer.state_of(table_of(source), copy=False)
-                if isinstance(whole.weight, SRTensor):
-                    state["rng_state"] = whole.weight._stream
-        outline = {n: v[:0].to("cpu", copy=True) if n in (*BY_ROW, SKETCH) else v for n, v in state.items()}
-        outline = self._ranks.gather(outline)[0]
-        state = state if is_source else outline
-        if "rng_state" in state:
-            state["rng_state"] = self._own_stream(state["rng_state"])
-        state, _ = self._receive(state, "the table")
-        self._take(lambda: transfer.load(table_of(self), state, None))
+            saved, tensors = None, {}
+            if self._ranks.own == 0:
+                saved = snapshot(table_of(self if whole.weight.is_meta else whole))
+                no_rows = _without_sketch(saved.picked(torch.empty(0, dtype=torch.int64, device="cpu")))
+                tensors = {name: fetched(tensor).cpu() for name, tensor in no_rows.tensors().items()}
+        tensors = self._ranks.gather(tensors)[0]
+        self._load(SavedTable.from_tensors(tensors) if saved is None else saved, "the table")
 
-    def _receive(
-        self, state: Mapping[str, Tensor], name: str, is_in_shards: bool = False
-    ) -> tuple[dict[str, Tensor], bool]:
-        """Send ids to their owners. Return this shard's checkpoint, and whether ids have new rows.
+    def _load(self, saved: SavedTable, name: str, is_in_shards: bool = False) -> None:
+        """Send ids to their owners, and install this shard's. Every rank calls this with some of the rows.
 
-        Every rank calls this with some of the table's rows, and nothing changes yet. ``is_in_shards`` says
-        that the rows may have been saved by these very shards.
+        ``is_in_shards`` says that the rows may have been saved by these very shards.
         """
-        ranks, was_listed = self._ranks, ROW_NUMBERS in state
+        ranks, holders = self._ranks, list(self._layout.holders)
         with ranks.together():
-            state = gaps.unlisted(state) if was_listed else dict(state)
-            by_row = [key for key in BY_ROW if key in state]
-            ids = files.field(state, "ids", torch.int64, None).cpu()
-            occupied = files.field(state, "occupied", torch.bool, len(ids)).cpu()
-            rows, holders = occupied.nonzero().view(-1), list(self._layout.holders)
-            files.field(state, "counters", torch.int64, len(COUNTERS))
-            if uneven := [key for key in by_row if state[key].shape[:1] != ids.shape]:
-                raise ValueError(f"cannot load {name}: its {uneven[0]!r} does not have a row for each id")
-            owners = self._layout.owners(ids[rows])
-        forms = [(key, state[key].dtype, state[key].shape[1:]) for key in by_row]
-        spans = boundaries.spans_in(ids, occupied, rows, owners, holders)
-        own = np.bincount(owners, minlength=ranks.size), gaps.end_of(occupied), len(ids), spans, forms
-        sent, ends, lengths, all_spans, all_forms = zip(*ranks.gather(own), strict=True)
+            counts = count_by_owner(saved, self)
+            spans = boundaries.spans_in(saved, self._layout) if is_in_shards else None
+        forms = [(key, value.dtype, value.shape[1:]) for key, value in sorted(saved.rows.items())]
+        reports = ranks.gather((counts, saved.end_of_ids, len(saved), spans, forms))
+        all_counts, ends, lengths, all_spans, all_forms = zip(*reports, strict=True)
         if any(other != forms for other in all_forms):
             raise ValueError(f"cannot load {name}: the ranks were given different kinds of state")
-        counts = np.stack(sent)
-        self._check_room(counts.sum(0)[holders], name)
+        moves = np.stack(all_counts)
+        self._check_room(moves.sum(0)[holders], name)
+        bounds = boundaries.saved_shards(lengths, all_spans) if is_in_shards else None
+        keeps_rows = True
+        if bounds is not None and self._fits(bounds[1]):  # every row returns to its place
+            parts, moves = np.cumsum([0, *lengths]), np.zeros_like(moves)
+            moves[:, holders] = np.diff(bounds[0].clip(parts[:-1, None], parts[1:, None]))
+        elif moves.sum() > moves.trace() or not self._fits(np.array(ends)[holders]):
+            order = torch.cat([rows_of(saved, self, rank, count) for rank, count in enumerate(counts)])
+            saved, keeps_rows = _without_sketch(saved.picked(order)), False  # it cannot be split by id
+        if moves.sum() > moves.trace():
+            sizes = moves[ranks.own].tolist(), moves[:, ranks.own].tolist()
+            rows = {key: ranks.send_rows(fetched(saved.rows[key]), *sizes) for key, _, _ in forms}
+            saved = SavedTable(saved.header, rows)
+        with ranks.together():  # if ids have changed rows, optimizers' state is reset
+            keeps_rows &= saved.end_of_ids <= table_of(self).capacity
+            take = install.prepare(table_of(self), as_share(saved, self), keeps_state=keeps_rows)
+        self._take(take)
 
-        saved = boundaries.saved_shards(lengths, all_spans) if is_in_shards else None
-        if saved is not None and self._quotas.fit(saved[1]):  # every row returns to its place
-            has_moved, parts, shares = False, np.cumsum([0, *lengths]), np.zeros_like(counts)
-            shares[:, holders] = np.diff(saved[0].clip(parts[:-1, None], parts[1:, None]))
-            if shares.sum() > shares.trace():
-                sizes = shares[ranks.own].tolist(), shares[:, ranks.own].tolist()
-                state |= {key: ranks.send_rows(state[key], *sizes) for key in by_row}
-        elif has_moved := counts.sum() > counts.trace() or not self._quotas.fit(np.array(ends)[holders]):
-            rows = rows[torch.from_numpy(np.argsort(owners, kind="stable"))]
-            sizes = counts[ranks.own].tolist(), counts[:, ranks.own].tolist()
-            state |= {key: ranks.send_rows(state[key][rows], *sizes) for key in by_row}
-        if has_moved:  # a sketch cannot be taken apart by id, so it is of use only to the shard that made it
-            state.pop(SKETCH, None)
-        return self._as_own(state), has_moved or was_listed
-
-    def _as_own(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return this shard's checkpoint, given its own rows and sketch beside the whole table's totals."""
-        state, counters = dict(state), files.field(state, "counters", torch.int64, len(COUNTERS)).clone()
-        sketch = state.pop(SKETCH, None)
-        size = 0 if self._sketch_layout is None else self._sketch_layout.rows_of(self._ranks.own)
-        if sketch is not None and 0 < len(sketch) == size:
-            state |= {SKETCH: sketch, "admission_in_use": sketch.count_nonzero()}
-        # Every shard sees each lookup, and the first has the other totals.
-        if self._number or not self._is_holder:
-            counters[1:] = 0
-        state.pop("last_shard_deltas", None)
-        return state | {"counters": counters, "last_delta": torch.zeros(2, dtype=torch.int64)}
-
-    def _take(self, install: Callable[[], None]) -> None:
-        """Have ``install`` replace this shard's contents. Every rank calls this."""
+    def _take(self, replace: Callable[[], None]) -> None:
+        """Have ``replace`` replace this shard's contents. Every rank calls this."""
         with self._ranks.together():
-            install()
+            replace()
         self._share_contents()
 
     def _share_contents(self) -> None:
         """Tell every rank what a load or a removal has left in this shard."""
         index = table_of(self).index
-        own = self._tallies(), (index.size, gaps.end_of(index.occupied()))
+        own = self._tallies(), (index.size, end_of(index.occupied()))
         tallies, extents = zip(*self._ranks.gather(own), strict=True)
         self._tallies_elsewhere = sum(tallies) - self._tallies()
         self._quotas.restart(*np.array(extents)[list(self._layout.holders)].T)
@@ -222,13 +195,16 @@ class ZCHShard(TableModule, Shard):
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError(
             "this is one shard of a table, which cannot be loaded or resized alone; use "
-            "lowprec.torchrec.save and load, which can also change the capacity"
+            "lowprec.save and lowprec.load, which can also change the capacity"
         )
 
     load = grow = apply_delta = _refuse
 
+    def _fits(self, rows: np.ndarray) -> bool:
+        return self._quotas.fit(rows)
+
     def _check_room(self, needed: np.ndarray, name: str) -> None:
-        if self._quotas.fit(needed):
+        if self._fits(needed):
             return
         place, total = np.argmax(needed - self._quotas.most), int(needed.sum())
         if total > self._layout.rows:
@@ -241,15 +217,8 @@ class ZCHShard(TableModule, Shard):
             enough = int(needed.max()) * len(needed)
         raise ValueError(f"{name} holds {total:,} ids, {reason}; build the table with capacity >= {enough:,}")
 
-    def _saved_layout(self) -> Layout:
-        """Return where this shard's saved rows lie among those of the whole table."""
-        table, holders = table_of(self), self._layout.holders
-        rows = gaps.saved_part(table).length
-        return self._layout if rows == table.capacity else Layout(rows * len(holders), holders)
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        # A loader writes into these before ids move or are known to fit, so the weight is a copy.
-        state = transfer.state_of(table_of(self), copy=not keep_vars)
+    def _saved_state(self) -> dict[str, Tensor]:
+        state = full_snapshot(table_of(self)).tensors()
         totals = self._tallies() + self._tallies_elsewhere.cpu()
         _, counters, in_use, clocks = totals.tensor_split([1, len(COUNTERS) + 1, len(COUNTERS) + 2])
         _, times = as_saved(
@@ -262,50 +231,29 @@ class ZCHShard(TableModule, Shard):
         }
         state |= {name: value.clone() for name, value in shared.items() if name in state}
         if self._is_holder and not state["ids"].is_meta:
-            boundaries.mark_(state["ids"], state["occupied"], self._number, self._saved_layout())
-        for name, value in state.items():
-            layout = (
-                self._saved_layout() if name in BY_ROW else self._sketch_layout if name == SKETCH else None
-            )
-            destination[prefix + name] = value if layout is None else layout.whole(value, self._ranks)
+            boundaries.mark_(state["ids"], state["occupied"], self._number, self._layout)
+        layouts = dict.fromkeys(BY_ROW, self._layout)
+        layouts |= {} if self._sketch_layout is None else {SKETCH: self._sketch_layout}
+        return state | {n: layouts[n].whole(value, self._ranks) for n, value in state.items() if n in layouts}
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        _: Any,
-        __: Any,
-        missing: list[str],
-        unexpected: list[str],
-        ___: Any,
-    ) -> None:
-        own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
-        name, state = prefix.rstrip(".") or "the table", {}
-        if not any(self._ranks.gather(bool(own))):
-            missing += [prefix + key for key in checkpoint.REQUIRED]
+    def _load_own(self, own: dict[str, Tensor], name: str, assign: bool) -> None:
+        ranks, name = self._ranks, name or "the table"
+        if not any(ranks.gather(bool(own))):
             return
-        with self._ranks.together():
-            if absent := [key for key in checkpoint.REQUIRED if key not in own]:
-                raise ValueError(f"cannot load {name}: the state dict lacks its {absent}")
-            for key, value in own.items():
-                is_split = key in (*BY_ROW, SKETCH)
-                state[key] = _local(value, self._layout.holders, self._ranks) if is_split else value
-            if "rng_state" in state:
-                state["rng_state"] = self._own_stream(state["rng_state"])
-        unexpected += [prefix + key for key in own if key not in checkpoint.KEYS]
-        total = shape_of(own["ids"])[0]
-        if (found := sum(self._ranks.gather(len(state["ids"])))) != total:
+        with ranks.together():
+            state = {key: value for key, value in own.items() if key != ROW_NUMBERS and "." not in key}
+            for key in state.keys() & {*BY_ROW, OLD_VECTORS, SKETCH}:
+                state[key] = _local(state[key], self._layout.holders, ranks)
+            try:
+                saved = SavedTable.from_tensors(state)
+            except ValueError as error:
+                raise ValueError(f"cannot load {name}: {error}") from None
+        if (found := sum(ranks.gather(len(saved)))) != (total := shape_of(own["ids"])[0]):
             raise ValueError(
                 f"cannot load {name}: the ranks have {found:,} of its {total:,} rows between "
-                "them; to change the number of ranks, go through torch.distributed.checkpoint"
+                "them; to change the number of ranks, use lowprec.save and lowprec.load"
             )
-        received, has_moved = self._receive(state, name, isinstance(own["ids"], ShardedTensor))
-        with self._ranks.together():
-            checked = transfer.check(table_of(self), received)
-        if has_moved or len(checked.moves[0]):  # ids have changed rows, so optimizers' state is reset
-            self._take(lambda: transfer.load(table_of(self), received, None))
-        else:
-            self._take(lambda: transfer.install_alone(table_of(self), checked))
+        self._load(saved, name, isinstance(own["ids"], ShardedTensor))
 
 
 def tallies_of(shards: Sequence[ZCHShard], device: torch.device) -> tuple[Tensor, list[int]]:
@@ -322,6 +270,10 @@ def tallies_of(shards: Sequence[ZCHShard], device: torch.device) -> tuple[Tensor
         is_kept += [True, is_first, *[True] * len(COUNTERS), *[is_first] * num_clocks]
     mask = sent_to(is_kept, device)
     return torch.cat(parts).to(device) * mask if parts else mask, sizes
+
+
+def _without_sketch(saved: SavedTable) -> SavedTable:
+    return dataclasses.replace(saved, header={k: v for k, v in saved.header.items() if k not in SKETCH_KEYS})
 
 
 def _local(value: Tensor, holders: Sequence[int], ranks: Ranks) -> Tensor:

@@ -3,8 +3,8 @@
 A policy is a frozen dataclass, whose fields are its arguments.
 """
 
+from lowprec.io.delta_log import DeltaLog
 from lowprec.tables.policies.admission import MinCount, Probability
 from lowprec.tables.policies.eviction import LFU, LRU, TTL, Adaptive
-from lowprec.zch.deltas import DeltaLog
 
 __all__ = ["LFU", "LRU", "TTL", "Adaptive", "DeltaLog", "MinCount", "Probability"]

@@ -2,16 +2,19 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 from lowprec.compat.hooks import once, wrap_method
+from lowprec.io import install
+from lowprec.io.snapshot import full_snapshot
 from lowprec.tables.copies import Original, have_same_ids
+from lowprec.tables.memory.paging import pieces
 from lowprec.tables.zch_table import table_of
-from lowprec.zch import transfer
+from lowprec.tensor.packing import saved_form
 
 
 class Averaged(nn.Module):
@@ -37,11 +40,40 @@ def _with_ids(update_parameters: Callable[..., None]) -> Callable[..., None]:
         ]
         for name, average, own in stale:
             _check_can_follow(name or "the model", average, own)
-        for _, average, own in stale:
-            _follow(average, own)
-        update_parameters(self, model)
+        used: dict[int, int] = {}
+        for (_, average), own in pairs:
+            extent = min(max(table_of(average).extent, table_of(own).extent), average.capacity)
+            if table_of(average).extent < extent or any(average is each for _, each, _ in stale):
+                _follow(average, own, extent)
+            used |= dict.fromkeys([id(average.weight), id(own.weight)], table_of(own).extent)
+        update_parameters(_UsedRows(self, used), _UsedRows(model, used))
 
     return update
+
+
+class _UsedRows:
+    """Shows a module to ``update_parameters`` without its tables' unused rows, which must stay untouched."""
+
+    _shown: nn.Module
+    _used: Mapping[int, int]
+
+    def __init__(self, module: nn.Module, used: Mapping[int, int]) -> None:
+        vars(self).update(_shown=module, _used=used)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._shown, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._shown, name, value)
+
+    @property
+    def module(self) -> "_UsedRows":
+        return _UsedRows(self._shown.get_submodule("module"), self._used)
+
+    def parameters(self) -> Iterator[Tensor]:
+        for weight in self._shown.parameters():
+            is_part = id(weight) in self._used and self._used[id(weight)] < len(weight)
+            yield weight.detach()[: self._used[id(weight)]] if is_part else weight
 
 
 def _check_can_follow(name: str, average: Any, own: Any) -> None:
@@ -58,13 +90,16 @@ def _check_can_follow(name: str, average: Any, own: Any) -> None:
         )
 
 
-def _follow(average: Any, own: Any) -> None:
+def _follow(average: Any, own: Any, extent: int) -> None:
     """Give ``average`` the ids of ``own``. An id that is new to it starts from its present vector."""
-    old, new = transfer.state_of(table_of(average), copy=False), transfer.state_of(table_of(own))
-    rows = (old["occupied"] & new["occupied"] & (old["ids"] == new["ids"])).nonzero().view(-1)
-    new["weight"] = new["weight"].to(old["weight"].device)
-    new["weight"][rows] = old["weight"][rows]
-    transfer.install(table_of(average), transfer.check(table_of(average), new))
+    table, new = table_of(average), full_snapshot(table_of(own), extent)
+    held, vectors = table.index.occupied().cpu(), new.rows["vectors"]
+    is_kept = held & new.rows["occupied"][: len(held)]
+    is_kept &= table.index.ids_of(slice(None)).cpu() == new.rows["ids"][: len(held)]
+    for place, piece in pieces(saved_form(average.weight), len(held)):
+        rows = is_kept[place].nonzero().view(-1)
+        vectors[rows + place.start] = piece[rows].to(vectors.device)
+    install.prepare(table, new)()
 
 
 def _tables(model: nn.Module) -> dict[str, Any]:

@@ -5,6 +5,9 @@ from torch.optim import Optimizer
 
 from lowprec._checks import positive_int
 from lowprec.compat.tensors import no_subclass_functions
+from lowprec.io import saved_index
+from lowprec.io.optimizer_state import is_ours
+from lowprec.io.snapshot import update_state
 from lowprec.tables.gradient import mend_, set_origin_
 from lowprec.tables.index.interface import MAX_CAPACITY
 from lowprec.tables.memory import space
@@ -12,8 +15,6 @@ from lowprec.tables.pins import lookups_in
 from lowprec.tables.state import holding, is_per_row, plain, resized
 from lowprec.tables.zch_table import MappedTable
 from lowprec.tensor.swap import check_replaceable, replace_
-from lowprec.zch import checkpoint
-from lowprec.zch.transfer import change, meet
 
 
 def grow(table: MappedTable, capacity: int, optimizer: Optimizer | None) -> None:
@@ -25,10 +26,10 @@ def grow(table: MappedTable, capacity: int, optimizer: Optimizer | None) -> None
             "save the table and load it into a smaller one"
         )
     if optimizer is not None:
-        meet(table, optimizer)
+        update_state(table, optimizer)
 
-    def wider(tensor: Tensor, is_ours: bool = True) -> Tensor:
-        if not is_ours or tensor.is_sparse:
+    def wider(tensor: Tensor, may_be_paged: bool = True) -> Tensor:
+        if not may_be_paged or tensor.is_sparse:
             return resized(tensor, capacity)
         return holding(tensor, space.widened(plain(tensor).detach(), capacity, table.extent, table.folder))
 
@@ -43,12 +44,13 @@ def grow(table: MappedTable, capacity: int, optimizer: Optimizer | None) -> None
         ):
             index = index.enlarged(capacity)
         else:
-            build, _ = checkpoint.restore(checkpoint.describe(index), capacity, table.policies, values.device)
-            index = build()
+            index = saved_index.prepare(
+                saved_index.describe(index), capacity, table.policies, values.device
+            )()
         optimizers = [own for each in list(store.trainers.values()) if (own := each.optimizer())]
         larger = [
             {
-                name: wider(value, checkpoint.is_ours(own))
+                name: wider(value, is_ours(own))
                 for name, value in own.state.get(weight, {}).items()
                 if is_per_row(value, weight.shape)
             }
@@ -77,7 +79,10 @@ def grow(table: MappedTable, capacity: int, optimizer: Optimizer | None) -> None
             trainer.note_state()
 
     if capacity > before:
-        change(table, enlarge, needs_rows=False)
+        if table.is_guest:
+            table.check_owned()
+        table.claim_store()
+        table.changing(enlarge)
         if table.folder is None:  # guests keep the smaller table, which no longer changes
             table.shared = None
         table.refuses_training = ""

@@ -14,6 +14,12 @@ from lowprec import init
 from lowprec._checks import positive_int
 from lowprec.compat.casts import REPLICA_MARKS, MovableModule, registered_parameters, without_load_hooks
 from lowprec.distributed.ddp import watch_ddp
+from lowprec.io import install, rows
+from lowprec.io.applying import apply_delta
+from lowprec.io.formats import file
+from lowprec.io.model_parts import TablesApart
+from lowprec.io.saved_table import KEYS, OLD_VECTORS, REQUIRED, SavedTable
+from lowprec.io.snapshot import full_snapshot, index_snapshot, snapshot
 from lowprec.kernels.streams import new_stream, resolve_seed
 from lowprec.tables import sharing
 from lowprec.tables.bags import check_ids
@@ -31,10 +37,10 @@ from lowprec.tables.zch_table import MappedTable, OnMiss, Options, Use, table_of
 from lowprec.tensor.convert import new_parameter
 from lowprec.tensor.dtypes import TABLE_DTYPES, Rounding, check_state_dtype, is_nearest
 from lowprec.tensor.packing import packing_for, row_form
+from lowprec.tensor.saved_guard import for_loading, guarded
 from lowprec.tensor.subclass import Settings
-from lowprec.zch import checkpoint, deltas, files, gaps, growth, records, transfer
+from lowprec.zch import growth
 from lowprec.zch.averaging import Averaged
-from lowprec.zch.handover import guard_checkpoints
 from lowprec.zch.pretrained import LoadsPretrained
 
 
@@ -148,7 +154,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         - ``sightings``, under ``MinCount``: the sketch's count of it, which stops once it has a row.
         """
         check_ids(ids, None, "ids")
-        return records.metadata(table_of(self), ids)
+        return rows.metadata(table_of(self), ids)
 
     def remove(self, ids: Tensor) -> int:
         """Erase ids with their vectors, metadata and optimizer state, and return how many had a row.
@@ -157,7 +163,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         lookup made before it raises.
         """
         check_ids(ids, None, "ids")
-        return records.remove(table_of(self), ids)
+        return rows.remove(table_of(self), ids)
 
     def stats(self) -> dict[str, int | float]:
         """Return numbers that are ready to log.
@@ -172,7 +178,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
 
     def reset_parameters(self) -> None:
         """Forget every id, zero the counters of :meth:`stats`, and refill every row with starting values."""
-        transfer.clear(table_of(self))
+        rows.clear(table_of(self))
 
     def save(self, path: str | os.PathLike[str], optimizer: Optimizer | None = None) -> None:
         """Write the table, its noise stream and its state in ``optimizer`` to a safetensors file.
@@ -180,14 +186,18 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         A file already at ``path`` is replaced atomically. The optimizer's options are not saved.
         A signal handler may call this. Other threads may look up ids or apply deltas meanwhile.
         """
-        transfer.save(table_of(self), path, optimizer)
+        table = table_of(self)
+        table.guard.holding(lambda: file.write(path, snapshot(table, optimizer).tensors()))
 
-    def load(self, source: files.Source, optimizer: Optimizer | None = None) -> None:
+    def load(self, source: file.Source, optimizer: Optimizer | None = None) -> None:
         """Replace the contents with those of a file from :meth:`save`, or of a ``state_dict``.
 
         The capacity may differ, as long as the ids fit. Each id's state in ``optimizer`` follows it.
         """
-        transfer.load(table_of(self), files.read(source), optimizer)
+        table = table_of(self)
+        table.check_owned()
+        state = {name: for_loading(value) for name, value in file.read(source).items()}
+        install.prepare(table, SavedTable.from_tensors(state), optimizer)()
 
     def grow(self, capacity: int, optimizer: Optimizer | None = None) -> None:
         """Add rows, in place. Each id keeps its row, its metadata and its state in ``optimizer``.
@@ -201,7 +211,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
 
         The vectors have the stored dtype, or from a table of 8 or 4 bits, float32.
         """
-        return records.export_rows(table_of(self))
+        return rows.export_rows(table_of(self))
 
     def import_rows(self, ids: Tensor, vectors: Tensor) -> None:
         """Give each id its vector, rounded to nearest, and fresh optimizer state.
@@ -209,15 +219,11 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         Ids already there are overwritten, and others stay. Admission is skipped and nothing is
         evicted: if the ids do not all fit, this raises.
         """
-        records.import_rows(table_of(self), ids, vectors)
+        rows.import_rows(table_of(self), ids, vectors)
 
-    def apply_delta(self, delta: files.Source) -> None:
-        """Take the next delta of a :class:`~lowprec.zch.DeltaLog`, as a dict or a file.
-
-        A missing, repeated or out-of-order delta is refused. Other threads may be looking up ids.
-        The logs of all the shards of one table may be followed together.
-        """
-        deltas.apply(table_of(self), files.read(delta))
+    def apply_delta(self, delta: file.Source) -> None:
+        """Take the next delta of this table's log: see :func:`lowprec.apply_delta`."""
+        apply_delta(self, delta)
 
     def extra_repr(self) -> str:
         table = table_of(self)
@@ -257,9 +263,9 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
             if is_special and weight.is_cpu and id(weight) not in memo:
                 # torch would copy the rows that were never used too, and into memory.
                 folder = copy.deepcopy(table.folder, memo)
-                rows = space.copied(table.store.values, table.capacity, table.extent, folder)
+                used = space.copied(table.store.values, table.capacity, table.extent, folder)
                 own = plain(weight)
-                memo[id(own)] = nn.Parameter(rows, weight.requires_grad) if own is weight else rows
+                memo[id(own)] = nn.Parameter(used, weight.requires_grad) if own is weight else used
             return copy_module(memo)
 
         return table.reading(copied)
@@ -303,59 +309,58 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
     def _make_real(self, device: torch.device) -> None:
         """Give a weight on the meta device memory, for the caller to fill."""
         table = table_of(self)
-        rows = space.allocate(table.store.values.shape, table.store.values.dtype, device, table.folder)
-        self.weight = nn.Parameter(holding(self.weight, rows), self.weight.requires_grad)
+        stored = space.allocate(table.store.values.shape, table.store.values.dtype, device, table.folder)
+        self.weight = nn.Parameter(holding(self.weight, stored), self.weight.requires_grad)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)  # for what a subclass adds
-        guard_checkpoints()
-        # A copy, unlike torch's: rows change hands, so a view would come to disagree with the ids.
-        state = transfer.state_of(table_of(self), copy=not keep_vars) | (
-            {"weight": self.weight}
-            if keep_vars and gaps.saved_part(table_of(self)).length == self.capacity
-            else {}
-        )
+        del destination[prefix + "weight"]  # a stock table would take it, and give each id another's row
+        state = {"vectors": self} if isinstance(destination, TablesApart) else self._saved_state()
         destination.update({prefix + name: value for name, value in state.items()})
+
+    def _saved_state(self) -> dict[str, Tensor]:
+        state = full_snapshot(table_of(self)).tensors()
+        return state | {"vectors": guarded(state["vectors"])}
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         local_metadata, _, missing_keys, *_ = rest
+        if prefix + "vectors" in state_dict:  # hooks look for a parameter's values under its name
+            state_dict[prefix + OLD_VECTORS] = for_loading(state_dict.pop(prefix + "vectors"))
         with without_load_hooks(self) as hooks:
             for hook in hooks:
                 hook(state_dict, prefix, *rest)
-            names = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
-            own = {
-                n: state_dict[prefix + n] for n in names if n in checkpoint.KEYS or n.startswith("optimizer.")
+            given = {key[len(prefix) :]: value for key, value in state_dict.items() if key.startswith(prefix)}
+            is_own = {
+                name: name in KEYS or name == OLD_VECTORS or name.startswith("optimizer.") for name in given
             }
-            if own:
-                self._load_own(own, prefix, local_metadata.get("assign_to_params_buffers", False))
+            own = {name: for_loading(value) for name, value in given.items() if is_own[name]}
+            self._load_own(own, prefix.rstrip("."), local_metadata.get("assign_to_params_buffers", False))
             # torch loads what a subclass adds, and lists unexpected keys.
-            others = {prefix + name: state_dict[prefix + name] for name in names if name not in own}
+            others = {prefix + name: value for name, value in given.items() if not is_own[name]}
             super()._load_from_state_dict(others, prefix, *rest)
         missing_keys[:] = [key for key in missing_keys if key != prefix + "weight"]
-        missing_keys += [prefix + name for name in checkpoint.REQUIRED if name not in own]
+        missing_keys += [] if own else [prefix + name for name in REQUIRED]
 
     def _index_state(self) -> dict[str, Tensor]:
         """Return all that a replica needs but the vectors, of which it takes as many as there are ``ids``."""
-        table = table_of(self)
-
-        def describe() -> dict[str, Tensor]:
-            table.fill_free_rows(table.extent, rows := gaps.needed_length(table))
-            return checkpoint.describe(table.index, rows)
-
-        return table.guard.holding(describe)
+        return index_snapshot(table_of(self)).tensors()
 
     def _load_index_state(self, state: Mapping[str, Tensor]) -> None:
         """Take what a replica's ``_index_state`` returned, once the table has that replica's vectors."""
-        transfer.take_ids(table_of(self), state)
+        install.take_ids(table_of(self), state)
 
-    def _load_own(self, own: dict[str, Tensor], prefix: str, assign: bool) -> None:
+    def _load_own(self, own: dict[str, Tensor], name: str, assign: bool) -> None:
+        if not own:
+            return
         try:  # vectors without their ids mean nothing, so a part is an error even with strict=False
-            checked = transfer.check(table_of(self), own)._replace(stream=None)
+            saved = SavedTable.from_tensors({key: value for key, value in own.items() if key != "rng_state"})
+            take = install.prepare(table_of(self), saved, keeps_state=True)
         except ValueError as error:
-            raise ValueError(f"cannot load {prefix.rstrip('.') or type(self).__name__}: {error}") from None
+            raise ValueError(f"cannot load {name or type(self).__name__}: {error}") from None
         if self.weight.is_meta and assign:
-            self._make_real(checked.vectors.device)
-        transfer.install_alone(table_of(self), checked)
+            self._make_real(saved.rows["vectors"].device)
+            table_of(self)  # which takes the new weight
+        take()
 
 
 def use_of(module: Any, feature: str | None = None) -> Use:

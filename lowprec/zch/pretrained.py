@@ -1,35 +1,68 @@
 """Loading a table through transformers' ``from_pretrained``, which never calls ``load_state_dict``.
 
-For each key of the state dict, it reads the module's attribute of that name to check the shape, and then
-assigns to it. Such attributes exist only for transformers. Once all have been assigned, the table loads.
+It builds the model on the meta device. For each key of the state dict, it reads the module's attribute of
+that name to check the shape, and then assigns to it. So a table on the meta device has such attributes, and
+it loads once all have been assigned.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lowprec.compat.transformers import is_called_by_transformers, is_from_checkpoint
+from lowprec.compat.optional import offloading_hooks
+from lowprec.compat.transformers import is_from_checkpoint
+from lowprec.io import saved_index
+from lowprec.io.saved_table import REQUIRED, SKETCH, SavedTable
 from lowprec.tables.zch_table import table_of
-from lowprec.tensor.loaders import as_saved
+from lowprec.tensor.packing import saved_form
+from lowprec.tensor.saved_guard import unguarded
 from lowprec.tensor.swap import keep_attributes
-from lowprec.zch import checkpoint
+
+_KEYS = (
+    *REQUIRED,
+    "last_digest",
+    "eviction_policy",
+    "eviction_scores",
+    "eviction_times",
+    SKETCH,
+    "admission_in_use",
+)
 
 
 class LoadsPretrained(nn.Module):
-    """The part of a table's module that transformers loads."""
+    """The part of a table's module that transformers loads, and that accelerate offloads."""
 
     _assigned: dict[str, Tensor]  # only while it is being loaded
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._awaits_loader = torch.get_default_device().type == "meta"  # even if it names another
+
     def __setattr__(self, name: str, value: Any) -> None:
-        is_key = name in checkpoint.KEYS and isinstance(value, Tensor) and not value.is_meta
-        if is_key and is_called_by_transformers(directly=True) and name in (expected := _placeholders(self)):
+        if name in _KEYS and isinstance(value, Tensor) and name in (expected := _placeholders(self)):
             given = vars(self).setdefault("_assigned", {})
             given[name] = value
             if given.keys() == expected.keys():
                 _load(self, vars(self).pop("_assigned"))
-        else:
-            super().__setattr__(name, value)
+            return
+        for hook in offloading_hooks(name, value):
+            hook.weights_map = _OffloadedRows(hook.weights_map)
+        super().__setattr__(name, value)
+
+
+class _OffloadedRows:
+    """accelerate fetches a parameter from a state dict by its name, but a table's has another key."""
+
+    def __init__(self, saved: Mapping[str, Tensor]) -> None:
+        self.saved = saved
+
+    def __getitem__(self, name: str) -> Tensor:
+        try:
+            return self.saved[name]
+        except KeyError:
+            return unguarded(self.saved["vectors" if name == "weight" else name])
 
 
 class _Key:
@@ -38,28 +71,37 @@ class _Key:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def __get__(self, module: Any, _: Any = None) -> Tensor:
-        if module is None or not is_called_by_transformers() or self.name not in _placeholders(module):
+    def __get__(self, module: nn.Module | None, _: object = None) -> Tensor:
+        if module is None or self.name not in (expected := _placeholders(module)):
             raise AttributeError(self.name)
-        return nn.Parameter(_placeholders(module)[self.name], requires_grad=False)
+        return nn.Parameter(expected[self.name], requires_grad=False)
 
 
-def _placeholders(module: Any) -> dict[str, Tensor]:
-    table = table_of(module)
-    return {"weight": module.weight, **checkpoint.describe_meta(table.capacity, table.policies)}
+def _placeholders(module: nn.Module) -> dict[str, Tensor]:
+    if "_held" not in vars(module) or not (module.weight.is_meta or module._awaits_loader):
+        return {}
+    index = saved_index.describe_meta(table_of(module).capacity, table_of(module).policies)
+    return SavedTable(index.header, {"vectors": saved_form(module.weight), **index.rows}).tensors()
 
 
-def _load(module: Any, given: dict[str, Tensor]) -> None:
+def _load(module: nn.Module, given: dict[str, Tensor]) -> None:
     state = {name: value.detach() for name, value in given.items() if is_from_checkpoint(value)}
+    if "ids" in state and "vectors" not in state:
+        raise ValueError(
+            "this checkpoint has a ZCH table's vectors under `weight`, as lowprec 0.2 saved them; pass "
+            "from_pretrained a key_mapping such as {r'items\\.weight$': 'items.vectors'} for each such table"
+        )
+    if "vectors" in state and state["vectors"].dim() > 2:  # it has cast the bytes of packed rows to floats
+        state["vectors"] = state["vectors"].to(torch.uint8)
+    vars(module)["_awaits_loader"] = False
     if module.weight.is_meta:
-        module.to_empty(device=given["weight"].device, recurse=False)  # which starts an empty table
-    if "weight" in state:
-        state["weight"] = as_saved(state["weight"], module.weight)
+        module.to_empty(device=given["vectors"].device, recurse=False)  # which starts an empty table
     if state:
         with torch.no_grad():
             module.load_state_dict(state, strict=False)
-        keep_attributes(vars(given["weight"]), module.weight)  # so that it is not initialised again
+    # The loader's mark keeps it from being initialised again.
+    keep_attributes(vars(given["vectors"]), table_of(module).store.weight)
 
 
-for _name in set(checkpoint.KEYS) - {"weight"}:
+for _name in _KEYS:
     setattr(LoadsPretrained, _name, _Key(_name))

@@ -8,7 +8,7 @@ pytestmark = [pytest.mark.stand_in, pytest.mark.triton]
 
 SAMPLE = {
     "tensor/test_checkpoints.py": ["test_linear_layer_tied_to_a_table_saves_plain_and_loads_converted"],
-    "tensor/test_lineage.py": ["test_deep_copy_that_trains_is_a_saved_run[cuda-{}]"],
+    "tensor/test_noise.py": ["test_deep_copy_that_trains_is_a_saved_run[cuda-{}]"],
     "tensor/test_modules.py": ["test_zch_table_keeps_its_ids_and_storage_through_a_cast"],
     "tensor/test_reads.py": [
         "test_embedding_matches_fp32[cuda-{}-torch.bfloat16-eager]",

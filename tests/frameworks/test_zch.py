@@ -133,3 +133,15 @@ def test_accelerate_loads_a_table_without_a_device_map_and_refuses_with_one(tmp_
         accelerate.load_checkpoint_and_dispatch(copy.deepcopy(loaded), path, {"": "cpu"})
     accelerate.load_checkpoint_and_dispatch(loaded, path)
     assert torch.equal(loaded.eval()(IDS), model(IDS))
+
+
+def test_a_folder_with_the_vectors_under_weight_loads_with_the_mapping_that_its_error_names(tmp_path):
+    model = Model(PretrainedConfig(options="default", capacity=16))
+    train(model.table)
+    state = {key.replace("vectors", "weight"): value for key, value in model.state_dict().items()}
+    del state["table.last_digest"]
+    model.save_pretrained(tmp_path, state_dict=state | {"table.format_version": torch.tensor(1)})
+    with pytest.raises(ValueError, match="key_mapping"):
+        Model.from_pretrained(tmp_path)
+    loaded = Model.from_pretrained(tmp_path, key_mapping={r"table\.weight$": "table.vectors"})
+    assert torch.equal(loaded.table(IDS), model.table(IDS))

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from lowprec import ZCHEmbedding, freeze
-from lowprec.zch.owners import shards_of
+from lowprec.distributed.owners import shards_of
 
 SAVED = Path(__file__).parents[1] / "saved"
 

@@ -10,6 +10,7 @@ from torchao.quantization import FqnToConfig, quantize_
 
 import lowprec
 from lowprec import get_rng_state, set_rng_state, stochastic_rounding_config
+from lowprec.tensor.saved_guard import TableValues
 from tests.tensor.drift import STORAGES, assert_stored, assert_trains, converted, same_bits, table
 from tests.tensor.test_modules import swapping, tied
 from tests.tensor.test_subclass import through_torch_save
@@ -28,7 +29,7 @@ def test_state_dict_has_the_same_keys_and_the_plain_storage_itself(storage):
     model = converted(tower(), storage)
     state = model.state_dict()
     assert list(state) == list(tower().state_dict())
-    assert (type(state["0.weight"]), state["0.weight"].dtype) == (torch.Tensor, storage)
+    assert (type(state["0.weight"]), state["0.weight"].dtype) == (TableValues, storage)
     assert state["0.weight"].data_ptr() == model[0].weight.stored.data_ptr()
     assert model.state_dict(keep_vars=True)["0.weight"] is model[0].weight
 
@@ -52,7 +53,7 @@ def test_linear_layer_tied_to_a_table_saves_plain_and_loads_converted(route):
     ROUTES[route](model)
     state = model.state_dict()
     assert [(type(state[key]), state[key].dtype) for key in ("0.weight", "1.weight")] == [
-        (torch.Tensor, BF16)
+        (TableValues, BF16)
     ] * 2
     model.load_state_dict(tied().state_dict(), assign=True)
     assert_stored(model[1].weight)

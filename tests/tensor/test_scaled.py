@@ -232,7 +232,7 @@ def test_dequantize_gives_plain_values(dtype):
 def test_a_state_dict_is_plain_and_packed_and_never_loads_as_values(dtype, width):
     module = converted(dtype, width=width)
     state = module.state_dict()
-    assert type(state["weight"]) is torch.Tensor and state["weight"].nbytes == module.weight.nbytes
+    assert not isinstance(state["weight"], SRTensor) and state["weight"].nbytes == module.weight.nbytes
     size = module.weight.stored.shape[1]
     others = [nn.Embedding(12, width), nn.Embedding(12, size)]
     widths = {width + 1, width - 1, size, size - 8, 2 * size - 16} - {width}

@@ -53,7 +53,7 @@ def test_copy_of_a_model_is_separate_tied_and_trains_as_the_original_would(dupli
     assert same_bits(model[0].weight, twin[0].weight)
     assert twin[1].weight is twin[0].weight
     assert twin[0].weight.note == "kept"
-    assert {type(value) for value in twin.state_dict().values()} == {torch.Tensor}
+    assert not any(isinstance(value, SRTensor) for value in twin.state_dict().values())
     assert (twin.double()[0].weight.dtype, model[0].weight.dtype) == (torch.float64, torch.float32)
 
 

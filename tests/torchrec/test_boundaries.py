@@ -4,18 +4,23 @@ import numpy as np
 import pytest
 import torch
 
+from lowprec.io.saved_table import SavedTable
 from lowprec.torchrec import boundaries
 from lowprec.torchrec.ownership import Layout
 
 UNEVEN = [1, 10, 11, 0, 1, 2, 100, 2]  # shards of five rows and of three
 
 
+class ByHundreds(Layout):
+    def owners(self, ids):
+        return (ids >= 100).numpy().astype(int)
+
+
 def found(saved):
     spans = []
     for ids in torch.tensor(saved).chunk(2):
-        rows = (ids >= 10).nonzero().view(-1)
         spans.append(
-            boundaries.spans_in(ids, ids >= 10, rows, (ids[rows] >= 100).numpy().astype(int), [0, 1])
+            boundaries.spans_in(SavedTable({}, {"ids": ids, "occupied": ids >= 10}), ByHundreds(8, [0, 1]))
         )
     shards = boundaries.saved_shards([4, 4], spans)
     return shards and np.concatenate(shards).tolist()

@@ -24,7 +24,6 @@ from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import (
     WIDE_IDS,
     Model,
-    Remembering,
     bag_configs,
     by_id,
     examples,
@@ -142,19 +141,6 @@ def test_a_saved_example_of_format_1_opens_whole(pool, tmp_path, kind, optimizer
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_a_newer_format_and_a_folder_that_save_did_not_write_are_refused(tmp_path, monkeypatch):
-    model, _ = build()
-    dcp.save(model.state_dict(), checkpoint_id=tmp_path / "plain")
-    with pytest.raises(ValueError, match=r"not written by lowprec\.torchrec\.save"):
-        load(tmp_path / "plain", model)
-    with monkeypatch.context() as patch:
-        patch.setattr("lowprec.torchrec.checkpoint.FORMAT_VERSION", 3)
-        save(tmp_path / "newer", Remembering(1))
-    with pytest.raises(ValueError, match=r"format_version 3.*upgrade"):
-        load(tmp_path / "newer", model)
-
-
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize(
     ("kind", "optimizer", "saving", "loadings"),
     [
@@ -237,10 +223,9 @@ def test_ids_that_do_not_fit_are_reported_by_every_rank_and_nothing_changes(tmp_
     with pytest.raises(ValueError, match=rf"users holds 60 ids, {reason} build .* capacity >= \d+"):
         load(tmp_path, model)
     assert contents(model) == before
-    state = {"model": full.state_dict()}
-    dcp.load(state, checkpoint_id=tmp_path)
+    state = full.state_dict()
     with pytest.raises(ValueError, match="holds 60 ids"):
-        model.load_state_dict(state["model"])
+        model.load_state_dict(state)
     assert contents(model)["users"] == before["users"]
 
 
@@ -394,23 +379,22 @@ def test_state_by_column_keeps_its_shape_on_a_shard_that_gets_one_id(tmp_path):
 
 
 @on_ranks(2)
-def test_what_fsdp_has_sharded_is_never_saved_or_loaded_in_part(tmp_path):
+def test_what_fsdp_has_sharded_is_saved_and_loaded_whole(tmp_path):
     def trained(model):
         optimizer = torch.optim.Adam(model.parameters())
         model(torch.arange(6)).sum().backward()
         optimizer.step()
         return model, optimizer
 
-    path = tmp_path / str(dist.get_rank())
     model, optimizer = trained(fully_shard(nn.Embedding(6, 4), mesh=dist.init_device_mesh("cpu", (2,))))
-    with pytest.raises(TypeError, match="only this rank's part"):
-        save(path, model)
-    with pytest.raises(TypeError, match="leave its optimizer out"):
-        save(path, model, optimizer)
+    save(tmp_path / "sharded", model, optimizer)
     whole, before = trained(nn.Embedding(6, 4)), model.weight.full_tensor()
-    save(path, *whole)
-    with pytest.raises(TypeError, match="leave its optimizer out"):
-        load(path, model, optimizer)
-    assert torch.equal(model.weight.full_tensor(), before)
-    load(path, model)
+    load(tmp_path / "sharded", *whole)
+    assert torch.equal(whole[0].weight, before)
+    whole[1].step()
+    save(path := tmp_path / str(dist.get_rank()), *whole)
+    dist.barrier()
+    load(path.with_name("0"), model, optimizer)
+    moments = optimizer.state[model.weight]["exp_avg"].full_tensor()
+    assert torch.equal(moments, whole[1].state[whole[0].weight]["exp_avg"])
     assert torch.equal(model.weight.full_tensor(), whole[0].weight)

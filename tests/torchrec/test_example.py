@@ -29,4 +29,4 @@ def test_the_example_learns_on_two_ranks_and_ends_its_process_group(tmp_path):
     assert float(re.search(r"51,200 events  log loss ([\d.]+)", run.stdout)[1]) < 0.66  # a coin gives 0.69
     assert not re.search("Warning|is_fx_tracing|KernelPreference|Failed to load", run.stderr), run.stderr
     assert "51,201 events" in run.stdout
-    assert (tmp_path / ".metadata").is_file()
+    assert (tmp_path / "manifest.lowprec").is_file()

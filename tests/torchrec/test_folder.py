@@ -14,7 +14,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import lowprec
@@ -24,7 +23,7 @@ from tests.damage import damaged, handler_at_line, room_for
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import by_id, everywhere
 
-FILES = [".metadata", "__0_0.distcp", "__1_0.distcp", "manifest.lowprec"]
+FILES = ["manifest.lowprec", "rank-0.safetensors", "rank-1.safetensors"]
 
 
 def build(value):
@@ -47,14 +46,14 @@ def unpacked(name, folder):
 
 
 def spoil(folder, others, draw):
-    file, second = (folder / name for name in draw.sample(FILES, 2))
+    file, second = (folder / name for name in draw.sample(sorted(os.listdir(folder)), 2))
     other, kind = draw.choice(others), draw.randrange(9)
-    theirs = other / file.name if (other / file.name).exists() else others[0] / file.name
+    theirs = other / file.name if (other / file.name).exists() else others[0] / FILES[1]
     if kind == 0:
         file.unlink()
     elif kind == 1:
         shutil.copy(theirs, file)
-    elif kind == 2:
+    elif kind == 2 and (folder / ".metadata").exists():
         shutil.copy(theirs, folder / "__2_0.distcp")
     elif kind == 3:
         first_bytes = file.read_bytes()
@@ -67,22 +66,28 @@ def spoil(folder, others, draw):
 
 
 @on_ranks(2)
-def test_random_damage_raises_on_every_rank_before_any_pickle_is_loaded(tmp_path):
+@pytest.mark.parametrize("format", [2, 3])
+def test_random_damage_raises_on_every_rank_before_any_pickle_is_loaded(tmp_path, format):
     good, bad, model, draw = tmp_path / "good", tmp_path / "bad", build(3.0), random.Random(0)
     save(good, build(1.0))
     save(tmp_path / "other", build(2.0))
     others = [tmp_path / "other", unpacked("format_1.tar.xz", tmp_path / str(dist.get_rank())) / "zch"]
     assert sorted(os.listdir(good)) == FILES
-    for _ in range(150):
+    source = good if format == 3 else unpacked("folder_2.tar.xz", tmp_path / f"old {dist.get_rank()}")
+    for _ in range(75):
         dist.barrier()
         if dist.get_rank() == 0:
             shutil.rmtree(bad, ignore_errors=True)
-            spoil(shutil.copytree(good, bad), others, draw)
+            spoil(shutil.copytree(source, bad), others, draw)
         dist.barrier()
-        expected = ValueError if (bad / ".metadata").exists() else FileNotFoundError
-        with mock.patch("pickle.load") as unpickle, pytest.raises(expected, match=r"damaged|no finished"):
+        refusal = pytest.raises((ValueError, FileNotFoundError), match=r"damaged|no finished")
+        with (
+            mock.patch("lowprec.io.formats.folder._contents") as new,
+            mock.patch("pickle.load") as old,
+            refusal,
+        ):
             load(bad, model)
-        unpickle.assert_not_called()
+        assert not new.called and not old.called
     assert values(model) == {3}
     (good / "notes.txt").write_text("a file of the user's")
     load(good, model)
@@ -112,9 +117,9 @@ def test_a_write_that_fails_on_one_rank_raises_oserror_on_all_and_leaves_nothing
     model, path = build(1.0), tmp_path / "runs" / "step"
     (tmp_path / "runs").mkdir(exist_ok=True)
     full = OSError(errno.ENOSPC, "No space left on device")
-    failures = [mock.patch.object(dcp.FileSystemWriter, "finish", side_effect=full)]
+    failures = [mock.patch("safetensors.serialize_file", side_effect=full)]
     failures += [mock.patch(name, side_effect=full) for name in ("os.fsync", "pathlib.Path.replace")]
-    failures += [mock.patch("lowprec.torchrec.folder.sync_folder", side_effect=full)]
+    failures += [mock.patch("lowprec.io.formats.file.sync_folder", side_effect=full)]
     for rank, failure in [*((0, each) for each in failures), (1, failures[1])]:
         with (
             pytest.raises(OSError) as caught,
@@ -144,28 +149,28 @@ def test_a_save_may_interrupt_another_to_the_same_folder(tmp_path):
 
     for number in itertools.count():
         path = tmp_path / str(number)
-        with handler_at_line(number, "torchrec/folder.py", lambda: handled.append(attempt(inner))):
+        with handler_at_line(number, "formats/folder.py", lambda: handled.append(attempt(inner))):
             first = attempt(outer)
         if len(handled) == number:
             break
         load(path, loaded := nn.Linear(1, 1, bias=False))
-        assert {first, handled[-1]} == {loaded.weight.item(), None} and len(os.listdir(path)) == 3
+        assert {first, handled[-1]} == {loaded.weight.item(), None} and len(os.listdir(path)) == 2
     assert number > 50
 
 
 def test_an_exit_in_the_middle_of_a_save_is_still_an_exit(tmp_path):
-    with pytest.raises(SystemExit), handler_at_line(150, "checkpoint/filesystem.py", sys.exit):
+    with pytest.raises(SystemExit), handler_at_line(150, "formats/file.py", sys.exit):
         save(tmp_path / "new", build(1.0))
     assert not os.listdir(tmp_path)
 
 
 def test_a_save_clears_away_one_that_was_killed(tmp_path):
     (tmp_path / ".lowprec-partial-0").mkdir()
-    for name in (".lowprec-partial-0/__0_0.distcp", "__0_0.distcp", "__1_0.distcp", "manifest.lowprec"):
+    for name in (".lowprec-partial-0/__0_0.distcp", "__0_0.distcp", "rank-1.safetensors"):
         (tmp_path / name).write_text("unfinished")
     save(tmp_path, build(1.0))
     load(tmp_path, model := build(2.0))
-    assert values(model) == {1} and len(os.listdir(tmp_path)) == 3
+    assert values(model) == {1} and len(os.listdir(tmp_path)) == 2
 
 
 def test_a_saved_example_of_folder_format_2_opens(tmp_path):
@@ -197,9 +202,9 @@ def test_a_saved_example_of_a_large_table_opens(tmp_path, name, first):
 
 
 def test_a_newer_folder_format_and_a_url_are_refused(tmp_path, monkeypatch):
-    with mock.patch("lowprec.torchrec.folder._FORMAT", 3):
+    with mock.patch("lowprec.io.formats.manifest.FORMAT", 4):
         save(tmp_path, build(1.0))
-    with pytest.raises(ValueError, match=r"folder format 3.*upgrade"):
+    with pytest.raises(ValueError, match=r"folder format 4.*upgrade"):
         load(tmp_path, build(1.0))
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ValueError, match="in the file system"):

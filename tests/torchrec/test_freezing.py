@@ -17,8 +17,8 @@ from torchrec import (
 
 import lowprec
 from lowprec import ZCHEmbeddingBag, freeze
+from lowprec.distributed.owners import shards_of
 from lowprec.torchrec import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, save, shard
-from lowprec.zch.owners import shards_of
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import (
     FEATURES,
@@ -194,15 +194,15 @@ def test_a_checkpoint_of_another_model_is_refused(tmp_path):
         freeze(ZCHEmbeddingBag(9, 4), checkpoint=tmp_path)
     save(tmp_path, model(ZCHEmbeddingBag(9, 4)))
     for other, message in [
-        (model(ZCHEmbeddingBag(9, 5)), r"0 has shape \(9, 4\)"),
+        (model(ZCHEmbeddingBag(9, 5)), "have width 4, but the model's have 5"),
         (model(ZCHEmbeddingBag(9, 4), 3), r"1.weight has shape \(2, 4\)"),
         (model(converted(nn.EmbeddingBag(9, 4))), "no place for the checkpoint's 0."),
         (model(ZCHEmbeddingBag(9, 4)).append(nn.Linear(1, 1)), "has no 2.weight"),
-        (model(ZCHEmbeddingBag(9, 4)).append(ZCHEmbeddingBag(9, 4)), "has no ZCHEmbeddingBag for 2"),
+        (model(ZCHEmbeddingBag(9, 4)).append(ZCHEmbeddingBag(9, 4)), "has no ZCH table for 2"),
     ]:
         with pytest.raises(ValueError, match=message):
             freeze(other, checkpoint=tmp_path)
-    for file in tmp_path.glob("*.distcp"):
+    for file in tmp_path.glob("*.safetensors"):
         file.write_bytes(file.read_bytes()[:100])
     with pytest.raises(ValueError, match="damaged"):
         freeze(model(ZCHEmbeddingBag(9, 4)), checkpoint=tmp_path)

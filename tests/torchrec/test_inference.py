@@ -73,9 +73,9 @@ def test_a_zch_model_reaches_a_stock_one_only_by_id(tmp_path):
     model(features(dist.get_rank()))
     before = copy.deepcopy(stock.state_dict())
     dcp.save({"model": model.state_dict()}, checkpoint_id=tmp_path)
-    with pytest.raises(ValueError, match=r"another's row.*copy_to_stock"):
+    with pytest.raises(KeyError, match="weight"):
         state_dict_gather(model.state_dict(), stock.state_dict())
-    with pytest.raises(ValueError, match=r"another's row.*copy_to_stock"):
+    with pytest.raises(dcp.CheckpointException, match=r"Missing key.*weight"):
         dcp.load({"model": stock.state_dict()}, checkpoint_id=tmp_path)
     assert_close(stock.state_dict(), before, rtol=0, atol=0)
 

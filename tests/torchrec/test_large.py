@@ -17,11 +17,12 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
 import lowprec
 from lowprec import ZCHEmbedding
-from lowprec.compat.saved_folder import SavedFolder
 from lowprec.distributed.ranks import Ranks
+from lowprec.io import install
+from lowprec.io.formats import folder
 from lowprec.tables.memory import disk, limits, paging
 from lowprec.torchrec import adapt, load, save, shard
-from lowprec.zch import LRU, TTL, MinCount, transfer
+from lowprec.zch import LRU, TTL, MinCount
 from tests.torchrec import seeded_runs
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import by_id
@@ -123,7 +124,7 @@ def by_ids(model, optimizer):
 def test_a_folder_leaves_out_the_rows_that_ids_have_left(tmp_path, dtype, sharding):
     first, second = thinned(dtype, sharding, 3000), thinned(dtype, sharding, 50)
     save(tmp_path, *first)
-    assert len(SavedFolder(tmp_path).forms["model.0.weight"]) < 360  # shards save as many rows each
+    assert sum(map(len, folder.read(tmp_path, Ranks(), []).tables["0."])) == 300
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 400_000  # the sketch has a million bytes
     expected, ids = by_ids(*first), torch.arange(-100, 3000)
     for other in (None, "row_wise", 0):
@@ -185,10 +186,10 @@ def test_a_load_changes_every_table_or_none(tmp_path):
     def held(model):
         return [by_id(table, table.weight[:40]) for table in model.module]
 
-    def install_after_deleting(*arguments, install=transfer.install):
+    def install_after_deleting(*arguments, write=install.write_vectors):
         dist.barrier()
         shutil.rmtree(tmp_path / "saved", ignore_errors=True)
-        install(*arguments)
+        write(*arguments)
 
     first, second = build(0), build(100)
     first[1].step()
@@ -200,7 +201,7 @@ def test_a_load_changes_every_table_or_none(tmp_path):
     with pytest.raises(OSError, match="No space"), mock.patch.object(disk._Handle, "allocate", **failure):
         load(tmp_path / "saved", *second)  # the second table's optimizer state needs new files
     assert held(second[0]) == before
-    with mock.patch.object(transfer, "install", install_after_deleting):
+    with mock.patch.object(install, "write_vectors", install_after_deleting):
         load(tmp_path / "saved", *second)
     assert held(second[0]) == held(first[0])
 

@@ -1,14 +1,13 @@
 import tarfile
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from lowprec import freeze
-from lowprec.compat.saved_folder import SavedFolder
-from lowprec.torchrec import load, save, saved_extra_state, shard
+from lowprec.torchrec import load, save, shard
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import Remembering
 
@@ -48,7 +47,6 @@ def test_it_must_be_in_both_the_checkpoint_and_the_model(tmp_path):
     models = {"with": Remembering(1), "without": nn.ModuleDict({"table": Remembering(1).table})}
     for name, model in models.items():
         save(tmp_path / name, model)
-    assert SavedFolder(tmp_path / "without").read("format_version") == 1
     for name, model in zip(models, reversed(models.values()), strict=True):
         with pytest.raises(ValueError, match="_extra_state; is it another model's"):
             load(tmp_path / name, model)
@@ -56,10 +54,9 @@ def test_it_must_be_in_both_the_checkpoint_and_the_model(tmp_path):
             freeze(model, checkpoint=tmp_path / name)
 
 
-def test_entries_that_format_1_holds_apart_are_all_loaded_or_refused(tmp_path):
-    with mock.patch.object(saved_extra_state, "take", return_value={}):
-        save(tmp_path, Remembering({"a": 1, "b": 2}))
-    with pytest.raises(ValueError, match=r"no place for the checkpoint's _extra_state\.b"):
-        load(tmp_path, Remembering({"a": 0}))
-    load(tmp_path, model := Remembering({"a": 0, "b": 0}))
-    assert model.value == {"a": 1, "b": 2}
+def test_entries_that_dcp_holds_apart_are_put_together(tmp_path):
+    dcp.save(
+        {"model": Remembering({"a": 1, "b": {"c": 2}}).state_dict()}, checkpoint_id=tmp_path, no_dist=True
+    )
+    load(tmp_path, model := Remembering({"a": 0}))
+    assert model.value == {"a": 1, "b": {"c": 2}}

@@ -42,7 +42,7 @@ def test_one_table_follows_every_shard_through_restarts_on_other_ranks(pool, tmp
                 serving.apply_delta(as_delta(delta))
             assert held(serving) == expected
         if stale is not None:
-            with pytest.raises(ValueError, match="of shard 0 needs the base"):
+            with pytest.raises(ValueError, match="of shard 0 is from a log that a newer one has replaced"):
                 serving.apply_delta(stale)
 
         serving.save(tmp_path / "server")  # the server restarts too

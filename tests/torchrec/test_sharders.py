@@ -34,9 +34,9 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 
 import lowprec
+from lowprec.distributed.owners import shards_of
 from lowprec.torchrec import Sharder, ZCHEmbeddingBagCollection, adapt, get_sharders, shard
 from lowprec.zch import LRU
-from lowprec.zch.owners import shards_of
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import (
     WIDE_IDS,

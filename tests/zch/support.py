@@ -1,5 +1,6 @@
 import ctypes
 import dis
+import gc
 import itertools
 import linecache
 import re
@@ -55,6 +56,7 @@ def peak_of(call):
         ctypes.CDLL(None).malloc_trim(0)  # or else free memory would hide the peak
         return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
+    gc.collect()  # or else what it frees during the call would lower the baseline after it
     before = memory("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     _result = call()

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import lowprec
 from lowprec import ZCHEmbedding, zch
-from lowprec.zch import files
+from lowprec.io.formats import file as files
 from tests.damage import damaged, handler_at_line, room_for
 from tests.zch.support import WIDTH, assert_same, ints, snapshot, train, vectors
 
@@ -65,7 +65,7 @@ def test_no_bit_of_a_file_goes_unchecked(tmp_path):
 
 def test_damage_to_the_checksums_names_cannot_pass_for_a_file_that_has_none(tmp_path):
     raw = saved("table", path := tmp_path / "file", 1)
-    names = [(b'"crc32"', b'"crc33"'), (b'"lowprec.seal"', b'"lowprec.sea1"'), (b".seal 2", b".sea1 2")]
+    names = [(b'"xxh3"', b'"xxh4"'), (b'"lowprec.seal"', b'"lowprec.sea1"'), (b".seal 3", b".sea1 3")]
     for first, second in itertools.combinations(names, 2):
         path.write_bytes(raw.replace(*first).replace(*second).replace(b"_buffer", b"_buffet"))
         with pytest.raises(ValueError, match="damaged"):
@@ -95,9 +95,9 @@ def test_the_saved_examples_of_file_format_2_open():
 
 
 def test_a_newer_file_format_is_refused(tmp_path):
-    with mock.patch.object(files, "_FORMAT", 3):
+    with mock.patch.object(files, "_FORMAT", 4):
         saved("table", tmp_path / "file", 1)
-    with pytest.raises(ValueError, match=r"file format 3.*upgrade"):
+    with pytest.raises(ValueError, match=r"file format 4.*upgrade"):
         build()[0].load(tmp_path / "file")
 
 
@@ -120,7 +120,7 @@ def test_a_write_may_interrupt_another_at_any_line(tmp_path):
         seen.append(files.read(path)["a"].tolist())
 
     for number in itertools.count():
-        with handler_at_line(number, "files.py", handler):
+        with handler_at_line(number, "formats/file.py", handler):
             files.write(path, outer)
         assert files.read(path)["a"].tolist() in ([1], [2, 3]) and os.listdir(tmp_path) == ["file"]
         if len(seen) == number:
@@ -132,10 +132,10 @@ def test_a_file_that_is_replaced_while_it_is_read_is_not_called_damaged(tmp_path
     files.write(path := tmp_path / "file", {"a": ints(1)})
     newer = [{"b": ints(2, 3)}]
 
-    def replace_then_open(*arguments):
+    def replace_then_open(*arguments, **options):
         if newer:
             files.write(path, newer.pop())
-        return safe_open(*arguments)
+        return safe_open(*arguments, **options)
 
     with mock.patch("safetensors.safe_open", replace_then_open):
         assert files.read(path)["b"].tolist() == [2, 3]

@@ -5,8 +5,9 @@ import torch
 
 import lowprec
 from lowprec import ZCHEmbedding
+from lowprec.io.formats import file as files
 from lowprec.tables.memory import lazy, paging
-from lowprec.zch import LRU, TTL, MinCount, files
+from lowprec.zch import LRU, TTL, MinCount
 from tests.zch.support import WIDTH, assert_same, snapshot, train, vectors
 
 KEPT = torch.arange(3, 400, 10)
@@ -42,7 +43,7 @@ def thinned(*arguments, **options):
         ({}, 40),
         ({"dtype": torch.int4, "eviction": TTL(9)}, 40),
         ({"optimize": torch.optim.Adam, "state_dtype": torch.bfloat16}, 40),
-        ({"optimize": lambda each: torch.optim.SGD(each, momentum=0.5), "sparse": True}, None),
+        ({"optimize": lambda each: torch.optim.SGD(each, momentum=0.5), "sparse": True}, 40),
         ({"optimize": lambda each: torch.optim.AdamW(each, weight_decay=9)}, None),  # it changes free rows
     ],
 )
@@ -52,7 +53,7 @@ def test_a_file_has_only_the_rows_that_a_resume_needs(tmp_path, capacity, option
         train(*run, ids)
     first[0].save(tmp_path / "table", first[1])
     saved = files.read(tmp_path / "table")
-    assert len(saved["weight"]) == rows if rows else "row_numbers" not in saved
+    assert len(saved["vectors"]) == rows if rows else "row_numbers" not in saved
     second[0].load(tmp_path / "table", second[1])
     for run in (first, second):
         train(*run, torch.arange(0, 600, 3))
@@ -121,7 +122,7 @@ def test_lazy_rows_read_as_the_tensors_that_they_stand_for():
     gapped = torch.full((200, 3, 2), 7.0).index_copy(0, rows, source)
     for tensor, expected in [
         (lazy.spread(source, rows, 7), gapped),
-        (lazy.picked(lazy.streamed(gapped), rows.int()), source),
+        (lazy.picked(lazy.joined([gapped], gapped), rows.int()), source),
         (lazy.joined([source[:0], source[:30], source[:0], source[30:]], source), source),
     ]:
         for read in (

@@ -9,6 +9,7 @@ import torch
 import lowprec
 from lowprec import ZCHEmbedding, zch
 from lowprec.kernels import groups
+from lowprec.tables.memory.lazy import fetched
 from tests.zch.support import WIDTH, at_line, elsewhere, held, interrupt, ints, train, vectors
 
 NEW = ints(10, 11)
@@ -24,7 +25,8 @@ def build(eviction):
 
 def by_id(saved):
     """Return each id's vector and state in a checkpoint, and those of the free rows."""
-    rows = zip(saved["weight"].tolist(), saved["optimizer.RowwiseAdagrad.sum.tensor"].tolist(), strict=True)
+    saved = {name: fetched(value) for name, value in saved.items()}
+    rows = zip(saved["vectors"].tolist(), saved["optimizer.RowwiseAdagrad.sum.tensor"].tolist(), strict=True)
     ids = [
         i if is_held else None for i, is_held in zip(saved["ids"].tolist(), saved["occupied"], strict=True)
     ]
@@ -36,7 +38,7 @@ def by_id(saved):
 @pytest.fixture
 def checkpoint(monkeypatch):
     written = []
-    monkeypatch.setattr(zch.files, "write", lambda _, state: written.append(by_id(state)))
+    monkeypatch.setattr("lowprec.io.formats.file.write", lambda _, state: written.append(by_id(state)))
     return lambda table, optimizer: table.save("table", optimizer) or written.pop()
 
 

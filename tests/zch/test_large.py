@@ -145,7 +145,7 @@ def test_growing_saving_copying_and_deltas_give_the_same_bits(both, capacity, tm
         assert_same(lowprec.freeze(table)(torch.arange(-99, 99)), table.eval()(torch.arange(-99, 99)))
         shared = {name: value.detach().clone() for name, value in table.state_dict(keep_vars=True).items()}
         resumed.reset_parameters()
-        return snapshot(table), snapshot(serving)["weight"], snapshot(resumed), shared["weight"].float()
+        return snapshot(table), snapshot(serving)["vectors"], snapshot(resumed), shared["vectors"].float()
 
     both(run)
 
@@ -160,7 +160,7 @@ def test_a_table_from_the_meta_device_is_the_same(both):
 
 
 def test_sharing_a_table_fills_it(monkeypatch):
-    expected = snapshot(ZCHEmbedding(150, WIDTH, seed=1))["weight"]
+    expected = snapshot(ZCHEmbedding(150, WIDTH, seed=1))["vectors"]
     monkeypatch.setattr(paging, "PAGED_BYTES", 0)
     table = ZCHEmbedding(150, WIDTH, seed=1).share_memory()
     assert table.weight.is_shared()
@@ -228,15 +228,16 @@ def test_loading_growing_and_a_base_delta_take_little_memory_beyond_their_result
     table.save(tmp_path / "ours", optimizer)
     plain.load(tmp_path / "ours")
     plain.save(tmp_path / "stock", theirs)
-    for call in [
+    calls = [
         lambda: fresh.load(tmp_path / "ours", other),
         lambda: table.load(tmp_path / "ours", optimizer),
         lambda: plain.load(tmp_path / "stock", theirs),
         lambda: table.grow(10**8, optimizer),
         lambda: DeltaLog(table).next(tmp_path / "base"),
         lambda: fresh.apply_delta(tmp_path / "base"),
-    ]:
-        assert peak_of(call) < 0.3 * 2 * 10_000 * 1024 * 4
+    ]
+    peaks = [peak_of(call) for call in calls]
+    assert max(peaks) < 0.3 * 2 * 10_000 * 1024 * 4, peaks
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports a peak that can be reset")

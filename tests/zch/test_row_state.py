@@ -127,10 +127,10 @@ def remove_by_delta(table):
 @pytest.mark.parametrize("remove", [expire, remove_by_delta, ZCHEmbedding.reset_parameters])
 def test_an_id_that_has_gone_leaves_neither_its_vector_nor_its_state(remove):
     table = ZCHEmbedding(2, WIDTH, eviction=zch.TTL(1), seed=0)
-    optimizer, unused = torch.optim.Adagrad(table.parameters()), table.state_dict()["weight"]
+    optimizer, unused = torch.optim.Adagrad(table.parameters()), table.state_dict()["vectors"]
     train(table, optimizer, ints(1, 2))
     remove(table)
-    assert_same(table.state_dict()["weight"][1], unused[1])
+    assert_same(table.state_dict()["vectors"][1], unused[1])
     assert not optimizer.state[table.weight]["sum"][1].any()
 
 

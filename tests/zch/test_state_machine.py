@@ -109,7 +109,7 @@ def saved(table, optimizer):
             table.save(Path(folder, "table"), optimizer)
             yield Path(folder, "table")
     else:
-        with mock.patch("lowprec.zch.files.write") as write:
+        with mock.patch("lowprec.io.formats.file.write") as write:
             table.save("table", optimizer)
         yield {name: tensor.detach().cpu() for name, tensor in write.call_args.args[1].items()}
 

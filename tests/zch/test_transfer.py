@@ -75,7 +75,7 @@ def test_a_state_dict_is_plain_tensors_that_safetensors_takes(assign):
     table, optimizer = build("LFU, MinCount, bf16 state")
     churn(table, optimizer, range(5))
     state = nn.Sequential(table).state_dict()
-    assert {type(value) for value in state.values()} == {torch.Tensor}
+    assert {type(value) for value in through_torch_save(state).values()} == {torch.Tensor}
     serving = nn.Sequential(ZCHEmbedding(40, WIDTH, device="meta" if assign else "cpu"))
     serving.load_state_dict(safetensors.torch.load(safetensors.torch.save(state)), assign=assign)
     assert vectors(serving[0]) == vectors(table)
@@ -125,7 +125,7 @@ def state_by_id(table, optimizer):
     rows = saved["occupied"].nonzero().view(-1)
     per_row = [v for v in optimizer.state[table.weight].values() if torch.is_tensor(v) and v.dim()]
     parts = [
-        saved["weight"],
+        saved["vectors"],
         saved["eviction_scores"],
         *(getattr(v, "stored", v).to_dense() for v in per_row),
     ]
@@ -193,7 +193,7 @@ def test_a_subclass_keeps_what_it_adds():
     assert_same(snapshot(second), snapshot(first))
     result = second.load_state_dict({"stray": torch.ones(())}, strict=False)
     assert result.unexpected_keys == ["stray"]
-    assert {"weight", "ids", "scale"} <= set(result.missing_keys)
+    assert {"vectors", "ids", "scale"} <= set(result.missing_keys)
 
 
 def test_growing_refuses_to_shrink_and_a_strangers_optimizer():
@@ -207,9 +207,9 @@ def test_growing_refuses_to_shrink_and_a_strangers_optimizer():
 
 DAMAGE = {
     "holds 40 ids but capacity is 39": {},
-    "width 6": {"weight": torch.zeros(40, 6)},
+    "width 6": {"vectors": torch.zeros(40, 6)},
     "id 7 appears more than once": {"ids": torch.full((40,), 7)},
-    "upgrade lowprec": {"format_version": torch.tensor(2)},
+    "upgrade lowprec": {"format_version": torch.tensor(5)},
     "'ids' must be torch.int64": {"ids": torch.arange(40.0)},
     "'occupied' must be": {"occupied": torch.ones(3, dtype=torch.bool)},
     "no tensor called 'ids'": {"ids": None},

@@ -24,10 +24,18 @@ class LazyRows(Tensor):
 
     __torch_function__ = disabled_torch_function
     fetch: Callable[[int, int], Tensor]
+    read_into: Callable[[int, Tensor], Tensor] | None = None
 
     def __new__(cls, count: int, like: Tensor, fetch: Callable[[int, int], Tensor]) -> "LazyRows":
         lazy = make_wrapper_subclass(cls, (count, *like.shape[1:]), dtype=like.dtype, device="cpu")
         lazy.fetch = fetch
+        return lazy
+
+    @classmethod
+    def reading_into(cls, count: int, like: Tensor, read_into: Callable[[int, Tensor], Tensor]) -> "LazyRows":
+        """Return one whose ``read_into(first, rows)`` fills and returns a contiguous tensor of rows."""
+        lazy = cls(count, like, lambda first, end: read_into(first, _rows_like(like, end - first)))
+        lazy.read_into = read_into
         return lazy
 
     @classmethod
@@ -37,10 +45,9 @@ class LazyRows(Tensor):
         if isinstance(lazy := args[0], LazyRows):
             match args[1:]:
                 case () if op is _aten.detach.default:
-                    return LazyRows(len(lazy), lazy, lazy.fetch)
+                    return _reshaped(lazy, lazy.shape[1:])
                 case ([count, *rest],) if op is _aten.view.default and count == len(lazy) and -1 not in rest:
-                    like = _rows_like(lazy, 0).view(0, *rest)
-                    return LazyRows(count, like, lambda first, end: lazy.fetch(first, end).view(-1, *rest))
+                    return _reshaped(lazy, rest)
                 case (0, first, end) if op is _aten.slice.Tensor:
                     return _run(lazy, *slice(first, end).indices(len(lazy))[:2])
                 case ([Tensor(dtype=torch.int64, ndim=1, is_cpu=True) as rows],) if op is _aten.index.Tensor:
@@ -60,34 +67,38 @@ def fetched(tensor: Tensor) -> Tensor:
 
 def copy_rows_(target: Tensor, source: Tensor) -> Tensor:
     """Fill ``target`` with the first rows of ``source``, a piece at a time, and return it."""
+    is_alike = (target.dtype, target.shape[1:]) == (source.dtype, source.shape[1:])
+    is_direct = is_alike and type(target) is Tensor and target.is_cpu and target.is_contiguous()
+    if is_direct and isinstance(source, LazyRows) and source.read_into is not None:
+        source.read_into(0, target.detach()[: len(source)])
+        return target
     for place, piece in pieces(source, len(target)):
         target[place] = piece
     return target
 
 
-def streamed(source: Tensor) -> LazyRows:
-    """Return ``source``, such that a saved file's pages are let go of as soon as they are read."""
-
-    def fetch(first: int, end: int) -> Tensor:
-        return copy_rows_(_rows_like(source, end - first), source[first:end])
-
-    return source if isinstance(source, LazyRows) else LazyRows(len(source), source, fetch)
+def run_of(source: Tensor, first: int, end: int) -> Tensor:
+    """Return ``source[first:end]``, without fetching it."""
+    if not isinstance(source, LazyRows):
+        return source[first:end]
+    count, read_into = max(0, min(end, len(source)) - first), source.read_into
+    if read_into is not None:
+        return LazyRows.reading_into(count, source, lambda start, rows: read_into(first + start, rows))
+    return LazyRows(count, source, lambda start, stop: source.fetch(first + start, first + stop))
 
 
 def picked(source: Tensor, rows: Tensor) -> LazyRows:
     """Return ``source[rows]``."""
-    return LazyRows(len(rows), source, lambda first, end: source[rows[first:end].long()])
+    return LazyRows(len(rows), source, lambda first, end: source[rows[first:end].long()].cpu())
 
 
 def spread(source: Tensor, rows: Tensor, filler: float = 0) -> LazyRows:
     """Return a tensor that has ``source`` in the ascending ``rows``, and ``filler`` between them."""
 
     def fetch(first: int, end: int) -> Tensor:
-        start, stop = rows.numpy().searchsorted([first, end]).tolist()
-        found, places = _rows_like(source, end - first).fill_(filler), rows[start:stop] - first
-        for place, piece in pieces(source[start:stop]):
-            found[places[place]] = piece
-        return found
+        start, stop = torch.searchsorted(rows, rows.new_tensor([first, end])).tolist()
+        found = _rows_like(source, end - first).fill_(filler)
+        return found.index_copy_(0, rows[start:stop].long() - first, source[start:stop].cpu())
 
     return LazyRows(int(rows[-1]) + 1 if len(rows) else 0, source, fetch)
 
@@ -98,10 +109,22 @@ def joined(parts: Sequence[Tensor], like: Tensor) -> LazyRows:
 
     def fetch(first: int, end: int) -> Tensor:
         numbers = range(bisect.bisect_right(starts, first) - 1, bisect.bisect_left(starts, end))
-        runs = [parts[n][max(0, first - starts[n]) : end - starts[n]] for n in numbers]
+        runs = [parts[n][max(0, first - starts[n]) : end - starts[n]].cpu() for n in numbers]
         return runs[0] if len(runs) == 1 else torch.cat(runs)
 
     return LazyRows(starts[-1], like, fetch)
+
+
+def _reshaped(lazy: LazyRows, row_shape: Sequence[int]) -> LazyRows:
+    like, read_into = _rows_like(lazy, 0).view(0, *row_shape), lazy.read_into
+    if read_into is None:
+        return LazyRows(len(lazy), like, lambda first, end: lazy.fetch(first, end).view(-1, *row_shape))
+
+    def read_reshaped(first: int, rows: Tensor) -> Tensor:
+        read_into(first, rows.view(len(rows), *lazy.shape[1:]))
+        return rows
+
+    return LazyRows.reading_into(len(lazy), like, read_reshaped)
 
 
 def _run(lazy: LazyRows, first: int, end: int) -> Tensor:
@@ -109,11 +132,14 @@ def _run(lazy: LazyRows, first: int, end: int) -> Tensor:
 
 
 def _gathered(lazy: LazyRows, rows: Tensor) -> Tensor:
-    """Fetch the runs that ``rows`` fall in, which is quick if they ascend."""
+    """Fetch each run that ``rows`` fall in, once."""
+    if (rows[1:] < rows[:-1]).any():
+        rows, order = rows.sort()
+        return _rows_like(lazy, len(rows)).index_copy_(0, order, _gathered(lazy, rows))
     found, done = _rows_like(lazy, len(rows)), 0
     for size in (rows // piece_length(lazy)).unique_consecutive(return_counts=True)[1].tolist():
         some = rows[done : done + size]
-        first, last = map(int, some.aminmax())
+        first, last = int(some[0]), int(some[-1])
         if not 0 <= first <= last < len(lazy):
             raise IndexError(f"rows {first} to {last} are not all among the {len(lazy)} saved")
         torch.index_select(lazy.fetch(first, last + 1), 0, some - first, out=found[done : done + size])

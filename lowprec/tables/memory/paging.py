@@ -35,7 +35,6 @@ class Mapping(mmap.mmap):
     """A range of addresses, which its tensors keep alive. It reads as zeros until it is written."""
 
     address: int
-    is_source = False  # whether it shows a saved file, which is only read
 
     @classmethod
     def for_table(cls, shape: Sequence[int], dtype: torch.dtype, is_shared: bool = False) -> Self:
@@ -50,28 +49,28 @@ class Mapping(mmap.mmap):
             sizes.insert(0, max(shape[0], min(share // row, MAX_ROWS)))
         for rows in sizes:
             with suppress(OSError, OverflowError):
-                return cls.of_file(-1, rows * row + -rows * row % HUGE_PAGE, is_shared)
+                return cls.of_zeros(rows * row + -rows * row % HUGE_PAGE, is_shared)
         raise TooLargeError(
             f"the system will not set aside {gib(shape[0] * row)} of addresses for {shape[0]:,} rows; "
             "lower the capacity, or lift `ulimit -v` and strict overcommit"
         )
 
     @classmethod
-    def of_file(cls, descriptor: int, length: int, is_shared: bool = False) -> Self:
-        """Return a view of a file, or with -1 of zeros. No write to it reaches the file."""
+    def of_zeros(cls, length: int, is_shared: bool = False) -> Self:
+        """Return one of ``length`` bytes."""
         how: Any = {"access": mmap.ACCESS_COPY}
         if os.name == "posix":
             how = {"flags": (mmap.MAP_SHARED if is_shared else mmap.MAP_PRIVATE) | NO_RESERVE}
-        mapping = cls(descriptor, length, **how)
+        mapping = cls(-1, length, **how)
         mapping.address = torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()
-        mapping.is_source, _MAPPINGS[mapping.address] = descriptor != -1, mapping
+        _MAPPINGS[mapping.address] = mapping
         return mapping
 
-    def tensor(self, shape: Sequence[int], dtype: torch.dtype, offset: int = 0) -> Tensor:
-        """Return the tensor that starts ``offset`` bytes in."""
+    def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Return the tensor at its start."""
         if not (count := math.prod(shape)):
             return torch.empty(shape, dtype=dtype, device="cpu")
-        return torch.frombuffer(self, dtype=dtype, count=count, offset=offset).view(shape).data
+        return torch.frombuffer(self, dtype=dtype, count=count).view(shape).data
 
 
 def untouched(shape: Sequence[int], dtype: torch.dtype, is_shared: bool = False) -> Tensor:
@@ -98,18 +97,10 @@ def piece_length(tensor: Tensor) -> int:
 
 
 def pieces(tensor: Tensor, end: int | None = None) -> Iterator[tuple[slice, Tensor]]:
-    """Yield runs of rows up to ``end``, with their places. A saved file's pages are then let go of."""
-    size, start, end = piece_length(tensor), 0, len(tensor) if end is None else min(end, len(tensor))
-    if type(tensor) is Tensor and tensor.is_cpu and tensor.is_contiguous() and hasattr(mmap, "MADV_DONTNEED"):
-        start = tensor.data_ptr()
-    source = next((m for m in _mappings() if m.is_source and 0 <= start - m.address < len(m)), None)
+    """Yield runs of rows up to ``end``, with their places."""
+    size, end = piece_length(tensor), len(tensor) if end is None else min(end, len(tensor))
     for first in range(0, end, size):
-        piece = tensor[first : min(first + size, end)]
-        yield slice(first, first + len(piece)), piece
-        if source is not None:
-            # A fault also maps the cached pages around it, so some that were let go of are back.
-            skip = (at := piece.data_ptr() - source.address) % HUGE_PAGE
-            source.madvise(mmap.MADV_DONTNEED, at - skip, piece.nbytes + skip)
+        yield (place := slice(first, min(first + size, end))), tensor[place]
 
 
 def _mappings() -> list[Mapping]:
@@ -119,7 +110,7 @@ def _mappings() -> list[Mapping]:
 @cache
 def _address_space() -> int:
     """Return about how many addresses a process has, given that mappings start near their top."""
-    return Mapping.of_file(-1, mmap.PAGESIZE).address
+    return Mapping.of_zeros(mmap.PAGESIZE).address
 
 
 def _are_addresses_free() -> bool:

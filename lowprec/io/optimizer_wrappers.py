@@ -1,44 +1,36 @@
-"""The optimizers' part of a checkpoint, apart from each parameter's state: options, and wrappers' state."""
+"""The wrappers around optimizers, such as a warm-up, and what they remember."""
 
 import functools
 import pickle
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard, cast
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
-from torchrec.optim.fused import FusedOptimizer
-from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
 
 from lowprec._checks import warn
+from lowprec.compat.optional import is_a
 from lowprec.compat.tensors import tree_map_only
-from lowprec.compat.torchrec_optimizers import weights_of
 from lowprec.distributed.ranks import Ranks
 
-# How an optimizer runs is the loading program's choice.
-_UNSAVED_OPTIONS = ("params", "param_names", "sparse_step", "state_dtype", "foreach", "fused", "capturable")
+if TYPE_CHECKING:
+    from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
+
+Optimizers = Optimizer | Sequence[Optimizer] | None
+
 _DIFFER_BY_RANK = {"ZeroRedundancyOptimizer", "SemisyncOptimizer"}
 
 
-class SavedOptimizers:
-    """Some optimizers, taken out of their wrappers. FBGEMM's fused ones are saved with the model."""
+class Wrappers:
+    """The wrappers among some optimizers' ``layers``. ``weights`` are the model's, by name."""
 
-    def __init__(self, optimizer: Any, model: nn.Module) -> None:
-        self._weights = dict(model.named_parameters())
-        layers = list({id(layer): layer for layer in _layers(optimizer)}.values())
-        self._fused = [layer for layer in layers if isinstance(layer, FusedOptimizer)]
-        self._layers = [layer for layer in layers if not isinstance(layer, FusedOptimizer)]
-        self.leaves = [layer for layer in self._layers if not _inner(layer) and layer.param_groups]
+    def __init__(self, layers: Sequence[Optimizer], weights: Mapping[str, Tensor]) -> None:
+        self._weights = weights
+        self._fused = [layer for layer in layers if is_fused(layer)]
+        self._layers = [layer for layer in layers if not is_fused(layer)]
 
-    def options(self) -> list[list[dict[str, Any]]]:
-        """Return the options of each group of each optimizer that does the work."""
-        return [
-            [{key: group[key] for key in group if key not in _UNSAVED_OPTIONS} for group in leaf.param_groups]
-            for leaf in self.leaves
-        ]
-
-    def wrappers(self, ranks: Ranks) -> dict[str, Any]:
+    def describe(self, ranks: Ranks) -> dict[str, Any]:
         """Return what the wrappers remember, by name. Every rank calls this."""
         with ranks.together():
             state = {name: part.read() for name, part in self._parts().items()}
@@ -51,34 +43,24 @@ class SavedOptimizers:
             )
         return tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), state)
 
-    def check(self, options: Any, wrappers: Mapping[str, Any]) -> None:
-        """Raise unless the saved options fit, and warn of a wrapper that is new or gone."""
-        saved, own = [len(each) for each in options or ()], [len(leaf.param_groups) for leaf in self.leaves]
-        if own and saved != own:
-            raise ValueError(
-                f"the checkpoint's optimizers have {saved} parameter groups, "
-                f"but those given have {own}; pass the same optimizers, or none"
-            )
+    def check(self, wrappers: Mapping[str, object]) -> None:
+        """Warn of a wrapper that is new or gone."""
         parts = self._parts()
         if self._layers and (lost := [name for name in wrappers if wrappers[name] and name not in parts]):
             warn(f"the checkpoint has {', '.join(lost)}, but the optimizers given have no such wrapper")
         if new := [name for name, part in parts.items() if part.is_expected and name not in wrappers]:
             warn(f"the checkpoint lacks {', '.join(new)}, so that wrapper does not resume")
 
-    def restore_wrappers(self, wrappers: Mapping[str, Any]) -> None:
+    def restore(self, wrappers: Mapping[str, object]) -> None:
         """Do this first, since a wrapper's ``load_state_dict`` may rebuild the optimizer inside it."""
         for name, part in self._parts().items():
             if name in wrappers:
                 part.write(wrappers[name])
 
-    def restore_options(self, options: Any) -> None:
-        """Set each group's options, and then let the wrappers set theirs, such as a warm-up's rate."""
-        for leaf, saved_groups in zip(self.leaves, options or (), strict=False):
-            for group, saved in zip(leaf.param_groups, saved_groups, strict=True):
-                group.update(saved)
-        for layer in self._layers:
-            if isinstance(layer, KeyedOptimizer):
-                layer.post_load_state_dict()
+    def after_loading(self) -> None:
+        """Let the wrappers set their options, such as a warm-up's rate."""
+        for layer in filter(_is_keyed, self._layers):
+            layer.post_load_state_dict()
 
     def _parts(self) -> dict[str, "_Part"]:
         counts: Counter[str] = Counter()
@@ -90,7 +72,7 @@ class SavedOptimizers:
 
     def _keyed_parts(self) -> Iterator[tuple[str, "_Part"]]:
         """torchrec's wrappers keep their state under a parameter that nothing trains."""
-        keyed = [(layer, layer.params) for layer in self._layers if isinstance(layer, KeyedOptimizer)]
+        keyed = [(layer, layer.params) for layer in self._layers if _is_keyed(layer)]
         known = {id(weight) for layer in self._layers for weight in weights_of(layer)}
         known |= {id(weight) for layer in self._fused for weight in layer.params.values()}
         known |= set(map(id, self._weights.values()))
@@ -102,14 +84,14 @@ class SavedOptimizers:
 
     def _custom_parts(self) -> Iterator[tuple[str, "_Part"]]:
         """Others add to their state dict, or have state of their own for each parameter."""
-        for layer in filter(_inner, self._layers):
+        for layer in filter(inner_of, self._layers):
             kind = type(layer)
             if not kind.state_dict.__module__.startswith(("torchrec.", Optimizer.__module__)):
                 read, write = functools.partial(_additions, layer), functools.partial(_add, layer)
                 yield f"the state dict of {kind.__name__}", _Part(read, write)
             state = vars(layer).get("state")
-            is_own = isinstance(state, dict) and all(state is not inner.state for inner in _inner(layer))
-            if is_own and not isinstance(layer, KeyedOptimizer):
+            is_own = isinstance(state, dict) and all(state is not inner.state for inner in inner_of(layer))
+            if is_own and not _is_keyed(layer):
                 yield f"the state of {kind.__name__}", _entries(layer, self._weights)
 
 
@@ -146,7 +128,7 @@ def _entries(wrapper: Optimizer, weights: Mapping[str, Tensor]) -> _Part:
 
 def _additions(wrapper: Optimizer) -> Any:
     """Return a wrapper's state dict without those of the optimizers inside it, wherever it nests them."""
-    inner = [set(each.state_dict()) for each in _inner(wrapper)]
+    inner = [set(each.state_dict()) for each in inner_of(wrapper)]
 
     def beyond(saved: Any) -> Any:
         if not isinstance(saved, Mapping):
@@ -168,11 +150,11 @@ def _add(wrapper: Optimizer, additions: Any) -> None:
         wrapper.load_state_dict(merged(wrapper.state_dict(), _additions(wrapper), additions))
 
 
-def _layers(optimizer: Any) -> Iterator[Any]:
+def layers_of(optimizer: Optimizers) -> Iterator[Optimizer]:
     """Yield every optimizer and wrapper, each after those inside it."""
     if optimizer is None or isinstance(optimizer, (list, tuple)):
         for each in optimizer or ():
-            yield from _layers(each)
+            yield from layers_of(each)
         return
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be an optimizer or a list of them, got {type(optimizer).__name__}")
@@ -181,12 +163,27 @@ def _layers(optimizer: Any) -> Iterator[Any]:
             f"the state of a {type(optimizer).__name__} differs between the ranks, and cannot be resharded; "
             "pass the model alone, and save this optimizer by its own state_dict()"
         )
-    yield from _layers(_inner(optimizer))
+    yield from layers_of(inner_of(optimizer))
     yield optimizer
 
 
-def _inner(optimizer: Optimizer) -> list[Optimizer]:
-    if isinstance(optimizer, CombinedOptimizer):
-        return [each for _, each in optimizer.optimizers]
+def inner_of(optimizer: Optimizer) -> list[Optimizer]:
+    """Return the optimizers that a wrapper has inside it."""
+    if is_a(optimizer, "torchrec.optim.keyed.CombinedOptimizer"):
+        return [each for _, each in cast("CombinedOptimizer", optimizer).optimizers]
     values = (each if isinstance(each, (list, tuple)) else [each] for each in vars(optimizer).values())
     return [each for own in values for each in own if isinstance(each, Optimizer) and each is not optimizer]
+
+
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    """Return all that ``optimizer`` trains."""
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def is_fused(optimizer: Optimizer) -> TypeGuard["KeyedOptimizer"]:
+    """Return whether ``optimizer`` is one of torchrec's that step in the backward pass."""
+    return is_a(optimizer, "torchrec.optim.fused.FusedOptimizer")
+
+
+def _is_keyed(optimizer: Optimizer) -> TypeGuard["KeyedOptimizer"]:
+    return is_a(optimizer, "torchrec.optim.keyed.KeyedOptimizer")

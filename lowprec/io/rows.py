@@ -1,14 +1,17 @@
 """Reading, writing and erasing what a table has for some of its ids. Input is checked before any change."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from lowprec.kernels.reference.scaled import is_scaled
 from lowprec.tables.bags import check_ids
+from lowprec.tables.index import new_index
 from lowprec.tables.index.interface import check_distinct, find, flat_ids
-from lowprec.tables.memory.lazy import copy_rows_, streamed
+from lowprec.tables.memory.lazy import copy_rows_
 from lowprec.tables.memory.paging import pieces
 from lowprec.tables.policies import eviction
 from lowprec.tables.policies.admission import counters_of
@@ -17,13 +20,13 @@ from lowprec.tables.stamps import now
 from lowprec.tables.zch_table import MappedTable
 from lowprec.tensor.packing import (
     check_values,
+    converted,
     decode_rows,
     saved_form,
     saved_packing,
     saved_rows,
     saved_shape,
 )
-from lowprec.zch.transfer import as_stored, change
 
 
 def export_rows(table: MappedTable) -> tuple[Tensor, Tensor]:
@@ -44,13 +47,13 @@ def import_rows(table: MappedTable, ids: Tensor, vectors: Tensor) -> None:
     check_ids(ids, None, "ids")
     if ids.dim() != 1:
         raise ValueError(f"ids must be 1-D, got shape {tuple(ids.shape)}")
-    table.guard.exclusively(lambda: write_rows(table, ids, vectors, ids[:0]))
+    table.guard.exclusively(lambda: prepare_write(table, ids, vectors, ids[:0])())
 
 
-def write_rows(
+def prepare_write(
     table: MappedTable, ids: Tensor, vectors: Tensor, removed: Tensor, position: tuple[int, ...] = (0, 0)
-) -> None:
-    """Drop the ``removed`` ids, and give each of ``ids`` its vector. The caller holds the table's lock.
+) -> Callable[[], None]:
+    """Return what drops the ``removed`` ids, and gives each of ``ids`` its vector. Hold the table's lock.
 
     Afterwards the table is a copy at the delta ``position``, if that is one.
     """
@@ -64,11 +67,12 @@ def write_rows(
         raise ValueError(f"vectors must have shape {(len(ids), width)}, got {saved_shape(vectors)}")
     vectors, _ = saved_rows(saved_form(vectors))
     check_values("vectors", vectors, width, store.dtype)
-    as_stored(table, vectors[:1]).to(store.values.device)  # what cannot be read must fail before the change
-    if vectors.untyped_storage().data_ptr() == store.values.data_ptr():  # they are the table's own rows
-        vectors = vectors.clone()
-    ids, removed = flat_ids(ids, index.device), flat_ids(removed, index.device)
-    ids = streamed(ids) if ids.is_cpu else ids  # they may be a file's
+    converted(vectors[:1], width, store.dtype).to(
+        store.values.device
+    )  # what cannot be read must fail before the change
+    if type(vectors) is Tensor and vectors.untyped_storage().data_ptr() == store.values.data_ptr():
+        vectors = vectors.clone()  # they are the table's own rows
+    ids, removed = ids.to(index.device, torch.int64), flat_ids(removed, index.device)
     scratch = removed.new_empty(len(ids) + len(removed))
     rows, scratch[len(ids) :] = copy_rows_(scratch[: len(ids)], ids), removed
     check_distinct(scratch)
@@ -88,15 +92,16 @@ def write_rows(
         else eviction.tick(policy, index.times, None, 0, reading=eviction.read_clock(policy))
     )
 
+    table.reserve(needed)
+
     def write() -> None:
-        table.reserve(needed)
         index.reserve(needed)
         index.exchange(freed, ids[:0], rows[:0], None)
         table.wipe(freed)
         table.stamps.mark(freed)
         for place, piece in pieces(vectors):
-            rows[place] = index.exchange(freed[:0], ids[place], rows[place], tick)
-            store.write(rows[place], as_stored(table, piece))
+            rows[place] = index.exchange(freed[:0], ids[place].contiguous(), rows[place], tick)
+            store.write(rows[place], converted(piece, width, store.dtype))
         for _, some in pieces(rows):
             store.reset_state(some)
             table.stamps.mark(some)
@@ -104,7 +109,7 @@ def write_rows(
             table.replaced_at = now()
         index.last_delta = position
 
-    change(table, write)
+    return partial(table.rewrite, write)
 
 
 def remove(table: MappedTable, ids: Tensor) -> int:
@@ -117,7 +122,7 @@ def remove(table: MappedTable, ids: Tensor) -> int:
         held = own[find(index, own) >= 0]
         if len(held):
             # A serving copy keeps its place in the log, since a delta may name an id that it lacks.
-            write_rows(table, held[:0], torch.empty(0, width, device="cpu"), held, index.last_delta)
+            prepare_write(table, held[:0], torch.empty(0, width, device="cpu"), held, index.last_delta)()
         if index.sketch is not None:
             places = counters_of(own, table.policies.seed, len(index.sketch))
             if len(counted := places[:, index.sketch[places].amin(0) > 0].reshape(-1)):
@@ -146,3 +151,18 @@ def metadata(table: MappedTable, ids: Tensor) -> dict[str, Tensor]:
     table.check_real()
     known = table.reading(read)
     return {name: fact.view(ids.shape).to(ids.device) for name, fact in known.items()}
+
+
+def clear(table: MappedTable) -> None:
+    """See ``ZCHEmbedding.reset_parameters``."""
+
+    def forget() -> None:
+        used = table.extent if table.is_paged else table.capacity
+        table.reserve(used)
+        table.replace_index(new_index(table.capacity, table.policies, table.store.values.device, extent=used))
+        table.fill_free_rows(0, used)
+        table.store.weight.grad = None
+        table.reset_state(0, used)
+
+    if not table.store.values.is_meta:
+        table.rewrite(forget)

@@ -1,21 +1,18 @@
 """Reading a table that is spread over ranks, or over the files of a checkpoint."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lowprec.compat.saved_folder import SavedFolder
+from lowprec.io.saved_table import SavedTable
 from lowprec.serving.contents import SCAN_ROWS, is_zch, piece_rows, starting_rows, stored_rows
 from lowprec.tables.zch_table import table_of
-from lowprec.tensor.packing import saved_packing, saved_shape
+from lowprec.tensor.packing import saved_packing
 from lowprec.tensor.subclass import storage_dtype_of
-from lowprec.torchrec.ownership import Layout
-from lowprec.torchrec.saved_parameter import key_of
-from lowprec.zch import checkpoint, files
 
 
 class Run(NamedTuple):
@@ -95,54 +92,35 @@ def sharded_contents(shard: Any) -> SpreadContents:
     return SpreadContents(read, runs, dtype, shard.weight)
 
 
-def folder_contents(folder: SavedFolder, root: str, prefix: str, table: Any) -> SpreadContents:
-    """Return what ``folder`` holds for ``table``, whose keys there start with ``root + prefix``."""
-    key, name, weight = root + prefix, prefix.rstrip(".") or "the model", table.weight
-    needed = checkpoint.REQUIRED if is_zch(table) else ["weight"]
-    if absent := [own for own in needed if key + own not in folder.forms]:
-        raise ValueError(f"the checkpoint has no {type(table).__name__} for {name}: it lacks {absent}")
-    saved, rows = folder.forms[key + "weight"], getattr(getattr(table, "_layout", None), "rows", len(weight))
-    if is_zch(table):
-        version = {"format_version": folder.read(key + "format_version")}
-        is_listed = key + checkpoint.ROW_NUMBERS in folder.forms
-        newest = checkpoint.LISTED_VERSION if is_listed else checkpoint.PACKED_VERSION
-        files.check_version(version, "format_version", newest)
-        rows = folder.forms[key + "ids"].shape[0]
-    if saved_shape(saved) != (rows, weight.shape[1]):
-        raise ValueError(
-            f"the checkpoint's {name} has shape {saved_shape(saved)}, "
-            f"but the model's has {rows, weight.shape[1]}"
-        )
-    dtype, starts = (saved_packing(saved) or saved).dtype, [*folder.starts(key + "weight"), rows]
-    sizes = [end - start for start, end in pairwise(starts)]
+def saved_contents(parts: Sequence[SavedTable], table: Any) -> SpreadContents:
+    """Return the ZCH table whose shards were saved as ``parts``, for a module like ``table``."""
+    saved = parts[0].rows["vectors"]
+    dtype, seed = (saved_packing(saved) or saved).dtype, int(parts[0].header["seed"])
 
-    numbers = []  # of each shard's saved rows, if those are listed
-    if key + checkpoint.ROW_NUMBERS in folder.forms:
-        numbers = list(folder.read(key + checkpoint.ROW_NUMBERS).split(sizes))
-        sizes = [int(own[-1]) + 1 for own in numbers]
-
-    def read_saved(own: str, shard: int, first: int, count: int) -> Tensor:
-        rows = folder.rows(key + own, starts[shard] + first, count)
-        return rows.flatten(1) if own == "weight" else rows
-
-    def read(own: str, run: Run) -> Tensor:
-        if not (run.is_free or numbers):
-            return read_saved(own, run.shard, run.first, run.size)
-        if own == "weight":  # free rows are not saved
-            rows = starting_rows(table, int(folder.read(key + "seed")), dtype, run.first, run.size)
-        else:
-            rows = torch.zeros(run.size, dtype=folder.forms[key + own].dtype, device="cpu")
-        if not run.is_free:
-            first, end = numbers[run.shard].numpy().searchsorted([run.first, run.first + run.size]).tolist()
-            rows[numbers[run.shard][first:end] - run.first] = read_saved(own, run.shard, first, end - first)
+    def read(name: str, run: Run) -> Tensor:
+        part, end = parts[run.shard], run.first + run.size
+        if name != "weight":
+            return part.by_row(name)[run.first : end]
+        if not run.is_free and part.numbers is None:
+            return part.rows["vectors"][run.first : end].flatten(1)
+        rows = starting_rows(table, seed, dtype, run.first, run.size)  # free rows are not saved
+        if not run.is_free and part.numbers is not None:
+            first, stop = torch.searchsorted(part.numbers, part.numbers.new_tensor([run.first, end])).tolist()
+            rows[part.numbers[first:stop] - run.first] = part.rows["vectors"][first:stop].flatten(1)
         return rows
 
-    if is_zch(table):
-        whole = f"{key_of(prefix + 'weight')}/capacity"  # given where only the rows in use were saved
-        return _zch_contents(
-            read, sizes, int(folder.read(whole)) if whole in folder.forms else rows, dtype, weight
-        )
-    return SpreadContents(read, [Run(n, 0, size, starts[n]) for n, size in enumerate(sizes)], dtype, weight)
+    return _zch_contents(
+        read, [part.extent for part in parts], int(parts[0].header["capacity"]), dtype, table.weight
+    )
+
+
+def saved_rows_contents(saved: Tensor, weight: Tensor) -> SpreadContents:
+    """Return a saved table whose ids are its rows, for a module with this ``weight``."""
+
+    def read(_: str, run: Run) -> Tensor:
+        return saved[run.first : run.first + run.size].flatten(1)
+
+    return SpreadContents(read, [Run(0, 0, len(saved), 0)], (saved_packing(saved) or saved).dtype, weight)
 
 
 def _zch_contents(
@@ -153,7 +131,7 @@ def _zch_contents(
     weight: Tensor,
 ) -> SpreadContents:
     """A fallback reads within a shard's even share of the rows, so those come first, and any others last."""
-    shares = [span.size for span in Layout(capacity, range(len(quotas))).spans]
+    shares = [capacity // len(quotas) + (shard < capacity % len(quotas)) for shard in range(len(quotas))]
     starts, runs = list(accumulate(shares, initial=0)), []
     end = starts[-1]
     for shard, (quota, share) in enumerate(zip(quotas, shares, strict=True)):

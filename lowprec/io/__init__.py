@@ -1,0 +1,1 @@
+"""Saving, loading and deltas. docs/formats.md specifies what is written."""

@@ -1,0 +1,167 @@
+"""An optimizer's state for one parameter, as plain tensors under ``optimizer.CLASS.NAME.FORM``."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lowprec.compat.distributed import local_of
+from lowprec.compat.tensors import sparse_indices, sparse_values
+from lowprec.io.fields import field
+from lowprec.kernels.memory import empty_table, in_place_of_freed
+from lowprec.tables.memory import lazy
+from lowprec.tables.memory.limits import check_fits
+from lowprec.tables.memory.paging import USE_SPARSE_STEP
+from lowprec.tables.state import is_per_row, plain
+from lowprec.tensor.subclass import Settings, SRTensor, wrap
+
+_T = TypeVar("_T")
+
+PREFIX = "optimizer."
+
+# Given a saved tensor's key, it sets memory aside, and returns what copies the tensor there.
+Place = Callable[[str], Callable[[], Tensor]]
+
+_BY_COLUMN = "col_var"  # Adafactor's. Beside a single row, its shape would pass for state by row.
+
+
+def describe(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor]:
+    """Return this rank's state for ``weight``, sharing its memory."""
+    saved, kind = dict[str, Tensor](), type(optimizer).__name__
+    for name, whole in optimizer.state.get(weight, {}).items():
+        key, value = f"{PREFIX}{kind}.{name}", local_of(whole)
+        if isinstance(value, SRTensor):
+            saved |= {f"{key}.rounded": plain(value).detach(), f"{key}.rng_state": value._stream}
+        elif isinstance(value, Tensor) and value.is_sparse:
+            saved |= {f"{key}.sparse": sparse_values(value), f"{key}.rows": sparse_indices(value)[0]}
+        elif isinstance(value, Tensor):
+            is_whole = value.dim() and not is_by_row(f"{key}.tensor", value, local_of(weight).shape)
+            saved[f"{key}.whole" if is_whole else f"{key}.tensor"] = value.detach()
+        elif isinstance(value, (int, float)):
+            dtype = torch.int64 if isinstance(value, int) else torch.float64
+            saved[f"{key}.number"] = torch.tensor(value, dtype=dtype, device="cpu")
+        elif value is not None:
+            raise TypeError(f"cannot save the {name!r} state of {kind}; use its state_dict()")
+    return saved | {PREFIX + kind: torch.tensor(is_ours(optimizer), device="cpu")}
+
+
+def is_by_row(key: str, value: Tensor, shape: Sequence[int]) -> bool:
+    """Return whether a saved tensor is state with an entry for each row of a parameter of ``shape``."""
+    stem, _, form = key.rpartition(".")
+    is_state = key.startswith(PREFIX) and form in ("tensor", "rounded") and not stem.endswith(_BY_COLUMN)
+    return is_state and bool(shape) and is_per_row(value, shape)
+
+
+def densified(
+    saved: Mapping[str, Tensor], numbers: Tensor | None, count: int
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Return ``saved`` less its sparse state, and that state in the ``count`` rows that have ``numbers``."""
+    rest, dense = dict(saved), {}
+    for stem in [key.removesuffix(".sparse") for key in saved if key.endswith(".sparse")]:
+        rows, values = _sparse_parts(saved, stem)
+        del rest[f"{stem}.sparse"], rest[f"{stem}.rows"]
+        places = rows if numbers is None else torch.searchsorted(numbers.long(), rows)
+        is_saved = places < count if numbers is None else torch.isin(rows, numbers)
+        zeros = values.new_zeros(count, *values.shape[1:])
+        dense[f"{stem}.tensor"] = zeros.index_add_(0, places[is_saved], values[is_saved])
+    return rest, dense
+
+
+def mismatch(saved: Mapping[str, Tensor], optimizer: Optimizer) -> str:
+    """Return why ``optimizer`` cannot take the saved state, or "" if it can."""
+    kind = type(optimizer).__name__
+    if PREFIX + kind not in saved:
+        others = {key.split(".")[1] for key in saved if key.startswith(PREFIX)}
+        return f"it holds the state of {others.pop()}, not that of {kind}" if others else "it holds none"
+    if (was_ours := bool(field(saved, PREFIX + kind, torch.bool))) != is_ours(optimizer):
+        return (
+            f"it holds the state of {'lowprec' if was_ours else 'torch'}.optim.{kind}, whose state_dict() "
+            "its namesake can load"
+        )
+    return ""
+
+
+def prepare(
+    saved: Mapping[str, Tensor],
+    by_row: Mapping[str, Tensor],
+    optimizer: Optimizer,
+    weight: Tensor,
+    place: Place,
+) -> Callable[[], dict[str, object]]:
+    """Check the saved state for ``weight``, and return what gives it to ``optimizer``, and returns it.
+
+    What is ``by_row`` is copied after the old state is freed, so the two are never in memory together.
+    """
+    if reason := mismatch(saved, optimizer):
+        raise ValueError(f"the checkpoint lacks this optimizer's state: {reason}; leave optimizer out")
+    prefix, makers = f"{PREFIX}{type(optimizer).__name__}.", {}
+    for key in [*by_row, *saved]:
+        stem, _, form = key.rpartition(".")
+        if stem.startswith(prefix) and form not in ("rng_state", "rows"):
+            make = place(key) if key in by_row else _constant(_small_state(saved, key, optimizer, weight))
+            if form == "rounded":
+                values = by_row if key in by_row else saved
+                field(values, key, torch.bfloat16, *values[key].shape)
+                stream = field(saved, f"{stem}.rng_state", torch.int64, 4)
+                make = _rounded(cast(Callable[[], Tensor], make), stream, weight.dtype)
+            makers[stem.removeprefix(prefix)] = make
+
+    def install() -> dict[str, object]:
+        state = optimizer.state[weight] = {}
+        state.update({name: make() for name, make in makers.items()})
+        return state
+
+    return install
+
+
+def memory_for(
+    optimizer: Optimizer, weight: Tensor, shape: Sequence[int], dtype: torch.dtype
+) -> Callable[[], Tensor]:
+    """Return what gives memory for a piece of state. It is taken now, unless old state will free some."""
+    if optimizer.state.get(weight):
+        return lambda: in_place_of_freed(shape, dtype, weight.device)
+    if weight.is_cpu:
+        name = f"the state of {type(optimizer).__name__}"
+        check_fits(math.prod(shape) * dtype.itemsize, name, USE_SPARSE_STEP)
+    return _constant(empty_table(shape, dtype, weight.device))
+
+
+def is_ours(optimizer: Optimizer) -> bool:
+    """Return whether ``optimizer`` is one of ``lowprec.optim``'s."""
+    return "sparse_step" in optimizer.defaults
+
+
+def _small_state(saved: Mapping[str, Tensor], key: str, optimizer: Optimizer, weight: Tensor) -> object:
+    stem, _, form = key.rpartition(".")
+    if form == "number":
+        return field(saved, key, saved[key].dtype).item()
+    if form == "sparse":
+        rows, values = _sparse_parts(saved, stem)
+        field(saved, key, None, None, *weight.shape[1:])
+        kept = rows < len(weight)
+        sparse = torch.sparse_coo_tensor(rows[kept][None], values[kept], weight.shape, check_invariants=False)
+        return sparse.to(weight.device)
+    groups = [group for group in optimizer.param_groups if any(weight is each for each in group["params"])]
+    counts_on_device = any(group.get("fused") or group.get("capturable") for group in groups)
+    # As in torch, only a count of steps that the host reads stays on the CPU.
+    device = "cpu" if stem.endswith(".step") and not counts_on_device else weight.device
+    return lazy.fetched(saved[key]).to(device, copy=True)
+
+
+def _sparse_parts(saved: Mapping[str, Tensor], stem: str) -> tuple[Tensor, Tensor]:
+    rows = lazy.fetched(field(saved, f"{stem}.rows", torch.int64, None)).cpu()
+    values = saved[f"{stem}.sparse"]
+    if values.shape[:1] != rows.shape or (rows < 0).any():
+        raise ValueError(f"the checkpoint is damaged: {stem} does not have a row for each of its values")
+    return rows, lazy.fetched(values).cpu()
+
+
+def _rounded(make: Callable[[], Tensor], stream: Tensor, dtype: torch.dtype) -> Callable[[], Tensor]:
+    return lambda: wrap(make(), stream.to("cpu", copy=True), Settings(dtype, torch.bfloat16))
+
+
+def _constant(value: _T) -> Callable[[], _T]:
+    return lambda: value
