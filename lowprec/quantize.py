@@ -14,15 +14,17 @@ from torchao.quantization import FqnToConfig, quant_api
 from torchao.quantization.transform_module import register_quantize_module_handler
 
 from lowprec._checks import warn
+from lowprec.compat import transformers
 from lowprec.compat.distributed import local_of
 from lowprec.compat.hooks import once
-from lowprec.compat.modules import own_parameters
+from lowprec.compat.modules import live_modules, may_be_tied, own_parameters
 from lowprec.compat.torchao import take_over_walk
-from lowprec.compat.transformers import is_loading_with_torchao, take_over_configs
 from lowprec.kernels.streams import SEED, TABLE, new_stream, resolve_seed
 from lowprec.tensor.convert import check_convertible, convert_
 from lowprec.tensor.dtypes import Rounding, check_dtypes, is_nearest
+from lowprec.tensor.loaders import TOO_NARROW
 from lowprec.tensor.modules import attach_hooks_if_converted
+from lowprec.tensor.packing import unless_too_narrow
 from lowprec.tensor.subclass import SRTensor
 
 
@@ -39,7 +41,7 @@ def stochastic_rounding_config(
 
     Args:
         dtype: The storage, ``torch.bfloat16``, ``torch.float16``, or ``torch.int8`` or ``torch.int4``
-            with a scale for each row.
+            with a scale for each row. A model's table that is no larger in bf16 is stored in bf16.
         state_dtype: ``torch.bfloat16`` halves the optimizer's state, and rounds it stochastically.
         seed: Seeds the noise, with a number that the config gives each table.
         rounding: ``"nearest"`` gives the baseline that loses small updates.
@@ -71,12 +73,18 @@ class StochasticRoundingConfig(AOBaseConfig):
         is_nearest(self.rounding)
         check_dtypes(self.dtype, self.state_dtype)
         self.seed = resolve_seed(self.seed)
-        self._next_table = 0
+        self._next_table, self._predates_transformers = 0, not transformers.is_imported()
         _route_to_us()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         _route_to_us()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type["StochasticRoundingConfig"]:
+        """Register with transformers, if that has been imported since. ``TorchAoConfig`` checks the class."""
+        _route_to_us()
+        return type(self)
 
 
 def is_embedding(module: nn.Module, fqn: str = "") -> bool:
@@ -93,18 +101,25 @@ def _convert_module(
 ) -> nn.Module:
     """The handler as ``FqnToConfig`` calls it: with one module, and not its name."""
     name = f"{type(module).__name__}({module.extra_repr()}).{parameter_name}"
-    _convert(module, {name: module}, parameter_name, config)
+    _convert(module, {name: module}, parameter_name, config, lambda _: config.dtype)
     return module
 
 
 def _route_to_us() -> None:
     once(take_over_walk, quant_api, _convert_module, _convert_model)
-    once(take_over_configs, _is_ours, _convert_pretrained)
+    if transformers.is_imported():
+        once(transformers.take_over_configs, _is_ours, _convert_pretrained)
 
 
-def _is_ours(config: AOBaseConfig) -> bool:
+def _is_ours(config: object) -> bool:
     configs = config.fqn_to_config.values() if isinstance(config, FqnToConfig) else [config]
-    return {type(each) for each in configs if each is not None} == {StochasticRoundingConfig}
+    kinds = {type(each) for each in configs if each is not None}
+    if StochasticRoundingConfig in kinds and len(kinds) > 1:
+        raise ValueError(
+            "from_pretrained would freeze lowprec's tables in an FqnToConfig that has other configs too; "
+            "load with the others, and then call quantize_(model, lowprec.stochastic_rounding_config())"
+        )
+    return StochasticRoundingConfig in kinds
 
 
 def _convert_pretrained(model: nn.Module, config: AOBaseConfig, skipped: list[str]) -> None:
@@ -124,7 +139,7 @@ def _convert_model(
     model: nn.Module,
     filter_fn: Callable[..., bool] | None,
     config: StochasticRoundingConfig,
-    device: Any,
+    device: torch.device | str | None,
 ) -> nn.Module:
     """Convert all that ``filter_fn`` selects, once all of it is known to be convertible."""
     selected: dict[str, nn.Module] = {}
@@ -135,8 +150,15 @@ def _convert_model(
             selected[f"{fqn}.weight".lstrip(".")] = module
         return matches
 
+    def storage_for(weight: Tensor) -> torch.dtype:
+        if weight.dim() != 2:
+            return config.dtype
+        # A table that is passed alone gets what was asked for it, if that is any saving at all.
+        rival = torch.float32 if is_embedding(model) and weight.itemsize > 2 else torch.bfloat16
+        return unless_too_narrow(config.dtype, weight.shape[1], rival)
+
     walk(model, lambda module: module, select)
-    if not _convert(model, selected, "weight", config):
+    if not _convert(model, selected, "weight", config, storage_for):
         reason = f"{', '.join(selected)}: already converted" if selected else "no module matched the filter"
         if not selected and filter_fn is is_embedding:
             reason = "the model has no nn.Embedding or nn.EmbeddingBag; a filter_fn selects other modules"
@@ -145,39 +167,52 @@ def _convert_model(
 
 
 def _convert(
-    model: nn.Module, selected: dict[str, nn.Module], attribute: str, config: StochasticRoundingConfig
+    model: nn.Module,
+    selected: dict[str, nn.Module],
+    attribute: str,
+    config: StochasticRoundingConfig,
+    storage_for: Callable[[Tensor], torch.dtype],
 ) -> int:
     """Convert ``attribute`` in the selected modules of ``model``, and return how many were new."""
     check_dtypes(config.dtype, config.state_dtype)  # its fields may have been set since it was made
-    if is_loading_with_torchao():  # it has frozen the weight, for inference
-        model.requires_grad_()
+    if config._predates_transformers and transformers.has_loaded_with_torchao():
+        _refuse_frozen(model, selected, attribute)
     if sys.modules.get("torchrec") is not None:
         # Its stock sharder would drop the rounding without a word; this import makes it refuse.
         importlib.import_module("lowprec.torchrec")
+    # A tied module needs the hooks too, and may lie outside ``model``. Ask before the weights are held here.
+    has_ties = any(attribute in own_parameters(m) and may_be_tied(m, attribute) for m in selected.values())
     fresh: dict[Tensor, str] = {}
     for name, module in selected.items():
         if not isinstance(local_of(_parameter(module, attribute, name)), SRTensor):
             fresh.setdefault(_parameter(module, attribute, name), name)
     for parameter, name in fresh.items():
-        check_convertible(name, parameter, config.dtype)
+        check_convertible(name, parameter, storage_for(parameter))
 
     # Tables that another config converted under this seed keep their noise to themselves.
     streams = [p._stream.tolist() for p in model.parameters() if isinstance(p, SRTensor)]
     first = max([config._next_table, *(s[TABLE] + 1 for s in streams if s[SEED] == config.seed)])
     for table, parameter in enumerate(fresh, first):
-        convert_(
-            parameter,
-            config.dtype,
-            config.state_dtype,
-            new_stream(config.seed, table),
-            is_nearest(config.rounding),
-        )
+        dtype, stream = storage_for(parameter), new_stream(config.seed, table)
+        convert_(parameter, dtype, config.state_dtype, stream, is_nearest(config.rounding))
+        if dtype != config.dtype:
+            vars(parameter)[TOO_NARROW] = True
         config._next_table = table + 1
-    for module in model.modules():
+    for module in live_modules() if has_ties else model.modules():
         attach_hooks_if_converted(module)
     if sys.modules.get("torchrec") is not None:
         importlib.import_module("lowprec.torchrec.converted").group_collections(model)
     return len(fresh)
+
+
+def _refuse_frozen(model: nn.Module, selected: dict[str, nn.Module], attribute: str) -> None:
+    """Raise for what transformers' own quantizer passes on: one module at a time, frozen for inference."""
+    for name, module in selected.items():
+        if module is model and not _parameter(module, attribute, name).requires_grad:
+            raise RuntimeError(
+                f"from_pretrained would leave this {type(module).__name__} frozen; import transformers "
+                "before you make the configs in an FqnToConfig"
+            )
 
 
 def _parameter(module: nn.Module, attribute: str, name: str) -> Tensor:

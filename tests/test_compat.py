@@ -1,8 +1,6 @@
 """lowprec as a neighbour: what it adds to torch and when, and where it uses others' private names."""
 
 import ast
-import importlib.machinery
-import importlib.util
 import json
 import subprocess
 import sys
@@ -13,7 +11,6 @@ import torch
 from torch import nn
 
 import lowprec
-from lowprec.compat.imports import when_imported
 
 PACKAGE = Path(lowprec.__file__).parent
 
@@ -58,7 +55,6 @@ def changes():
 
 before, kernels = snapshot()
 import lowprec
-from lowprec.compat.imports import when_imported
 config = lowprec.stochastic_rounding_config
 lowprec.stochastic_round(torch.ones(2), torch.float8_e5m2)
 stages = {"import": changes()}
@@ -75,7 +71,6 @@ RENAMED = """
 import sys, torch
 del torch._C._is_alias_of
 import lowprec
-from lowprec.compat.imports import when_imported
 weight = torch.load(sys.argv[1], weights_only=True)
 model = torch.nn.Embedding(2, 2)
 model.weight = weight
@@ -165,21 +160,3 @@ def test_private_names_of_other_libraries_are_used_only_in_compat():
         if not name.startswith("compat/") and (names := set(foreign_names(tree, ours)))
     }
     assert found == {}
-
-
-def test_action_waits_for_an_import_and_leaves_no_trace(tmp_path, monkeypatch):
-    (tmp_path / "late_module.py").write_text("ANSWER = 42")
-    monkeypatch.syspath_prepend(tmp_path)
-    finders, seen = list(sys.meta_path), []
-    for label in "ab":
-        when_imported("late_module", lambda module, label=label: seen.append((label, module.ANSWER)))
-    assert importlib.util.find_spec("late_module") is not None
-    assert not seen
-    try:
-        module = importlib.import_module("late_module")
-        when_imported("late_module", lambda module: seen.append(("c", module.ANSWER)))
-    finally:
-        del sys.modules["late_module"]
-    assert seen == [("a", 42), ("b", 42), ("c", 42)]
-    assert sys.meta_path == finders
-    assert type(module.__loader__) is type(module.__spec__.loader) is importlib.machinery.SourceFileLoader

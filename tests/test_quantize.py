@@ -259,3 +259,21 @@ def test_a_field_that_is_set_later_is_checked_too():
     config.dtype = torch.float32
     with pytest.raises(ValueError, match=r"dtype must be torch\.bfloat16 or torch\.float16"):
         quantize_(nn.Embedding(2, 2), config)
+
+
+@pytest.mark.parametrize(("dtype", "first_packed"), [(torch.int8, 9), (torch.int4, 6)], ids=str)
+def test_models_narrow_tables_are_bf16_and_the_planner_agrees(dtype, first_packed):
+    widths = range(1, 12)
+    model = converted(nn.ModuleList(nn.Embedding(100, width) for width in widths), dtype)
+    expected = [torch.bfloat16 if width < first_packed else dtype for width in widths]
+    assert [each.weight.storage_dtype for each in model] == expected
+    plan = lowprec.plan.estimate([(100, width) for width in widths], dtype=dtype)
+    assert plan.ranks[0].weights == sum(each.weight.nbytes for each in model)
+
+
+def test_table_that_is_named_or_passed_alone_is_packed_though_bf16_is_smaller():
+    model = nn.Sequential(nn.Embedding(100, 4))
+    quantize_(model, FqnToConfig({"0": stochastic_rounding_config(torch.int8)}), filter_fn=None)
+    assert model[0].weight.storage_dtype == torch.int8
+    assert converted(nn.Embedding(100, 4), torch.int8).weight.storage_dtype == torch.int8
+    assert converted(nn.Embedding(100, 1), torch.int8).weight.nbytes == 200

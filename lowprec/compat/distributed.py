@@ -8,10 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lowprec._checks import warn
-from lowprec.compat.compiler import CACHE_KEY_METHOD, disable_dynamo
-from lowprec.compat.hooks import attribute, once, wrap_method
-from lowprec.compat.names import missing, private
+from lowprec.compat.compiler import disable_dynamo
+from lowprec.compat.hooks import attribute
+from lowprec.compat.names import private
 
 DTENSOR_PACKAGE = "torch.distributed.tensor"  # never imported here: it is slow to load, and few need it
 
@@ -43,8 +42,8 @@ def origin_of(dtensor: Any) -> int:
     return sum(math.prod(own[:i]) * offset * math.prod(whole[i + 1 :]) for i, offset in enumerate(offsets))
 
 
-def watch_new_dtensors(dtensor: Any, on_new: Callable[[Any], None], local_key: Callable[[Any], str]) -> None:
-    """Call ``on_new`` with each new ``DTensor``, and add ``local_key`` to its key among compiled graphs."""
+def watch_new_dtensors(dtensor: Any, on_new: Callable[[Tensor], None]) -> None:
+    """Call ``on_new`` with each new ``DTensor``."""
     initialise = dtensor.__init__
 
     @disable_dynamo
@@ -54,10 +53,6 @@ def watch_new_dtensors(dtensor: Any, on_new: Callable[[Any], None], local_key: C
         on_new(self)
 
     dtensor.__init__ = watched
-    if own_key := getattr(dtensor, CACHE_KEY_METHOD, None):
-        setattr(dtensor, CACHE_KEY_METHOD, lambda self: own_key(self) + local_key(local_of(self)))
-    else:
-        warn(str(missing(f"{DTENSOR_PACKAGE}.DTensor.{CACHE_KEY_METHOD}", "compiling steps on shards")))
 
 
 def replicated_parameters(ddp: nn.Module) -> list[Tensor]:
@@ -65,33 +60,17 @@ def replicated_parameters(ddp: nn.Module) -> list[Tensor]:
     return attribute(ddp, "_module_parameters", "DistributedDataParallel")
 
 
-def refuse_fsdp1(subclass: Any) -> None:
-    """Have FSDP1 raise rather than flatten a parameter of our own ``subclass`` into its fp32 buffer.
+def before_fsdp1_flattens(subclass: type[Tensor], note: Callable[[Any], None]) -> None:
+    """Call ``note`` with each parameter of our own ``subclass`` that FSDP1 is about to flatten.
 
-    It first asks each parameter whether it is flattened already, so the wrapper can wait for that.
+    FSDP1 first asks whether it is flat already. So does its ``optim_state_dict``, so ``note`` must not raise.
     """
 
-    def wrapper(build: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(build)
-        def checked(self: Any, params: Any, *args: Any, **kwargs: Any) -> None:
-            if any(isinstance(local_of(parameter), subclass) for parameter in params):
-                raise RuntimeError(
-                    "FullyShardedDataParallel (FSDP1) flattens parameters into one buffer, which a lowprec "
-                    "table cannot share. Use torch.distributed.fsdp.fully_shard (FSDP2) for a converted "
-                    "table and lowprec.torchrec.shard for a ZCH one, or list it in FSDP's ignored_modules."
-                )
-            build(self, params, *args, **kwargs)
-
-        return checked
-
-    def is_flattened(_: Tensor) -> bool:
-        if "torch.distributed.fsdp" in sys.modules:
-            handle = private("torch.distributed.fsdp._flat_param.FlatParamHandle", _SHARDS)
-            bool(handle)  # it raises if the class has gone
-            once(wrap_method, handle, "__init__", wrapper, _SHARDS)
+    def is_flat(parameter: Tensor) -> bool:
+        note(parameter)
         return False
 
-    subclass._fsdp_flattened = property(is_flattened)
+    setattr(subclass, "_is_flat_param", property(is_flat))  # noqa: B010
 
 
 @functools.cache

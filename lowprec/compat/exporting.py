@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowprec.compat.hooks import once, wrap_method
+from lowprec.compat.hooks import once
 from lowprec.compat.names import private
 
 _FUSED_BAG = "quantized::embedding_bag_byte_rowwise_offsets"
@@ -78,18 +78,3 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
 def saved_names(module: nn.Module) -> set[str]:
     """Return the names of the parameters and buffers of ``module`` itself that a state dict holds."""
     return {*module._parameters, *module._buffers} - module._non_persistent_buffers_set
-
-
-def before_taking_apart(check: Callable[[Tensor], None]) -> None:
-    """Call ``check(weight)`` as torch splits a subclass into plain parameters, to lower a program."""
-
-    def wrapper(split: Callable[..., Any]) -> Callable[..., Any]:
-        def right_inverse(parametrization: Any, tensor: Tensor) -> Any:
-            check(tensor)
-            return split(parametrization, tensor)
-
-        return right_inverse
-
-    path = "torch._functorch._aot_autograd.subclass_parametrization.UnwrapTensorSubclass"
-    if isinstance(owner := private(path, "exporting"), type):  # without it, the error is only torch's own
-        wrap_method(owner, "right_inverse", wrapper, "exporting")

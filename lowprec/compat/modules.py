@@ -1,6 +1,8 @@
 """The private parts of ``nn.Module`` and ``Optimizer`` that keep a converted model converted."""
 
 import functools
+import gc
+import sys
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -41,19 +43,22 @@ def remove_state_dict_hooks(module: nn.Module, unwanted: Container[Callable[...,
                 del hooks[key]
 
 
-def before_saving_and_loading(prepare: Callable[[nn.Module], None]) -> None:
-    """Call ``prepare(module)`` as any module is saved or loaded, in time for it to register hooks."""
+def keep_parameters_in(module: nn.Module, kind: type[dict[str, Any]]) -> None:
+    """Have ``module`` hold its parameters in a dict of this ``kind``."""
+    if isinstance(parameters := attribute(module, "_parameters", "converted models"), dict):
+        vars(module)["_parameters"] = kind(parameters)
 
-    def wrapper(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def prepared(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            prepare(module)
-            return method(module, *args, **kwargs)
 
-        return prepared
+def may_be_tied(module: nn.Module, name: str) -> bool:
+    """Return whether anything but ``module`` refers to its parameter ``name``."""
+    parameters, alone = attribute(module, "_parameters", "converted models"), {name: object()}
+    return sys.getrefcount(parameters[name]) > sys.getrefcount(alone[name])
 
-    for name in ("_save_to_state_dict", "_load_from_state_dict"):
-        wrap_method(nn.Module, name, wrapper, _CHECKPOINTS)
+
+def live_modules() -> list[nn.Module]:
+    """Return every module in the process. A parameter has no other way to find the modules that own it."""
+    modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
+    return [module for module in modules if isinstance(vars(module).get("_parameters"), dict)]
 
 
 def around_casts(cast: Callable[..., Any]) -> None:

@@ -4,7 +4,6 @@ Its torchao quantizer is made for inference: it passes over embeddings, and free
 ``TorchAoConfig(stochastic_rounding_config())`` is sent to a quantizer of our own.
 """
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -13,42 +12,64 @@ from typing import Any
 from torch import nn
 
 from lowprec._checks import warn
-from lowprec.compat.hooks import wrap_method
-from lowprec.compat.imports import when_imported
 from lowprec.compat.names import missing
 
 _METHOD = "lowprec"
 _BEFORE_LOADING = "_process_model_before_weight_loading"
 _LOADED = "_is_hf_initialized"
-_CONFIGS, _QUANTIZERS = "transformers.utils.quantization_config", "transformers.quantizers.auto"
 _LOADERS = ("transformers.core_model_loading", "transformers.modeling_utils")
-_TORCHAO_QUANTIZER = "transformers.integrations.torchao"
+
+
+def is_imported() -> bool:
+    """Return whether the program has imported a transformers whose ``TorchAoConfig`` takes config objects."""
+    version = getattr(sys.modules.get("transformers"), "__version__", "0")
+    return int(version.partition(".")[0]) >= 5
+
+
+def has_loaded_with_torchao() -> bool:
+    """Return whether transformers' own torchao quantizer has been put to work in this process."""
+    return "transformers.integrations.torchao" in sys.modules
 
 
 def take_over_configs(
-    is_ours: Callable[[Any], bool], convert: Callable[[nn.Module, Any, list[str]], None]
+    is_ours: Callable[[object], bool], convert: Callable[[nn.Module, Any, list[str]], None]
 ) -> None:
     """Have ``from_pretrained`` call ``convert(model, config, names to skip)`` where ``is_ours(config)``."""
-    when_imported(_CONFIGS, functools.partial(_redirect_configs, is_ours))
-    when_imported(_QUANTIZERS, functools.partial(_register_quantizer, convert))
+    try:
+        from transformers import TorchAoConfig
+        from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
+        getattr(HfQuantizer, _BEFORE_LOADING)
+    except (ImportError, AttributeError) as error:  # the program may have no use for from_pretrained
+        warn(f"from_pretrained cannot take lowprec's config with this version of transformers: {error}")
+        return
 
-def is_loading_with_torchao() -> bool:
-    """Return whether transformers' torchao quantizer is among the callers."""
-    return _is_among_callers(_TORCHAO_QUANTIZER)
+    class Quantizer(HfQuantizer):
+        is_trainable = is_qat_trainable = is_compileable = True
 
+        def is_serializable(self, *_: object, **__: object) -> bool:
+            return True
 
-def is_asking_for_dtypes() -> bool:
-    """Return whether ``from_pretrained`` is taking a state dict, to whose dtypes it casts what it reads."""
-    return _is_among_callers(_LOADERS[0])
+        def _process_model_before_weight_loading(self, model: nn.Module, **_: object) -> None:
+            config = self.quantization_config
+            if config.untie_embedding_weights:
+                raise ValueError(
+                    "lowprec keeps ties; pass tie_word_embeddings=False, not untie_embedding_weights"
+                )
+            convert(model, config.quant_type, config.modules_to_not_convert or [])
 
+    def method_of(config: TorchAoConfig) -> str:
+        if is_ours(vars(config).get("quant_type")):
+            vars(config)["quant_method"] = _METHOD  # and so it is saved
+        return vars(config)["quant_method"]
 
-def is_called_by_transformers(directly: bool = False) -> bool:
-    """Return whether transformers called our caller: ``directly``, or else through torch alone."""
-    frame: Any = sys._getframe(2)
-    while not directly and frame.f_globals.get("__name__", "").startswith("torch.") and frame.f_back:
-        frame = frame.f_back
-    return frame.f_globals.get("__name__") in _LOADERS
+    def set_method(config: TorchAoConfig, method: str) -> None:
+        vars(config)["quant_method"] = method
+
+    register_quantizer(_METHOD)(Quantizer)
+    register_quantization_config(_METHOD)(TorchAoConfig)
+    # A property, and not a wrapper on the constructor, so that it covers a config that is being built now.
+    TorchAoConfig.quant_method = property(method_of, set_method)
 
 
 def is_from_checkpoint(tensor: Any) -> bool:
@@ -57,59 +78,3 @@ def is_from_checkpoint(tensor: Any) -> bool:
     if loader is None or _LOADED not in inspect.unwrap(loader).__code__.co_names:
         raise missing(f"{_LOADERS[0]}.{_LOADED}", "from_pretrained with a ZCH table")
     return getattr(tensor, _LOADED, False)
-
-
-def _is_among_callers(module: str) -> bool:
-    frame: Any = sys._getframe() if module in sys.modules else None
-    while frame is not None and frame.f_globals.get("__name__") != module:
-        frame = frame.f_back
-    return frame is not None
-
-
-def _takes_config_objects() -> bool:
-    """Before version 5, ``TorchAoConfig`` was another thing."""
-    return int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5
-
-
-def _redirect_configs(is_ours: Callable[[Any], bool], configs: Any) -> None:
-    def wrapper(build: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(build)
-        def choose_quantizer(self: Any, *args: Any, **kwargs: Any) -> None:
-            build(self, *args, **kwargs)
-            if is_ours(self.quant_type):
-                from transformers.quantizers import AutoHfQuantizer, HfQuantizer
-
-                if not hasattr(HfQuantizer, _BEFORE_LOADING):
-                    raise missing(f"transformers.HfQuantizer.{_BEFORE_LOADING}", "TorchAoConfig")
-                if not AutoHfQuantizer.supports_quant_method({"quant_method": _METHOD}):
-                    raise missing(f"{_QUANTIZERS}.register_quantizer", "TorchAoConfig")
-                self.quant_method = _METHOD
-
-        return choose_quantizer
-
-    if _takes_config_objects() and hasattr(configs, "TorchAoConfig"):
-        wrap_method(configs.TorchAoConfig, "__init__", wrapper, "TorchAoConfig")
-    elif _takes_config_objects():  # an error here would stop the program's own import
-        warn(str(missing(f"{_CONFIGS}.TorchAoConfig", "from_pretrained with its config")))
-
-
-def _register_quantizer(convert: Callable[..., None], registry: Any) -> None:
-    if not (_takes_config_objects() and hasattr(registry, "register_quantizer")):
-        return
-
-    class Quantizer(registry.HfQuantizer):
-        is_trainable = is_qat_trainable = is_compileable = True
-
-        def is_serializable(self, *_: Any, **__: Any) -> bool:
-            return True
-
-        def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-            config: Any = self.quantization_config
-            if config.untie_embedding_weights:
-                raise ValueError(
-                    "lowprec keeps ties; pass tie_word_embeddings=False, not untie_embedding_weights"
-                )
-            convert(model, config.quant_type, config.modules_to_not_convert or [])
-
-    registry.register_quantizer(_METHOD)(Quantizer)
-    registry.register_quantization_config(_METHOD)(registry.TorchAoConfig)

@@ -32,7 +32,7 @@ def in_place_of_freed(shape: Sequence[int], dtype: torch.dtype, device: torch.de
     """As ``empty_table``, just after one like it was freed, whose memory glibc keeps but cannot reuse."""
     is_large = math.prod(shape) * dtype.itemsize >= 2 * HUGE_PAGE
     if is_large and device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+        _libc().malloc_trim(0)
     return empty_table(shape, dtype, device)
 
 

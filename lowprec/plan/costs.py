@@ -17,7 +17,7 @@ from lowprec.tables.index.interface import MAX_CAPACITY
 from lowprec.tables.memory.space import is_paged
 from lowprec.tables.policies.admission import Admission, MinCount, sketch_size
 from lowprec.tables.policies.eviction import Eviction
-from lowprec.tensor.packing import row_form
+from lowprec.tensor.packing import row_form, unless_too_narrow
 
 _ID = 8  # bytes of an id, a length, a row number, an index slot or an eviction score
 _FLOAT = 4  # pooled vectors and gradients are fp32 whatever the table stores
@@ -72,7 +72,7 @@ def table_costs(table: Table, shards: list[Shard | None], job: Job) -> list[Cost
 def shard_cost(table: Table, shard: Shard, job: Job) -> Cost:
     """Return the cost of a shard to its own rank, apart from the network."""
     rows, width = shard.shape
-    columns, plain = row_form(job.dtype, width)
+    columns, plain = row_form(unless_too_narrow(job.dtype, table.width), width)
     admission, capacity = table.admission, rows + _num_spare(table, shard, job)
     if rows < table.rows and isinstance(admission, MinCount):  # as `lowprec.torchrec.shard` splits it
         counters = -(-sketch_size(admission, table.rows) // min(job.ranks, table.rows))
@@ -111,7 +111,7 @@ def spare_bytes(table: Table, shard: Shard, job: Job) -> int:
     """Return the bytes of the vectors and state of a ZCH shard's spare rows."""
     if not (rows := _num_spare(table, shard, job)):
         return 0
-    columns, plain = row_form(job.dtype, width := shard.shape[1])
+    columns, plain = row_form(unless_too_narrow(job.dtype, table.width), width := shard.shape[1])
     return rows * columns * plain.itemsize + _state_bytes((rows, width), job.optimizer, job.state_dtype)
 
 

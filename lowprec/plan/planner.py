@@ -30,7 +30,7 @@ def estimate(
 
     Args:
         tables: Each is a :class:`Table`, or its ``(rows, width)``.
-        dtype: What the weights are stored as.
+        dtype: What the weights are stored as. A table that is no larger in bf16 is counted in bf16.
         optimizer: ``"sgd"``, ``"momentum"``, ``"rowwise-adagrad"``, ``"adagrad"``, ``"rowwise-adam"``,
             ``"rowwise-adam-no-momentum"``, ``"adam"``, ``"adamw"`` or ``"amsgrad"``.
         state_dtype: What the optimizer's state is stored as.

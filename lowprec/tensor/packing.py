@@ -47,6 +47,12 @@ def row_form(dtype: torch.dtype, width: int) -> tuple[int, torch.dtype]:
     return (row_bytes(dtype, width), torch.uint8) if dtype in DTYPES else (width, dtype)
 
 
+def unless_too_narrow(dtype: torch.dtype, width: int, rival: torch.dtype = torch.bfloat16) -> torch.dtype:
+    """Return ``dtype``, or bf16 if a packed row with its scale and offset is no smaller than in ``rival``."""
+    is_too_narrow = dtype in DTYPES and 0 < width * rival.itemsize <= row_bytes(dtype, width)
+    return torch.bfloat16 if is_too_narrow else dtype
+
+
 def new_rows(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
     """Return the storage for a table of ``shape``, to be written in full. Packed rows start at zero."""
     if dtype not in DTYPES:

@@ -5,13 +5,13 @@ agree, shards are independent, and row shards round exactly as the whole table w
 """
 
 import sys
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch import Tensor
 
+from lowprec.compat.compiler import stop_caching_traced_graphs
 from lowprec.compat.distributed import DTENSOR_PACKAGE, local_of, origin_of, watch_new_dtensors
 from lowprec.compat.hooks import once
-from lowprec.tensor.cache_keys import cache_key
 from lowprec.tensor.subclass import SRTensor
 
 
@@ -22,7 +22,7 @@ def watch_dtensors() -> None:
     of the tensor, so views call this.
     """
     if dtensor := getattr(sys.modules.get(DTENSOR_PACKAGE), "DTensor", None):
-        once(watch_new_dtensors, dtensor, _place, _local_key)
+        once(watch_new_dtensors, dtensor, _place)
 
 
 def refuse_sharding(packed: SRTensor, note: str = "") -> NoReturn:
@@ -33,14 +33,12 @@ def refuse_sharding(packed: SRTensor, note: str = "") -> NoReturn:
     )
 
 
-def _place(dtensor: Any) -> None:
-    local = local_of(dtensor)
-    if isinstance(local, SRTensor) and local._settings.packing is not None:
+def _place(dtensor: Tensor) -> None:
+    if not isinstance(local := local_of(dtensor), SRTensor):
+        return
+    if local._settings.packing is not None:
         refuse_sharding(local)
-    if isinstance(local, SRTensor) and type(local.stored) is Tensor:  # a traced one is placed already
+    if type(local.stored) is Tensor:
         local._settings = local._settings._replace(origin=origin_of(dtensor))
-
-
-def _local_key(local: Tensor) -> str:
-    # torch's key leaves the local tensor out, so ranks would share graphs compiled for one origin.
-    return cache_key(local) if isinstance(local, SRTensor) else ""
+    else:  # That cache's key leaves the local tensor out, so ranks would share graphs traced for one origin.
+        stop_caching_traced_graphs()

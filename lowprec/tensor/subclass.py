@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
-from lowprec.compat.exporting import before_taking_apart
+from lowprec.compat.compiler import before_taking_apart
 from lowprec.compat.hooks import once
 from lowprec.compat.tensors import make_wrapper_subclass, no_subclass_functions, tracing_state
 from lowprec.kernels import ops

@@ -16,6 +16,7 @@ from lowprec.compat.modules import children
 from lowprec.kernels.streams import derive, resolve_seed
 from lowprec.tables.index.interface import MAX_CAPACITY
 from lowprec.tables.memory.paging import pieces
+from lowprec.tensor.packing import unless_too_narrow
 from lowprec.tensor.subclass import SRTensor
 from lowprec.torchrec import guards
 from lowprec.torchrec.configs import (
@@ -51,6 +52,7 @@ def adapt(
             virtual table needs one; other tables default to their ``num_embeddings``. A table whose
             values are kept gets all of it, as room for new ids.
         dtype: The storage, in place of the configs' ``data_type``; one value or a dict by table name.
+            With one value, a table that is no larger in bf16 is stored in bf16.
         keep_values: ``True`` gives id ``i`` the old row ``i``. ``False`` starts with no ids, as does
             the default, which warns unless the tables are on the meta device, and raises if their values
             have left the range that they started in.
@@ -175,6 +177,8 @@ def _config(config: Any, weight: torch.Tensor, capacity: Any, dtype: Any, keep_v
 
     stored = weight.storage_dtype if isinstance(weight, SRTensor) else DTYPES.get(config.data_type)
     stored = own.get("dtype") or stored
+    if isinstance(dtype, torch.dtype):
+        stored = unless_too_narrow(dtype, config.embedding_dim)
     if stored not in _DATA_TYPES:
         raise ValueError(
             f"table {name!r} cannot be stored as {stored or config.data_type}; "

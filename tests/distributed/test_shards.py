@@ -156,13 +156,18 @@ def test_hybrid_sharding_keeps_replicas_identical_and_shards_independent(rank, _
 @on_every_rank
 def test_compiled_step_on_shards_gives_the_bits_of_the_unsharded_table(rank, _):
     sharded, single = fully_shard(converted(table()), mesh=mesh(WORLD)), converted(table())
+
+    def backend(graph, inputs):
+        # That cache would give one rank the graph that was traced for another's noise.
+        assert not torch._functorch.config.enable_autograd_cache
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
     for module in (sharded, single):
         optimizer = torch.optim.SGD(module.parameters(), lr=ulp(BF16) / 4)
         if module is sharded:
-            optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
+            optimizer.step = torch.compile(optimizer.step, backend=backend)
         train(module, optimizer, 256, 4)
     assert same_bits(whole(sharded.weight), single.weight)
-    assert len(set(from_all(sharded.weight._stable_hash_for_caching()))) == WORLD
 
 
 @on_every_rank

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import nn
 from torchao.core.config import config_from_dict, config_to_dict
-from torchao.quantization import FqnToConfig, quantize_
+from torchao.quantization import FqnToConfig, Int8WeightOnlyConfig, quantize_
 from transformers import GPT2Config, GPT2LMHeadModel, PretrainedConfig, PreTrainedModel, TorchAoConfig
 
 import lowprec
@@ -141,7 +141,6 @@ from transformers import GPT2LMHeadModel as Model
 converted = Model.from_pretrained(sys.argv[1], quantization_config=wrapped)
 for model in converted, Model.from_pretrained(sys.argv[2]):
     print(type(model.transformer.wte.weight).__name__)
-assert not any("lowprec" in type(finder).__module__ for finder in sys.meta_path)
 """
     command = [sys.executable, "-c", script, gpt2[1], tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
@@ -179,3 +178,57 @@ def test_packed_rows_are_offloaded_and_dispatched_as_they_are(tmp_path):
     accelerate.load_checkpoint_and_dispatch(loaded, path, {"": "cpu"})
     assert torch.equal(loaded[0].weight.stored, stored)
     assert torch.equal(accelerate.cpu_offload(model, torch.device("cpu"))(IDS), expected)
+
+
+class Narrow(PreTrainedModel):
+    config_class = PretrainedConfig
+
+    def __init__(self, config, pack=False):
+        super().__init__(config)
+        self.table, self.head = nn.Embedding(16, 3), nn.Linear(3, 1)
+        int8 = stochastic_rounding_config(torch.int8)
+        quantize_(self, FqnToConfig({"table": int8}) if pack else int8, None)
+        self.post_init()
+
+
+@pytest.mark.parametrize("loader", ["torch", "transformers", "accelerate"])
+def test_narrow_table_that_was_saved_packed_loads_as_bf16(loader, tmp_path):
+    saved = Narrow(PretrainedConfig(), pack=True)
+    saved.save_pretrained(tmp_path)
+    if loader == "torch":
+        (model := Narrow(PretrainedConfig())).load_state_dict(saved.state_dict())
+    elif loader == "transformers":
+        model = Narrow.from_pretrained(tmp_path)
+    else:
+        with accelerate.init_empty_weights():
+            model = Narrow(PretrainedConfig())
+        accelerate.load_checkpoint_and_dispatch(model, str(tmp_path), {"": "cpu"})
+    assert same_bits(model.table.weight, saved.table.weight.bfloat16())
+    assert model.table.weight.requires_grad
+
+
+def test_config_that_mixes_ours_with_others_is_refused_and_names_the_way(gpt2):
+    mixed = FqnToConfig({"transformer.wte": stochastic_rounding_config(), "lm_head": Int8WeightOnlyConfig()})
+    with pytest.raises(ValueError, match="and then call quantize_"):
+        GPT2LMHeadModel.from_pretrained(gpt2[1], quantization_config=TorchAoConfig(mixed))
+
+
+def test_named_configs_that_were_made_before_transformers_was_imported_are_refused(gpt2):
+    script = """
+import sys, lowprec
+from torchao.quantization import FqnToConfig
+config = FqnToConfig({"transformer.wte": lowprec.stochastic_rounding_config()})
+from transformers import GPT2LMHeadModel, TorchAoConfig
+GPT2LMHeadModel.from_pretrained(sys.argv[1], quantization_config=TorchAoConfig(config, None, True))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script, gpt2[1]], capture_output=True, text=True, timeout=200
+    )
+    assert done.returncode
+    assert "import transformers before you make the configs" in done.stdout + done.stderr
+
+
+def test_empty_packed_weight_has_the_shape_of_its_values():
+    shape = converted(nn.Embedding(16, 32, device="meta"), torch.int8).weight.shape
+    assert shape == torch.empty(shape).shape == (16, 32)
+    assert (shape != (16, 31), shape[1:], shape.numel()) == (True, (32,), 512)

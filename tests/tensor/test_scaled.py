@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torchao.quantization import quantize_
+from torchao.quantization import FqnToConfig, quantize_
 
 import lowprec
 from lowprec import SRTensor
@@ -39,7 +39,7 @@ def assert_within_a_step(weight, expected, steps=1):
 def test_conversion_keeps_the_parameter_and_stores_few_bytes(dtype, width):
     module = nn.Embedding(12, width)
     weight, before = module.weight, values(module.weight)
-    quantize_(module, lowprec.stochastic_rounding_config(dtype))
+    quantize_(module, FqnToConfig({"weight": lowprec.stochastic_rounding_config(dtype)}), None)
     assert module.weight is weight and isinstance(weight, SRTensor) and isinstance(weight, nn.Parameter)
     assert (weight.shape, weight.dtype, weight.storage_dtype) == ((12, width), torch.float32, dtype)
     assert weight.nbytes == 12 * (8 + (width if dtype == torch.int8 else (width + 1) // 2))
@@ -52,10 +52,10 @@ def test_what_has_no_rows_or_is_not_finite_is_refused(dtype):
     config = lowprec.stochastic_rounding_config(dtype)
     with pytest.raises(ValueError, match="stores a table of rows"):
         quantize_(nn.LayerNorm(4), config, lambda *_: True)
-    module = nn.Embedding.from_pretrained(torch.tensor([[0.0, -torch.inf], [1.0, 2.0]]))
+    module = nn.Embedding.from_pretrained(torch.tensor([[0.0, -torch.inf, 0.0], [1.0, 2.0, 3.0]]))
     with pytest.raises(ValueError, match="1 rows of weight hold NaN or infinity"):
         quantize_(module, config)
-    assert module.weight.tolist() == [[0.0, -torch.inf], [1.0, 2.0]]
+    assert module.weight.tolist() == [[0.0, -torch.inf, 0.0], [1.0, 2.0, 3.0]]
 
 
 READS = {

@@ -55,7 +55,8 @@ def test_sharding_keeps_every_vector_and_the_packed_size():
         torch.testing.assert_close(vectors(sharded(batch)), expected)
 
     empty = EmbeddingBagCollection(bag_configs(400, DataType.FP32), device=torch.device("meta"))
-    quantize_(empty, lowprec.stochastic_rounding_config(torch.int8))
+    quantize_(empty.embedding_bags["films"], lowprec.stochastic_rounding_config(torch.int8))
+    quantize_(empty.embedding_bags["users"], lowprec.stochastic_rounding_config(torch.int8))
     weight = shard(Model(empty), "row_wise").module.tables.embedding_bags["films"].weight
     assert weight.storage_dtype == torch.int8 and 0.049 < weight.abs().max() <= 0.05
 

@@ -4,7 +4,7 @@ from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.testing import assert_close
 from torchao.quantization import quantize_
-from torchrec import DataType, EmbeddingBagCollection, EmbeddingCollection
+from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection
 from torchrec.models.dlrm import DLRM
 
 import lowprec
@@ -131,3 +131,13 @@ def test_hooks_are_kept_and_so_are_the_settings_of_tables_that_an_option_does_no
     assert_close(tables(batch), stock(batch))
     states = {name: torch.zeros_like(table.weight) for name, table in tables.embedding_bags.items()}
     assert {name: state.element_size() for name, state in states.items()} == {"films": 4, "users": 2}
+
+
+def test_one_packed_dtype_leaves_a_narrow_table_in_bf16_and_a_dict_does_not():
+    def storages(dtype):
+        configs = [EmbeddingBagConfig(10, 1, "linear"), EmbeddingBagConfig(10, 16, "deep")]
+        adapted = adapt(EmbeddingBagCollection(configs, device=META), dtype=dtype)
+        return [table.weight.storage_dtype for table in adapted.embedding_bags.values()]
+
+    assert storages(torch.int8) == [torch.bfloat16, torch.int8]
+    assert storages({"linear": torch.int8, "deep": torch.int8}) == [torch.int8] * 2
