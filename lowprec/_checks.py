@@ -22,7 +22,7 @@ def positive_int(name: str, value: int, most: int | None = None) -> int:
 
 def warn(message: str) -> None:
     """Give a ``UserWarning`` at the line of the user's code that led here."""
-    level, frame = 1, sys._getframe()
+    level, frame = 1, sys._getframe()  # noqa: TID251
     while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)

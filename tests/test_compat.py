@@ -19,7 +19,6 @@ PUBLIC = {
     "_asdict",
     "_fields",
     "_replace",
-    "_current_frames",
     "_getframe",
     "_load_from_state_dict",
     "_save_to_state_dict",
@@ -160,3 +159,20 @@ def test_private_names_of_other_libraries_are_used_only_in_compat():
         if not name.startswith("compat/") and (names := set(foreign_names(tree, ours)))
     }
     assert found == {}
+
+
+def test_no_function_has_its_code_or_cells_changed_and_only_warnings_read_frames():
+    found = set()
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute):
+                is_swap = node.attr == "__code__" and isinstance(node.ctx, ast.Store)
+                if is_swap or node.attr in (
+                    "__closure__",
+                    "cell_contents",
+                    "f_back",
+                    "f_locals",
+                    "f_globals",
+                ):
+                    found.add(path.name)
+    assert found == {"_checks.py"}

@@ -1,6 +1,7 @@
 """Installing a global hook or wrapper once, when the first object needs it."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from lowprec.compat.names import missing
@@ -20,10 +21,11 @@ def once(install: Callable[..., Any], *args: Any) -> None:
             raise
 
 
-def wrap_method(owner: type, name: str, wrapper: Callable[[Any], Any], feature: str) -> None:
+def wrap_method(owner: type | ModuleType, name: str, wrapper: Callable[[Any], Any], feature: str) -> None:
     """Replace the method ``name`` of ``owner`` with ``wrapper(method)``."""
     if not hasattr(owner, name):
-        raise missing(f"{owner.__module__}.{owner.__name__}.{name}", feature)
+        package = f"{owner.__module__}." if isinstance(owner, type) else ""
+        raise missing(f"{package}{owner.__name__}.{name}", feature)
     setattr(owner, name, wrapper(getattr(owner, name)))
 
 

@@ -28,6 +28,11 @@ def children(module: nn.Module) -> dict[str, nn.Module]:
     return {name: each for name, each in modules.items() if each is not None}
 
 
+def runs_state_dict_hooks(optimizer: Optimizer) -> bool:
+    """Return False for a wrapper, such as torchrec's, that has never run torch's constructor."""
+    return "_optimizer_state_dict_post_hooks" in vars(optimizer)
+
+
 def has_state_dict_hook(owner: nn.Module | Optimizer, hook: Callable[..., Any]) -> bool:
     """Return whether ``hook`` runs after ``owner.state_dict()``."""
     name = "_state_dict_hooks" if isinstance(owner, nn.Module) else "_optimizer_state_dict_post_hooks"

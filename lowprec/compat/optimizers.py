@@ -6,16 +6,29 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Adagrad, Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lowprec.compat.compiler import disable_dynamo
-from lowprec.compat.hooks import wrap_method
+from lowprec.compat.hooks import once, wrap_method
 from lowprec.compat.names import private
+
+_AFTER_LOAD: list[Callable[[Optimizer], None]] = []
 
 
 class _Arguments(dict[str, Any]):
     """A step's keyword arguments. torch holds them until the step has ended, whether or not it raises."""
+
+
+def groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Return its parameter groups. A wrapper that is being unpickled may have none yet."""
+    return vars(optimizer).get("param_groups") or getattr(optimizer, "param_groups", [])
+
+
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    """Return all that ``optimizer`` trains."""
+    return [weight for group in groups_of(optimizer) for weight in group["params"]]
 
 
 def allow_foreach(kind: type) -> None:
@@ -26,7 +39,6 @@ def allow_foreach(kind: type) -> None:
 def watch_optimizers(
     before_step: Callable[[Optimizer, Callable[[], bool]], Callable[[], None] | None],
     after_step: Callable[[Optimizer], None],
-    after_load: Callable[[Optimizer], None],
 ) -> None:
     """Call these for any optimizer. None can be hooked by itself, since a table is not told of them.
 
@@ -68,18 +80,25 @@ def watch_optimizers(
         if not getattr(type(optimizer), "reports_its_steps", False):
             after_step(optimizer)
 
-    def wrapper(method: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(method)
-        def set_state(optimizer: Optimizer, state: Any) -> None:
-            method(optimizer, state)
-            after_load(optimizer)
-
-        return set_state
-
-    # load_state_dict, deepcopy and pickle all end here, and torch has no global hook for them.
-    wrap_method(Optimizer, "__setstate__", wrapper, "resetting the state of reused rows")
     register_optimizer_step_pre_hook(disable_dynamo(before))
     register_optimizer_step_post_hook(disable_dynamo(after))
+
+
+def watch_loads(after_load: Callable[[Optimizer], None]) -> None:
+    """Call ``after_load`` when any optimizer has been given state."""
+    _AFTER_LOAD.append(after_load)
+    # load_state_dict, deepcopy and pickle all end here, and torch has no global hook for them.
+    once(wrap_method, Optimizer, "__setstate__", _telling_of_loads, "finding a loaded optimizer")
+
+
+def _telling_of_loads(method: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(method)
+    def set_state(optimizer: Optimizer, state: object) -> None:
+        method(optimizer, state)
+        for after_load in _AFTER_LOAD:
+            after_load(optimizer)
+
+    return set_state
 
 
 def watch_adagrad(before_state: Callable[[Optimizer], None]) -> None:

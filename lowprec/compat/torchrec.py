@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
 from lowprec.compat.hooks import attribute, wrap_method
-from lowprec.compat.names import missing, private
+from lowprec.compat.names import missing
 
 _SHARDING = "sharding"
 _MODEL: ContextVar[nn.Module | None] = ContextVar("model_being_sharded", default=None)
@@ -48,31 +49,18 @@ def model_being_sharded() -> nn.Module | None:
     return _MODEL.get()
 
 
-def watch_stock_shards(stock: type, check: Callable[[type, nn.Module], None]) -> None:
-    """Call ``check(stock, module)`` before one of torchrec's sharded modules is built from ``module``."""
+def watch_stock_shards(check: Callable[[Tensor], None]) -> None:
+    """Call ``check(weight)`` for each table that one of torchrec's sharded modules is about to replace."""
 
     def wrapper(build: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(build)
-        def checked(self: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-            check(stock, module)
-            build(self, module, *args, **kwargs)
+        def checked(self: EmbeddingShardingInfo, *args: object, **kwargs: object) -> None:
+            build(self, *args, **kwargs)
+            check(self.param)
 
         return checked
 
-    wrap_method(stock, "__init__", wrapper, _SHARDING)
-
-
-def uncompiled(model: nn.Module) -> nn.Module:
-    """Return the module that was given to ``torch.compile``, and any other as it is."""
-    feature = "saving and loading whole models"
-    while isinstance(model, private("torch._dynamo.OptimizedModule", feature)):
-        model = attribute(model, "_orig_mod", feature)
-    return model
-
-
-def process_group_of(model: DistributedModelParallel) -> Any:
-    """Return the group over which ``model`` is sharded."""
-    return attribute(model, "_env", "saving and loading sharded models").process_group
+    wrap_method(EmbeddingShardingInfo, "__init__", wrapper, _SHARDING)
 
 
 def has_optimizer_in_backward(weight: Tensor) -> bool:

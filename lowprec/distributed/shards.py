@@ -30,6 +30,7 @@ class Shard(nn.Module):
     """What both kinds of shard have. A rank that holds none of a table has one too, with no ids."""
 
     weight: nn.Parameter
+    sparse: bool
     _layout: ShardLayout
     _ranks: Ranks
 

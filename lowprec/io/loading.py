@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lowprec._checks import warn
 from lowprec.compat.distributed import local_of
+from lowprec.distributed import rank_local
 from lowprec.distributed.ranks import Ranks
 from lowprec.distributed.shards import IdShard
 from lowprec.io import install
@@ -98,6 +99,8 @@ def load(
         for each in installs:
             each()
         restore_options()
+        for trainer in set(optimizers.trainers.values()):
+            rank_local.watch_optimizer(trainer)
         for key, (follower, old) in followers.items():
             if MODEL + key in match.tensors:
                 mark_changed(follower.tensor)

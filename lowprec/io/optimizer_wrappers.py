@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lowprec._checks import warn
+from lowprec.compat.optimizers import weights_of
 from lowprec.compat.optional import is_a
 from lowprec.compat.tensors import tree_map_only
 from lowprec.distributed.ranks import Ranks
@@ -173,11 +174,6 @@ def inner_of(optimizer: Optimizer) -> list[Optimizer]:
         return [each for _, each in cast("CombinedOptimizer", optimizer).optimizers]
     values = (each if isinstance(each, (list, tuple)) else [each] for each in vars(optimizer).values())
     return [each for own in values for each in own if isinstance(each, Optimizer) and each is not optimizer]
-
-
-def weights_of(optimizer: Optimizer) -> list[Tensor]:
-    """Return all that ``optimizer`` trains."""
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def is_fused(optimizer: Optimizer) -> TypeGuard["KeyedOptimizer"]:

@@ -15,6 +15,7 @@ from lowprec._checks import warn
 from lowprec.compat.compiler import disable_dynamo
 from lowprec.compat.distributed import local_of, origin_of, with_local
 from lowprec.compat.tensors import no_subclass_functions, sparse_indices, sparse_values
+from lowprec.distributed import rank_local
 from lowprec.kernels import groups, ops
 from lowprec.kernels.descriptors import Entries
 from lowprec.kernels.device_steps import Clock, DeviceStep
@@ -307,6 +308,7 @@ class FusedOptimizer(Optimizer):
                 stores.append(store)
         self._stores = stores
         optimizers.look_again()
+        rank_local.watch_optimizer(self)
 
 
 def check_at_least_zero(group: Group, *names: str) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lowprec.compat.hooks import once
-from lowprec.compat.optimizers import watch_adagrad, watch_optimizers
+from lowprec.compat.optimizers import groups_of, watch_adagrad, watch_loads, watch_optimizers
 from lowprec.compat.tensors import no_subclass_functions
 from lowprec.kernels.devices import backend_of
 from lowprec.tables import origin, pins
@@ -38,7 +38,8 @@ _TRAINED: "weakref.WeakKeyDictionary[Optimizer, TrainedTables]" = weakref.WeakKe
 
 def watch(store: RowStore) -> None:
     """Hear of the optimizers of a ZCH table's weight from now on."""
-    once(watch_optimizers, _before_step, _after_step, _after_load)
+    once(watch_optimizers, _before_step, _after_step)
+    once(watch_loads, _after_load)
     if type(store.weight) is nn.Parameter:  # an `SRTensor` sees for itself what is made in its shape
         once(watch_adagrad, _check_new_state)
     for optimizer in list(_LOADED):
@@ -165,22 +166,18 @@ class TrainedTables:
 def _trained_by(optimizer: Optimizer) -> TrainedTables:
     if (trained := _TRAINED.get(optimizer)) is None:
         trained = _TRAINED[optimizer] = TrainedTables()
-    groups = _groups_of(optimizer)
+    groups = groups_of(optimizer)
     members = [id(each) for group in groups for each in (group, *group["params"])]
     if trained.members != members:
         trained.find(optimizer, members)
     return trained
 
 
-def _groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
-    return vars(optimizer).get("param_groups") or getattr(optimizer, "param_groups", [])
-
-
 def _stores_of(optimizer: Optimizer) -> list[tuple[RowStore, dict[str, Any]]]:
     """Return the store and the group of each ZCH table that ``optimizer`` trains."""
     return [
         (store, group)
-        for group in _groups_of(optimizer)
+        for group in groups_of(optimizer)
         for weight in group["params"]
         if (store := RowStore.existing(weight)) is not None and store.table() is not None
     ]

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTensor
 
 from lowprec.compat.casts import registered_children
+from lowprec.compat.modules import has_state_dict_hook
 from lowprec.compat.tensors import no_subclass_functions
 from lowprec.grouping import ConvertedGroups, can_group, plain_converted_weight
 from lowprec.kernels.devices import backend_of
@@ -15,6 +16,7 @@ from lowprec.tensor.subclass import SRTensor
 from lowprec.torchrec.features import Schema
 from lowprec.torchrec.lookup import layout_of
 from lowprec.torchrec.modules import schema_of, tables_of
+from lowprec.torchrec.quantizers import widen_for_quantizer
 
 _STOCK = {EmbeddingBagCollection: nn.EmbeddingBag, EmbeddingCollection: nn.Embedding}
 
@@ -25,6 +27,8 @@ def group_collections(model: nn.Module) -> None:
         is_converted = type(module) in _STOCK and any(isinstance(p, SRTensor) for p in module.parameters())
         if is_converted and "forward" not in vars(module):
             module.forward = GroupedForward(module)
+            if not has_state_dict_hook(module, widen_for_quantizer):
+                module.register_state_dict_post_hook(widen_for_quantizer)
 
 
 class GroupedForward:

@@ -18,9 +18,9 @@ from lowprec.tensor.convert import new_parameter
 from lowprec.tensor.packing import check_values, converted, saved_form, saved_packing, saved_rows, saved_shape
 from lowprec.tensor.subclass import SRTensor, storage_dtype_of
 from lowprec.torchrec.configs import has_default_init
+from lowprec.torchrec.guarded_optimizers import watch_shard
 from lowprec.torchrec.ownership import Stripes
 from lowprec.torchrec.shards import Shard, outline_of
-from lowprec.torchrec.whole_model import watch_shard
 
 
 class DenseShard(Shard):

@@ -127,7 +127,8 @@ class Exchange:
         sent, received = (
             replies.sizes_of(ctx.runs, own).sum((1, 2)) for own in (request.given, request.asked)
         )
-        flight = Flight(pieces, sent.tolist(), received.tolist(), self.ranks)
+        empty = [shard for member in ctx.members if not (shard := self.tables[member.table])._is_holder]
+        flight = Flight(pieces, sent.tolist(), received.tolist(), self.ranks, empty)
         check_outcome = self._share_outcome(ctx)
 
         def finish() -> Any:

@@ -14,16 +14,22 @@ from torch.autograd.function import once_differentiable
 from torchrec.distributed.comm_ops import get_gradient_division
 
 from lowprec.distributed.ranks import Ranks
+from lowprec.distributed.shards import Shard
+from lowprec.distributed.whole_model import give_empty_gradients
 from lowprec.kernels.memory import scratch
 
 
 class Flight:
     """Flat float32 ``pieces`` on their way: ``sent`` elements to each rank, and ``received`` from each."""
 
-    def __init__(self, pieces: Sequence[Tensor], sent: list[int], received: list[int], ranks: Ranks) -> None:
+    def __init__(
+        self, pieces: Sequence[Tensor], sent: list[int], received: list[int], ranks: Ranks, empty: list[Shard]
+    ) -> None:
+        """``empty`` has the shards of the tables that this rank holds none of."""
         self._channel = _Channel(sent, received, ranks)
         # A rank that holds no table must take part in the backward pass too.
         anchor = torch.zeros(0, dtype=torch.float32, device=ranks.device, requires_grad=True)
+        anchor.register_post_accumulate_grad_hook(lambda _: give_empty_gradients(empty))
         self._ticket = _Depart.apply(self._channel, anchor, *pieces)
 
     def wait(self) -> Tensor:

@@ -36,7 +36,7 @@ class TorchrecFreezer(Freezer):
             return self._collection(prefix, module, module._schema)
         if isinstance(module, (ShardedModule, Shard)):
             raise TypeError(
-                f"{name} is a {kind}, which freeze cannot gather; save the model with lowprec.torchrec.save, "
+                f"{name} is a {kind}, which freeze cannot gather; save the model with lowprec.save, "
                 "and call freeze(unsharded_model, checkpoint=folder)"
             )
         if isinstance(module, ZCHManagedCollisionModule):

@@ -13,6 +13,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 from lowprec.compat.exporting import has_forward_hooks
 from lowprec.serving.capture import after_zero, guarded, is_captured
 from lowprec.serving.modules import FrozenTable, flat_ids
+from lowprec.torchrec.quantizers import NoQConfig
 
 
 class FrozenCollection(nn.Module):
@@ -20,6 +21,7 @@ class FrozenCollection(nn.Module):
 
     __jit_unused_properties__: ClassVar[list[str]] = ["device"]
     __jit_ignored_attributes__: ClassVar[list[str]] = ["_configs"]
+    qconfig = NoQConfig()
 
     def __init__(self, configs: Sequence[Any]) -> None:
         super().__init__()

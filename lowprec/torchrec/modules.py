@@ -33,11 +33,13 @@ from lowprec.tensor.dtypes import Rounding
 from lowprec.torchrec.configs import PerTable, checked_configs, new_tables
 from lowprec.torchrec.features import Schema
 from lowprec.torchrec.lookup import features_of, look_up
+from lowprec.torchrec.quantizers import NoQConfig
 
 
 class _Collection(nn.Module):
     _schema: Schema
     _groups: ZCHGroups
+    qconfig = NoQConfig()
 
     @property
     def device(self) -> torch.device:

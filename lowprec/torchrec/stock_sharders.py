@@ -3,16 +3,14 @@
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
-from torchrec.distributed.embedding import ShardedEmbeddingCollection
-from torchrec.distributed.embeddingbag import ShardedEmbeddingBag, ShardedEmbeddingBagCollection
 from torchrec.distributed.types import ShardedModule
 
 from lowprec.compat.hooks import once
 from lowprec.compat.torchrec import watch_sharding, watch_stock_shards
+from lowprec.tables.store import RowStore
 from lowprec.tensor.subclass import SRTensor, on_first_use
-from lowprec.torchrec.inference import guard_inference_tools
 from lowprec.zch.module import TableModule
 
 _HOW_TO_SHARD = "Use lowprec.torchrec.shard(model), or pass sharders=lowprec.torchrec.get_sharders()."
@@ -21,9 +19,7 @@ _HOW_TO_SHARD = "Use lowprec.torchrec.shard(model), or pass sharders=lowprec.tor
 def guard_stock_sharders() -> None:
     """Have torchrec raise rather than replicate or replace our tables. It waits for the first of them."""
     once(watch_sharding, _refuse_forgotten_sharders)
-    for stock in (ShardedEmbeddingBag, ShardedEmbeddingBagCollection, ShardedEmbeddingCollection):
-        once(watch_stock_shards, stock, _refuse_stock_sharder)
-    guard_inference_tools()
+    once(watch_stock_shards, _refuse_stock_sharder)
 
 
 def is_ours(module: nn.Module) -> bool:
@@ -53,17 +49,11 @@ def _refuse_forgotten_sharders(model: nn.Module, sharders: Any, env: Any) -> Non
         )
 
 
-def _refuse_stock_sharder(stock: type, module: nn.Module) -> None:
-    if is_ours(module) and stock is ShardedEmbeddingBag:
+def _refuse_stock_sharder(weight: Tensor) -> None:
+    if isinstance(weight, SRTensor) or ((store := RowStore.existing(weight)) and store.table() is not None):
         raise TypeError(
-            "torchrec's EmbeddingBagSharder would replace this lowprec table with its own, and lose its "
-            "values and its rounding. Put the table in an EmbeddingBagCollection and use "
-            "lowprec.torchrec.shard(model), or leave that sharder out to replicate it."
-        )
-    if is_ours(module):
-        raise TypeError(
-            f"torchrec's stock sharder would replace the lowprec tables of this {type(module).__name__} "
-            f"with its own, and lose their values and their rounding. {_HOW_TO_SHARD}"
+            "torchrec's stock sharder would replace lowprec's tables with its own, and lose their values and "
+            f"their rounding. {_HOW_TO_SHARD} To shard a converted nn.EmbeddingBag, put it in a collection."
         )
 
 

@@ -25,10 +25,10 @@ from lowprec.tables.zch_table import table_of
 from lowprec.tensor.packing import check_values, saved_form, saved_packing, saved_rows
 from lowprec.tensor.subclass import Settings
 from lowprec.torchrec import boundaries
+from lowprec.torchrec.guarded_optimizers import watch_shard
 from lowprec.torchrec.ownership import Layout
 from lowprec.torchrec.quotas import Quotas, census
 from lowprec.torchrec.shards import Shard, shape_of
-from lowprec.torchrec.whole_model import watch_shard
 from lowprec.zch import TTL, MinCount
 from lowprec.zch.module import TableModule
 

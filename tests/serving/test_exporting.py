@@ -180,7 +180,7 @@ class Collected(nn.Module):
 
 
 def packed():
-    model = nn.Sequential(nn.EmbeddingBag(9, 4))
+    model = nn.Sequential(nn.EmbeddingBag(9, 16))
     quantize_(model, stochastic_rounding_config(torch.int8))
     return model.requires_grad_(False)
 

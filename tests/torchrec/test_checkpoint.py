@@ -248,7 +248,7 @@ def test_a_sharded_model_loads_an_unsharded_state_dict(kind):
 def test_an_optimizers_own_state_dict_cannot_be_saved_as_if_it_were_replicated(tmp_path):
     model, optimizer = build(rows=100)
     train(model, optimizer, [0])
-    with pytest.raises(dcp.CheckpointException, match=r"lowprec\.torchrec\.save"):
+    with pytest.raises(dcp.CheckpointException, match=r"lowprec\.save"):
         dcp.save({"optimizer": optimizer.state_dict()}, checkpoint_id=tmp_path)
     file, before = io.BytesIO(), contents(model, optimizer)
     torch.save(optimizer.state_dict(), file)  # a file for each rank is sound
@@ -348,7 +348,7 @@ def test_rekeyed_optimizer_state_cannot_be_saved_as_if_it_were_replicated(tmp_pa
         combined.state_dict(),
         get_optimizer_state_dict(model.module, plain),
     ):
-        with pytest.raises(dcp.CheckpointException, match=r"lowprec\.torchrec\.save"):
+        with pytest.raises(dcp.CheckpointException, match=r"lowprec\.save"):
             dcp.save({"optimizer": state}, checkpoint_id=tmp_path)
 
 

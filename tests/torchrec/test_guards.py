@@ -44,10 +44,10 @@ def test_converting_a_torchrec_model_loads_the_guard_against_its_stock_sharder(m
 STAGES = """
 import sys, torch, torchrec.optim.clipping
 from torchrec.distributed import DistributedModelParallel
-from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
 
 def methods():
-    kinds = DistributedModelParallel, ShardedEmbeddingBagCollection
+    kinds = DistributedModelParallel, EmbeddingShardingInfo
     others = torch.optim.Optimizer.state_dict, torch.amp.GradScaler._unscale_grads_
     return [kind.__init__ for kind in kinds], others
 

@@ -1,5 +1,4 @@
 import copy
-import inspect
 
 import pytest
 import torch
@@ -61,10 +60,6 @@ def test_quantizing_a_zch_model_points_to_freeze(tool):
     for each in (model, lowprec.freeze(model)):
         with pytest.raises(TypeError, match=r"cannot quantize tables.*lowprec.freeze"):
             TOOLS[tool](each)
-
-
-def test_a_wrapped_tool_keeps_its_signature():
-    assert list(inspect.signature(quantize_embeddings).parameters)[:3] == ["module", "dtype", "inplace"]
 
 
 @on_ranks(2)

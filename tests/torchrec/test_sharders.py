@@ -353,7 +353,7 @@ def test_building_it_by_hand_neither_breaks_a_tie_nor_unconverts_a_bag():
     with pytest.raises(ValueError, match="tied to a Linear"):
         DistributedModelParallel(converted(model), sharders=get_sharders())
     model = converted(nn.Sequential(nn.EmbeddingBag(100, 8, mode="sum"), nn.Linear(8, 1)))
-    with pytest.raises(TypeError, match="EmbeddingBagSharder would replace"):
+    with pytest.raises(TypeError, match="stock sharder would replace"):
         DistributedModelParallel(model, sharders=[EmbeddingBagSharder()])
 
 

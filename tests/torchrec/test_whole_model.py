@@ -81,15 +81,25 @@ def test_torchrecs_clipping_uses_the_unsharded_models_norm(declared):
 
 
 @on_ranks(2)
-def test_get_total_norm_is_the_whole_models_or_names_what_is():
+def test_get_total_norm_is_the_whole_models():
     def norm(model):
         return get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
 
-    backward(*(models := pair("zch", {"films": 0})))
-    assert_close(*map(norm, models))
-    backward(*(models := pair("zch", "table_wise")))
-    with pytest.raises(RuntimeError, match=r"use torch\.nn\.utils\.clip_grad_norm_"):
-        norm(models[1])
+    for kind, sharding in [("zch", {"films": 0}), ("zch", "table_wise"), ("stock", 1)]:
+        backward(*(models := pair(kind, sharding)))
+        assert_close(*map(norm, models))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("foreach", [None, True])
+def test_a_norm_of_ones_own_and_clipping_by_value_act_on_every_gradient(foreach):
+    backward(*(models := pair("stock", 1)))
+    for model in models:
+        nn.utils.clip_grads_with_norm_(model.parameters(), 1, torch.tensor(4.0), foreach)
+        nn.utils.clip_grad_value_(model.parameters(), 0.5, foreach)
+        clip_grad_norm_(model.parameters(), 0.5, foreach=foreach)
+        torch.optim.SGD(model.parameters(), lr=1).step()
+    assert_alike(models[1], models[0])
 
 
 @on_ranks(2)

@@ -185,7 +185,7 @@ def _write_draft(draft: Path, tensors: Mapping[str, Tensor]) -> str:
         for name, tensor in tensors.items()
     }
     try:
-        safetensors.serialize_file(specs, draft, {_HASH: _BLANK_HASH, _SEAL: f"{_SEAL} {_FORMAT} 00000000"})
+        safetensors.serialize_file(specs, draft, _metadata(_BLANK_HASH))
     except safetensors.SafetensorError as error:
         if not (code := re.search(r"os error (\d+)|code: (\d+)", str(error))):
             raise ValueError(f"cannot write these tensors: {error}") from None
@@ -198,12 +198,21 @@ def _write_draft(draft: Path, tensors: Mapping[str, Tensor]) -> str:
             for _, piece in paging.pieces(tensor if tensor.dim() else tensor[None]):
                 stream.write(bytes_of(piece.detach().cpu().resolve_conj().resolve_neg().contiguous()))
         stream.flush()
-        blank, known = (f'"{_HASH}":"{each}"'.encode() for each in (_BLANK_HASH, _hash_of(file, header)))
+        # safetensors orders the metadata at random, and the same tensors should give the same file.
+        blank, known = _compact(header.metadata), _compact(_metadata(_hash_of(file, header)))
         stream.seek(0)
         stream.write(_sealed(header.text.replace(blank, known, 1)))
         stream.flush()
         os.fsync(stream.fileno())
     return seal_of(_parsed(file.read))
+
+
+def _metadata(checksum: str) -> dict[str, str]:
+    return {_HASH: checksum, _SEAL: f"{_SEAL} {_FORMAT} 00000000"}
+
+
+def _compact(metadata: Mapping[str, str]) -> bytes:
+    return json.dumps(metadata, separators=(",", ":")).encode()
 
 
 def _is_in_memory(tensor: Tensor) -> bool:
