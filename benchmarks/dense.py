@@ -7,7 +7,6 @@ from harness import Contender, compare, on_gpu
 from torch import nn
 from torchao.optim import _AdamW
 from torchao.optim.quant_utils import _fp32_to_bf16_sr
-from torchao.quantization import quantize_
 
 import lowprec
 
@@ -65,28 +64,5 @@ def adamw() -> None:
             ),
             stepper("torch fused, fp32", x, 28, torch.optim.AdamW, fused=True),
         ],
-        rounds=15,
-    )
-
-
-def stock_adam() -> None:
-    def trainer(name: str, convert: bool) -> Contender:
-        table = nn.EmbeddingBag(*SHAPE, mode="sum")
-        if convert:
-            quantize_(table, lowprec.stochastic_rounding_config())
-        optimizer = torch.optim.Adam(table.parameters())
-
-        def step(ids: torch.Tensor) -> None:
-            optimizer.zero_grad()
-            table(ids).sum().backward()
-            optimizer.step()
-
-        return Contender(name, step)
-
-    compare(
-        f"torch.optim.Adam, dense: forward, backward and step on {SIZE >> 20}M elements, 4,096 bags of 20",
-        trainer("converted to bf16", True),
-        [trainer("fp32", False)],
-        lambda: torch.randint(SHAPE[0], (4096, 20)),
         rounds=15,
     )

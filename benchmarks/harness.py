@@ -1,5 +1,6 @@
 """Timing contenders in turns, so that a noisy machine slows them alike."""
 
+import gc
 import platform
 import re
 import statistics
@@ -135,6 +136,7 @@ def peak_bytes(step: Callable[[Any], object], batch: Any) -> int:
         before = torch.cuda.memory_allocated()
         timed(step, batch)
         return torch.cuda.max_memory_allocated() - before
+    gc.collect()  # what is freed meanwhile would be taken off
     memory._blocks.clear()  # so that the scratch memory that we keep between steps is counted
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         step(batch)

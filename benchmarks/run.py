@@ -10,14 +10,14 @@ from importlib import import_module
 from pathlib import Path
 
 CASES = {
-    "dense": ["cast", "adamw", "stock_adam"],
+    "one_line": ["one_bag", "small_bag", "peaks", "many_fields", "whole_weights"],
+    "dense": ["cast", "adamw"],
     "sparse": [
         "uniform",
         "one_thread",
         "zipf",
         "fp16",
         "through_zch",
-        "stock_adagrad",
         "widths",
         "small_batches",
         "more_rows",

@@ -19,7 +19,7 @@ _SPREAD = 0x1E3779B97F4A7C15  # odd, so that multiplying by it is one-to-one
 
 
 def uniform() -> None:
-    peers = [fbgemm("fp32"), _stock("nn.EmbeddingBag, sparse, Adagrad", convert=False)]
+    peers = [fbgemm("fp32"), _stock("nn.EmbeddingBag, sparse, Adagrad")]
     compare(f"{_title()}, uniform ids", _fused(), peers, _uniform_ids)
 
 
@@ -62,11 +62,6 @@ def through_zch() -> None:
     )
 
 
-def stock_adagrad() -> None:
-    title = "torch.optim.Adagrad, sparse: 4M x 64, 4,096 bags of 20"
-    compare(title, _stock("converted to bf16", convert=True), [_stock("fp32", convert=False)], _uniform_ids)
-
-
 def widths() -> None:
     for width in (16, 128):
         compare(
@@ -87,7 +82,7 @@ def small_batches() -> None:
         compare(
             f"Sparse step: 26 tables of 200,000 x 64, {bags:,} bags of one id",
             _fused(**criteo),
-            [fbgemm("fp32", **criteo), _stock("nn.EmbeddingBag, sparse, Adagrad", convert=False, **criteo)],
+            [fbgemm("fp32", **criteo), _stock("nn.EmbeddingBag, sparse, Adagrad", **criteo)],
             partial(_uniform_ids, 200_000, 26 * bags),
         )
 
@@ -165,10 +160,8 @@ def _fused(
     )
 
 
-def _stock(
-    name: str, convert: bool, rows: int = ROWS, tables: int = 1, bags: int = BAGS, bag: int = BAG
-) -> Contender:
-    model = _tables(tables, rows, WIDTH, torch.bfloat16 if convert else None, sparse=True)
+def _stock(name: str, rows: int = ROWS, tables: int = 1, bags: int = BAGS, bag: int = BAG) -> Contender:
+    model = _tables(tables, rows, WIDTH, None, sparse=True)
     return Contender(
         name, _training_step(list(model), torch.optim.Adagrad(model.parameters(), LR), bags, bag)
     )

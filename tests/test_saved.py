@@ -233,3 +233,11 @@ def test_a_models_deltas_in_format_4_apply(start):
     lowprec.apply_delta(server, SAVED / "model_delta_1.safetensors")
     assert vectors(server.zch) == STEPPED
     assert first_column(server.converted.weight.stored) == [0.5, 1]
+
+
+def test_the_state_of_a_large_table_opens_without_its_unused_rows():
+    table = ZCHEmbedding(10**7, 2)
+    optimizer = torch.optim.Adagrad(table.parameters())
+    optimizer.load_state_dict(opened("paged_state.pt"))
+    total = optimizer.state[table.weight]["sum"]
+    assert total.shape == (10**7, 2) and first_column(total[:3]) == [1, 1, 0]

@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ else:
     Op = object
 
 _DISPATCH = "ops on tensor subclasses"
-_tree_leaves = private("torch.utils._pytree.tree_leaves", _DISPATCH)
+_T = TypeVar("_T")
 
 
 def aten_op(name: str, feature: str = _DISPATCH) -> Any:
@@ -53,7 +54,27 @@ def is_mutable(op: Any) -> bool:
 def written_tensors(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
     """Return the tensors that the schema of ``op`` marks as written."""
     given = [args[place] if place < len(args) else kwargs.get(name) for place, name in _written_arguments(op)]
-    return [tensor for tensor in _tree_leaves(given) if tensor is not None]
+    return tensors_in(given)
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    """Return the tensors in an op's arguments or results. It is several times as fast as ``pytree``."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = tuple(value.values())
+    return [t for each in value for t in tensors_in(each)] if isinstance(value, (list, tuple)) else []
+
+
+def map_tensors(kind: type[_T], change: Callable[[_T], object], value: Any) -> Any:
+    """Return an op's arguments or results, with ``change`` applied to each tensor of that ``kind``."""
+    if isinstance(value, kind):
+        return change(value)
+    if type(value) is tuple or isinstance(value, list):
+        return type(value)([map_tensors(kind, change, each) for each in value])
+    if isinstance(value, dict):
+        return {name: map_tensors(kind, change, each) for name, each in value.items()}
+    return value
 
 
 @functools.cache

@@ -32,12 +32,17 @@ def after_backward(callback: Callable[[], None]) -> None:
     _ENGINE.queue_callback(callback)
 
 
-def may_set_gradient(leaf: Tensor, node: Any) -> bool:
-    """Return whether this backward pass would only add a gradient of ``leaf`` to its ``.grad``."""
+def goes_to_grad(leaf: Tensor, node: Any) -> bool:
+    """Return whether this backward pass adds a gradient of ``leaf`` to its ``.grad``."""
     try:
-        return leaf.requires_grad and leaf.is_leaf and not has_gradient_hooks(leaf) and will_accumulate(node)
+        return node is not None and leaf.requires_grad and leaf.is_leaf and will_accumulate(node)
     except RuntimeError:
         return False
+
+
+def may_set_gradient(leaf: Tensor, node: Any) -> bool:
+    """Return whether it would do nothing else with that gradient."""
+    return not has_gradient_hooks(leaf) and goes_to_grad(leaf, node)
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Hearing of every optimizer that may keep state for a ZCH table's rows, and keeping stock ones quick."""
+"""Hearing of every optimizer that may train a table, and keeping stock ones quick."""
 
 import functools
 import inspect
@@ -6,15 +6,19 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.optim import Adagrad, Optimizer
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from lowprec.compat.compiler import disable_dynamo
 from lowprec.compat.hooks import once, wrap_method
 from lowprec.compat.names import private
 
 _AFTER_LOAD: list[Callable[[Optimizer], None]] = []
+_Positional = tuple[Any, ...]
+_Call = tuple[_Positional, dict[str, Any]]
 
 
 class _Arguments(dict[str, Any]):
@@ -36,22 +40,27 @@ def allow_foreach(kind: type) -> None:
     private("torch.optim.optimizer._foreach_supported_types", "foreach optimizers").append(kind)
 
 
-def watch_optimizers(
+def watch_steps(
     before_step: Callable[[Optimizer, Callable[[], bool]], Callable[[], None] | None],
     after_step: Callable[[Optimizer], None],
+    breaks_graph: Callable[[Optimizer], bool],
 ) -> None:
     """Call these for any optimizer. None can be hooked by itself, since a table is not told of them.
 
     ``before_step`` is also given what tells whether the step is still under way, and returns what pauses
     it, or None. A closure is no part of the step: it may wait for lookups in other threads, which wait for
     steps. So the step is paused before it, and begun again after it. An optimizer whose class
-    ``reports_its_steps`` is left to do so.
+    ``reports_its_steps`` is left to do so, and a compiled step is heard only if it ``breaks_graph``.
     """
-    begin, call = disable_dynamo(before_step), disable_dynamo(lambda function: function())
+    begin, end = disable_dynamo(before_step), disable_dynamo(after_step)
 
-    def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def is_heard(optimizer: Optimizer) -> bool:
         if getattr(type(optimizer), "reports_its_steps", False):
-            return None
+            return False
+        return not torch.compiler.is_compiling() or breaks_graph(optimizer)
+
+    @disable_dynamo
+    def before(optimizer: Optimizer, args: _Positional, kwargs: dict[str, Any]) -> _Call | None:
         held = weakref.ref(kwargs := _Arguments(kwargs))
 
         def is_under_way() -> bool:
@@ -59,29 +68,11 @@ def watch_optimizers(
 
         if (pause := before_step(optimizer, is_under_way)) is None:
             return None
-        is_positional = len(args) > 1 and _takes_closure_first(type(optimizer).step)
-        closure: Any = args[1] if is_positional else kwargs.get("closure")
-        if not callable(closure):
-            return args, kwargs
+        _around_closure_(optimizer, rest := list(args), kwargs, pause, lambda: begin(optimizer, is_under_way))
+        return tuple(rest), kwargs
 
-        @functools.wraps(closure)
-        def paused(*own: Any, **named: Any) -> Any:
-            call(pause)
-            result = closure(*own, **named)
-            begin(optimizer, is_under_way)
-            return result
-
-        if is_positional:
-            return (optimizer, paused, *args[2:]), kwargs
-        kwargs["closure"] = paused
-        return args, kwargs
-
-    def after(optimizer: Optimizer, *_: Any) -> None:
-        if not getattr(type(optimizer), "reports_its_steps", False):
-            after_step(optimizer)
-
-    register_optimizer_step_pre_hook(disable_dynamo(before))
-    register_optimizer_step_post_hook(disable_dynamo(after))
+    register_optimizer_step_pre_hook(lambda own, *call: before(own, *call) if is_heard(own) else None)
+    register_optimizer_step_post_hook(lambda own, *_: end(own) if is_heard(own) else None)
 
 
 def watch_loads(after_load: Callable[[Optimizer], None]) -> None:
@@ -101,18 +92,56 @@ def _telling_of_loads(method: Callable[..., None]) -> Callable[..., None]:
     return set_state
 
 
-def watch_adagrad(before_state: Callable[[Optimizer], None]) -> None:
-    """Call this whenever torch's Adagrad takes parameters. It alone makes its state before any step."""
+def around_update(
+    optimizer: Optimizer, before: Callable[[], None], after: Callable[[], None]
+) -> list[RemovableHandle]:
+    """Have a step call ``before`` after its pre-hooks and closure, and ``after`` before its post-hooks.
 
-    def wrapper(method: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(method)
-        def add_param_group(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-            method(optimizer, *args, **kwargs)
-            before_state(optimizer)
+    A global pre-hook may do this for the step that has called it.
+    """
 
-        return add_param_group
+    @disable_dynamo
+    def pre_hook(optimizer: Optimizer, args: _Positional, kwargs: dict[str, Any]) -> _Call:
+        if not _around_closure_(optimizer, rest := list(args), kwargs, lambda: None, before):
+            before()
+        return tuple(rest), kwargs
 
-    wrap_method(Adagrad, "add_param_group", wrapper, "refusing state that cannot fit in memory")
+    last = optimizer.register_step_pre_hook(pre_hook)
+    first = optimizer.register_step_post_hook(disable_dynamo(lambda *_: after()))
+    hooks: Any = first.hooks_dict_ref()
+    hooks.move_to_end(first.id, last=False)
+    return [last, first]
+
+
+def _around_closure_(
+    optimizer: Optimizer,
+    args: list[Any],
+    kwargs: dict[str, Any],
+    before: Callable[[], object],
+    after: Callable[[], object],
+) -> bool:
+    """Wrap the closure among a step's arguments, and return whether there is one."""
+    is_positional = len(args) > 1 and _takes_closure_first(type(optimizer).step)
+    if not callable(closure := args[1] if is_positional else kwargs.get("closure")):
+        return False
+
+    @functools.wraps(closure)
+    def wrapped(*own: Any, **named: Any) -> Any:
+        _eagerly(before)
+        result = closure(*own, **named)
+        _eagerly(after)
+        return result
+
+    if is_positional:
+        args[1] = wrapped
+    else:
+        kwargs["closure"] = wrapped
+    return True
+
+
+@disable_dynamo
+def _eagerly(function: Callable[[], object]) -> None:
+    function()
 
 
 @functools.cache

@@ -2,28 +2,35 @@
 
 import functools
 import inspect
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embedding_sharding import EmbeddingShardingInfo
-from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
+from torchrec.distributed.types import ModuleSharder
 
 from lowprec.compat.hooks import attribute, wrap_method
-from lowprec.compat.names import missing
 
 _SHARDING = "sharding"
-_MODEL: ContextVar[nn.Module | None] = ContextVar("model_being_sharded", default=None)
+
+
+class Sharding(NamedTuple):
+    """What a ``DistributedModelParallel`` that is being built was given."""
+
+    model: nn.Module | None = None
+    sharders: Sequence[ModuleSharder] = ()
+
+
+_NOTHING = Sharding()
+_SHARDING_NOW = ContextVar("sharding", default=_NOTHING)
 
 
 def watch_sharding(check: Callable[[nn.Module, Any, Any], None]) -> None:
     """Call ``check(model, sharders, env)`` as each ``DistributedModelParallel`` is built.
 
-    It also lets sharders see the whole model. torchrec shows each only the module that it is to replace.
+    It also lets sharders see the whole model, and each other. torchrec shows each only its own module.
     """
 
     def wrapper(build: Callable[..., None]) -> Callable[..., None]:
@@ -33,20 +40,27 @@ def watch_sharding(check: Callable[[nn.Module, Any, Any], None]) -> None:
             given.apply_defaults()
             model, sharders, env = (given.arguments[name] for name in ("module", "sharders", "env"))
             check(model, sharders, env)
-            token = _MODEL.set(model)
+            token = _SHARDING_NOW.set(Sharding(model, sharders or ()))
             try:
                 build(*args, **kwargs)
             finally:
-                _MODEL.reset(token)
+                _SHARDING_NOW.reset(token)
 
         return watched
 
     wrap_method(DistributedModelParallel, "__init__", wrapper, _SHARDING)
 
 
-def model_being_sharded() -> nn.Module | None:
-    """Return the model of the ``DistributedModelParallel`` under construction, after ``watch_sharding``."""
-    return _MODEL.get()
+def sharding_under_way() -> Sharding:
+    """Return those of the ``DistributedModelParallel`` under construction, after ``watch_sharding``."""
+    return _SHARDING_NOW.get()
+
+
+def fused_params_of(sharder: ModuleSharder | None) -> dict[str, Any] | None:
+    """Return those of one of torchrec's sharders, which may keep them in the sharder of its tables."""
+    return getattr(
+        getattr(sharder, "_ebc_sharder", getattr(sharder, "_e_sharder", sharder)), "fused_params", None
+    )
 
 
 def watch_stock_shards(check: Callable[[Tensor], None]) -> None:
@@ -63,23 +77,6 @@ def watch_stock_shards(check: Callable[[Tensor], None]) -> None:
     wrap_method(EmbeddingShardingInfo, "__init__", wrapper, _SHARDING)
 
 
-def has_optimizer_in_backward(weight: Tensor) -> bool:
-    """Return whether ``weight`` was given to ``apply_optimizer_in_backward``."""
-    return any(hasattr(weight, mark) for mark in _in_backward_marks())
-
-
 def size_history(module: nn.Module, features: Any) -> None:
     """Size the buffers in which torchrec's sorted ZCH remembers ids, for batches like ``features``."""
     attribute(module, "_init_history_buffers", "the testbed's sorted ZCH")(features)
-
-
-@functools.cache
-def _in_backward_marks() -> tuple[str, ...]:
-    """Find the names of the attributes by trial, so that a rename cannot hide them."""
-    with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.enable_grad():
-        probe = nn.Parameter(torch.zeros(1, device="cpu"))
-        before = set(vars(probe))
-        apply_optimizer_in_backward(torch.optim.SGD, [probe], {"lr": 0.0})
-    if marks := vars(probe).keys() - before:
-        return tuple(marks)
-    raise missing("torch.nn.Parameter._optimizer_classes", "tables with an optimizer in the backward pass")

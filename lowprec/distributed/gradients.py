@@ -47,8 +47,8 @@ class LocalGradient:
         self.weight, self.sizes = weight, Sizes()
         self._entries: Entries | None = None
         self._dense: Tensor | None = None
-        self._table = RowStore.of(weight).table
-        self._origin = None if weight.grad is None else mend_(weight.grad, self._table())
+        self._store = RowStore.of(weight)
+        self._origin = None if weight.grad is None else mend_(weight.grad, self._store.table())
         if not has_inputs or (grad := weight.grad) is None:
             return
         if isinstance(grad, RowGradient) and (entries := grad.entries()):
@@ -93,7 +93,7 @@ class LocalGradient:
 
     def inherit(self, average: Tensor) -> Tensor:
         """Have ``average`` keep the rows that this rank's gradient had pinned, and return it."""
-        if self._table() is not None:
+        if self._store.table() is not None:
             set_origin_(average, self._origin or Origin.now())
         return average
 
@@ -101,7 +101,7 @@ class LocalGradient:
         """Return the sum of ``parts``, as a gradient of that kind."""
         weight = self.weight
         if kind == Kind.UNBUILT:
-            contents = Contents(None, 0, None, self._table).holding(parts)
+            contents = Contents(None, 0, None, self._store.reference).holding(parts)
             return row_gradient(weight.shape, weight.dtype, weight.device, contents)
         none = torch.empty(0, dtype=torch.int64, device=weight.device)
         entries = joined(parts) if parts else Entries(none, none.new_empty((0, weight.shape[1])).float())

@@ -14,7 +14,7 @@ from lowprec.compat.modules import has_state_dict_hook, runs_state_dict_hooks
 from lowprec.compat.optimizers import weights_of
 from lowprec.distributed.shards import shards_among
 from lowprec.tables.state import is_per_row, resized
-from lowprec.tables.store import RowStore
+from lowprec.tables.store import zch_table_of
 
 _MARK = "rank_local"
 
@@ -86,6 +86,6 @@ def _by_number(optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[int, Tens
 
 def _with_spare_rows(weight: Tensor, state: Any) -> Any:
     """Lengthen a piece of optimizer state from release 0.1, whose ZCH shards had no spare rows."""
-    table = store.table() if (store := RowStore.existing(weight)) else None
+    table = zch_table_of(weight)
     is_short = table and table.spare and is_per_row(state, (len(weight) - table.spare, weight.shape[1]))
     return resized(state, len(weight)) if is_short else state

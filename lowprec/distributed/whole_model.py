@@ -18,6 +18,7 @@ from lowprec.compat.clipping import AllGradients, after_overflow_check, join_gra
 from lowprec.compat.compiler import disable_dynamo
 from lowprec.compat.distributed import local_of
 from lowprec.compat.hooks import once
+from lowprec.compat.in_backward import optimizers_of
 from lowprec.compat.optimizers import watch_loads, weights_of
 from lowprec.distributed import rank_local
 from lowprec.distributed.ddp import watch_ddp
@@ -42,7 +43,7 @@ def watch_shard(shard: Shard) -> None:
 def give_empty_gradients(shards: Iterable[Shard]) -> None:
     """Give a gradient of zeros to each shard that holds no rows, so that its rank joins in clipping."""
     for shard in shards:
-        if (weight := shard.weight).requires_grad and weight.grad is None:
+        if (weight := shard.weight).requires_grad and weight.grad is None and not optimizers_of(weight):
             empty = row_gradient(
                 weight.shape, weight.dtype, weight.device, Contents(None, 0, None, lambda: None)
             )

@@ -145,7 +145,7 @@ class Match:
                 saved = self.tables[prefixes[name]][0].header if name in prefixes else self.beside(name)
                 if reason := optimizer_state.mismatch(saved, optimizer):
                     self.without_state.add(name)
-                    self.new.append(f"the optimizer state of {name} ({reason})")
+                    self.new += [f"the optimizer state of {name} ({reason})"] * self.optimizers.is_given
         for key, value in self.optimizers.fused_state.items():
             blocks, state = Blocks.of(value), self.saved.tensors.get(key)
             if state is not None and state.shape == blocks.shape:

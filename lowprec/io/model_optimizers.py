@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lowprec.compat.in_backward import optimizers_of
 from lowprec.compat.optimizers import weights_of
 from lowprec.compat.tensors import tree_map_only
 from lowprec.distributed.ranks import Ranks
@@ -34,6 +35,7 @@ class ModelOptimizers:
         self._names: dict[int, str] = {}  # of all that a group may hold, by id
         self.is_given = optimizer is not None
         own = [each for path, module in root.named_modules() for each in self._take_module(path, module)]
+        own += [each for weight in self.weights.values() for each in optimizers_of(weight)]
         given = list(layers_of(optimizer))
         layers = list({id(layer): layer for layer in (*given, *layers_of(own))}.values())
         self.wrappers = Wrappers(given, self.weights)
@@ -112,7 +114,9 @@ class ModelOptimizers:
             for name in (self._names[id(weight)] for weight in weights_of(leaf)):
                 if name not in self.weights and not self._steps_in_backward(name):
                     raise ValueError(f"cannot save optimizer state for {name}, which torchrec's sharder made")
-                if name in self.weights and trainers.setdefault(name, leaf) is not leaf:
+                if name in self.weights and (in_backward := optimizers_of(self.weights[name])):
+                    trainers[name] = in_backward[0]  # no other ever sees a gradient for it
+                elif name in self.weights and trainers.setdefault(name, leaf) is not leaf:
                     raise ValueError(f"two of the optimizers train {name}; pass only one of them")
         return trainers
 
@@ -126,7 +130,8 @@ class ModelOptimizers:
         for leaf in self._leaves:
             for group in leaf.param_groups:
                 names = (self._names.get(id(weight)) for weight in group["params"])
-                groups.append((group, [n for n in names if n and (is_fused(leaf) or n in self.weights)]))
+                own = [name for name in names if name and (is_fused(leaf) or self.trainers.get(name) is leaf)]
+                groups.append((group, own))
         return groups
 
     def _by_name(self, saved: list[list[Options]], strict: bool) -> dict[str, Options]:

@@ -13,7 +13,7 @@ FP32, BF16, FP16, INT8, INT4 = range(5)
 MAX_SCALED_WIDTH = 8192  # a packed row is encoded from scratch space on the stack
 FORMATS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
 
-PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter])
+PLAIN_TYPES: set[type] = {Tensor, torch.nn.Parameter}  # those whose own memory holds their values
 
 
 class Descriptor(NamedTuple):

@@ -117,8 +117,19 @@ def spread(
     return gradients
 
 
-def cpu_record_of(entries: Entries) -> Any:
-    """Return the record that the CPU's sparse step reads, if the entries are float32 and on the CPU."""
+def cpu_record_of(entries: Entries | Tensor) -> Any:
+    """Return the record that the CPU's steps read, if the gradient is float32 and on the CPU."""
+    if isinstance(entries, Tensor):
+        is_plain = type(entries) is Tensor and entries.dtype is torch.float32 and entries.is_cpu
+        is_native = is_plain and backend_of(entries.device) == "cpu" and not num_dispatch_modes()
+        is_packed = (
+            is_native
+            and not entries.is_sparse
+            and entries.is_contiguous()
+            and not entries.is_neg()
+            and entries.data_ptr()
+        )
+        return ops.load("cpu").record_of(entries) if is_packed else None
     if not (are_native(entries.rows, [entries.values, entries.scales]) and entries.rows.is_cpu):
         return None
     return ops.load("cpu").record_of(ops.load("cpu").checked(entries))

@@ -73,6 +73,18 @@ class Update(NamedTuple):
     states: tuple[str, ...] = ()  # the names of its state, in the rule's order
     start: float = 0.0  # the value of state that is new
 
+    @property
+    def moves_idle_rows(self) -> bool:
+        """Whether a row whose gradient is zero may change, through weight decay or momentum."""
+        if self.rule in (Rule.ROWWISE_ADAM, Rule.ROWWISE_RMSPROP):
+            return False
+        return self.rule not in (Rule.SGD, Rule.ADAGRAD, Rule.ROWWISE_ADAGRAD) or self.decays
+
+    @property
+    def decays(self) -> bool:
+        """Whether it has weight decay of either kind."""
+        return self.scalars.l2 != 0 or self.scalars.shrink != 1
+
     def is_rowwise(self, name: str) -> bool:
         """Return whether the state called ``name`` has one number for each row."""
         return name in self.states[: self.rule.num_rowwise]

@@ -12,6 +12,7 @@ which a parameter group may also set:
 steps on the device, so that a step can be captured in a CUDA graph; SGD and Adagrad take it too.
 """
 
+from lowprec.optim import stock as stock  # it offers its step to torch's optimizers
 from lowprec.optim.adagrad import Adagrad, RowwiseAdagrad
 from lowprec.optim.adam import Adam, AdamW, RowwiseAdam
 from lowprec.optim.sgd import SGD

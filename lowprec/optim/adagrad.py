@@ -1,13 +1,19 @@
 """Adagrad, by element and by row."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowprec.kernels.rules import Rule
-from lowprec.optim.base import FusedOptimizer, Group, Update, check_at_least_zero, common_scalars
+from lowprec.kernels.rules import Rule, Update
+from lowprec.optim.base import FusedOptimizer, check_at_least_zero, common_scalars
+from lowprec.optim.stepper import Group, State
+
+
+def adagrad_update(group: Group, weight: Tensor, state: State, step: int, is_lazy: bool) -> Update:
+    """Describe a step of Adagrad, ours or torch's."""
+    lr = float(group["lr"]) / (1 + (step - 1) * group["lr_decay"])
+    scalars = common_scalars(group)._replace(lr=lr, eps=float(group["eps"]))
+    return Update(Rule.ADAGRAD, scalars, Adagrad._ROW_STATE, group["initial_accumulator_value"])
 
 
 class Adagrad(FusedOptimizer):
@@ -39,12 +45,7 @@ class Adagrad(FusedOptimizer):
     def _check_options(self, group: Group) -> None:
         check_at_least_zero(group, "lr_decay", "initial_accumulator_value", "eps")
 
-    def _update(
-        self, group: Group, weight: Tensor, state: dict[str, Any], step: int, is_sparse: bool
-    ) -> Update:
-        lr = float(group["lr"]) / (1 + (step - 1) * group["lr_decay"])
-        scalars = common_scalars(group)._replace(lr=lr, eps=float(group["eps"]))
-        return Update(Rule.ADAGRAD, scalars, self._ROW_STATE, group["initial_accumulator_value"])
+    _update = staticmethod(adagrad_update)
 
 
 class RowwiseAdagrad(Adagrad):
@@ -62,8 +63,7 @@ class RowwiseAdagrad(Adagrad):
     tensor([1., 1., 0.])
     """
 
-    def _update(
-        self, group: Group, weight: Tensor, state: dict[str, Any], step: int, is_sparse: bool
-    ) -> Update:
-        update = super()._update(group, weight, state, step, is_sparse)
+    @staticmethod
+    def _update(group: Group, weight: Tensor, state: State, step: int, is_lazy: bool) -> Update:
+        update = adagrad_update(group, weight, state, step, is_lazy)
         return update._replace(rule=Rule.ROWWISE_ADAGRAD) if weight.dim() > 1 else update

@@ -7,8 +7,20 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowprec.kernels.rules import Rule, Scalars
-from lowprec.optim.base import FusedOptimizer, Group, Update, check_at_least_zero, common_scalars
+from lowprec.kernels.rules import Rule, Scalars, Update
+from lowprec.optim.base import FusedOptimizer, check_at_least_zero, common_scalars
+from lowprec.optim.stepper import Group, State
+
+
+def adam_update(group: Group, weight: Tensor, state: State, step: int, is_lazy: bool) -> Update:
+    """Describe a step of Adam or AdamW, ours or torch's. A lazy one is that of ``SparseAdam``."""
+    (beta1, beta2), s = map(float, group["betas"]), _uncorrected_scalars(group)
+    lr, root = s.lr / (1 - beta1**step), math.sqrt(1 - beta2**step)
+    # SparseAdam adds eps to the root before correcting its bias, and Adam afterwards.
+    s = s._replace(lr=lr * root) if is_lazy else s._replace(lr=lr, root_scale=1 / root)
+    if group.get("amsgrad"):
+        return Update(Rule.AMSGRAD, s, Adam._ROW_STATE)
+    return Update(Rule.ADAM, s, Adam._ROW_STATE[:2])
 
 
 class Adam(FusedOptimizer):
@@ -50,16 +62,7 @@ class Adam(FusedOptimizer):
                 f"betas must be two numbers, each at least 0 and below 1; got {group['betas']!r}"
             )
 
-    def _update(
-        self, group: Group, weight: Tensor, state: dict[str, Any], step: int, is_sparse: bool
-    ) -> Update:
-        (beta1, beta2), s = map(float, group["betas"]), _uncorrected_scalars(group)
-        lr, root = s.lr / (1 - beta1**step), math.sqrt(1 - beta2**step)
-        # SparseAdam adds eps to the root before correcting its bias, and Adam afterwards.
-        s = s._replace(lr=lr * root) if is_sparse else s._replace(lr=lr, root_scale=1 / root)
-        if group["amsgrad"]:
-            return Update(Rule.AMSGRAD, s, self._ROW_STATE)
-        return Update(Rule.ADAM, s, self._ROW_STATE[:2])
+    _update = staticmethod(adam_update)
 
 
 class AdamW(Adam):
@@ -155,17 +158,16 @@ class RowwiseAdam(Adam):
         if group["amsgrad"]:
             raise ValueError("RowwiseAdam does not support amsgrad=True; use Adam")
 
-    def _update(
-        self, group: Group, weight: Tensor, state: dict[str, Any], step: int, is_sparse: bool
-    ) -> Update:
+    @staticmethod
+    def _update(group: Group, weight: Tensor, state: State, step: int, is_lazy: bool) -> Update:
         if group["betas"][0]:
-            return Update(Rule.ROWWISE_ADAM, _uncorrected_scalars(group), self._ROW_STATE)
-        return Update(Rule.ROWWISE_RMSPROP, _uncorrected_scalars(group), self._ROW_STATE[:2])
+            return Update(Rule.ROWWISE_ADAM, _uncorrected_scalars(group), RowwiseAdam._ROW_STATE)
+        return Update(Rule.ROWWISE_RMSPROP, _uncorrected_scalars(group), RowwiseAdam._ROW_STATE[:2])
 
 
 def _uncorrected_scalars(group: Group) -> Scalars:
     """Return the numbers of a step of Adam, before any correction of its bias."""
     (beta1, beta2), s = map(float, group["betas"]), common_scalars(group)
-    if group["decoupled_weight_decay"]:
+    if group.get("decoupled_weight_decay"):
         s = s._replace(l2=0.0, shrink=1 - s.lr * s.l2)
     return s._replace(eps=float(group["eps"]), keep=beta1, gain=1 - beta1, square_gain=1 - beta2)

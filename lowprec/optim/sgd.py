@@ -1,13 +1,21 @@
 """Stochastic gradient descent."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowprec.kernels.rules import Rule
-from lowprec.optim.base import FusedOptimizer, Group, Update, check_at_least_zero, common_scalars
+from lowprec.kernels.rules import Rule, Update
+from lowprec.optim.base import FusedOptimizer, check_at_least_zero, common_scalars
+from lowprec.optim.stepper import Group, State
+
+
+def sgd_update(group: Group, weight: Tensor, state: State, step: int, is_lazy: bool) -> Update:
+    """Describe a step of SGD, ours or torch's."""
+    if not group["momentum"]:
+        return Update(Rule.SGD, common_scalars(group))
+    gain = 1.0 if state.get("momentum_buffer") is None else 1.0 - group["dampening"]
+    scalars = common_scalars(group)._replace(keep=float(group["momentum"]), gain=gain)
+    return Update(Rule.NESTEROV if group["nesterov"] else Rule.MOMENTUM, scalars, SGD._ROW_STATE)
 
 
 class SGD(FusedOptimizer):
@@ -41,11 +49,4 @@ class SGD(FusedOptimizer):
         if group["nesterov"] and (not group["momentum"] or group["dampening"]):
             raise ValueError("nesterov=True needs momentum above 0 and dampening=0")
 
-    def _update(
-        self, group: Group, weight: Tensor, state: dict[str, Any], step: int, is_sparse: bool
-    ) -> Update:
-        if not group["momentum"]:
-            return Update(Rule.SGD, common_scalars(group))
-        gain = 1.0 if state.get("momentum_buffer") is None else 1.0 - group["dampening"]
-        scalars = common_scalars(group)._replace(keep=float(group["momentum"]), gain=gain)
-        return Update(Rule.NESTEROV if group["nesterov"] else Rule.MOMENTUM, scalars, self._ROW_STATE)
+    _update = staticmethod(sgd_update)

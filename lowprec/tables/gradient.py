@@ -7,15 +7,21 @@ import torch
 from torch import Tensor
 
 from lowprec._checks import warn
-from lowprec.compat.aten import aten_op, foreach_method, is_composite, is_mutable, written_tensors
+from lowprec.compat.aten import (
+    aten_op,
+    foreach_method,
+    is_composite,
+    is_mutable,
+    map_tensors,
+    tensors_in,
+    written_tensors,
+)
 from lowprec.compat.tensors import (
     disabled_torch_function,
     make_wrapper_subclass,
     no_subclass_functions,
     sparse_indices,
     sparse_values,
-    tree_leaves,
-    tree_map_only,
 )
 from lowprec.kernels import ops
 from lowprec.kernels.descriptors import Entries
@@ -33,18 +39,22 @@ class Contents:
     """Shared by a gradient and its aliases. Entries are replaced, never changed in place.
 
     Until someone needs its entries, it only points at table ``number``'s share of a lookup's ``gradients``.
-    That of a ZCH table has an ``origin``, and a weak reference to the ``table``.
+    That of a ZCH table has an ``origin``. ``store`` is a weak reference to the table's ``RowStore``.
     """
 
-    __slots__ = ("_parts", "dense", "gradients", "is_summed", "number", "origin", "table")
+    __slots__ = ("_parts", "dense", "gradients", "is_summed", "number", "origin", "store")
 
     def __init__(
-        self, gradients: Gradients | None, number: int, origin: Origin | None, table: Callable[[], Any]
+        self, gradients: Gradients | None, number: int, origin: Origin | None, store: Callable[[], Any]
     ) -> None:
-        self.gradients, self.number, self.origin, self.table = gradients, number, origin, table
+        self.gradients, self.number, self.origin, self.store = gradients, number, origin, store
         self._parts: list[Entries] = []
         self.dense: Tensor | None = None
         self.is_summed = False
+
+    def table(self) -> Any:
+        """Return the ZCH table that it is a gradient of, or None."""
+        return None if (store := self.store()) is None else store.table()
 
     @property
     def spread(self) -> Any:
@@ -67,7 +77,7 @@ class Contents:
 
     def holding(self, parts: list[Entries]) -> "Contents":
         """Return the contents of a gradient that is computed from this one."""
-        contents = Contents(None, 0, self.origin, self.table)
+        contents = Contents(None, 0, self.origin, self.store)
         contents.parts = parts
         return contents
 
@@ -82,7 +92,7 @@ def row_gradient(
 
 
 class RowGradient(Tensor):
-    """What ``.grad`` holds under ``sparse_step=True``: a dense gradient that is never built.
+    """What a table's ``.grad`` holds: a dense gradient that is not built until something needs every row.
 
     Being a real gradient, it is cleared by any ``zero_grad``, accumulates, and is seen by hooks,
     clipping and GradScaler. Those work on its rows. Any other op gets the dense values.
@@ -98,15 +108,18 @@ class RowGradient(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if (value.shape, value.dtype) != (self.shape, self.dtype):
-            raise ValueError(f"a gradient's data must stay {self.dtype} of shape {tuple(self.shape)}")
+        if value.shape != self.shape:
+            raise ValueError(f"a gradient's data must keep its shape, {tuple(self.shape)}")
         if _is_unbuilt(value):
             self._contents = value._contents
         else:
-            _warn_of_dense_step("assigning to .data")
+            _warn_of_dense_step(self, "assigning to .data")
             self._contents = self._contents.holding([])
             self._contents.dense = value.to_dense()
             self._contents.origin = origin_of(value) or self._contents.origin
+        if (value.dtype, value.device) != (self.dtype, self.device):  # its module has been cast or moved
+            twin = row_gradient(value.shape, value.dtype, value.device, self._contents)
+            Tensor.data.__set__(self, twin)  # type: ignore[attr-defined]
 
     @property
     def is_built(self) -> bool:
@@ -176,6 +189,22 @@ class RowGradient(Tensor):
         """Return the values as an array."""
         return self.to_dense().numpy(force=force)
 
+    def data_ptr(self) -> int:
+        """Return the address of the values, which are built for native code to read and write."""
+        return self._in_memory("data_ptr").data_ptr()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._in_memory("DLPack").__dlpack__(**options)
+
+    def share_memory_(self) -> "RowGradient":
+        """Do nothing. A module shares its gradients with its weights, but no other process is sent them."""
+        return self
+
+    def _in_memory(self, cause: str) -> Tensor:
+        if not self.is_built:
+            _build(self, cause)
+        return self.built()
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"RowGradient({self.to_dense() if self.is_built else self.to_sparse()!r})"
 
@@ -197,18 +226,29 @@ class RowGradient(Tensor):
             return func.decompose(*args, **kwargs)
         # A view may be written through, and the schemas of collectives do not say what they write.
         may_write_any = func.is_view or "c10d" in func.namespace
-        for tensor in tree_leaves(args) if may_write_any else written_tensors(func, args, kwargs):
+        for tensor in tensors_in(args) if may_write_any else written_tensors(func, args, kwargs):
             if _is_unbuilt(tensor):
                 _build(tensor, func)
-        plain_args, plain_kwargs = tree_map_only(RowGradient, RowGradient.built, (args, kwargs))
+        plain_args, plain_kwargs = map_tensors(RowGradient, RowGradient.built, (args, kwargs))
         with no_subclass_functions():
             result = func(*plain_args, **plain_kwargs)
-        given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        given = tensors_in((args, kwargs))
         if not is_mutable(func):
-            return tree_map_only(Tensor, lambda each: _stamped(each, given) if each.dim() else each, result)
+            return map_tensors(Tensor, lambda each: _stamped(each, given) if each.dim() else each, result)
         for target in written_tensors(func, args, kwargs):
             _stamped(target, given, is_new=False)
         return args[0] if result is plain_args[0] else result
+
+
+def with_moved_rows(gradient: RowGradient, height: int, move: Callable[[Tensor], Tensor]) -> RowGradient:
+    """Return an unbuilt gradient for a table of another height. ``move`` gives each row's new place."""
+    parts = [
+        part._replace(rows=part.rows.where(part.rows < 0, move(part.rows)))
+        for part in gradient._contents.parts
+    ]
+    parts = [part._replace(rows=part.rows.masked_fill(part.rows >= height, -1)) for part in parts]
+    shape = torch.Size([height, gradient.shape[1]])
+    return row_gradient(shape, gradient.dtype, gradient.device, gradient._contents.holding(parts))
 
 
 def set_origin_(gradient: Tensor, origin: Origin) -> None:
@@ -294,15 +334,16 @@ def _is_unbuilt(value: Any) -> TypeGuard[RowGradient]:
     return isinstance(value, RowGradient) and not value.is_built
 
 
-def _warn_of_dense_step(cause: object) -> None:
-    warn(
-        f"{cause} needs the whole of a gradient that sparse_step=True keeps as rows, so it is built and "
-        "this step is dense. To read it without that, use grad.to_sparse() or grad.to_dense()."
-    )
+def _warn_of_dense_step(gradient: RowGradient, cause: object) -> None:
+    if (store := gradient._contents.store()) is not None and store.stepper() is not None:
+        warn(
+            f"{cause} needs the whole of a gradient that sparse_step=True keeps as rows, so it is built and "
+            "this step is dense. To read it without that, use grad.to_sparse() or grad.to_dense()."
+        )
 
 
 def _build(gradient: RowGradient, func: Any) -> None:
-    _warn_of_dense_step(func)
+    _warn_of_dense_step(gradient, func)
     gradient._contents.dense, gradient._contents.parts = gradient.built(), []
 
 
@@ -348,7 +389,7 @@ def _add(func: Any, target: Tensor, other: Any, *, alpha: Any = 1) -> Any:
         if not _is_unbuilt(target):
             if not _is_unbuilt(other):
                 return NotImplemented
-            return _stamped(target.add_(other.to_sparse()), [target, other], is_new=False)
+            return _stamped(_add_rows_(target, other), [target, other], is_new=False)
         contents = target._contents
         if _is_unbuilt(other):
             contents.parts = contents.parts + other._contents.parts
@@ -357,7 +398,17 @@ def _add(func: Any, target: Tensor, other: Any, *, alpha: Any = 1) -> Any:
             contents.parts = [*contents.parts, added]
         else:
             contents.dense, contents.parts = target.built().add_(other), []
+            if (store := contents.store()) is not None:
+                store.has_dense_terms = True
     contents.origin = of_sum(origins)
+    return target
+
+
+def _add_rows_(target: Tensor, gradient: RowGradient) -> Tensor:
+    contents = gradient._contents
+    if contents.spread is None or torch.is_grad_enabled() or cpu_record_of(target) is None:
+        return target.add_(gradient.to_sparse())
+    contents.spread.add_to_(target, contents.number)
     return target
 
 

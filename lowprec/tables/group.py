@@ -17,6 +17,7 @@ from lowprec.compat.engine import (
     after_backward,
     are_transforms_active,
     backward_pass_id,
+    goes_to_grad,
     is_batched_gradient,
     is_in_dual_level,
     keeps_graph,
@@ -208,7 +209,7 @@ class _Read(torch.autograd.Function):
             if not is_differentiable:
                 grads = tuple([grad.detach() if grad.requires_grad else grad for grad in grads])
             # Unbuilt gradients outlive the backward pass, so they copy what the caller may reuse.
-            is_lazy = [False] * len(call.widths) if is_differentiable else _laziness(call)
+            is_lazy = [False] * len(call.widths) if is_differentiable else _laziness(call, ctx.next_functions)
             sizes = tuple([shape[0] for shape in call.shapes]), call.widths
             spread = groups.spread(*sizes, call.group.layout, batch, call.trained, grads, any(is_lazy))
             scales_grad = (
@@ -239,14 +240,20 @@ def _pin_to_gradient(call: _Call, lookup: Lookup, reached: frozenset[int]) -> Or
     return Origin.now(lookup.guard, [lookup])
 
 
-def _laziness(call: _Call) -> list[bool]:
-    """Return which tables' gradients stay unbuilt."""
+def _laziness(call: _Call, edges: Sequence[tuple[Any, int]]) -> list[bool]:
+    """Return which tables' gradients stay unbuilt.
+
+    Under ``sparse_step=True`` all do. Otherwise those do that would be dense, and that go to a ``.grad``.
+    """
     group = call.group
-    is_lazy = [store.stepper() is not None for store in group.stores]
+    is_lazy = [
+        store.stepper() is not None or (not sparse and goes_to_grad(store.weight, node))
+        for store, sparse, (node, _) in zip(group.stores, group.sparse, reversed(edges), strict=False)
+    ]
     for number, weight in enumerate(group.weights if call.ddp is not None else ()):
         if is_lazy[number] and is_replicated(weight, call.ddp):
             is_lazy[number] = False
-            if not group.sparse[number]:
+            if not group.sparse[number] and group.stores[number].stepper() is not None:
                 warn(
                     "DistributedDataParallel averages the whole gradient of this table, so sparse_step=True "
                     "takes dense steps on it. To step by rows, keep the weight in an nn.Embedding or "
@@ -268,11 +275,15 @@ def _gradients(
             continue
         store, weight = stores[number], stores[number].weight
         store.was_looked_up = True
+        if (on_gradient := store.on_gradient()) is not None:
+            on_gradient()
         if is_lazy[number]:
-            contents = Contents(spread, number, origin, store.table)
+            contents = Contents(spread, number, origin, store.reference)
             gradient = row_gradient(call.shapes[number], weight.dtype, device, contents)
             # The engine would detach it, which for a subclass costs as much as the rest of a table's step.
-            if call.ddp is None and may_set_gradient(weight, node) and weight.grad is None:
+            # But with a dense term, the engine's sum is a plain tensor, which is quicker to clip.
+            is_alone = call.ddp is None and not store.has_dense_terms
+            if is_alone and may_set_gradient(weight, node) and weight.grad is None:
                 weight.grad = gradient
                 continue
             gradients[place] = gradient

@@ -1,8 +1,9 @@
-"""What an optimizer's step, and a load of its state, mean for the ZCH tables that it trains.
+"""What an optimizer's step, and a load of its state, mean for the tables that it trains.
 
-A step keeps other threads and processes out, is given only gradient and state that belong to the rows'
-present ids, and then frees the rows that its gradient had pinned. ``lowprec.optim`` calls ``stepping``
-itself. Any other optimizer is heard through torch's step hooks.
+A step on a ZCH table keeps other threads and processes out, is given only gradient and state that belong to
+the rows' present ids, and then frees the rows that its gradient had pinned. ``lowprec.optim`` calls
+``stepping`` itself. Any other optimizer is heard through torch's step hooks. If its class has a
+``TableStepper``, that updates its tables, and otherwise their gradients are built for it.
 """
 
 import threading
@@ -10,38 +11,61 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from lowprec.compat.hooks import once
-from lowprec.compat.optimizers import groups_of, watch_adagrad, watch_loads, watch_optimizers
+from lowprec.compat.optimizers import around_update, groups_of, watch_loads, watch_steps, weights_of
 from lowprec.compat.tensors import no_subclass_functions
 from lowprec.kernels.devices import backend_of
-from lowprec.tables import origin, pins
+from lowprec.tables import origin, paged_state, pins
 from lowprec.tables.gradient import RowGradient, mend_, set_origin_
 from lowprec.tables.lock import Step
 from lowprec.tables.memory.limits import check_fits
 from lowprec.tables.memory.paging import USE_SPARSE_STEP
 from lowprec.tables.stamps import now
-from lowprec.tables.store import RowStore
+from lowprec.tables.state import plain
+from lowprec.tables.store import RowStore, zch_table_of
 
 _STEPS_PER_CHECK = 256  # how often steps ask a device whether its table is full
 _PATIENCE = 5.0  # seconds, beyond four times the last step's, after which a step is taken to have raised
 
+_WATCHED = SimpleNamespace(has_zch=False)
 _LOADED: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()  # optimizers that have state before they step
 _SETTLING: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 _TRAINED: "weakref.WeakKeyDictionary[Optimizer, TrainedTables]" = weakref.WeakKeyDictionary()
 
 
+class TableStepper(Protocol):
+    """Updates a stock optimizer's tables in its place. Gradients and subclass functions are off."""
+
+    def step_tables(self) -> None: ...
+
+    def show_gradients(self) -> None: ...
+
+    def after_load(self) -> None: ...
+
+
+TABLE_STEPPERS: dict[type[Optimizer], Callable[[Optimizer], TableStepper]] = {}  # by exact class
+
+
+def hear_of_steps() -> None:
+    """Install the step hooks."""
+    once(watch_steps, _before_step, _after_step, _breaks_graph)
+
+
 def watch(store: RowStore) -> None:
     """Hear of the optimizers of a ZCH table's weight from now on."""
-    once(watch_optimizers, _before_step, _after_step)
+    hear_of_steps()
     once(watch_loads, _after_load)
-    if type(store.weight) is nn.Parameter:  # an `SRTensor` sees for itself what is made in its shape
-        once(watch_adagrad, _check_new_state)
+    _WATCHED.has_zch = True
+    paged_state.watch_weight(store)
     for optimizer in list(_LOADED):
         for other, group in _stores_of(optimizer):
             if other is store and id(optimizer) not in store.trainers:
@@ -84,6 +108,24 @@ def stepping(optimizer: Optimizer, work: Callable[[], None]) -> None:
             trained.leave()
 
 
+def is_table(weight: Tensor) -> bool:
+    """Return whether a parameter is a ZCH table's weight, or a converted matrix."""
+    return len(plain(weight).shape) == 2 if plain(weight) is not weight else zch_table_of(weight) is not None
+
+
+def before_stock_update(optimizer: Optimizer, weight: Tensor) -> None:
+    """Give a table the plain gradient that an optimizer's own code expects. A wrapper has no such code."""
+    store, grad = RowStore.existing(weight), weight.grad
+    if isinstance(grad, RowGradient) and not (store and store.stepper()) and not _is_wrapper(optimizer):
+        weight.grad = grad.to_dense()
+    if store is not None and store.table() is not None:
+        before_update(optimizer, store, is_ours=False)
+
+
+def _is_wrapper(optimizer: Optimizer) -> bool:
+    return any(isinstance(value, Optimizer) for value in vars(optimizer).values())
+
+
 def before_update(optimizer: Optimizer, store: RowStore, is_ours: bool) -> None:
     """Make a ZCH table's gradient fit for ``optimizer``, or refuse a step that would go wrong."""
     weight, table = store.weight, store.table()
@@ -107,12 +149,32 @@ def after_update(optimizer: Optimizer, store: RowStore) -> None:
 
 
 class TrainedTables:
-    """The ZCH tables of one optimizer, and its present step on them."""
+    """The tables of one optimizer, and its present step on them. ``stores`` has the ZCH ones."""
 
     def __init__(self) -> None:
         self.members: list[int] | None = None  # the ids of its groups and parameters
         self.stores: list[tuple[RowStore, dict[str, Any]]] = []
         self.duration, self._count, self._step = 0.0, 0, Step(0, _never)
+        self._stepper: TableStepper | None = None
+        self._hooks: list[RemovableHandle] = []
+
+    def stepper_of(self, optimizer: Optimizer) -> TableStepper | None:
+        """Return what updates the tables in the optimizer's place, if its class has that."""
+        if self._stepper is None and (make := TABLE_STEPPERS.get(type(optimizer))) is not None:
+            self._stepper = make(optimizer)
+            paged_state.save_used_rows(optimizer)
+        return self._stepper
+
+    def hook(self, optimizer: Optimizer, stepper: TableStepper) -> None:
+        """Have ``stepper`` take part in the step that is beginning, inside all of the user's hooks."""
+        self.unhook()
+        calls = partial(_plainly, stepper.step_tables), partial(_plainly, stepper.show_gradients)
+        self._hooks = around_update(optimizer, *calls)
+
+    def unhook(self) -> None:
+        """Undo ``hook``."""
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def find(self, optimizer: Optimizer, members: list[int]) -> None:
         """List the tables again."""
@@ -183,18 +245,26 @@ def _stores_of(optimizer: Optimizer) -> list[tuple[RowStore, dict[str, Any]]]:
     ]
 
 
+def _breaks_graph(optimizer: Optimizer) -> bool:
+    """Return whether a compiled step must be heard. The compiler traces this."""
+    return _WATCHED.has_zch or any(type(weight.grad) is RowGradient for weight in weights_of(optimizer))
+
+
 def _before_step(optimizer: Optimizer, is_under_way: Callable[[], bool]) -> Callable[[], None] | None:
-    """Begin a step, and return what pauses it, or None if it has no ZCH table."""
-    if not (trained := _trained_by(optimizer)).stores:
+    """Begin a step, and return what pauses it, or None if it has no table."""
+    if not (tables := list(filter(is_table, weights_of(optimizer)))):
         return None
+    trained = _trained_by(optimizer)
     # torch runs no hook after a step that raised, and a traceback may keep it looking as if under way.
     deadline = time.monotonic() + _PATIENCE + 4 * trained.duration
     try:
         with no_subclass_functions():
             trained.begin(optimizer, lambda: is_under_way() and time.monotonic() < deadline)
-            for store, _ in trained.stores:
-                if store.table() is not None:
-                    before_update(optimizer, store, False)
+            if (stepper := trained.stepper_of(optimizer)) is not None:
+                trained.hook(optimizer, stepper)
+            else:
+                for weight in tables:
+                    before_stock_update(optimizer, weight)
     except BaseException:
         trained.leave()
         raise
@@ -202,7 +272,10 @@ def _before_step(optimizer: Optimizer, is_under_way: Callable[[], bool]) -> Call
 
 
 def _after_step(optimizer: Optimizer) -> None:
-    if (trained := _TRAINED.get(optimizer)) is not None and trained.stores:
+    if (trained := _TRAINED.get(optimizer)) is None:
+        return
+    trained.unhook()
+    if trained.stores:
         with no_subclass_functions():
             try:
                 for store, _ in trained.stores:
@@ -215,15 +288,16 @@ def _after_step(optimizer: Optimizer) -> None:
 
 def _after_load(optimizer: Optimizer) -> None:
     _LOADED.add(optimizer)
-    for store, group in _stores_of(optimizer):
+    if (stores := _stores_of(optimizer)) and (stepper := _trained_by(optimizer).stepper_of(optimizer)):
+        _plainly(stepper.after_load)
+    for store, group in stores:
         store.add_trainer(optimizer, group)
     look_again()
 
 
-def _check_new_state(optimizer: Optimizer) -> None:
-    for store, _ in _stores_of(optimizer):
-        if type(store.weight) is nn.Parameter and store.weight.is_cpu:
-            _check_state_fits(optimizer, store.weight)
+def _plainly(work: Callable[[], None]) -> None:
+    with torch.no_grad(), no_subclass_functions():
+        work()
 
 
 def _check_state_fits(optimizer: Optimizer, weight: Tensor) -> None:

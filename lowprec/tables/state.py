@@ -13,7 +13,7 @@ from lowprec.compat.tensors import sparse_indices, sparse_values
 from lowprec.kernels.descriptors import PLAIN_TYPES
 from lowprec.kernels.groups import fill_rows_
 from lowprec.kernels.memory import empty_table
-from lowprec.tables.gradient import RowGradient, drop_rows_
+from lowprec.tables.gradient import RowGradient, drop_rows_, with_moved_rows
 from lowprec.tables.memory.limits import check_fits
 from lowprec.tables.memory.paging import USE_SPARSE_STEP, pieces
 
@@ -177,13 +177,19 @@ def resized(tensor: Tensor, capacity: int, moves: tuple[Tensor, Tensor] | None =
     shape = (capacity, *tensor.shape[1:])
     none = torch.empty(0, dtype=torch.int64, device="cpu")
     sources, targets = (rows.to(tensor.device) for rows in moves or (none, none))
+
+    def moved(rows: Tensor) -> Tensor:
+        if not len(sources):
+            return rows
+        places = torch.arange(len(tensor), device=tensor.device).index_fill_(0, targets, capacity)
+        return places.index_copy_(0, sources, targets)[rows]
+
     if isinstance(tensor, RowGradient):
-        tensor = tensor.built() if tensor.is_built else tensor.to_sparse()
+        if not tensor.is_built:
+            return with_moved_rows(tensor, capacity, moved)
+        tensor = tensor.built()
     if tensor.is_sparse:
-        rows = sparse_indices(tensor)[0]
-        if len(sources):
-            places = torch.arange(len(tensor), device=tensor.device).index_fill_(0, targets, capacity)
-            rows = places.index_copy_(0, sources, targets)[rows]
+        rows = moved(sparse_indices(tensor)[0])
         kept = rows < capacity
         return torch.sparse_coo_tensor(
             rows[kept][None], sparse_values(tensor)[kept], shape, check_invariants=False

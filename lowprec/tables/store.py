@@ -25,8 +25,10 @@ class RowStore:
 
     Attributes:
         stepper: Returns the optimizer that steps the rows lazily, if there is one.
+        on_gradient: Returns what to call when a backward pass gives the rows a gradient, if anything.
         table: Returns the ZCH table that hands out the rows, if there is one.
         trainers: The optimizers that keep state for the rows, by their ids.
+        has_dense_terms: Whether its gradient has been seen to take a term from a read of the whole weight.
     """
 
     def __init__(self, weight: Tensor) -> None:
@@ -34,9 +36,11 @@ class RowStore:
             raise TypeError(PART_OF_ROWS)
         self.weight = weight
         self.stepper: Callable[[], Optimizer | None] = nothing
+        self.on_gradient: Callable[[], Callable[[], None] | None] = nothing
         self.table: Callable[[], Any] = nothing
         self.trainers: dict[int, Trainer] = {}
-        self.was_looked_up = False
+        self.was_looked_up = self.has_dense_terms = False
+        self.reference = weakref.ref(self)
 
     @staticmethod
     def of(weight: Tensor) -> "RowStore":
@@ -92,6 +96,11 @@ class RowStore:
         for key, trainer in list(self.trainers.items()):
             if key != id(but):
                 trainer.reset(rows)
+
+
+def zch_table_of(weight: Tensor) -> Any:
+    """Return the ZCH table that hands out the rows of ``weight``, or None."""
+    return None if (store := RowStore.existing(weight)) is None else store.table()
 
 
 def _forget(key: int, reference: Any) -> None:

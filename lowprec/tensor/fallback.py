@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec.compat.aten import FUSED_STEPS
-from lowprec.compat.tensors import shares_memory, tree_leaves, tree_map_only
+from lowprec.compat.aten import FUSED_STEPS, map_tensors, tensors_in
+from lowprec.compat.tensors import shares_memory
 from lowprec.kernels import ops
 from lowprec.kernels.descriptors import PLAIN_TYPES
 from lowprec.kernels.memory import CHUNK_ELEMENTS, chunk_size, chunks
@@ -20,7 +20,7 @@ _APART = 2**58  # between the positions of an op's outputs, which may share a ke
 
 def run_wide(func: Any, args: Any, kwargs: Any, written: list[Tensor], is_elementwise: bool) -> Any:
     """Call ``func`` on wide copies, and round each of ``written`` back."""
-    tensors = {id(t): t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)}
+    tensors = {id(t): t for t in tensors_in((args, kwargs))}
     outputs = {id(t): t for t in written}
     sources = {key: storage_of(tensor) for key, tensor in tensors.items()}
     shape = written[0].shape
@@ -65,4 +65,4 @@ def widen(value: Any, dtype: torch.dtype | None = None) -> Any:
 
 def substitute(tree: Any, replacements: dict[int, Tensor]) -> Any:
     """Return ``tree`` with other tensors in place of those whose ids are keys."""
-    return tree_map_only(Tensor, lambda tensor: replacements.get(id(tensor), tensor), tree)
+    return map_tensors(Tensor, lambda tensor: replacements.get(id(tensor), tensor), tree)

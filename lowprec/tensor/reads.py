@@ -11,8 +11,9 @@ from lowprec.compat.aten import (
     FOREACH_SQRT,
     TANGENT_LAYOUTS,
     UNSAFE_VIEW,
+    map_tensors,
 )
-from lowprec.compat.tensors import sparse_indices, tree_map_only
+from lowprec.compat.tensors import sparse_indices
 from lowprec.kernels.rules import working_dtype
 from lowprec.tensor.handlers import implements
 from lowprec.tensor.shards import watch_dtensors
@@ -24,7 +25,7 @@ aten = torch.ops.aten
 @implements("read")
 def read(func: Any, *args: Any, **kwargs: Any) -> Any:
     """The general rule: run the op on the values, in the dtype that they report."""
-    args, kwargs = tree_map_only(SRTensor, values_of, (args, kwargs))
+    args, kwargs = map_tensors(SRTensor, values_of, (args, kwargs))
     return func(*args, **kwargs)
 
 
@@ -43,7 +44,7 @@ def _lay_out_tangent(func: Any, *args: Any, **kwargs: Any) -> Any:
         memory = tensor.stored.new_empty(size, dtype=tensor.dtype)  # never touched
         return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
-    return func(*tree_map_only(SRTensor, shell, args), **kwargs)
+    return func(*map_tensors(SRTensor, shell, args), **kwargs)
 
 
 @implements(aten.sqrt.default, aten.rsqrt.default)

@@ -19,12 +19,14 @@ from lowprec.compat.aten import (
     TO_COPY,
     UNSAFE_VIEW,
     foreach_method,
+    map_tensors,
+    tensors_in,
     written_tensors,
 )
 from lowprec.compat.compiler import never_compile_alone
 from lowprec.compat.hooks import once
 from lowprec.compat.optimizers import allow_foreach
-from lowprec.compat.tensors import no_subclass_functions, shares_memory, tree_leaves, tree_map_only
+from lowprec.compat.tensors import no_subclass_functions, shares_memory
 from lowprec.kernels import ops
 from lowprec.kernels.descriptors import PLAIN_TYPES
 from lowprec.kernels.memory import CHUNK_ELEMENTS, chunk_size
@@ -81,7 +83,7 @@ def _is_table(tensor: Any) -> TypeGuard[ScaledTensor]:
 
 
 def _read(func: Any, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = tree_map_only(ScaledTensor, values_of, (args, kwargs))
+    args, kwargs = map_tensors(ScaledTensor, values_of, (args, kwargs))
     return func(*args, **kwargs)
 
 
@@ -93,7 +95,7 @@ def _as_16_bit(func: Any, *args: Any, **kwargs: Any) -> Any:
 def _on_table(func: Any, table: Any, *args: Any, **kwargs: Any) -> Any:
     if not _is_table(table):
         return NotImplemented
-    args, kwargs = tree_map_only(ScaledTensor, values_of, (args, kwargs))
+    args, kwargs = map_tensors(ScaledTensor, values_of, (args, kwargs))
     return _as_16_bit(func, table, *args, **kwargs)
 
 
@@ -150,7 +152,7 @@ def _view(func: Any, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
         settings = tensor._settings._replace(packing=_packing(tensor)._replace(view=view))
         return wrap(tensor.stored[row - first_row : row - first_row + count], tensor._stream, settings)
 
-    return tree_map_only(Tensor, view_of, places)
+    return map_tensors(Tensor, view_of, places)
 
 
 @overrides(torch.chunk)
@@ -190,7 +192,7 @@ def _add(func: Any, target: Tensor, x: Any, **kwargs: Any) -> Any:
 def _fused_step(func: Any, *args: Any, **kwargs: Any) -> None:
     for i in run_plain_items(func, args, kwargs):
         lists = tuple(tensors[i : i + 1] for tensors in args)
-        if all(tensor.is_contiguous() for tensor in tree_leaves(lists)):
+        if all(tensor.is_contiguous() for tensor in tensors_in(lists)):
             _write_in_pieces(func, lists, kwargs)
         else:  # these kernels walk memory, not indices
             _write_at_once(func, lists, kwargs)
@@ -207,7 +209,7 @@ def _write(func: Any, *args: Any, **kwargs: Any) -> Any:
 def _write_in_pieces(func: Any, args: Any, kwargs: Any) -> Any:
     """Run an elementwise op on some rows at a time, so that a table is never wide all at once."""
     written = written_tensors(func, args, kwargs)
-    tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor) and t.dim()]
+    tensors = [t for t in tensors_in((args, kwargs)) if t.dim()]
     target, kept = written[0], {id(t) for t in written}
     # Traced tensors are left whole.
     can_cut = all(type(storage_of(t)) in PLAIN_TYPES and t.layout == torch.strided for t in tensors)
@@ -237,7 +239,7 @@ def _write_at_once(func: Any, args: Any, kwargs: Any, start: int = 0, advance: b
         return _read(func, *args, **kwargs)
     rows = {key: decoded(t, t.stored) for key, t in targets.items()}
     wide = {key: within(_packing(t), rows[key]) for key, t in targets.items()}
-    wide_args, wide_kwargs = tree_map_only(
+    wide_args, wide_kwargs = map_tensors(
         ScaledTensor,
         lambda t: wide[id(t)] if id(t) in wide else values_of(t, working_dtype(t)),
         (args, kwargs),

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec.compat.aten import FUSED_STEPS, foreach_method, written_tensors
-from lowprec.compat.tensors import shares_memory, sparse_indices, sparse_values, tree_leaves
+from lowprec.compat.aten import FUSED_STEPS, foreach_method, tensors_in, written_tensors
+from lowprec.compat.tensors import shares_memory, sparse_indices, sparse_values
 from lowprec.kernels import ops
 from lowprec.kernels.descriptors import PLAIN_TYPES
 from lowprec.kernels.memory import chunk_size, chunks
@@ -59,7 +59,7 @@ def _fused_step(func: Any, *args: Any, **kwargs: Any) -> None:
     for i in run_plain_items(func, args, kwargs):
         lists = tuple(tensors[i : i + 1] for tensors in args)
         # These kernels walk memory, not indices, so only contiguous tensors can be cut up.
-        is_contiguous = all(tensor.is_contiguous() for tensor in tree_leaves(lists))
+        is_contiguous = all(tensor.is_contiguous() for tensor in tensors_in(lists))
         run_wide(func, lists, kwargs, written_tensors(func, lists, kwargs), is_contiguous)
 
 
@@ -70,7 +70,7 @@ def run_plain_items(func: Any, args: Any, kwargs: Any) -> list[int]:
         return [[arg[i] for i in places] if isinstance(arg, list) and arg else arg for arg in args]
 
     places = range(len(args[0]))
-    plain = [i for i in places if not any(isinstance(x, SRTensor) for x in tree_leaves((pick([i]), kwargs)))]
+    plain = [i for i in places if not any(isinstance(x, SRTensor) for x in tensors_in((pick([i]), kwargs)))]
     if plain:
         func(*pick(plain), **kwargs)
     return sorted(set(places).difference(plain))

@@ -14,6 +14,7 @@ from torchrec.distributed.types import ShardingEnv
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 
 from lowprec.compat.collections import collision_modules, collision_parts
+from lowprec.compat.torchrec import fused_params_of, sharding_under_way
 from lowprec.torchrec.collision_tables import USE_ZCH_COLLECTION
 
 
@@ -28,9 +29,12 @@ class CollisionBagSharder(ManagedCollisionEmbeddingBagCollectionSharder):
         device: torch.device | None = None,
         module_fqn: str | None = None,
     ) -> ShardedManagedCollisionEmbeddingBagCollection:
+        listed = (each for each in sharding_under_way().sharders if each.module_type is self.module_type)
+        bags = EmbeddingBagCollectionSharder(next(filter(None, map(fused_params_of, (self, *listed))), None))
         if not collision_parts(module).tables.is_weighted():
-            return super().shard(module, params, env, device, module_fqn)
-        return ShardedWeightedBags(module, params, env, device or torch.device("cuda"))
+            stock = ManagedCollisionEmbeddingBagCollectionSharder(bags)
+            return stock.shard(module, params, env, device, module_fqn)
+        return ShardedWeightedBags(module, params, bags, env, device or torch.device("cuda"))
 
 
 class ShardedWeightedBags(ShardedManagedCollisionEmbeddingBagCollection):
@@ -40,11 +44,11 @@ class ShardedWeightedBags(ShardedManagedCollisionEmbeddingBagCollection):
         self,
         module: ManagedCollisionEmbeddingBagCollection,
         params: dict[str, Any],
+        bags: EmbeddingBagCollectionSharder,
         env: ShardingEnv,
         device: torch.device,
     ) -> None:
-        sharders = EmbeddingBagCollectionSharder(), ManagedCollisionCollectionSharder()
-        super().__init__(module, params, *sharders, env, device)
+        super().__init__(module, params, bags, ManagedCollisionCollectionSharder(), env, device)
         maps, configs = collision_parts(self).maps, collision_parts(module).maps.embedding_configs()
         tables = {feature: config.name for config in configs for feature in config.feature_names}
         self._table_to_preprocess = tables if maps.need_preprocess else {}

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTensor
 
 from lowprec.compat.casts import registered_children
+from lowprec.compat.in_backward import optimizers_of
 from lowprec.compat.modules import has_state_dict_hook
 from lowprec.compat.tensors import no_subclass_functions
 from lowprec.grouping import ConvertedGroups, can_group, plain_converted_weight
@@ -14,6 +15,7 @@ from lowprec.kernels.devices import backend_of
 from lowprec.tables.store import RowStore
 from lowprec.tensor.subclass import SRTensor
 from lowprec.torchrec.features import Schema
+from lowprec.torchrec.in_backward import carry_over, fused_optimizer_of
 from lowprec.torchrec.lookup import layout_of
 from lowprec.torchrec.modules import schema_of, tables_of
 from lowprec.torchrec.quantizers import widen_for_quantizer
@@ -27,6 +29,10 @@ def group_collections(model: nn.Module) -> None:
         is_converted = type(module) in _STOCK and any(isinstance(p, SRTensor) for p in module.parameters())
         if is_converted and "forward" not in vars(module):
             module.forward = GroupedForward(module)
+            if any(map(optimizers_of, module.parameters())):
+                for name, table in tables_of(module).items():
+                    carry_over(name, table.weight, table.weight)
+                vars(module)["fused_optimizer"] = fused_optimizer_of(module)
             if not has_state_dict_hook(module, widen_for_quantizer):
                 module.register_state_dict_post_hook(widen_for_quantizer)
 

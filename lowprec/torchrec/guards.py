@@ -10,7 +10,6 @@ from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
 from lowprec.compat.exporting import has_forward_hooks
 from lowprec.compat.modules import children
-from lowprec.compat.torchrec import has_optimizer_in_backward
 from lowprec.grouping import is_plain_zch
 from lowprec.torchrec.modules import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, tables_of
 from lowprec.zch.module import TableModule
@@ -32,12 +31,6 @@ def check_not_subclassed(path: str, module: nn.Module) -> None:
 def check_ordinary(tables: Mapping[str, Any], is_alone: bool = False) -> None:
     """Raise if a table has settings or code that its replacement would lack. A lone one keeps its hooks."""
     for name, table in tables.items():
-        if has_optimizer_in_backward(table.weight):
-            raise ValueError(
-                f"table {name!r} has an optimizer from apply_optimizer_in_backward, which is for FBGEMM's "
-                "tables. Leave that call out, and afterwards give the tables to an ordinary optimizer, such "
-                "as lowprec.optim.RowwiseAdagrad(..., sparse_step=True)."
-            )
         for option, default in {"padding_idx": None, "max_norm": None, "scale_grad_by_freq": False}.items():
             if getattr(table, option, default) != default:
                 raise ValueError(f"table {name!r} sets {option}, which torchrec's configs cannot express")

@@ -17,6 +17,7 @@ from torchrec import (
     KeyedTensor,
 )
 from torchrec.modules.embedding_configs import pooling_type_to_str
+from torchrec.optim.keyed import KeyedOptimizer
 
 from lowprec.compat.casts import has_global_hooks, registered_children
 from lowprec.compat.collections import present_as_pooled, present_as_sequence
@@ -32,6 +33,7 @@ from lowprec.tables.zch_table import OnMiss, table_of
 from lowprec.tensor.dtypes import Rounding
 from lowprec.torchrec.configs import PerTable, checked_configs, new_tables
 from lowprec.torchrec.features import Schema
+from lowprec.torchrec.in_backward import fused_optimizer_of
 from lowprec.torchrec.lookup import features_of, look_up
 from lowprec.torchrec.quantizers import NoQConfig
 
@@ -45,6 +47,11 @@ class _Collection(nn.Module):
     def device(self) -> torch.device:
         """Where the vectors are."""
         return next(self.parameters()).device
+
+    @property
+    def fused_optimizer(self) -> KeyedOptimizer:
+        """The optimizers that ``apply_optimizer_in_backward`` has given to the tables."""
+        return fused_optimizer_of(self)
 
     def reset_parameters(self) -> None:
         """Forget every id."""

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed.types import ShardedModule
+from torchrec.optim.fused import FusedOptimizerModule
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
 
 from lowprec.compat.casts import has_own_calls
 from lowprec.distributed.ranks import Ranks
@@ -19,6 +21,8 @@ from lowprec.tables.zch_table import table_of
 from lowprec.torchrec.dense_shard import DenseShard
 from lowprec.torchrec.exchange import Context, Exchange
 from lowprec.torchrec.features import Member
+from lowprec.torchrec.fused_params import Choice
+from lowprec.torchrec.in_backward import for_shards
 from lowprec.torchrec.modules import schema_of, tables_of
 from lowprec.torchrec.replicas import MixedContext, MixedExchange, materialize
 from lowprec.torchrec.shards import Shard
@@ -27,7 +31,7 @@ from lowprec.zch import TTL
 from lowprec.zch.module import TableModule
 
 
-class _Sharded(ShardedModule):
+class _Sharded(ShardedModule, FusedOptimizerModule):
     _exchange: Exchange
     _unsharded_type: type[nn.Module]
 
@@ -36,6 +40,18 @@ class _Sharded(ShardedModule):
         self._exchange, self._ranks = kind(tables, ranks, is_weighted), ranks
         shards = [table for table in tables.values() if isinstance(table, Shard) and ranks.size > 1]
         self._as_built = [(shard, shard.weight) for shard in shards[:1]]  # FSDP would replace them all
+
+    def _step_in_backward(self, choices: Mapping[str, Choice]) -> None:
+        """Give the tables that are named these optimizers."""
+        keys = {id(weight): key for key, weight in self.named_parameters()}
+        by_key = {keys[id(table.weight)]: name or "weight" for name, table in self._exchange.tables.items()}
+        own = {key: choices[name] for key, name in by_key.items() if name in choices}
+        self._fused = CombinedOptimizer(for_shards(dict(self.named_parameters()), own))
+
+    @property
+    def fused_optimizer(self) -> KeyedOptimizer:
+        """The optimizers that step in the backward pass."""
+        return self._fused
 
     @property
     def unsharded_module_type(self) -> type[nn.Module]:

@@ -15,13 +15,16 @@ import torch.distributed.optim
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embedding_types import BaseEmbeddingSharder
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
+from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
 from torchrec.distributed.model_parallel import DataParallelWrapper, DefaultDataParallelWrapper
 from torchrec.distributed.sharding_plan import (
     construct_module_sharding_plan,
     data_parallel,
     get_default_sharders,
-    get_module_to_default_sharders,
     row_wise,
     table_wise,
 )
@@ -30,7 +33,8 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 
 from lowprec.compat.exporting import copy_forward_hooks
-from lowprec.compat.torchrec import has_optimizer_in_backward, model_being_sharded
+from lowprec.compat.in_backward import optimizers_of, requests_of
+from lowprec.compat.torchrec import fused_params_of, sharding_under_way
 from lowprec.compat.torchrec_shards import ShardedTensor
 from lowprec.distributed.ranks import Ranks, default_device
 from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
@@ -41,6 +45,7 @@ from lowprec.torchrec import guards
 from lowprec.torchrec.collision_sharder import CollisionBagSharder
 from lowprec.torchrec.collision_tables import USE_ZCH_COLLECTION
 from lowprec.torchrec.configs import PerTable, check_table_names
+from lowprec.torchrec.fused_params import FusedParams, choose
 from lowprec.torchrec.modules import schema_of, tables_of
 from lowprec.torchrec.sharded import ReplicatedTable, ShardedCollection, ShardedTable
 from lowprec.torchrec.stock_sharders import guard_stock_sharders, is_ours
@@ -62,6 +67,7 @@ def shard(
     device: torch.device | str | None = None,
     process_group: dist.ProcessGroup | None = None,
     data_parallel_wrapper: DataParallelWrapper | None = None,
+    fused_params: FusedParams | None = None,
 ) -> DistributedModelParallel:
     """Spread the tables of ``model`` over the ranks, in place, and replicate the rest of it.
 
@@ -82,6 +88,7 @@ def shard(
         device: This rank's device. By default the CPU, or the current CUDA device under NCCL.
         process_group: The ranks. By default, all.
         data_parallel_wrapper: torchrec's way to set DDP's options, such as ``find_unused_parameters``.
+        fused_params: torchrec's way to choose the tables' optimizer, which then steps in the backward pass.
     """
     if not dist.is_initialized():
         raise RuntimeError(
@@ -90,7 +97,7 @@ def shard(
         )
     group: Any = process_group or dist.group.WORLD
     ranks = Ranks(group, default_device(group) if device is None else torch.device(device))
-    sharders = get_sharders()
+    sharders = get_sharders(fused_params)
     by_type = {sharder.module_type: sharder for sharder in sharders}
     with ranks.together():
         modules = dict(_shardable(model, "", set()))
@@ -117,12 +124,15 @@ def shard(
         )
 
 
-def get_sharders() -> list[ModuleSharder]:
+def get_sharders(fused_params: FusedParams | None = None) -> list[ModuleSharder]:
     """Return a :class:`Sharder` for each type that has one, then torchrec's own for all other types.
 
     The one for managed-collision bags is a subclass of torchrec's, which keeps per-sample weights.
+    ``fused_params`` goes to those for collections and tables.
     """
-    ours: list[ModuleSharder] = [*map(Sharder, _SERVED_TYPES), CollisionBagSharder()]
+    ours: list[ModuleSharder] = [Sharder(kind, fused_params) for kind in _SERVED_TYPES]
+    ours.append(CollisionBagSharder(EmbeddingBagCollectionSharder(fused_params=fused_params)))
+    ours.append(ManagedCollisionEmbeddingCollectionSharder(EmbeddingCollectionSharder(fused_params)))
     served = {sharder.module_type for sharder in ours}
     return [*ours, *(sharder for sharder in get_default_sharders() if sharder.module_type not in served)]
 
@@ -137,13 +147,15 @@ class Sharder(BaseEmbeddingSharder):
     Args:
         module_type: A ZCH collection, a stock or feature-processed collection, ``ZCHEmbedding`` or
             ``ZCHEmbeddingBag``. In a plan, the table of the last two is called ``"weight"``.
+        fused_params: The tables' optimizer and its options, as torchrec takes them. By default, those of any
+            of torchrec's own sharders for this kind of module that is in the same list.
     """
 
-    def __init__(self, module_type: type[nn.Module]) -> None:
+    def __init__(self, module_type: type[nn.Module], fused_params: FusedParams | None = None) -> None:
         if module_type not in _SERVED_TYPES:
             names = ", ".join(kind.__name__ for kind in _SERVED_TYPES)
             raise TypeError(f"module_type must be one of {names}; got {module_type!r}")
-        super().__init__()
+        super().__init__(fused_params)
         self._module_type = module_type
         self._looks_for_ties = True  # `shard` has done so before it calls a sharder
         self._plans_for_stock = module_type in _STOCK_TYPES
@@ -182,7 +194,8 @@ class Sharder(BaseEmbeddingSharder):
             # The processors run on the rank that has the batch, and are replicated like any other layer.
             _, whole = module.split()
             guards.check_not_subclassed(module_fqn or "", whole)
-            inner = Sharder(type(whole)).shard(whole, params, env, device, module_fqn)
+            given = self.fused_params or fused_params_of(self._users_own())
+            inner = Sharder(type(whole), given).shard(whole, params, env, device, module_fqn)
             replace_modules(module, {whole: inner})
             return module
         if env.process_group is None or isinstance(env, ShardingEnv2D):
@@ -190,10 +203,13 @@ class Sharder(BaseEmbeddingSharder):
         ranks, tables = Ranks(env.process_group, torch.device(device or "cpu")), _tables(module)
         with ranks.together():
             guards.check_ordinary(tables, is_alone=isinstance(module, TableModule))
-            if (model := model_being_sharded()) is not None:
+            fused_params = self.fused_params or fused_params_of(self._users_own())
+            choices = {name: choose(name, requests_of(t.weight), fused_params) for name, t in tables.items()}
+            if (model := sharding_under_way().model) is not None:
                 guards.check_untied(model, [module])
             holders = {name: _holders(name, params.get(name), ranks.size) for name in tables}
             outline: dict[str, Any] = {name: (holders[name], *_outline(tables[name])) for name in tables}
+            outline["the optimizers"] = choices
             if not isinstance(module, TableModule):
                 schema = schema_of(module)
                 outline[""] = schema.members, schema.features, schema.is_weighted
@@ -204,13 +220,28 @@ class Sharder(BaseEmbeddingSharder):
             sharded = ReplicatedTable(module, ranks)
         else:
             sharded = ShardedTable(module, holders["weight"], ranks)
+        sharded._step_in_backward({name: choice for name, choice in choices.items() if choice})
         copy_forward_hooks(module, sharded)
         if model is None and self._looks_for_ties:
             guards.refuse_leftover_ties(module, sharded)
         return sharded
 
-    def _stock(self) -> Any:
-        return get_module_to_default_sharders()[self._module_type]
+    def _users_own(self) -> ModuleSharder | None:
+        """Return the sharder of torchrec's, in the same list, whose place this one takes."""
+        others = [each for each in sharding_under_way().sharders if not isinstance(each, Sharder)]
+        return next(
+            (each for each in reversed(others) if issubclass(self._module_type, each.module_type)), None
+        )
+
+    def _stock(self) -> ModuleSharder:
+        """Return the sharder for modules that have only plain weights."""
+        if not self.fused_params and (own := self._users_own()) is not None:
+            return own
+        if self._module_type is EmbeddingCollection:
+            return EmbeddingCollectionSharder(self.fused_params)
+        bags = EmbeddingBagCollectionSharder(self.fused_params)
+        is_plain = self._module_type is EmbeddingBagCollection
+        return bags if is_plain else FeatureProcessedEmbeddingBagCollectionSharder(bags)
 
 
 def _tables(module: nn.Module) -> dict[str, Any]:
@@ -353,5 +384,5 @@ def _local_rows(saved: Any) -> list[tuple[int, torch.Tensor]]:
 def _needs_fbgemm(module: nn.Module) -> bool:
     """Return whether a module was set up for torchrec's own kernels."""
     if type(module) in _STOCK_TYPES and not is_ours(module):
-        return any(map(has_optimizer_in_backward, module.parameters()))
+        return any(map(optimizers_of, module.parameters()))
     return isinstance(module, BaseManagedCollisionEmbeddingCollection)

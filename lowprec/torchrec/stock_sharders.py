@@ -9,7 +9,7 @@ from torchrec.distributed.types import ShardedModule
 
 from lowprec.compat.hooks import once
 from lowprec.compat.torchrec import watch_sharding, watch_stock_shards
-from lowprec.tables.store import RowStore
+from lowprec.tables.store import zch_table_of
 from lowprec.tensor.subclass import SRTensor, on_first_use
 from lowprec.zch.module import TableModule
 
@@ -50,7 +50,7 @@ def _refuse_forgotten_sharders(model: nn.Module, sharders: Any, env: Any) -> Non
 
 
 def _refuse_stock_sharder(weight: Tensor) -> None:
-    if isinstance(weight, SRTensor) or ((store := RowStore.existing(weight)) and store.table() is not None):
+    if isinstance(weight, SRTensor) or zch_table_of(weight) is not None:
         raise TypeError(
             "torchrec's stock sharder would replace lowprec's tables with its own, and lose their values and "
             f"their rounding. {_HOW_TO_SHARD} To shard a converted nn.EmbeddingBag, put it in a collection."

@@ -27,6 +27,7 @@ from lowprec.torchrec.configs import (
     options_of,
     uniform_range_of,
 )
+from lowprec.torchrec.in_backward import carry_over
 from lowprec.torchrec.modules import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, schema_of, tables_of
 
 _DATA_TYPES = {dtype: data_type for data_type, dtype in DTYPES.items()}
@@ -96,6 +97,7 @@ def adapt(
         for name, table in tables_of(new[old]).items():
             weight = tables[name].weight
             table.weight.requires_grad_(weight.requires_grad)
+            carry_over(name, weight, table.weight)
             if keep_values and not weight.is_meta:
                 table.import_rows(torch.arange(len(weight)), weight)
 

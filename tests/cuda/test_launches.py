@@ -11,6 +11,7 @@ from lowprec import optim, zch
 from lowprec.kernels import groups, memory
 from tests.cuda import stand_in
 from tests.cuda.models import DEVICE, assert_same, assorted, configs, converted, features, hashed, held, train
+from tests.tensor.drift import op_by_op
 
 pytestmark = [pytest.mark.launches, pytest.mark.stand_in, pytest.mark.triton]
 
@@ -130,7 +131,7 @@ def test_a_fused_stock_step_widens_a_table_in_a_few_large_pieces():
             each.grad = torch.ones(each.shape, device=device)
         sizes = mock.patch.object(memory, "DEVICE_CHUNK_ELEMENTS", 2**12)
         with sizes, mock.patch("lowprec.tensor.fallback.CHUNK_ELEMENTS", 64), stand_in.counted() as log:
-            torch.optim.SGD(own, 0.001, fused=True).step()
+            op_by_op(torch.optim.SGD)(own, 0.001, fused=True).step()
         results.append([(each.detach() + 0).cpu() for each in own])
     assert log.calls.count("_fused_sgd_") == 2 + 1, log.calls
     torch.testing.assert_close(*results, atol=2**-8, rtol=0)

@@ -29,6 +29,7 @@ from tests.tensor.drift import (
     assert_stored,
     constant,
     converted,
+    op_by_op,
     same_bits,
     table,
     ulp,
@@ -72,7 +73,8 @@ def test_fsdp_keeps_16_bit_shards_and_gives_the_bits_of_the_unsharded_table(rank
         fully_shard(sharded, mesh=mesh(WORLD))
         plain = table(rows, 4099)
         for module in (single, plain, sharded):
-            optimizer = kind(module.parameters(), lr=ulp(storage) / 4, **options)
+            own = op_by_op(kind) if module is single else kind
+            optimizer = own(module.parameters(), lr=ulp(storage) / 4, **options)
             train(module, optimizer, rows, 8)
         assert_stored(local(sharded.weight), storage)
         assert local(sharded.weight).nbytes == lengths[rank] * 4099 * 2
@@ -163,7 +165,8 @@ def test_compiled_step_on_shards_gives_the_bits_of_the_unsharded_table(rank, _):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     for module in (sharded, single):
-        optimizer = torch.optim.SGD(module.parameters(), lr=ulp(BF16) / 4)
+        kind = op_by_op(torch.optim.SGD) if module is single else torch.optim.SGD
+        optimizer = kind(module.parameters(), lr=ulp(BF16) / 4)
         if module is sharded:
             optimizer.step = torch.compile(optimizer.step, backend=backend)
         train(module, optimizer, 256, 4)
@@ -222,7 +225,7 @@ def test_checkpoint_resumes_exactly_on_any_number_of_shards(rank, folder):
     def start(devices, seed):
         module = converted(nn.Embedding(5, 1024), state_dtype=BF16, seed=seed)
         module = fully_shard(module, mesh=devices) if devices else module
-        return module, torch.optim.AdamW(module.parameters())
+        return module, (torch.optim.AdamW if devices else op_by_op(torch.optim.AdamW))(module.parameters())
 
     def state_of(module, optimizer):
         weights, state = get_state_dict(module, optimizer)

@@ -54,7 +54,7 @@ def test_ranks_train_as_one_process_would_on_all_their_batches(rank, _):
             step(ours, ddp(a=batch(rank, number, vocabulary=40)))
             step(theirs, alone(a=everyone(number, vocabulary=40)) / WORLD)
         table = ddp.module.tables.a
-        assert isinstance(table.weight.grad, RowGradient) == sparse_step
+        assert isinstance(table.weight.grad, RowGradient) == (sparse_step or not table.sparse)
         assert table.weight.grad.is_sparse == (table.sparse and not sparse_step)
         assert table.stats()["evictions"] > 0 or not options
         assert_identical(ddp.module)

@@ -68,6 +68,11 @@ def assert_trains(module, storage=torch.bfloat16, forward=None, optimizer=None, 
     assert_follows(module.weight.stored, START - steps * ulp(storage) / 8, storage, steps)
 
 
+def op_by_op(kind):
+    """Return a subclass of a stock optimizer. Its tables are updated by torch's own code, as shards are."""
+    return type(kind.__name__, (kind,), {"__module__": kind.__module__})
+
+
 def same_bits(a, b):
     a, b = (getattr(tensor, "stored", tensor).detach() for tensor in (a, b))
     return a.dtype == b.dtype and torch.equal(a.view(torch.int16), b.view(torch.int16))

@@ -158,7 +158,7 @@ def test_bf16_adagrad_sum_keeps_growing_past_256(model_dtype):
 def test_repeated_id_gets_its_whole_gradient():
     module = converted(table(4, 2))
     module(torch.zeros(2001, dtype=torch.int64)).sum().backward()
-    assert type(module.weight.grad) is torch.Tensor
+    assert module.weight.grad.dtype == torch.float32
     assert module.weight.grad[0].tolist() == [2001, 2001]
 
 

@@ -68,7 +68,14 @@ def converted(collection):
     return collection
 
 
-def run(build, optimize=ROWWISE, weighted=False, ids=400, bags=24, micro_batches=1):
+def by_feature(model, outputs, grads):
+    """Sum each feature's dense gradient first, as 0.1.0 did."""
+    weights = list(model.parameters())
+    for weight, grad in zip(weights, torch.autograd.grad(outputs, weights, grads), strict=True):
+        weight.grad = grad
+
+
+def run(build, optimize=ROWWISE, weighted=False, ids=400, bags=24, micro_batches=1, backward=None):
     model, chance, digest = build(), random.Random(0), hashlib.sha256()
     optimizer = optimize(model.parameters())
 
@@ -85,7 +92,11 @@ def run(build, optimize=ROWWISE, weighted=False, ids=400, bags=24, micro_batches
             outputs = [
                 each.values() for each in ([result] if isinstance(result, KeyedTensor) else result.values())
             ]
-            torch.autograd.backward(outputs, [exact(chance, *output.shape) for output in outputs])
+            grads = [exact(chance, *output.shape) for output in outputs]
+            if backward is None:
+                torch.autograd.backward(outputs, grads)
+            else:
+                backward(model, outputs, grads)
             for output in outputs:
                 take(output)
         optimizer.step()
@@ -128,7 +139,7 @@ RUNS = {
     ),
     "converted bags": partial(run, stock_bags),
     "converted bags, dense steps": partial(
-        run, stock_bags, partial(lowprec.optim.SGD, lr=0.01, momentum=0.5)
+        run, stock_bags, partial(lowprec.optim.SGD, lr=0.01, momentum=0.5), backward=by_feature
     ),
     "converted sequences": partial(run, lambda: converted(EmbeddingCollection(sequence_configs(400)))),
 }

@@ -9,7 +9,6 @@ from torchrec import DataType, EmbeddingBagCollection
 
 import lowprec
 import lowprec.torchrec
-from lowprec.compat import torchrec as compat
 from tests.torchrec.samples import bag_configs
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -65,18 +64,3 @@ def test_torchrec_is_left_alone_until_a_table_exists_even_one_that_is_unpickled(
     command = [sys.executable, "-c", STAGES, tmp_path / "weight.pt"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
-
-
-def test_an_optimizer_in_backward_is_found_whatever_torch_calls_its_marks(monkeypatch):
-    def apply(kind, weights, options):
-        weights[0].renamed = kind
-
-    monkeypatch.setattr(compat, "apply_optimizer_in_backward", apply)
-    monkeypatch.setattr(compat, "_in_backward_marks", compat._in_backward_marks.__wrapped__)
-    tables = EmbeddingBagCollection(bag_configs(data_type=DataType.FP32))
-    apply(torch.optim.SGD, list(tables.parameters()), {})
-    with pytest.raises(ValueError, match="apply_optimizer_in_backward"):
-        lowprec.torchrec.adapt(tables)
-    monkeypatch.setattr(compat, "apply_optimizer_in_backward", lambda *_: None)
-    with pytest.raises(RuntimeError, match="no such name"):
-        lowprec.torchrec.adapt(tables)

@@ -1,7 +1,6 @@
 import pytest
 import torch
 from torch import nn
-from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.testing import assert_close
 from torchao.quantization import quantize_
 from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection
@@ -112,9 +111,6 @@ def test_what_a_swap_would_lose_is_refused():
     head.weight = stock.embedding_bags["films"].weight
     with pytest.raises(ValueError, match="tied"):
         adapt(nn.Sequential(stock, head))
-    _apply_optimizer_in_backward(torch.optim.SGD, stock.parameters(), {"lr": 0.1})
-    with pytest.raises(ValueError, match="apply_optimizer_in_backward"):
-        adapt(stock)
 
 
 def test_a_table_that_keeps_its_values_gets_the_whole_capacity():

@@ -256,17 +256,18 @@ def test_load_over_a_table_of_narrow_rows_never_holds_two_indexes(tmp_path):
 def test_what_needs_every_row_refuses_and_names_the_way_out():
     table, sparse = ZCHEmbedding(HUGE, 512), ZCHEmbedding(HUGE, 512, sparse=True)
     plain = ZCHEmbedding(HUGE, 512, dtype=torch.float32)
-    sparse(ints(1)).sum().backward()
+    for each in (table, sparse):
+        each(ints(1)).sum().backward()
     for call, way_out in [
         (table.state_dict, "save"),
         (lambda: lowprec.freeze(ZCHEmbedding(HUGE, 512, on_miss="fallback")), "on_miss"),
         (lambda: pickle.dumps(table), "save"),
         (table.share_memory, "fork"),
         (plain.half, "with that dtype"),
-        (table(ints(1)).sum().backward, "sparse_step=True"),
-        (lambda: torch.optim.Adagrad(table.parameters()), "sparse_step=True"),
-        (lambda: torch.optim.Adagrad(plain.parameters()), "sparse_step=True"),
-        (torch.optim.SparseAdam(sparse.parameters()).step, "sparse_step=True"),
+        (torch.optim.AdamW(table.parameters()).step, "sparse_step=True"),
+        (torch.optim.RMSprop(table.parameters()).step, "sparse_step=True"),
+        (lambda: torch.optim.Adagrad(table.parameters(), initial_accumulator_value=1), "sparse_step=True"),
+        (lambda: torch.optim.Adagrad(plain.parameters(), initial_accumulator_value=1), "sparse_step=True"),
     ]:
         with pytest.raises(MemoryError, match=f"GiB to spare.*{way_out}"):
             call()
@@ -274,6 +275,22 @@ def test_what_needs_every_row_refuses_and_names_the_way_out():
     torch.optim.SGD(sparse.parameters(), lr=1.0).step()
     assert vectors(sparse) != before
     assert table_of(table).extent == table_of(sparse).extent == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("kind", [torch.optim.Adagrad, torch.optim.Adam, torch.optim.SparseAdam])
+def test_torchs_optimizers_train_two_billion_rows_at_the_cost_of_their_ids(kind, dtype):
+    def run(capacity):
+        table = ZCHEmbedding(capacity, 64, dtype=dtype, seed=0, sparse=kind is torch.optim.SparseAdam)
+        optimizer = kind(table.parameters(), lr=0.1)
+        for ids in batches(3):
+            train(table, optimizer, ids)
+        return vectors(table), optimizer
+
+    expected, before = run(1000)[0], resident()
+    found, _optimizer = run(HUGE)
+    assert found == expected
+    assert resident() - before < 50e6
 
 
 def test_a_table_that_never_steps_takes_no_more_memory_for_each_write():

@@ -14,7 +14,7 @@ import torch
 import lowprec
 from lowprec import ZCHEmbedding, zch
 from lowprec.kernels import groups
-from lowprec.optim.row_steps import RowSteps
+from lowprec.optim.batches import TableBatch
 from lowprec.tables.index import host
 from lowprec.tables.lock import Guard
 from tests.zch.support import WIDTH, elsewhere, held, ints, vectors
@@ -189,7 +189,7 @@ def test_a_thread_that_waits_for_one_table_of_a_group_holds_no_other():
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int4], ids=str)
 def test_lookup_never_reads_a_packed_row_that_a_step_has_half_written(dtype, monkeypatch):
-    def half_write_first(steps, step=RowSteps.take):
+    def half_write_first(steps, step=TableBatch.take):
         whole = table.weight.stored.clone()
         table.weight.stored[:, :2] ^= 0xFF
         reads.append(pool.submit(read))
@@ -206,7 +206,7 @@ def test_lookup_never_reads_a_packed_row_that_a_step_has_half_written(dtype, mon
     table(ints(7)).sum().backward()
     optimizer.step()
     table.eval()
-    monkeypatch.setattr(RowSteps, "take", half_write_first)
+    monkeypatch.setattr(TableBatch, "take", half_write_first)
     with ThreadPoolExecutor(1) as pool:
         optimizer.step()
     assert torch.equal(reads[0].result(), read())

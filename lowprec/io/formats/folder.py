@@ -61,16 +61,19 @@ def write(target: str | os.PathLike[str], entries: Entries, ranks: Ranks, check:
     tokens, keys = zip(*ranks.gather((secrets.token_hex(4), list(entries.tensors))), strict=True)
     taken, draft = set().union(*keys[: ranks.own]), path / (_DRAFT + tokens[0])
     own = {key: tensor for key, tensor in entries.tensors.items() if key not in taken}
+    name, is_shared = _FILES.replace("*", str(ranks.own)), False
     try:
         with ranks.together():
             draft.mkdir(parents=True, exist_ok=True)
-            name = _FILES.replace("*", str(ranks.own))
+            (draft / name).touch()
+        with ranks.together():
+            if unseen := {_FILES.replace("*", str(n)) for n in range(ranks.size)} - set(os.listdir(draft)):
+                raise FileNotFoundError(f"another rank wrote {min(unseen)} elsewhere; all must share {path}")
+        is_shared = True
+        with ranks.together():
             seal = file.write(draft / name, own)
             check()
         seals = dict(ranks.gather((name, seal)))
-        with ranks.together():
-            if unseen := seals.keys() - set(os.listdir(draft)):
-                raise FileNotFoundError(f"another rank wrote {min(unseen)} elsewhere; all must share {path}")
         with ranks.together():
             if ranks.own == 0:
                 _publish(draft, seals)
@@ -78,10 +81,11 @@ def write(target: str | os.PathLike[str], entries: Entries, ranks: Ranks, check:
         _check_vacant(path)  # another save, as from a signal handler, may have taken the folder
         raise
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
-        for each in new_folders:
-            with contextlib.suppress(OSError):  # only an empty one goes
-                each.rmdir()
+        if ranks.own == 0 or not is_shared:  # two that removed one folder at once might both fail
+            shutil.rmtree(draft, ignore_errors=True)
+            for each in new_folders:
+                with contextlib.suppress(OSError):  # only an empty one goes
+                    each.rmdir()
 
 
 def read(

@@ -1,4 +1,4 @@
-"""The Numba back end. ``Spread``, ``reader`` and ``row_steps`` serve many tables at once."""
+"""The Numba back end. ``Spread``, ``reader`` and ``table_steps`` serve many tables at once."""
 
 from lowprec.kernels.cpu.gradients import Spread, record_of
 from lowprec.kernels.cpu.init import start_rows_
@@ -18,7 +18,7 @@ from lowprec.kernels.cpu.single import (
     sparse_step_,
     sum_rows,
 )
-from lowprec.kernels.cpu.step import row_steps
+from lowprec.kernels.cpu.step import table_steps
 
 __all__ = [
     "Spread",
@@ -36,9 +36,9 @@ __all__ = [
     "record_of",
     "round_",
     "route",
-    "row_steps",
     "scatter_",
     "sparse_step_",
     "start_rows_",
     "sum_rows",
+    "table_steps",
 ]

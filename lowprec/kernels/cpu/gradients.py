@@ -14,14 +14,15 @@ from numba import float32, float64, int64
 from torch import Tensor
 
 from lowprec.kernels.cpu.compiler import Constant, Ints, Reals, Width, inlined
-from lowprec.kernels.cpu.launch import Program, address, packed, stage, words
+from lowprec.kernels.cpu.launch import Kernel, Program, address, packed, stage, words
 from lowprec.kernels.cpu.lookup import LEAST_STREAMED, Place, places_of, put, span_of
-from lowprec.kernels.cpu.simd import LANES, address_of, fence, load, pointer_at, prefetch
+from lowprec.kernels.cpu.simd import LANES, address_of, fence, load, pointer_at, prefetch, store
 from lowprec.kernels.descriptors import Batch, Entries, Layout
 from lowprec.kernels.memory import scratch
 
 _ROWS, _COUNT, _VALUES, _NUM_VALUES, _SOURCES, _SCALES, _FACTOR, _RECORD_WORDS = range(8)
 _ONE = 0x3FF << 52  # as a float64
+DENSE = -1  # `num_values` of a record that has no entries, and whose values are the whole gradient
 
 
 class Given(NamedTuple):
@@ -43,8 +44,11 @@ class Record(NamedTuple):
     memory: Any
 
 
-def record_of(entries: Entries) -> Record:
-    """Return the record of entries whose tensors suit a kernel."""
+def record_of(entries: Entries | Tensor) -> Record:
+    """Return the record of entries whose tensors suit a kernel, or of a dense float32 gradient."""
+    if isinstance(entries, Tensor):
+        memory, start = words([0, 0, address(entries, torch.float32), DENSE, 0, 0, _ONE])
+        return Record(start, (memory, entries))
     rows, values, sources, scales = entries
     own = address(rows, torch.int64), rows.numel(), address(values), values.shape[0]
     memory, start = words([*own, address(sources, torch.int64), address(scales, torch.float32), _ONE])
@@ -104,6 +108,10 @@ class Spread:
         """Scale a table's gradient."""
         struct.pack_into("d", self._memory, 8 * (_RECORD_WORDS * number + _FACTOR), factor)
 
+    def add_to_(self, dense: Tensor, number: int) -> None:
+        """Add a table's gradient to a contiguous float32 tensor of its shape, entry by entry."""
+        _add_entries(1, 0, self.records[number], address(dense, torch.float32), self.widths[number])
+
     def __getitem__(self, number: int) -> Entries:
         (_, _, weights, id_starts, bag_starts), width = self._batch, self.widths[number]
         first, end = self._layout.starts[number : number + 2]
@@ -161,6 +169,17 @@ def given_at(record: int) -> Given:
     sources, scales = pointer_at(own[_SOURCES], int64), pointer_at(own[_SCALES], float32)
     rows, factor = pointer_at(own[_ROWS], int64), float32(pointer_at(record, float64)[_FACTOR])
     return Given(rows, own[_COUNT], own[_VALUES], own[_NUM_VALUES], sources, scales, factor)
+
+
+@Kernel
+def _add_entries(_first: int, _last: int, record: int, dense: int, width: int) -> None:
+    given = given_at(record)
+    for i in range(given.count):
+        source = given.values + 4 * width * (given.sources[i] if address_of(given.sources) else i)
+        scale = given.factor * (given.scales[i] if address_of(given.scales) else float32(1))
+        for column in range(0, width if given.rows[i] >= 0 else 0, LANES):
+            at, left = dense + 4 * (given.rows[i] * width + column), width - column
+            store(at, load(at, float32, left) + scale * load(source + 4 * column, float32, left), left)
 
 
 def _copied_bags(

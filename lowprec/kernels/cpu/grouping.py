@@ -69,10 +69,13 @@ class Sort:
         self._heights, self._heights_at = words(heights)
         self._program = Program([_deal.over(tables), _sort.over(tables), *stages])
 
-    def run(self, records: Sequence[int], cost: int, ascending: bool, *rest: Any) -> tuple[Tensor, int]:
+    def run(
+        self, records: Sequence[int], cost: int, ascending: bool, *rest: Any, work: int = 0
+    ) -> tuple[Tensor, int]:
         """Return the scratch memory and the first gradient's number of partitions.
 
-        ``records`` has the address of each gradient's record, and ``cost`` is that of an entry.
+        ``records`` has the address of each gradient's record, ``cost`` is that of an entry, and ``work``
+        is that of all that the stages do besides.
         """
         (_kept, records_at), (report, report_at) = words(records), results(_FIRST_TABLE + 2 * len(records))
         team = team_for(2**62)
@@ -81,7 +84,8 @@ class Sort:
         if table := report[_TOO_LONG]:
             raise ValueError(f"one step has too many ids for a table of {self._heights[table - 1]:,} rows")
         memory = scratch((report[_WORDS],), torch.int64)
-        self._program.run(cost * report[_ENTRIES], records_at, report_at, memory.data_ptr(), ascending, *rest)
+        work += cost * report[_ENTRIES]
+        self._program.run(work, records_at, report_at, memory.data_ptr(), ascending, *rest)
         if table := report[_DEAL_FAULT] or report[_SORT_FAULT]:
             height = self._heights[table - 1]
             raise IndexError(f"an entry of a gradient is out of range for a table of {height:,} rows")
@@ -126,6 +130,22 @@ def groups_of(own: Sorted, partition: int) -> Any:
     scales = _scales(own, firsts[partition])
     size = sizes[partition]
     return _Groups(size, rows, starts, Terms(sources, starts[size], scales, own.is_scaled))
+
+
+@inlined
+def partition_bits(own: Sorted, num_rows: int) -> int:
+    """Return the shift that takes a row to its partition, where these are in order of row."""
+    return max(_bit_length(num_rows - 1) - _bit_length(own.partitions - 1), 0)
+
+
+@inlined
+def first_group(groups: Any, row: int) -> int:
+    """Return the number of a partition's groups whose rows are below ``row``."""
+    low, high = 0, groups.size
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if groups.rows[middle] < row else (low, middle)
+    return low
 
 
 @inlined
@@ -187,8 +207,7 @@ def _deal_chunks(first: int, last: int, own: Sorted, given: Given, num_rows: int
     """Write each chunk's keys, ``row << entry_bits | entry``, in order of partition, if all are in range."""
     has_sources, entry_bits, n = address_of(given.sources) != 0, _entry_bits(given), own.partitions
     rows, places, is_in_range = given.rows, stack(int64, _MOST_PARTITIONS), True
-    low_bits = max(_bit_length(num_rows - 1) - _bit_length(n - 1), 0)
-    rule = (low_bits, 1, 0, n - 1) if ascending else (4, _SCATTER, 40, n - 1)
+    rule = (partition_bits(own, num_rows), 1, 0, n - 1) if ascending else (4, _SCATTER, 40, n - 1)
     for chunk in range(first, last):
         start, stop = own.size * chunk // n, own.size * (chunk + 1) // n
         edges, keys = _edges(own, chunk), _arrays(own, 0)[3]

@@ -114,7 +114,7 @@ def sparse_step_(
     entries = checked(Entries(rows, values, sources, scales))
     own = stream.clone()  # the kernel moves it on, which here is for the caller to do
     table = forms_of([weight, *states]), ((own.data_ptr(), nearest, values.shape[1]),)
-    if (take := step.row_steps(*table, Rule(rule), Scalars(*scalars), values.dtype)) is None:
+    if (take := step.table_steps(*table, Rule(rule), Scalars(*scalars), False, values.dtype)) is None:
         reference.sparse_step_(weight, states, rows, values, sources, scales, rule, scalars, stream, nearest)
     else:
         record = record_of(entries)

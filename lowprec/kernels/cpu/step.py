@@ -14,10 +14,19 @@ from lowprec.kernels.cpu import codec
 from lowprec.kernels.cpu.codec import Draft, Table
 from lowprec.kernels.cpu.compiler import Constant, Ints, inlined
 from lowprec.kernels.cpu.floats import Floats, fetch, floats, read, write, write_rounded
-from lowprec.kernels.cpu.gradients import given_at
-from lowprec.kernels.cpu.grouping import Sort, Sorting, groups_of, is_sorted, sorted_of, sum_group
+from lowprec.kernels.cpu.gradients import DENSE, given_at
+from lowprec.kernels.cpu.grouping import (
+    Sort,
+    Sorting,
+    first_group,
+    groups_of,
+    is_sorted,
+    partition_bits,
+    sorted_of,
+    sum_group,
+)
 from lowprec.kernels.cpu.idmap import mix
-from lowprec.kernels.cpu.launch import Kernel, stage
+from lowprec.kernels.cpu.launch import Kernel, stage, words
 from lowprec.kernels.cpu.noise import (
     PER_BLOCK,
     PER_CALL,
@@ -84,45 +93,57 @@ def step_all_(
     _dense(-(-weight.numel() // TILE), TILE, *update, *floats(weight), *floats(grad), weight.numel())
 
 
-_Rounding = tuple[
-    int, bool, int
-]  # the address of a table's noise stream, whether it is unused, and its width
+# The address of a table's noise stream, whether it is unused, and the table's width.
+_Rounding = tuple[int, bool, int]
 
 
-class RowSteps:
-    """Sparse steps of some tables under one rule. Each step moves the tables' noise streams on."""
+class TableSteps:
+    """Steps of some tables under one rule. Each step moves the tables' noise streams on.
 
-    def __init__(self, parts: Sequence[Sequence[Any]], heights: Sequence[int], cost: int) -> None:
+    A sparse step updates the rows that a gradient's entries name. One that ``sweeps`` updates all the rows,
+    as if the gradient were dense, which it also may be.
+    """
+
+    def __init__(
+        self, parts: Sequence[Sequence[int]], heights: Sequence[int], width: int, sweeps: bool
+    ) -> None:
         advances = _advance.over([part[-1:] for part in parts])
-        self._sort, self._cost = Sort(heights, [_sparse.over(parts), advances]), cost
+        self._sort = Sort(heights, [(_sweep if sweeps else _sparse).over(parts), advances])
+        self._width, self._sweeps = width, sweeps
 
-    def __call__(self, records: Sequence[int], scalars: Scalars) -> None:
-        """Take a step, given the address of the record of each table's gradient."""
-        self._sort.run(records, self._cost, False, *scalars)
+    def __call__(self, records: Sequence[int], scalars: Scalars, extents: Sequence[int] = ()) -> None:
+        """Take a step, given the address of each gradient's record, and the row at which each sweep ends."""
+        if self._sweeps:
+            _kept, extents_at = words(extents)
+            self._sort.run(records, 32, True, *scalars, extents_at, work=2 * self._width * sum(extents))
+        else:
+            self._sort.run(records, 32 + 2 * self._width, False, *scalars)
 
 
-def row_steps(
+def table_steps(
     forms: tuple[Form, ...],
     roundings: tuple[_Rounding, ...],
     rule: Rule,
     scalars: Scalars,
+    sweeps: bool = False,
     gradient_dtype: torch.dtype = torch.float32,
-) -> RowSteps | None:
+) -> TableSteps | None:
     """Return what steps some tables, or None unless one call can do it and their state fits them.
 
     ``forms`` has that of each table's rows, then of each one's first state, and so on.
     """
-    return _row_steps(forms, roundings, rule, _alters_gradient(scalars), gradient_dtype)
+    return _table_steps(forms, roundings, rule, _alters_gradient(scalars), sweeps, gradient_dtype)
 
 
 @lru_cache(maxsize=256)
-def _row_steps(
+def _table_steps(
     all_forms: tuple[Form, ...],
     roundings: tuple[_Rounding, ...],
     rule: Rule,
     alters_gradient: bool,
+    sweeps: bool,
     gradient_dtype: torch.dtype,
-) -> RowSteps | None:
+) -> TableSteps | None:
     parts, heights, spans = [], [], []
     for number, (stream, nearest, width) in enumerate(roundings):
         forms = all_forms[number :: len(roundings)]
@@ -141,7 +162,7 @@ def _row_steps(
         ]
     if any(end > start for (_, end), (start, _) in pairwise(sorted(spans))):  # threads would race
         return None
-    return RowSteps(parts, heights, 32 + 2 * max(width for *_, width in roundings))
+    return TableSteps(parts, heights, max(width for *_, width in roundings), sweeps)
 
 
 def _alters_gradient(scalars: Scalars) -> bool:
@@ -149,7 +170,7 @@ def _alters_gradient(scalars: Scalars) -> bool:
 
 
 class _Own(NamedTuple):
-    """A table in a sparse step, inside a kernel."""
+    """A table in a step, inside a kernel."""
 
     number: int
     table: Table
@@ -168,6 +189,11 @@ class _Step(NamedTuple):
     scalars: Scalars
 
 
+class _Sweep(NamedTuple):
+    step: _Step
+    extents: Ints  # the row at which each table's sweep ends
+
+
 @Kernel
 def _dense(first: int, last: int, update: _Update, weight: Floats, grad: Floats, size: int) -> None:
     noise = buffer = address_of(stack(uint16, TILE + 2 * PER_CALL))
@@ -175,18 +201,7 @@ def _dense(first: int, last: int, update: _Update, weight: Floats, grad: Floats,
         count = min(TILE, size - tile)
         if _needs_noise(update, weight.kind):
             noise = draw_run(buffer, tile, count, update.key)
-        for lane in range(0, count, LANES):
-            at, left, draws = tile + lane, count - lane, noise + 2 * lane
-            fetch(grad, at + AHEAD, 1)
-            fetch(weight, at + AHEAD, 1)
-            _fetch_states(update, at + AHEAD, 1)
-            w = _moved(
-                update, update.scalars.lr, read(weight, at, left), read(grad, at, left), (at, left, draws)
-            )
-            if update.nearest:
-                write(weight, at, left, w)
-            else:
-                write_rounded(weight, at, left, w, noise_lanes(draws, 1))
+        _move_run(update, weight, grad, (tile, tile), count, noise)
 
 
 def _all_slices(own: _Own, call: _Step) -> tuple[int, int]:
@@ -198,9 +213,7 @@ def _all_slices(own: _Own, call: _Step) -> tuple[int, int]:
 @stage(_all_slices)
 def _sparse(first: int, last: int, own: _Own, call: _Step) -> None:
     """An item is a slice of a partition's rows."""
-    table, stream, width = own.table, own.stream, own.table.width
-    key = Key(mix(mix(mix(stream[SEED]) + stream[TABLE]) + Purpose.ROUNDING.value), stream[STEP])
-    u = _Update(own.rule, call.scalars, own.alters_gradient, own.nearest, key, own.a, own.b, own.c)
+    table, width, u = own.table, own.table.width, _update_of(own, call.scalars)
     gradient, given = sorted_of(own.number, call.sorting), given_at(call.sorting.records[own.number])
     values = Table(given.values, own.gradient_kind, -1, width)  # the sort has checked the sources
     slices = _slices(gradient)
@@ -244,13 +257,7 @@ def _sparse(first: int, last: int, own: _Own, call: _Step) -> None:
                     continue
                 row, lr = rows[tile + i], rates[i] if _is_rowwise(u) else u.scalars.lr
                 draft = Draft(grads + 4 * i * width, row_noise(buffer, i, row, width), u.nearest)
-                for column in range(0, width, LANES):
-                    left, draws = width - column, draft.noise + 2 * column
-                    g = load(draft.scratch + 4 * column, float32, left)
-                    w = _moved(
-                        u, lr, codec.decode(table, row, column), g, (row * width + column, left, draws)
-                    )
-                    codec.put(table, row, column, w, draft)
+                _move_row(u, table, row, lr, draft.scratch, draft)
 
             for i in range(count if codec.is_scaled(table) else 0):
                 if _counts_steps(u) and is_idle[i]:
@@ -262,6 +269,132 @@ def _sparse(first: int, last: int, own: _Own, call: _Step) -> None:
                     Draft(grads + 4 * i * width, row_noise(buffer, i, row, width), u.nearest),
                     False,
                 )
+
+
+def _all_tiles(own: _Own, call: _Sweep) -> tuple[int, int]:
+    tiles = -(-call.extents[own.number] // _rows_in_tile(own.table))
+    return tiles if is_sorted(call.step.sorting) else 0, 2 * max(TILE, own.table.width)
+
+
+@stage(_all_tiles)
+def _sweep(first: int, last: int, own: _Own, call: _Sweep) -> None:
+    """An item is a tile of rows. Their gradient is summed into scratch space, unless it is dense."""
+    table, width, u = own.table, own.table.width, _update_of(own, call.step.scalars)
+    gradient, given = (
+        sorted_of(own.number, call.step.sorting),
+        given_at(call.step.sorting.records[own.number]),
+    )
+    values, per_tile = Table(given.values, FP32, -1, width), _rows_in_tile(table)
+    sums, spare = address_of(stack(float32, per_tile * width)), address_of(stack(float32, width))
+    buffer = address_of(stack(uint16, per_tile * width + 2 * PER_CALL))
+    start, stop = first * per_tile, min(last * per_tile, call.extents[own.number])
+    bits = partition_bits(gradient, table.num_rows)
+    _clear(sums, per_tile * width)
+    for partition in range(start >> bits, ((stop - 1) >> bits) + 1):
+        groups = groups_of(gradient, partition)
+        low, high = max(start, partition << bits), min(stop, (partition + 1) << bits)
+        group = first_group(groups, low)
+        for tile in range(low, high, per_tile):
+            count, before = min(per_tile, high - tile), group
+            while group < groups.size and groups.rows[group] < tile + count:
+                sum_group(sums + 4 * (groups.rows[group] - tile) * width, values, groups, group, given.factor)
+                group += 1
+            is_dense = given.num_values == DENSE
+            if is_dense or group > before or not _is_at_rest(u, tile * width, count * width):
+                grads = given.values + 4 * tile * width if is_dense else sums
+                _move_tile(u, table, tile, count, grads, (buffer, spare))
+            if group > before:
+                _clear(sums, count * width)
+
+
+@inlined
+def _move_tile(u: _Update, table: Table, first: int, count: int, grads: int, room: tuple[int, int]) -> None:
+    """Step a run of rows. ``room`` has the addresses of space for their draws, and for one row's values."""
+    (noise, spare), width = room, table.width
+    if _needs_noise(u, table.codec):
+        noise = draw_run(noise, first * width, count * width, u.key)
+    if not (codec.is_scaled(table) or _is_rowwise(u)):
+        _move_run(
+            u,
+            Floats(table.address, table.codec),
+            Floats(grads, FP32),
+            (first * width, 0),
+            count * width,
+            noise,
+        )
+        return
+    for i in range(count):
+        row, grad, draft = first + i, grads + 4 * i * width, Draft(spare, noise + 2 * i * width, u.nearest)
+        if not (_counts_steps(u) and _is_zero(grad, width)):
+            lr = (
+                _row_rate(u, row, _mean_square(u, table, row, grad), draft.noise)
+                if _is_rowwise(u)
+                else u.scalars.lr
+            )
+            _fetch_states(u, row * width + AHEAD, width)
+            _move_row(u, table, row, lr, grad, draft)
+            codec.commit(table, row, draft, False)
+
+
+@inlined
+def _move_run(
+    u: _Update, weight: Floats, grad: Floats, starts: tuple[int, int], count: int, noise: int
+) -> None:
+    """Step ``count`` elements, whatever rows they are in, from these positions in the weight and gradient."""
+    for lane in range(0, count, LANES):
+        at, left, draws = starts[0] + lane, count - lane, noise + 2 * lane
+        fetch(grad, starts[1] + lane + AHEAD, 1)
+        fetch(weight, at + AHEAD, 1)
+        _fetch_states(u, at + AHEAD, 1)
+        w = _moved(
+            u, u.scalars.lr, read(weight, at, left), read(grad, starts[1] + lane, left), (at, left, draws)
+        )
+        if u.nearest:
+            write(weight, at, left, w)
+        else:
+            write_rounded(weight, at, left, w, noise_lanes(draws, 1))
+
+
+@inlined
+def _move_row(u: _Update, table: Table, row: int, lr: float, grad: int, draft: Draft) -> None:
+    """Step a row, which the caller then commits."""
+    for column in range(0, table.width, LANES):
+        left = table.width - column
+        place = row * table.width + column, left, draft.noise + 2 * column
+        w = _moved(u, lr, codec.decode(table, row, column), load(grad + 4 * column, float32, left), place)
+        codec.put(table, row, column, w, draft)
+
+
+@inlined
+def _is_at_rest(u: _Update, at: int, count: int) -> bool:
+    """Return whether a step with no gradient would leave these elements, and their state, as they are."""
+    if u.scalars.l2 != 0 or u.scalars.shrink != 1 or _is_rowwise(u) or u.rule == Rule.SGD:
+        return False
+    has_squares = u.rule == Rule.ADAM or u.rule == Rule.AMSGRAD
+    for lane in range(0, count, LANES):
+        bits = view(read(u.a, at + lane, count - lane), uint32)
+        if has_squares:
+            bits = bits | view(read(u.b, at + lane, count - lane), uint32)
+        if any_lane(bits > 0):
+            return False
+    return True
+
+
+@inlined
+def _rows_in_tile(table: Table) -> int:
+    return max(1, TILE // table.width)
+
+
+@inlined
+def _clear(values: int, count: int) -> None:
+    for at in range(0, count, LANES):
+        store(values + 4 * at, fill(0, float32), count - at)
+
+
+@inlined
+def _update_of(own: _Own, scalars: Scalars) -> _Update:
+    key = Key(mix(mix(mix(own.stream[SEED]) + own.stream[TABLE]) + Purpose.ROUNDING.value), own.stream[STEP])
+    return _Update(own.rule, scalars, own.alters_gradient, own.nearest, key, own.a, own.b, own.c)
 
 
 def _once(_: Ints, call: _Step) -> tuple[int, int]:
