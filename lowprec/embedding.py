@@ -45,6 +45,8 @@ class ZCHEmbedding(TableModule):
         capacity: How many ids it can hold. All rows can be used. On the CPU, a large table takes
             memory only as ids arrive.
         embedding_dim: The width of a vector.
+        padding_idx: An id that never gets a row. It reads zeros under every ``on_miss``, and no policy or
+            counter sees it. It may be any int64: -1 is the id -1, since there is no last id to count from.
         dtype: The storage: ``torch.bfloat16``, ``float16``, ``int8``, ``int4``, or ``float32`` for a
             plain table. Outputs and gradients are float32.
         virtual_size: The size of the id space, for :func:`lowprec.init.uniform_range`. It does not
@@ -78,12 +80,15 @@ class ZCHEmbedding(TableModule):
     """
 
     @_eager
-    def forward(self, input: Tensor, *, feature: str | None = None) -> Tensor:
-        """Return a float32 vector for each id. ``feature`` selects a TTL, where the table has several."""
+    def forward(self, input: Tensor, *, feature: str | None = None, insert: bool = True) -> Tensor:
+        """Return a float32 vector for each id. ``feature`` selects a TTL, where the table has several.
+
+        With ``insert=False``, training adds, evicts and scores nothing. Ids that have rows get gradients.
+        """
         if isinstance(input, Tensor) and input.layout == torch.jagged and input.is_contiguous():
-            vectors = self.forward(input.values(), feature=feature)
+            vectors = self.forward(input.values(), feature=feature, insert=insert)
             return torch.nested.nested_tensor_from_jagged(vectors, input.offsets())  # type: ignore[attr-defined]
-        use = use_of(self, feature)
+        use = use_of(self, feature, insert)
         check_ids(input, use.table.check_real())
         (vectors,), _ = self._groups.look_up([use], lone_layout(False), lone_batch(input))
         return vectors if input.dim() == 1 else vectors.view(*input.shape, vectors.shape[1])
@@ -92,7 +97,7 @@ class ZCHEmbedding(TableModule):
 class ZCHEmbeddingBag(TableModule):
     """An ``nn.EmbeddingBag`` for any int64 ids. It takes the arguments of :class:`ZCHEmbedding`.
 
-    A missed id is left out of its bag, as ``padding_idx`` would be: it is not in the sum, the
+    A missed id is left out of its bag, and so is ``padding_idx``: it is not in the sum, the
     mean's count or the max. A bag with nothing left gives zeros.
 
     Args:
@@ -117,6 +122,7 @@ class ZCHEmbeddingBag(TableModule):
         *,
         mode: Literal["sum", "mean", "max"] = "mean",
         include_last_offset: bool = False,
+        padding_idx: int | None = None,
         dtype: torch.dtype = torch.bfloat16,
         virtual_size: int = 2**50,
         on_miss: OnMiss = "zeros",
@@ -134,6 +140,7 @@ class ZCHEmbeddingBag(TableModule):
         super().__init__(
             capacity,
             embedding_dim,
+            padding_idx=padding_idx,
             dtype=dtype,
             virtual_size=virtual_size,
             on_miss=on_miss,
@@ -157,12 +164,13 @@ class ZCHEmbeddingBag(TableModule):
         per_sample_weights: Tensor | None = None,
         *,
         feature: str | None = None,
+        insert: bool = True,
     ) -> Tensor:
         """Return a float32 vector for each bag, given as for ``nn.EmbeddingBag``.
 
-        ``feature`` selects a TTL, where the table has several.
+        ``feature`` and ``insert`` are as in :class:`ZCHEmbedding`.
         """
-        use = use_of(self, feature)
+        use = use_of(self, feature, insert)
         device = use.table.check_real()
         bags = as_bags(input, offsets, per_sample_weights, self.mode, self.include_last_offset, device)
         return self._groups.look_up(

@@ -29,8 +29,8 @@ class EmbeddingDict(nn.ModuleDict):
     """A ``ModuleDict`` of tables that are looked up together, which is quicker than one by one.
 
     ZCH tables run as one group, and so do converted ones. Any other module is called as usual, and so is a
-    table that has a hook or an option that the group lacks, such as ``padding_idx`` or ``mode="max"``.
-    Either way, each output is what the table itself would have given.
+    table that has a hook or an option that the group lacks, such as ``mode="max"`` or a converted
+    table's ``padding_idx``. Either way, each output is what the table itself would have given.
 
     Args:
         tables: The modules, by name.
@@ -65,10 +65,11 @@ class EmbeddingDict(nn.ModuleDict):
         """They hold their tables, so they must not outlast one that is taken out."""
         self._zch, self._converted = ZCHGroups(), ConvertedGroups()
 
-    def forward(self, inputs: Mapping[str, Arguments]) -> dict[str, Tensor]:
+    def forward(self, inputs: Mapping[str, Arguments], *, insert: bool = True) -> dict[str, Tensor]:
         """Return the output of each table that ``inputs`` names.
 
         Each input is that table's ids, or a tuple of its arguments, such as ``(ids, offsets, weights)``.
+        ``insert`` goes to the ZCH tables.
         """
         if not isinstance(inputs, Mapping):
             raise TypeError(f"inputs must be a dict by table name, got {type(inputs).__name__}")
@@ -78,15 +79,16 @@ class EmbeddingDict(nn.ModuleDict):
         given = {name: _as_tuple(inputs[name]) for name in self if name in inputs}
         outputs = {}
         if not torch.compiler.is_compiling():
-            outputs = self._grouped(given)
+            outputs = self._grouped(given, insert)
         elif not torch.compiler.is_exporting() and any(isinstance(self[name], TableModule) for name in given):
-            outputs = _between_graphs(self, given)
+            outputs = _between_graphs(self, given, insert)
         for name, arguments in given.items():
             if name not in outputs:
-                outputs[name] = self[name](*arguments)
+                options = {"insert": False} if not insert and isinstance(self[name], TableModule) else {}
+                outputs[name] = self[name](*arguments, **options)
         return {name: outputs[name] for name in inputs}
 
-    def _grouped(self, given: dict[str, tuple[Any, ...]]) -> dict[str, Tensor]:
+    def _grouped(self, given: dict[str, tuple[Any, ...]], insert: bool) -> dict[str, Tensor]:
         """Return the outputs of the tables that can run together. Their inputs are all checked first."""
         outputs: dict[str, Tensor] = {}
         with no_subclass_functions():
@@ -94,7 +96,8 @@ class EmbeddingDict(nn.ModuleDict):
                 layout = _layout(tuple([call.is_mean for call in calls]))
                 batch = joined_batches([call.batch for call in calls])
                 if is_zch:
-                    vectors = self._zch.look_up([use_of(call.table) for call in calls], layout, batch).outputs
+                    uses = [use_of(call.table, insert=insert) for call in calls]
+                    vectors = self._zch.look_up(uses, layout, batch).outputs
                 else:
                     weights, sparse = [call.weight for call in calls], [call.table.sparse for call in calls]
                     vectors = self._converted.of(weights, layout, sparse).read_ids(batch)

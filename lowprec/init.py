@@ -14,16 +14,11 @@ from lowprec._checks import positive_int
 from lowprec.compat.distributed import local_of
 from lowprec.kernels.memory import chunks, mark_changed
 from lowprec.kernels.reference import scaled
-from lowprec.tables.starts import range_bounds
+from lowprec.tables.starts import least_bound, range_bounds
+from lowprec.tables.store import zch_table_behind
 from lowprec.tensor.subclass import storage_dtype_of
 
 __all__ = ["uniform_", "uniform_range"]
-
-_WIDE_FLOOR = math.sqrt(1 / 4e9)
-_FLOORS = {
-    **dict.fromkeys((torch.bfloat16, torch.float16, *scaled.DTYPES), 1e-3),
-    **dict.fromkeys((torch.float32, torch.float64), _WIDE_FLOOR),
-}
 
 
 def uniform_range(num_embeddings: int, dtype: torch.dtype) -> tuple[float, float]:
@@ -37,9 +32,7 @@ def uniform_range(num_embeddings: int, dtype: torch.dtype) -> tuple[float, float
     >>> uniform_range(2**50, torch.float16)
     (-0.001, 0.001)
     """
-    if dtype not in _FLOORS:
-        raise ValueError(f"dtype must be one of {', '.join(map(str, _FLOORS))}, got {dtype!r}")
-    bound = max(math.sqrt(1 / positive_int("num_embeddings", num_embeddings)), _FLOORS[dtype])
+    bound = max(least_bound(dtype), math.sqrt(1 / positive_int("num_embeddings", num_embeddings)))
     return -bound, bound
 
 
@@ -62,6 +55,8 @@ def uniform_(tensor: Tensor, num_embeddings: int | None = None) -> Tensor:
     local, is_sharded = local_of(tensor).detach(), local_of(tensor) is not tensor
     dtype = storage_dtype_of(local)
     low, high, floor, ceiling = range_bounds(uniform_range(num_embeddings, dtype), dtype)
+    if zch_table_behind(local) is not None:
+        return torch.nn.init.uniform_(tensor, low, high)
     # torch draws 16-bit values from so few random bits that many of them are exactly zero.
     wide = torch.float64 if dtype == torch.float64 else torch.float32
     # Values that are of the storage's own dtype are stored as they are, so none is rounded out of range.

@@ -242,4 +242,6 @@ def test_clipping_measures_and_scales_the_sum_of_each_row(size, is_read):
     if is_read:
         torch.testing.assert_close(weights[0].grad.to_dense(), dense[0] * 0.5 / expected)
     optimizer.step()
-    torch.testing.assert_close([each.data for each in weights], [each * -0.5 / expected for each in dense])
+    torch.testing.assert_close(
+        [each.data.clone() for each in weights], [each * -0.5 / expected for each in dense]
+    )

@@ -59,7 +59,7 @@ def describe_table(name: str, module: nn.Module) -> str:
     _, eviction, admission = table.policies
     return (
         f"{weight}, eviction={_describe_eviction(eviction)}, admission={admission}, "
-        f"init_range={table.options.init_range}"
+        f"init_range={table.options.init_range}, padding_idx={table.options.padding_idx}"
     )
 
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from lowprec.io import optimizer_state, saved_index
 from lowprec.io.fields import field
+from lowprec.io.rows import remove_padding
 from lowprec.io.saved_table import BY_ROW, SavedTable
 from lowprec.io.snapshot import unset_rows, update_state
 from lowprec.kernels.memory import mark_changed
@@ -21,6 +22,7 @@ from lowprec.tables import optimizers
 from lowprec.tables.index.interface import IdIndex
 from lowprec.tables.memory import lazy, space
 from lowprec.tables.memory.paging import MAX_ROWS, pieces
+from lowprec.tables.starts import Start
 from lowprec.tables.state import trainer_of
 from lowprec.tables.zch_table import MappedTable, row_runs
 from lowprec.tensor.packing import check_values, converted, row_form, saved_rows
@@ -50,6 +52,7 @@ def prepare(
     check_values("the checkpoint's vectors", vectors, width, dtype)
     stream = field(saved.header, "rng_state", torch.int64, 4) if "rng_state" in saved.header else None
     build_index = _prepare_index(table, saved, vectors.device if weight.is_meta else weight.device)
+    start = table.start if saved.start is None else saved.start.checked(dtype)
     give_state = None
     if optimizer is not None:
         place = partial(_place, table, optimizer, saved)
@@ -62,6 +65,7 @@ def prepare(
         )
         mark_changed(weight)
         weight.grad = None
+        table.take_start(start)
         _take_index(table, build_index())
         if isinstance(weight, SRTensor):
             weight._stream[SEED] = table.policies.seed
@@ -77,9 +81,13 @@ def prepare(
             table.store.trainers[id(optimizer)].note_state()
         former_ids()
 
+    def take() -> None:
+        table.rewrite(partial(replace, _former_ids(table) if keeps_state else lambda: None))
+        remove_padding(table)  # the saved table may have had no `padding_idx`
+
     if not weight.is_meta:
         table.check_owned()
-    return lambda: table.rewrite(partial(replace, _former_ids(table) if keeps_state else lambda: None))
+    return take
 
 
 def take_ids(table: MappedTable, state: Mapping[str, Tensor]) -> None:
@@ -89,6 +97,7 @@ def take_ids(table: MappedTable, state: Mapping[str, Tensor]) -> None:
     build_index = _prepare_index(table, saved, table.store.values.device)
 
     def replace() -> None:
+        table.take_start(saved.start or Start(*table.options.init_range))
         _take_index(table, build_index())
         _start_unsaved_rows(table, saved)
 

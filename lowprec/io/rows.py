@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +12,7 @@ from lowprec.kernels.reference.scaled import is_scaled
 from lowprec.tables.bags import check_ids
 from lowprec.tables.index import new_index
 from lowprec.tables.index.interface import check_distinct, find, flat_ids
-from lowprec.tables.memory.lazy import copy_rows_
+from lowprec.tables.memory.lazy import copy_rows_, fetched
 from lowprec.tables.memory.paging import pieces
 from lowprec.tables.policies import eviction
 from lowprec.tables.policies.admission import counters_of
@@ -42,6 +43,13 @@ def export_rows(table: MappedTable) -> tuple[Tensor, Tensor]:
     return table.reading(read)
 
 
+def as_tensor(values: Tensor | np.ndarray) -> Tensor:
+    """Return a NumPy array as a tensor, which shares its memory if it can. Anything else stays as it is."""
+    if not isinstance(values, np.ndarray):
+        return values
+    return torch.from_numpy(np.require(values, values.dtype.newbyteorder("="), ["C", "W"]))
+
+
 def import_rows(table: MappedTable, ids: Tensor, vectors: Tensor) -> None:
     """See ``ZCHEmbedding.import_rows``."""
     check_ids(ids, None, "ids")
@@ -66,6 +74,8 @@ def prepare_write(
     if saved_shape(vectors) != (len(ids), width):
         raise ValueError(f"vectors must have shape {(len(ids), width)}, got {saved_shape(vectors)}")
     vectors, _ = saved_rows(saved_form(vectors))
+    if (pad := table.options.padding_idx) is not None and (is_pad := fetched(ids).long() == pad).any():
+        ids, vectors = fetched(ids).long()[~is_pad], fetched(vectors)[~is_pad.to(vectors.device)]
     check_values("vectors", vectors, width, store.dtype)
     converted(vectors[:1], width, store.dtype).to(
         store.values.device
@@ -131,6 +141,12 @@ def remove(table: MappedTable, ids: Tensor) -> int:
         return len(held)
 
     return table.guard.exclusively(lambda: uninterrupted(erase))
+
+
+def remove_padding(table: MappedTable) -> None:
+    """Erase the id that stands for padding, if the table has it."""
+    if (pad := table.options.padding_idx) is not None and not table.store.values.is_meta:
+        remove(table, torch.tensor([pad], device="cpu"))
 
 
 def metadata(table: MappedTable, ids: Tensor) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ from lowprec.io.position import POSITION_KEYS
 from lowprec.tables.index.interface import COUNTERS
 from lowprec.tables.memory import lazy
 from lowprec.tables.memory.paging import MAX_ROWS
+from lowprec.tables.starts import Start
 from lowprec.tensor.packing import saved_shape
 
 FORMAT_VERSION = 4
@@ -24,7 +25,7 @@ BY_ROW = ("vectors", "ids", "occupied", "eviction_scores", "unsent")
 REQUIRED = ("vectors", "format_version", "seed", "ids", "occupied", "counters", "last_delta")
 KEYS = frozenset(
     {*REQUIRED, *BY_ROW, *POSITION_KEYS, *SKETCH_KEYS, ROW_NUMBERS}
-    | {"eviction_policy", "eviction_times", "rng_state", "capacity"}
+    | {"eviction_policy", "eviction_times", "rng_state", "capacity", "start"}
 )
 
 
@@ -51,6 +52,8 @@ class SavedTable:
         field(header, "occupied", torch.bool, count)
         field(header, "counters", torch.int64, len(COUNTERS))
         header["vectors"] = vectors_field(header, "vectors", count)
+        if "start" in header:
+            field(header, "start", torch.float64, len(Start._fields) + 1)
         if "eviction_scores" in header:
             field(header, "eviction_scores", torch.float64, count)
         shape, numbers = saved_shape(header["vectors"]), _checked_numbers(header, count)
@@ -86,6 +89,12 @@ class SavedTable:
 
     def __len__(self) -> int:
         return len(self.rows["ids"])
+
+    @property
+    def start(self) -> Start | None:
+        """How its ids start, if an initialiser has set that."""
+        is_set, *numbers = lazy.fetched(self.header["start"]).tolist() if "start" in self.header else [0]
+        return Start(*numbers) if is_set else None
 
     @property
     def num_ids(self) -> int:

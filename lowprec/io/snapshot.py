@@ -13,6 +13,7 @@ from lowprec.io.saved_table import SavedTable, end_of
 from lowprec.tables.memory import lazy
 from lowprec.tables.memory.limits import check_fits
 from lowprec.tables.memory.paging import piece_length, pieces
+from lowprec.tables.starts import Start
 from lowprec.tables.state import plain, trainer_of
 from lowprec.tables.zch_table import MappedTable
 from lowprec.tensor.packing import saved_form
@@ -36,6 +37,7 @@ def snapshot(table: MappedTable, optimizer: Optimizer | None = None) -> SavedTab
     def read() -> SavedTable:
         index = saved_index.describe(table.index)
         header = saved_index.with_short_sketch(index.header) | {"capacity": integers(table.capacity)}
+        header |= saved_start(table)
         rows = {"vectors": saved_form(weight), **index.rows}
         if isinstance(weight, SRTensor):
             header["rng_state"] = weight._stream.clone()
@@ -73,7 +75,7 @@ def full_snapshot(table: MappedTable, rows: int | None = None) -> SavedTable:
             used = min(len(values), table.extent)
             vectors[:used] = values[:used]
             table.fill_free_rows(used, len(values), vectors.flatten(1))
-        return SavedTable(index.header, {"vectors": vectors, **index.rows})
+        return SavedTable({**index.header, **saved_start(table)}, {"vectors": vectors, **index.rows})
 
     return table.reading(read)
 
@@ -83,9 +85,17 @@ def index_snapshot(table: MappedTable) -> SavedTable:
 
     def read() -> SavedTable:
         needed = _needed_rows(table, table.index.occupied().cpu(), None)
-        return saved_index.describe(table.index, end_of(needed))
+        index = saved_index.describe(table.index, end_of(needed))
+        return replace(index, header={**index.header, **saved_start(table)})
 
     return table.guard.holding(read)
+
+
+def saved_start(table: MappedTable) -> dict[str, Tensor]:
+    """Return whether an initialiser has set how the table's ids start, and then how."""
+    is_set = table.start != Start(*table.options.init_range)
+    numbers = [1, *table.start] if is_set else [0] * (1 + len(table.start))
+    return {"start": torch.tensor(numbers, dtype=torch.float64, device="cpu")}
 
 
 def update_state(table: MappedTable, optimizer: Optimizer) -> None:

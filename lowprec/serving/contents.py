@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lowprec.kernels import groups
 from lowprec.kernels.descriptors import NewRows
 from lowprec.kernels.streams import Purpose, derive
-from lowprec.tables.starts import range_bounds
+from lowprec.tables.starts import Start
 from lowprec.tables.state import plain
 from lowprec.tables.zch_table import MappedTable, table_of
 from lowprec.tensor.packing import new_rows
@@ -100,11 +100,13 @@ def stored_rows(weight: Tensor) -> Tensor:
     return plain(weight).detach()
 
 
-def starting_rows(module: Any, seed: int, dtype: torch.dtype, first: int, count: int) -> Tensor:
-    """Return what some free rows of a ZCH table like ``module`` hold, under ``seed``."""
+def starting_rows(
+    module: Any, seed: int, start: Start | None, dtype: torch.dtype, first: int, count: int
+) -> Tensor:
+    """Return what some free rows of a ZCH table like ``module`` hold, given what was saved of it."""
     width, key = module.embedding_dim, derive(seed, Purpose.INIT, 1)
     rows, places = new_rows((count, width), dtype, "cpu"), torch.arange(count, device="cpu")
-    bounds = range_bounds(module.init_range, dtype)
+    bounds = (start or table_of(module).start).bounds(dtype)
     groups.start_rows_([NewRows(rows, places, places + first, key, bounds, (), width)])
     return rows
 

@@ -103,7 +103,7 @@ def saved_contents(parts: Sequence[SavedTable], table: Any) -> SpreadContents:
             return part.by_row(name)[run.first : end]
         if not run.is_free and part.numbers is None:
             return part.rows["vectors"][run.first : end].flatten(1)
-        rows = starting_rows(table, seed, dtype, run.first, run.size)  # free rows are not saved
+        rows = starting_rows(table, seed, part.start, dtype, run.first, run.size)  # they are not saved
         if not run.is_free and part.numbers is not None:
             first, stop = torch.searchsorted(part.numbers, part.numbers.new_tensor([run.first, end])).tolist()
             rows[part.numbers[first:stop] - run.first] = part.rows["vectors"][first:stop].flatten(1)

@@ -10,6 +10,7 @@ from lowprec.kernels.descriptors import forms_of
 from lowprec.kernels.devices import is_captured
 from lowprec.tables.index.interface import IdBatch, Member, Target, Targets
 from lowprec.tables.lock import Guard
+from lowprec.tables.padding import Unpadded
 from lowprec.tables.pins import Reference, RowLists, pinned_lists
 from lowprec.tables.policies.eviction import advance, has_clock, read_clock
 from lowprec.tables.signals import uninterrupted
@@ -44,6 +45,8 @@ class Admitter:
         self._has_clock = any(has_clock(table.policies.eviction) for table in self._training.values())
         self._watched = {n: table for n, table in self._training.items() if table.folder or table.shared}
         self._linked = [table for table in self._training.values() if table.original or table.copies]
+        pads = {number: table.options.padding_idx for number, table in self._training.items()}
+        self._pads = {number: pad for number, pad in pads.items() if pad is not None}
         self._last_key: object | None = None
         self._unfilled: list[MappedTable] = []  # those with state that no kernel can start
 
@@ -68,12 +71,15 @@ class Admitter:
             ]
         if not ids.is_cpu:
             self._check_capture(is_captured(ids.device))
-        found = self.find(ids, starts)
+        real = Unpadded(ids, starts, self._pads) if self._pads else None
+        found = self.find(ids, starts) if real is None else self.find(real.ids, real.starts)
         may_change = found.choose(pinned or partial(pinned_lists, self.guard.current, self.numbers), readings)
         for table in self._linked:
             table.original = None  # one that trains for itself is no average
         for number in self._change(found) if may_change else found.apply(None, 0):
             self.tables[number].warn_full()
+        if real is not None:
+            found.rows = real.padded(found.rows)
         return found
 
     def _change(self, found: IdBatch) -> list[int]:

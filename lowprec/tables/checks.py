@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from lowprec._checks import int_at_least
 from lowprec.compat.tensors import tracing_state
 from lowprec.tables.policies.admission import Admission
 from lowprec.tables.policies.eviction import Eviction
@@ -40,6 +41,11 @@ def check_policies(eviction: Any, admission: Any) -> None:
         raise TypeError(
             f"admission must be None or lowprec.zch.MinCount(n) or Probability(p), got {admission!r}"
         )
+
+
+def checked_padding_idx(value: int | None) -> int | None:
+    """Return the id that stands for padding, if there is one, as an int."""
+    return None if value is None else int_at_least("padding_idx", value, -(2**63), 2**63 - 1)
 
 
 def check_on_miss(on_miss: str, admission: Admission | None) -> None:

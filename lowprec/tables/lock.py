@@ -118,6 +118,11 @@ class Guard:
         step = self._step
         return step is not None and step.thread != threading.get_ident() and step.is_running()
 
+    def is_stepping_here(self) -> bool:
+        """Return whether this thread is in one."""
+        step = self._step
+        return step is not None and step.thread == threading.get_ident() and step.is_running()
+
     def check_not_in_lookup(self) -> None:
         """Raise if a signal handler is about to change a table whose lookup it has interrupted."""
         for visit, thread in list(self._visits.items()):

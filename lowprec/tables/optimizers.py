@@ -24,7 +24,7 @@ from lowprec.compat.hooks import once
 from lowprec.compat.optimizers import around_update, groups_of, watch_loads, watch_steps, weights_of
 from lowprec.compat.tensors import no_subclass_functions
 from lowprec.kernels.devices import backend_of
-from lowprec.tables import origin, paged_state, pins
+from lowprec.tables import origin, paged_state, pins, plain_weight
 from lowprec.tables.gradient import RowGradient, mend_, set_origin_
 from lowprec.tables.lock import Step
 from lowprec.tables.memory.limits import check_fits
@@ -65,7 +65,7 @@ def watch(store: RowStore) -> None:
     hear_of_steps()
     once(watch_loads, _after_load)
     _WATCHED.has_zch = True
-    paged_state.watch_weight(store)
+    plain_weight.watch_weight(store)
     for optimizer in list(_LOADED):
         for other, group in _stores_of(optimizer):
             if other is store and id(optimizer) not in store.trainers:

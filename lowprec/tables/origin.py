@@ -16,6 +16,7 @@ from torch import Tensor
 
 from lowprec.compat.compiler import disable_dynamo
 from lowprec.compat.tensors import no_subclass_functions, shares_memory, tree_leaves
+from lowprec.kernels.descriptors import PLAIN_TYPES
 from lowprec.kernels.devices import backend_of
 from lowprec.tables.lock import Guard
 from lowprec.tables.pins import Lookup
@@ -160,7 +161,7 @@ def _call(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
     origins = [origin for each in given if (origin := origin_of(each))]
     with no_subclass_functions():
-        if not all(issubclass(kind, StampedGradient) for kind in types):
+        if not all(issubclass(kind, StampedGradient) or kind in PLAIN_TYPES for kind in types):
             keep(combined(origins) if origins else None)
             return NotImplemented
         result = func(*args, **kwargs or {})

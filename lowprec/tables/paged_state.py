@@ -8,19 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lowprec.compat.engine import version_of
-from lowprec.compat.hooks import once
 from lowprec.compat.modules import has_state_dict_hook
-from lowprec.compat.optimizers import allow_foreach
-from lowprec.compat.tensors import disabled_torch_function, no_subclass_functions
-from lowprec.kernels.descriptors import PLAIN_TYPES
+from lowprec.compat.tensors import disabled_torch_function
 from lowprec.tables.memory.limits import check_fits
 from lowprec.tables.memory.paging import USE_SPARSE_STEP, Mapping, mapping_of, piece_length, untouched
 from lowprec.tables.state import is_per_row, plain
-from lowprec.tables.store import RowStore, zch_table_of
+from lowprec.tables.store import zch_table_of
 
 # How many rows of some state were loaded. The table may be given their ids later.
 _LOADED_ROWS: "weakref.WeakKeyDictionary[Mapping, int]" = weakref.WeakKeyDictionary()
@@ -117,29 +114,6 @@ def full_like(input: Tensor, fill_value: Any, **options: Any) -> Tensor:
             input.nbytes, "a tensor of the table's shape, such as an optimizer's state,", USE_SPARSE_STEP
         )
     return NotImplemented
-
-
-class PagedWeight(nn.Parameter):
-    """The weight of a large fp32 ZCH table. It is a plain parameter in every way but its ``full_like``."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not all(issubclass(kind, PagedWeight) or kind in (Tensor, nn.Parameter) for kind in types):
-            return NotImplemented
-        with no_subclass_functions():
-            if func is torch.full_like and (result := full_like(*args, **kwargs or {})) is not NotImplemented:
-                return result
-            return func(*args, **kwargs or {})
-
-
-PLAIN_TYPES.add(PagedWeight)
-
-
-def watch_weight(store: RowStore) -> None:
-    """Make the weight of a ZCH table a ``PagedWeight``, if it is plain and large."""
-    if type(store.weight) is nn.Parameter and (table := store.table()) is not None and table.is_paged:
-        once(allow_foreach, PagedWeight)
-        store.weight.__class__ = PagedWeight
 
 
 def _rebuild(used: Tensor, num_rows: int) -> Tensor:

@@ -1,6 +1,8 @@
-"""The range of a table's starting values, as its storage holds it."""
+"""How a table's starting values are drawn, and their range as its storage holds it."""
 
 import math
+from statistics import NormalDist
+from typing import NamedTuple
 
 import torch
 
@@ -10,6 +12,58 @@ from lowprec.kernels.reference import scaled
 # How far past its row's least or greatest value a decoded one may be, as a share of the row's span.
 _OVERSHOOT = {torch.int8: 2.0**-20, scaled.INT4: 2.0**-6}
 _TOO_MANY_ZEROS = 0.1
+_REACH = 6  # standard deviations, which no draw passes
+_FLOORS = {
+    **dict.fromkeys((torch.bfloat16, torch.float16, *scaled.DTYPES), 1e-3),
+    **dict.fromkeys((torch.float32, torch.float64), math.sqrt(1 / 4e9)),
+}
+
+
+class Start(NamedTuple):
+    """Values from ``low`` to ``high``. With a ``std`` they are normal, and otherwise uniform."""
+
+    low: float
+    high: float
+    mean: float = 0.0
+    std: float = 0.0
+
+    @property
+    def range(self) -> tuple[float, float]:
+        """Finite bounds of the values."""
+        if not self.std:
+            return self.low, self.high
+        return max(self.low, self.mean - _REACH * self.std), min(self.high, self.mean + _REACH * self.std)
+
+    def scaled(self, factor: float, shift: float = 0.0) -> "Start":
+        """Return the start whose values are ``factor`` times these, plus ``shift``."""
+        low, high = sorted([end * factor + shift for end in self.range])
+        return Start(low, high, self.mean * factor + shift, self.std * abs(factor))
+
+    def checked(self, dtype: torch.dtype) -> "Start":
+        """Return it, or raise if ``dtype`` cannot hold it. If much of it would flush to zero, widen it."""
+        if not self.std >= 0:
+            raise ValueError(f"std must be 0 or more, got {self.std!r}")
+        _check_range("the starting values' range", self.range, dtype)
+        low, high = (self.mean - self.std, self.mean + self.std) if self.std else self.range
+        if low == high or _share_flushed(low, high, dtype) <= _TOO_MANY_ZEROS:
+            return self
+        factor = least_bound(dtype) / max(-low, high)
+        warn(f"these starting values would round to zero in {dtype}, so they are scaled up by {factor:.3g}")
+        return self.scaled(factor)
+
+    def bounds(self, dtype: torch.dtype) -> list[float]:
+        """Return the ``kernels.reference.init.Bounds`` that draw it."""
+        bounds = range_bounds(self.range, dtype)
+        if self.std:
+            bounds[:2] = map(NormalDist(self.mean, self.std).cdf, self.range)
+        return [*bounds, self.mean, self.std]
+
+
+def least_bound(dtype: torch.dtype) -> float:
+    """Return the floor of the init policy's bound, or raise if no table has this ``dtype``."""
+    if dtype not in _FLOORS:
+        raise ValueError(f"dtype must be one of {', '.join(map(str, _FLOORS))}, got {dtype!r}")
+    return _FLOORS[dtype]
 
 
 def checked_range(init_range: tuple[float, float], dtype: torch.dtype) -> tuple[float, float]:
@@ -18,20 +72,29 @@ def checked_range(init_range: tuple[float, float], dtype: torch.dtype) -> tuple[
         low, high = map(float, init_range)
     except (TypeError, ValueError):
         raise TypeError(f"init_range must be a pair of numbers (low, high), got {init_range!r}") from None
-    info = torch.finfo(torch.float32 if dtype in scaled.DTYPES else dtype)
-    if not (-info.max <= low <= high <= info.max and high - low <= torch.finfo(torch.float32).max):
-        raise ValueError(f"init_range must have low <= high, within the range of {dtype}; got {init_range!r}")
-    flushed = info.smallest_normal * info.eps / 2
-    lost = (
-        max(0.0, min(high, flushed) - max(low, -flushed)) / (high - low)
-        if high > low
-        else 0 < abs(low) <= flushed
-    )
-    if lost > _TOO_MANY_ZEROS:
+    _check_range("init_range", (low, high), dtype)
+    if (lost := _share_flushed(low, high, dtype)) > _TOO_MANY_ZEROS:
         warn(
             f"{lost:.0%} of init_range={init_range!r} rounds to zero in {dtype}; widen it, or leave it unset"
         )
     return low, high
+
+
+def _check_range(name: str, ends: tuple[float, float], dtype: torch.dtype) -> None:
+    (low, high), most = ends, _info(dtype).max
+    if not (-most <= low <= high <= most and high - low <= torch.finfo(torch.float32).max):
+        raise ValueError(f"{name} must have low <= high, within the range of {dtype}; got {ends!r}")
+
+
+def _share_flushed(low: float, high: float, dtype: torch.dtype) -> float:
+    flushed = _info(dtype).smallest_normal * _info(dtype).eps / 2
+    if low == high:
+        return float(0 < abs(low) <= flushed)
+    return max(0.0, min(high, flushed) - max(low, -flushed)) / (high - low)
+
+
+def _info(dtype: torch.dtype) -> torch.finfo:
+    return torch.finfo(torch.float32 if dtype in scaled.DTYPES else dtype)
 
 
 def range_bounds(init_range: tuple[float, float], dtype: torch.dtype) -> list[float]:

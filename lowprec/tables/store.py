@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lowprec.compat.tensors import no_subclass_functions, shares_memory
 from lowprec.kernels.memory import mark_changed
 from lowprec.tables.state import PART_OF_ROWS, Trainer, is_part_of_rows, plain
 
 # By the id of the weight, which its store holds. A weak reference to the weight would stop `.to()`.
 _STORES: dict[int, "weakref.ref[RowStore]"] = {}
+_BY_STREAM: "weakref.WeakValueDictionary[int, RowStore]" = weakref.WeakValueDictionary()
 
 
 def nothing() -> None:
@@ -55,13 +57,19 @@ class RowStore:
         """Return the store of ``weight``, if anything has needed one."""
         return _STORES.get(id(weight), nothing)()
 
+    def watch_views(self) -> None:
+        """Let ``zch_table_behind`` know the views of an ``SRTensor``, by the noise stream that they share."""
+        if plain(self.weight) is not self.weight:
+            _BY_STREAM[id(vars(self.weight)["_stream"])] = self
+
     def __reduce__(self) -> tuple[Any, ...]:
         return RowStore.of, (self.weight,)
 
     @property
     def values(self) -> Tensor:
         """The plain tensor that holds the rows. Autograd does not count writes to it."""
-        return plain(self.weight).data
+        with no_subclass_functions():
+            return plain(self.weight).data
 
     @property
     def dtype(self) -> torch.dtype:
@@ -101,6 +109,15 @@ class RowStore:
 def zch_table_of(weight: Tensor) -> Any:
     """Return the ZCH table that hands out the rows of ``weight``, or None."""
     return None if (store := RowStore.existing(weight)) is None else store.table()
+
+
+def zch_table_behind(tensor: Tensor) -> Any:
+    """Return the ZCH table whose weight ``tensor`` is, or is a known view of, or None."""
+    if (table := zch_table_of(tensor)) is not None:
+        return table
+    own = getattr(tensor, "__dict__", {})
+    store = _BY_STREAM.get(id(own["_stream"])) if "_stream" in own else own.get("_store", nothing)()
+    return store.table() if store is not None and shares_memory(plain(tensor), store.values) else None
 
 
 def _forget(key: int, reference: Any) -> None:

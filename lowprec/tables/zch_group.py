@@ -72,18 +72,14 @@ class ZCHGroup:
         stores, sparse = [table.store for table in self._tables], [use.sparse for use in uses]
         self._group = TableGroup(stores, layout, sparse, is_max)
         self._guests = [table.shared for table in self._tables if table.shared and table.shared.is_guest]
-        self._is_training = any(use.training for use in uses)
+        self._is_training = any(use.training or use.only_reads for use in uses)
         self._others: dict[frozenset[MappedTable], Admitter] = {}  # for the tables that DDP leaves to us
         self._unusual = [n for n, use in enumerate(uses) if use.table.folder or use.on_miss != "zeros"]
         self._may_be_empty = [
             use.table for use in uses if not use.training and use.table.options.has_every_id
         ]
         self._copies = [table for table in self._tables if table.original is not None]
-        self._may_differ_later = [
-            number
-            for number, use in enumerate(uses)
-            if use.table.policies.eviction or use.table.policies.admission or use.on_miss == "fallback"
-        ]
+        self._may_differ_later = [number for number, use in enumerate(uses) if _may_differ_later(use)]
 
     def is_current(self) -> bool:
         """Return whether none of the tables has been loaded, grown or moved since."""
@@ -145,7 +141,8 @@ class ZCHGroup:
         if substitutes:
             places = read.clone()
             for number, rows in substitutes.items():
-                torch.arange(len(rows), out=places[starts[number] : starts[number + 1]])
+                own = places[starts[number] : starts[number + 1]]
+                own.copy_(torch.arange(len(rows), device=device).where(own >= 0, -1))
         return Result(self._group.read(Batch(places, *batch[1:]), trained, lookup, substitutes), read)
 
     def _serve_unusual(
@@ -164,13 +161,17 @@ class ZCHGroup:
                 table.folder.fetch(own, None if use.training else table.store.values)
             if not (found.misses(number) or is_redoing):
                 continue
+            pad = table.options.padding_idx
+            is_missed = own < 0 if pad is None else (own < 0) & (ids[span] != pad)
             if use.on_miss == "fallback":
                 read = read.clone() if read is found.rows else read
-                read[span] = own.where(own >= 0, hashed(ids[span], 0) % (table.capacity - table.spare))
+                read[span] = torch.where(
+                    is_missed, hashed(ids[span], 0) % (table.capacity - table.spare), own
+                )
                 if table.extent < table.capacity:
-                    substitutes[number] = table.read(read[span])
-            elif use.on_miss == "error" and (is_redoing or not use.training) and (own < 0).any():
-                raise KeyError(f"id {ids[span][own < 0][0]} is not in the table (on_miss='error')")
+                    substitutes[number] = table.read(read[span].clamp(min=0))
+            elif use.on_miss == "error" and (is_redoing or not use.training) and is_missed.any():
+                raise KeyError(f"id {ids[span][is_missed][0]} is not in the table (on_miss='error')")
         return read, substitutes
 
     def _warn_if_ids_were_lost(self) -> None:
@@ -182,3 +183,9 @@ class ZCHGroup:
                     "misses. Ids are not parameters or buffers: copy them with load_state_dict or "
                     "import_rows."
                 )
+
+
+def _may_differ_later(use: Use) -> bool:
+    """Return whether a later lookup in the same step may change what the same ids would read."""
+    _, eviction, admission = use.table.policies
+    return bool(eviction or admission) or use.on_miss == "fallback" or use.only_reads

@@ -12,11 +12,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lowprec._checks import warn
+from lowprec.compat.tensors import no_subclass_functions
 from lowprec.kernels import groups
 from lowprec.kernels.descriptors import RowStart
 from lowprec.kernels.devices import backend_of
+from lowprec.kernels.memory import mark_changed
 from lowprec.kernels.streams import Purpose, derive
-from lowprec.tables import optimizers, sharing
+from lowprec.tables import optimizers, plain_weight, sharing
 from lowprec.tables.copies import Original
 from lowprec.tables.guests import SharedVersion, read_as_guest
 from lowprec.tables.index import moved, new_index
@@ -28,7 +30,7 @@ from lowprec.tables.memory.limits import check_fits
 from lowprec.tables.memory.paging import mapping_of, untouched
 from lowprec.tables.signals import uninterrupted
 from lowprec.tables.stamps import Stamps, now
-from lowprec.tables.starts import range_bounds
+from lowprec.tables.starts import Start
 from lowprec.tables.state import plain
 from lowprec.tables.store import RowStore, nothing
 
@@ -38,7 +40,7 @@ OnMiss = Literal["zeros", "fallback", "error"]
 
 _RUN = 2**18
 _PICKLED = {"store", "policies", "options", "on_miss", "refuses_training", "folder", "index", "spare"}
-_PICKLED |= {"withheld", "_bounds", "_first_extent"}
+_PICKLED |= {"withheld", "_bounds", "start", "_first_extent"}
 _USE_FILES = "give the table storage=FOLDER"
 
 
@@ -50,10 +52,17 @@ class Options(NamedTuple):
     noun: str  # what warnings call it
     has_every_id: bool = True  # a shard often has no ids, so that is no sign of a mistake
     shard: tuple[int, int] = (0, 1)  # its number, or -1 on a rank with no rows, and of how many
+    padding_idx: int | None = None  # an id that never has a row
 
 
 class Use(NamedTuple):
-    """A table, and all that a group of tables may take for granted of it. ``feature`` selects a TTL."""
+    """A table, and all that a group of tables may take for granted of it.
+
+    Attributes:
+        training: Whether the lookup gives rows to new ids, and scores the others.
+        feature: It selects a TTL.
+        only_reads: Whether it is part of a training step though it does neither, as with ``insert=False``.
+    """
 
     table: "MappedTable"
     revision: int
@@ -62,6 +71,7 @@ class Use(NamedTuple):
     feature: str | None
     on_miss: OnMiss
     withheld: int
+    only_reads: bool = False
 
 
 class MappedTable:
@@ -71,6 +81,7 @@ class MappedTable:
     Those from ``extent`` on have never been touched, and what a fallback would find there is worked out.
 
     Attributes:
+        start: How its starting values are drawn: from ``options.init_range``, until an initialiser sets it.
         revision: It rises whenever the groups that the table is in must be worked out again.
         replaced_at: When it last lost ids or moved its rows outside a lookup. No graph goes on past that.
         shared: Its count of changes, once another process can see it.
@@ -93,7 +104,7 @@ class MappedTable:
         self.store, self.policies, self.options = RowStore.of(weight), policies, options
         self.on_miss = on_miss
         self.refuses_training = ""  # or else, why
-        self._bounds = range_bounds(options.init_range, self.store.dtype)
+        self.take_start(Start(*options.init_range))
         self.folder, self._first_extent = folder, 0 if self.is_paged else self.capacity
         self._begin(None)
         self.fill_free_rows(0, self._first_extent)
@@ -174,6 +185,11 @@ class MappedTable:
         rows = self._as_any_process(lambda: self.guard.reading(lambda: find(self.index, ids)))
         return (rows >= 0).view(ids.shape).to(ids.device)
 
+    def peeking(self, work: Callable[[], _T]) -> _T:
+        """As ``reading``, but other threads may do the same meanwhile."""
+        self.check_not_mixed()
+        return self._as_any_process(lambda: self.guard.reading(work))
+
     def reading(self, work: Callable[[], _T]) -> _T:
         """Return ``work()``, done while the table does not change. In a guest it may run more than once."""
         self.check_not_mixed()
@@ -207,9 +223,38 @@ class MappedTable:
         self.claim_store()
         self.changing(work)
 
+    def take_start(self, start: Start) -> None:
+        """Draw starting values from ``start``, once the table is revised."""
+        self._bounds, self.start = start.bounds(self.store.dtype), start
+
+    def restart(self, start: Start) -> None:
+        """Give every row in use the values of ``start``, and have new ids take them too."""
+        start = start.checked(self.store.dtype)
+
+        def refill() -> None:
+            self.take_start(start)
+            self.revise()
+            self.fill_free_rows(0, self.extent)
+            if "index" in vars(self) and self.index.size:
+                own = self.row_start()[0]._replace(table=self.store.values, states=())
+                for rows in self.index.occupied().nonzero().view(-1).split(_RUN):
+                    ids = self.index.ids_of(rows)
+                    groups.start_rows_([own.of(rows.to(own.table.device), ids.to(own.table.device))])
+                mark_changed(self.store.weight)
+
+        if self.store.values.is_meta:
+            self.take_start(start)
+        else:
+            self.rewrite(refill)
+
+    def alias(self, view: Tensor) -> Tensor:
+        """Return a view of the weight as one whose writes the table hears of."""
+        return plain_weight.as_rows(view, self.store) if plain(view) is view else view
+
     def revise(self) -> None:
         """Have the groups that it is in worked out again."""
         self.revision += 1
+        plain_weight.watch_weight(self.store)  # it may have been replaced in place
 
     def take_weight(self, weight: Tensor) -> None:
         """Keep the rows in another weight from now on."""
@@ -369,7 +414,8 @@ class MappedTable:
         """Put the rows in the table's folder, if it has one and they have come to be elsewhere."""
         values, weight = self.store.values, self.store.weight
         if self.folder is not None and not values.is_meta and not self.folder.holds(values):
-            plain(weight).data = space.copied(values, len(values), self.extent, self.folder)
+            with no_subclass_functions():
+                plain(weight).data = space.copied(values, len(values), self.extent, self.folder)
 
     def fill_free_rows(self, first: int, end: int, copy: Tensor | None = None) -> None:
         """Fill free rows, or those of a ``copy``, so that a fallback to one reads a starting vector."""

@@ -13,10 +13,12 @@ from torchrec import DataType
 from torchrec.modules.embedding_configs import NoEvictionPolicy
 
 from lowprec import init
-from lowprec._checks import warn
+from lowprec.embedding import ZCHEmbedding
 from lowprec.kernels.reference.scaled import INT4
 from lowprec.kernels.streams import derive, resolve_seed
 from lowprec.tables.index.interface import MAX_CAPACITY
+from lowprec.tables.starts import Start
+from lowprec.tables.zch_table import table_of
 from lowprec.torchrec.stock_sharders import guard_stock_sharders
 
 _T = TypeVar("_T")
@@ -70,6 +72,8 @@ def new_tables(
                 seed=derive(seed, zlib.crc32(config.name.encode())),
                 **own,
             )
+            if (start := start_of(config, dtype)) is not None:
+                table_of(tables[config.name]).restart(start)
         except (TypeError, ValueError) as error:
             raise type(error)(f"table {config.name!r}: {error}") from None
     return tables
@@ -109,12 +113,18 @@ def init_range(config: Any, dtype: torch.dtype) -> tuple[float, float]:
         return (low, high) if has_default_init(config) else given
     low = low if config.weight_init_min is None else config.weight_init_min
     high = high if config.weight_init_max is None else config.weight_init_max
-    if given is None and config.init_fn is not None:
-        warn(
-            f"table {config.name!r} has an init_fn, which a ZCH table cannot use: a new id's vector is "
-            f"uniform in ({low:.3g}, {high:.3g}). Set weight_init_min and weight_init_max in its place."
-        )
     return low, high
+
+
+def start_of(config: Any, dtype: torch.dtype) -> Start | None:
+    """Return what an ``init_fn`` that is not known to be uniform makes of a table, which may yet be meta."""
+    if config.init_fn is None or uniform_range_of(config.init_fn) is not None:
+        return None
+    with torch.device("cpu"), torch.no_grad():
+        trial = ZCHEmbedding(config.num_embeddings, config.embedding_dim, dtype=dtype, seed=0)
+        before = table_of(trial).start
+        config.init_fn(trial.weight)
+    return None if table_of(trial).start is before else table_of(trial).start
 
 
 def uniform_range_of(init_fn: Any) -> tuple[float, float] | None:

@@ -41,6 +41,7 @@ class Context(Multistreamable):
     members: Sequence[Member] = ()
     batch: Batch | None = None
     may_join: bool = False  # whether the features' vectors may come as one tensor
+    insert: bool = True
     request: Request | None = None  # a lone rank needs none
     runs: Sequence[replies.Run] = ()
     finish: _Finish = list
@@ -60,11 +61,10 @@ class Exchange:
         self.tables, self.ranks, self.is_weighted = tables, ranks, is_weighted
         self._groups = ZCHGroups()
 
-    def look_up(self, members: Sequence[Member], batch: Batch, may_join: bool) -> Result:
+    def look_up(self, members: Sequence[Member], batch: Batch, may_join: bool, insert: bool) -> Result:
         """Look ids up in this rank's own tables."""
-        return look_up(
-            self._groups, [self.tables[member.table] for member in members], tuple(members), batch, may_join
-        )
+        tables = [self.tables[member.table] for member in members]
+        return look_up(self._groups, tables, tuple(members), batch, may_join, insert)
 
     def request(
         self, ctx: Context, members: Sequence[Member], read: Callable[[], tuple[Batch, bool, _Finish]]
@@ -79,7 +79,7 @@ class Exchange:
         ctx.runs = replies.runs_of(members, [shard.weight.shape[1] for shard in shards])
         try:
             ctx.batch, ctx.may_join, ctx.finish = read()
-            request.sort(ctx.batch, shards)
+            request.sort(ctx.batch, shards, ctx.insert)
         except Exception as error:
             ctx.error = error
         request.announce()
@@ -94,9 +94,11 @@ class Exchange:
         """Look up what all the ranks asked of this one, with one lookup for each member."""
         if (request := ctx.request) is None:
             assert ctx.batch is not None
-            return self.look_up(ctx.members, ctx.batch, ctx.may_join).outputs
+            return self.look_up(ctx.members, ctx.batch, ctx.may_join, ctx.insert).outputs
         if request.is_bad:
             self.ranks.raise_any(ctx.error)
+        if not request.ranks_agree:  # an owner makes one lookup for all of them
+            raise ValueError("every rank must pass the same insert=")
         shards, size = [self.tables[member.table] for member in ctx.members], self.ranks.size
         # A table with no ids is looked up too, so that clocks keep in step.
         held = [number for number, shard in enumerate(shards) if shard._is_holder]
@@ -105,17 +107,15 @@ class Exchange:
         if batch is not None:
             starts = batch.id_starts[::size]
             ids.update(zip(held, batch.ids.split(list(map(sub, starts[1:], starts))), strict=True))
-        make_room(
-            [(s, ids[n], request.arrivals[n]) for n, s in enumerate(shards) if isinstance(s, ZCHShard)],
-            self.ranks,
-        )
+        zch = [(s, ids[n], request.arrivals[n]) for n, s in enumerate(shards) if isinstance(s, ZCHShard)]
+        make_room(zch if ctx.insert else [], self.ranks)
         if batch is None:
             return []
         try:
             # What each rank asks of a member is a feature, so that its vectors are a tensor of their own.
             mode = None if batch.offsets is None else "sum"
             sums = [ctx.members[number]._replace(mode=mode, num_features=size) for number in held]
-            return replies.pieces_of(ctx.runs, held, batch, *self.look_up(sums, batch, False))
+            return replies.pieces_of(ctx.runs, held, batch, *self.look_up(sums, batch, False, ctx.insert))
         except Exception as error:
             ctx.error = error
             return [batch.ids.new_zeros(replies.sizes_of(ctx.runs, request.given).sum(), dtype=torch.float32)]

@@ -32,7 +32,7 @@ def check_ordinary(tables: Mapping[str, Any], is_alone: bool = False) -> None:
     """Raise if a table has settings or code that its replacement would lack. A lone one keeps its hooks."""
     for name, table in tables.items():
         for option, default in {"padding_idx": None, "max_norm": None, "scale_grad_by_freq": False}.items():
-            if getattr(table, option, default) != default:
+            if getattr(table, option, default) != default and not isinstance(table, TableModule):
                 raise ValueError(f"table {name!r} sets {option}, which torchrec's configs cannot express")
         if not (is_alone or is_plain_zch(table) or runs_only_stock_code(table)):
             raise ValueError(

@@ -20,7 +20,12 @@ from lowprec.zch.module import TableModule, use_of
 
 
 def look_up(
-    groups: ZCHGroups, modules: Sequence[Any], members: tuple[Member, ...], batch: Batch, may_join: bool
+    groups: ZCHGroups,
+    modules: Sequence[Any],
+    members: tuple[Member, ...],
+    batch: Batch,
+    may_join: bool,
+    insert: bool = True,
 ) -> Result:
     """Return each feature's float32 vectors for a checked batch, and the row that each id read, or -1.
 
@@ -29,7 +34,7 @@ def look_up(
     are_zch = {isinstance(module, TableModule) for module in modules}
     with no_subclass_functions():
         if len(are_zch) == 1 and len(set(modules)) == len(modules):
-            return _look_up_alike(groups, modules, members, batch, may_join)
+            return _look_up_alike(groups, modules, members, batch, may_join, insert)
         # A table that comes twice must finish one lookup before the next, so it takes a round for each.
         rounds: dict[tuple[int, bool], list[int]] = {}
         for number, module in enumerate(modules):
@@ -41,7 +46,9 @@ def look_up(
         for _, numbers in sorted(rounds.items()):
             features = features_of(members, numbers)
             own, own_members = selected(batch, features), tuple(members[number] for number in numbers)
-            result = _look_up_alike(groups, [modules[number] for number in numbers], own_members, own, False)
+            result = _look_up_alike(
+                groups, [modules[number] for number in numbers], own_members, own, False, insert
+            )
             vectors.update(zip(features, result.outputs, strict=True))
             counts = [end - start for start, end in pairwise(own.id_starts)]
             rows.update(zip(features, result.rows.split(counts), strict=True))
@@ -65,10 +72,18 @@ def layout_of(members: tuple[Member, ...], is_joined: bool) -> Layout:
 
 
 def _look_up_alike(
-    groups: ZCHGroups, modules: Sequence[Any], members: tuple[Member, ...], batch: Batch, may_join: bool
+    groups: ZCHGroups,
+    modules: Sequence[Any],
+    members: tuple[Member, ...],
+    batch: Batch,
+    may_join: bool,
+    insert: bool,
 ) -> Result:
     if isinstance(modules[0], TableModule):
-        uses = [use_of(module, member.ttl_feature) for module, member in zip(modules, members, strict=True)]
+        uses = [
+            use_of(module, member.ttl_feature, insert)
+            for module, member in zip(modules, members, strict=True)
+        ]
         is_joined = may_join and {use.table.store.weight.dtype for use in uses} == {torch.float32}
         vectors, rows = groups.look_up(uses, layout_of(members, is_joined), batch, members[0].mode == "max")
     else:  # shards or replicas whose ids are their rows

@@ -59,28 +59,29 @@ class _Collection(nn.Module):
             table.reset_parameters()
 
     @torch.compiler.disable
-    def _look_up(self, features: KeyedJaggedTensor) -> Any:
+    def _look_up(self, features: KeyedJaggedTensor, insert: bool) -> Any:
         schema, tables = self._schema, registered_children(tables_of(self))
         modules = [tables[member.table] for member in schema.members]
         given = schema.read(features, table_of(modules[0]).check_real())
         if not has_global_hooks() and all(is_plain_zch(module) for module in modules):
             may_join = schema.is_pooled and given.inverse is None
             return schema.output(
-                given, look_up(self._groups, modules, schema.members, given.simplest, may_join).outputs
+                given,
+                look_up(self._groups, modules, schema.members, given.simplest, may_join, insert).outputs,
             )
-        return schema.output(given, self._call_tables(modules, given.batch))
+        return schema.output(given, self._call_tables(modules, given.batch, insert))
 
-    def _call_tables(self, modules: list[Any], batch: Batch) -> list[Tensor]:
+    def _call_tables(self, modules: list[Any], batch: Batch, insert: bool) -> list[Tensor]:
         """Call each table that has a hook or code of its own, and look the others up together."""
         members, vectors = self._schema.members, {}
         grouped = [n for n, module in enumerate(modules) if is_plain_zch(module) and not has_global_hooks()]
         if features := features_of(members, grouped):
             some = [modules[n] for n in grouped], tuple(members[n] for n in grouped)
-            outputs, _ = look_up(self._groups, *some, selected(batch, features), False)
+            outputs, _ = look_up(self._groups, *some, selected(batch, features), False, insert)
             vectors = dict(zip(features, outputs, strict=True))
         for number in sorted(set(range(len(members))).difference(grouped)):
             own = selected(batch, features := features_of(members, [number]))
-            arguments: dict[str, Any] = {"input": own.ids}
+            arguments: dict[str, Any] = {"input": own.ids} | ({} if insert else {"insert": False})
             if feature := members[number].ttl_feature:
                 arguments["feature"] = feature
             if self._schema.is_pooled:
@@ -105,7 +106,7 @@ class ZCHEmbeddingBagCollection(_Collection, EmbeddingBagCollection):
             one from torch's generator.
 
     The other arguments are those of :class:`~lowprec.ZCHEmbedding`. Each is one value for all the
-    tables, or a dict by table name.
+    tables, or a dict by table name. ``forward`` takes ``insert`` as that table's does.
 
     >>> from torchrec import DataType
     >>> config = EmbeddingBagConfig(1000, 8, "films", DataType.BF16, feature_names=["seen", "bought"])
@@ -123,6 +124,7 @@ class ZCHEmbeddingBagCollection(_Collection, EmbeddingBagCollection):
         is_weighted: bool = False,
         device: torch.device | str | None = None,
         *,
+        padding_idx: PerTable[int | None] = None,
         eviction: PerTable[Eviction | None] = None,
         admission: PerTable[Admission | None] = None,
         on_miss: PerTable[OnMiss] = "zeros",
@@ -139,16 +141,16 @@ class ZCHEmbeddingBagCollection(_Collection, EmbeddingBagCollection):
             shape, mode = (config.num_embeddings, config.embedding_dim), pooling_type_to_str(config.pooling)
             return ZCHEmbeddingBag(*shape, mode=mode, include_last_offset=True, device=device, **arguments)
 
-        options = _options(eviction, admission, on_miss, sparse, state_dtype, rounding, storage)
+        options = _options(padding_idx, eviction, admission, on_miss, sparse, state_dtype, rounding, storage)
         self.embedding_bags = new_tables(configs, build, seed, options)
         self._schema = Schema(configs, self.embedding_bags, is_pooled=True, is_weighted=is_weighted)
         self._groups = ZCHGroups()
         present_as_pooled(self, configs, is_weighted)
 
-    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+    def forward(self, features: KeyedJaggedTensor, *, insert: bool = True) -> KeyedTensor:
         """Return each feature's pooled vectors, in float32. A missed id is left out of its bag."""
         check_not_exported()
-        return self._look_up(features)
+        return self._look_up(features, insert)
 
 
 class ZCHEmbeddingCollection(_Collection, EmbeddingCollection):
@@ -167,6 +169,7 @@ class ZCHEmbeddingCollection(_Collection, EmbeddingCollection):
         device: torch.device | str | None = None,
         need_indices: bool = False,
         *,
+        padding_idx: PerTable[int | None] = None,
         eviction: PerTable[Eviction | None] = None,
         admission: PerTable[Admission | None] = None,
         on_miss: PerTable[OnMiss] = "zeros",
@@ -187,16 +190,16 @@ class ZCHEmbeddingCollection(_Collection, EmbeddingCollection):
         def build(config: Any, **arguments: Any) -> nn.Module:
             return ZCHEmbedding(config.num_embeddings, config.embedding_dim, device=device, **arguments)
 
-        options = _options(eviction, admission, on_miss, sparse, state_dtype, rounding, storage)
+        options = _options(padding_idx, eviction, admission, on_miss, sparse, state_dtype, rounding, storage)
         self.embeddings = new_tables(configs, build, seed, options)
         self._schema = Schema(configs, self.embeddings, is_pooled=False, need_indices=need_indices)
         self._groups = ZCHGroups()
         present_as_sequence(self, configs, need_indices)
 
-    def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
+    def forward(self, features: KeyedJaggedTensor, *, insert: bool = True) -> dict[str, JaggedTensor]:
         """Return a float32 vector for each id of each feature. A missed id keeps its place, with zeros."""
         check_not_exported()
-        return self._look_up(features)
+        return self._look_up(features, insert)
 
 
 def tables_of(collection: Any) -> Any:
@@ -215,5 +218,14 @@ def schema_of(collection: Any) -> Schema:
 
 
 def _options(*values: Any) -> dict[str, Any]:
-    names = ("eviction", "admission", "on_miss", "sparse", "state_dtype", "rounding", "storage")
+    names = (
+        "padding_idx",
+        "eviction",
+        "admission",
+        "on_miss",
+        "sparse",
+        "state_dtype",
+        "rounding",
+        "storage",
+    )
     return dict(zip(names, values, strict=True))

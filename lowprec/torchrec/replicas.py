@@ -117,7 +117,7 @@ class MixedExchange(Exchange):
             if bad_input is not None:
                 raise bad_input
             assert ctx.replicated_batch is not None
-            return self.look_up(ctx.replicated, ctx.replicated_batch, False).outputs
+            return self.look_up(ctx.replicated, ctx.replicated_batch, False, ctx.insert).outputs
 
         replicas = self._replicas
         trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in replicas.weights)

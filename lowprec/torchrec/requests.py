@@ -33,6 +33,7 @@ class Request:
         given: The same of those that it receives.
         arrivals: For each member, a bound on the ids that any one shard gets.
         is_bad: Whether any rank's input was refused. If so, nothing more is sent.
+        ranks_agree: Whether all passed the same ``insert``.
     """
 
     routes: Routes | None = None
@@ -45,7 +46,7 @@ class Request:
             2, ranks.size, 3 * len(members) + 1, dtype=torch.int64, device=ranks.device
         )
 
-    def sort(self, batch: Batch, shards: Sequence[Any]) -> None:
+    def sort(self, batch: Batch, shards: Sequence[Any], insert: bool) -> None:
         """Put a checked batch in order of owner. Until this succeeds, the header says that it was bad."""
         ids, _, weights, starts, _ = sent = by_member(batch, self.members)
         owners = owners_of_all([shard._layout for shard in shards], ids, starts)
@@ -58,7 +59,7 @@ class Request:
         routes = route(sent, owners, self._ranks.size)
         most = routes.counts[:, IDS].amax(0)  # in eval too, since a pipeline may answer after `train()`
         sizes = [routes.counts.flatten(1), most.expand(self._ranks.size, -1)]
-        self._header[0] = F.pad(torch.cat(sizes, 1), (0, 1), value=1)
+        self._header[0] = F.pad(torch.cat(sizes, 1), (0, 1), value=1 + insert)
         self.routes = routes
 
     def announce(self) -> None:
@@ -72,6 +73,7 @@ class Request:
         header = self._header.cpu().numpy()
         self.asked, self.given = header[..., :-1].reshape(2, self._ranks.size, 3, -1)
         self.arrivals, self.is_bad = self.given[:, _MOST].sum(0).tolist(), not header[1, :, -1].all()
+        self.ranks_agree = len(set(header[1, :, -1])) == 1
         self._message = self._header[:0].view(-1)
         if self.is_bad or self.routes is None:
             return

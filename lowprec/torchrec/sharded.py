@@ -106,8 +106,8 @@ class ShardedCollection(_Sharded):
         self._connect(shards, ranks, schema.is_weighted)
         self.training = collection.training
 
-    def input_dist(self, ctx: Context, features: KeyedJaggedTensor) -> Any:
-        schema = self._schema
+    def input_dist(self, ctx: Context, features: KeyedJaggedTensor, *, insert: bool = True) -> Any:
+        schema, ctx.insert = self._schema, bool(insert)
 
         def read() -> tuple[Batch, bool, Any]:
             for name, table in self._exchange.tables.items():
@@ -147,8 +147,9 @@ class _Alone(_Sharded):
         per_sample_weights: Tensor | None = None,
         *,
         feature: str | None = None,
+        insert: bool = True,
     ) -> Any:
-        eviction = table_of(self).policies.eviction
+        eviction, ctx.insert = table_of(self).policies.eviction, bool(insert)
         if isinstance(eviction, TTL) and isinstance(eviction.ttl, Mapping):
             # An owner makes one lookup for all the ranks' ids, so they all get its feature's TTL.
             calls = self._ranks.gather((self.training, feature))

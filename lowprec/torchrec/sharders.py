@@ -273,7 +273,7 @@ def _outline(table: Any) -> tuple[Any, ...]:
     if not isinstance(table, TableModule):
         return *form, type(weight).__name__
     _, evicts, admits = table_of(table).policies
-    return *form, table.init_range, table.on_miss, eviction.describe(evicts), admits
+    return *form, table_of(table).start, table.padding_idx, table.on_miss, eviction.describe(evicts), admits
 
 
 def _check_same(what: str, value: Any, ranks: Ranks) -> None:

@@ -25,6 +25,7 @@ from lowprec.torchrec.configs import (
     check_table_names,
     init_range,
     options_of,
+    start_of,
     uniform_range_of,
 )
 from lowprec.torchrec.in_backward import carry_over
@@ -187,12 +188,18 @@ def _config(config: Any, weight: torch.Tensor, capacity: Any, dtype: Any, keep_v
             f"dtype must be one of {', '.join(map(str, _DATA_TYPES))}"
         )
     low, high = init_range(config, stored)
-    return dataclasses.replace(
+    new = dataclasses.replace(
         config,
         num_embeddings=rows,
         data_type=_DATA_TYPES[stored],
         weight_init_min=low,
         weight_init_max=high,
-        init_fn=None,
+        init_fn=None if uniform_range_of(config.init_fn) else config.init_fn,
         use_virtual_table=False,
     )
+    try:
+        if keep_values and not weight.is_meta:
+            start_of(new, stored)
+    except ValueError:  # it copied in a matrix, whose rows are kept. It says nothing of other ids.
+        return dataclasses.replace(new, init_fn=None)
+    return new

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from lowprec.compat.torchrec_shards import ShardedTensor
+from lowprec.distributed import retrieval as sharded_retrieval
 from lowprec.distributed.ranks import Ranks
 from lowprec.distributed.shards import IdShard
 from lowprec.io import install
 from lowprec.io.resharding import as_share, count_by_owner, rows_of
+from lowprec.io.rows import as_tensor
 from lowprec.io.saved_table import BY_ROW, OLD_VECTORS, ROW_NUMBERS, SKETCH, SKETCH_KEYS, SavedTable, end_of
 from lowprec.io.snapshot import full_snapshot, snapshot
 from lowprec.kernels.memory import sent_to
@@ -50,12 +52,13 @@ class ZCHShard(TableModule, Shard, IdShard):
         super().__init__(
             dict(zip(layout.holders, quotas.most.tolist(), strict=True)).get(ranks.own, 1),
             whole.embedding_dim,
+            padding_idx=whole.padding_idx,
             dtype=table_of(whole).store.dtype,
             virtual_size=whole.virtual_size,
             on_miss=whole.on_miss,
             eviction=eviction,
             admission=admission,
-            init_range=whole.init_range,
+            init_range=table_of(whole).options.init_range,
             sparse=whole.sparse,
             state_dtype=settings.state_dtype,
             rounding="nearest" if settings.nearest else "stochastic",
@@ -63,7 +66,8 @@ class ZCHShard(TableModule, Shard, IdShard):
             device=ranks.device,
             storage=None if folder is None else folder.path,
         )
-        table = table_of(self)
+        if (table := table_of(self)).start != table_of(whole).start:
+            table.restart(table_of(whole).start)
         table.options = table.options._replace(noun="rank's shard of a ZCH table", has_every_id=False)
         table.spare = table.capacity - max(1, layout.rows_of(ranks.own))
         self._quotas, self._ranks, self._sketch_layout = quotas, ranks, sketch
@@ -151,9 +155,10 @@ class ZCHShard(TableModule, Shard, IdShard):
     def _tallies(self) -> Tensor:
         return tallies_of([self], torch.device("cpu"))[0]
 
-    def import_rows(self, ids: Tensor, vectors: Tensor) -> None:
+    def import_rows(self, ids: Tensor | np.ndarray, vectors: Tensor | np.ndarray) -> None:
         """Import those of ``ids`` that this rank owns. Every rank calls this, with the same arguments."""
         with self._ranks.together():
+            ids, vectors = as_tensor(ids), as_tensor(vectors)
             check_ids(ids, None, "ids")
             if ids.dim() == 1 and isinstance(vectors, Tensor) and vectors.shape[:1] == ids.shape:
                 self._check_all_rows(ids, vectors)
@@ -186,6 +191,14 @@ class ZCHShard(TableModule, Shard, IdShard):
             found = super().remove(ids[torch.from_numpy(self._layout.owners(ids) == self._ranks.own)])
         self._share_contents()  # a quota must now cover the gaps among a shard's rows
         return found
+
+    def sample(self, n: int, generator: torch.Generator | None = None) -> Tensor:
+        """Draw from the ids of all the shards. Every rank calls this, each with its own ``n``."""
+        return sharded_retrieval.sample(table_of(self), self._ranks, n, generator)
+
+    def topk(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Search all the shards. Every rank calls this, each with its own queries."""
+        return sharded_retrieval.topk(table_of(self), self._ranks, queries, k)
 
     def reset_parameters(self) -> None:
         """Forget this shard's ids. Call it on every rank."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -21,9 +22,16 @@ from lowprec.io.model_parts import TablesApart
 from lowprec.io.saved_table import KEYS, OLD_VECTORS, REQUIRED, SavedTable
 from lowprec.io.snapshot import full_snapshot, index_snapshot, snapshot
 from lowprec.kernels.streams import new_stream, resolve_seed
-from lowprec.tables import sharing
+from lowprec.tables import initialisers, retrieval, sharing
 from lowprec.tables.bags import check_ids
-from lowprec.tables.checks import NOT_EXPORTABLE, REPLICATED, SHARED, check_on_miss, check_policies
+from lowprec.tables.checks import (
+    NOT_EXPORTABLE,
+    REPLICATED,
+    SHARED,
+    check_on_miss,
+    check_policies,
+    checked_padding_idx,
+)
 from lowprec.tables.index.interface import MAX_CAPACITY, Policies
 from lowprec.tables.memory import space
 from lowprec.tables.memory.disk import Folder
@@ -57,6 +65,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         capacity: int,
         embedding_dim: int,
         *,
+        padding_idx: int | None = None,
         dtype: torch.dtype = torch.bfloat16,
         virtual_size: int = 2**50,
         on_miss: OnMiss = "zeros",
@@ -86,6 +95,9 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         )
         default_range = init.uniform_range(virtual_size := positive_int("virtual_size", virtual_size), dtype)
         init_range = default_range if init_range is None else checked_range(init_range, dtype)
+        options = Options(
+            virtual_size, init_range, type(self).__name__, padding_idx=checked_padding_idx(padding_idx)
+        )
         policies = Policies(resolve_seed(seed), eviction, admission)
         columns, plain_dtype = row_form(dtype, shape[1])
         folder = None if storage is None else Folder(storage)
@@ -98,9 +110,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         )
         self.sparse, self._groups = sparse, ZCHGroups()
         watch_ddp()
-        self._held = MappedTable(
-            self.weight, policies, Options(virtual_size, init_range, type(self).__name__), on_miss, folder
-        )
+        self._held = MappedTable(self.weight, policies, options, on_miss, folder)
 
     @property
     def capacity(self) -> int:
@@ -119,8 +129,21 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
 
     @property
     def init_range(self) -> tuple[float, float]:
-        """``(low, high)`` of the starting values, as given or from ``virtual_size``. It is read-only."""
-        return self._held.options.init_range
+        """``(low, high)`` of the starting values, however they were set. It is read-only."""
+        return self._held.start.range
+
+    @property
+    def padding_idx(self) -> int | None:
+        """The id that stands for padding, if any. Setting it removes that id, so do so between steps."""
+        return self._held.options.padding_idx
+
+    @padding_idx.setter
+    def padding_idx(self, value: int | None) -> None:
+        table, pad = table_of(self), checked_padding_idx(value)
+        if pad is not None and not self.weight.is_meta:
+            self.remove(torch.tensor([pad], device="cpu"))
+        table.options = table.options._replace(padding_idx=pad)
+        table.revise()
 
     @property
     def on_miss(self) -> OnMiss:
@@ -141,6 +164,18 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         """Return whether each id has a row, in the shape of ``ids``. Nothing changes."""
         check_ids(ids, None, "ids")
         return table_of(self).contains(ids)
+
+    def sample(self, n: int, generator: torch.Generator | None = None) -> Tensor:
+        """Return ``n`` of the table's ids, drawn uniformly and with replacement. Nothing changes."""
+        return retrieval.sample(table_of(self), n, generator)
+
+    def topk(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Return ``(scores, ids)`` of each query's ``k`` greatest inner products with the table's vectors.
+
+        ``queries`` has the shape ``(..., embedding_dim)``, and each result ``(..., k)``, with the best first.
+        The search is exact, and makes no copy of the table. Scores are float32, and have no gradient.
+        """
+        return retrieval.topk(table_of(self), queries, k)
 
     def metadata(self, ids: Tensor) -> dict[str, Tensor]:
         """Return what the policies know of each id, as tensors in the shape of ``ids``. Nothing changes.
@@ -213,13 +248,13 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         """
         return rows.export_rows(table_of(self))
 
-    def import_rows(self, ids: Tensor, vectors: Tensor) -> None:
+    def import_rows(self, ids: Tensor | np.ndarray, vectors: Tensor | np.ndarray) -> None:
         """Give each id its vector, rounded to nearest, and fresh optimizer state.
 
         Ids already there are overwritten, and others stay. Admission is skipped and nothing is
-        evicted: if the ids do not all fit, this raises.
+        evicted: if the ids do not all fit, this raises. ``padding_idx`` is left out.
         """
-        rows.import_rows(table_of(self), ids, vectors)
+        rows.import_rows(table_of(self), rows.as_tensor(ids), rows.as_tensor(vectors))
 
     def apply_delta(self, delta: file.Source) -> None:
         """Take the next delta of this table's log: see :func:`lowprec.apply_delta`."""
@@ -233,8 +268,14 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
             "sparse": self.sparse,
         }
         options = "".join(f", {name}={value}" for name, value in policies.items() if value)
+        options += "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
         dtype = table.store.dtype
         return f"{self.capacity}, {self.embedding_dim}, dtype={dtype}, on_miss={self.on_miss!r}{options}"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and "_held" in vars(self):
+            initialisers.check_copy(self._held.store.weight, value)
+        super().__setattr__(name, value)
 
     def __prepare_scriptable__(self) -> None:
         raise RuntimeError(NOT_EXPORTABLE)
@@ -363,14 +404,17 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         take()
 
 
-def use_of(module: Any, feature: str | None = None) -> Use:
+def use_of(module: Any, feature: str | None = None, insert: bool = True) -> Use:
     """Return what a lookup needs to know of a module."""
     table = module._held
     if table.store.weight is not registered_parameters(module).get("weight"):
         table = table_of(module)
     if module.training and not vars(module).keys().isdisjoint(REPLICA_MARKS):
         raise RuntimeError(REPLICATED)
-    return Use(table, table.revision, module.training, module.sparse, feature, table.on_miss, table.withheld)
+    admits, only_reads = module.training and bool(insert), module.training and not insert
+    return Use(
+        table, table.revision, admits, module.sparse, feature, table.on_miss, table.withheld, only_reads
+    )
 
 
 def _is_shared(table: MappedTable) -> bool:

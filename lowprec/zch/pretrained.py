@@ -15,6 +15,7 @@ from lowprec.compat.optional import offloading_hooks
 from lowprec.compat.transformers import is_from_checkpoint
 from lowprec.io import saved_index
 from lowprec.io.saved_table import REQUIRED, SKETCH, SavedTable
+from lowprec.io.snapshot import saved_start
 from lowprec.tables.zch_table import table_of
 from lowprec.tensor.packing import saved_form
 from lowprec.tensor.saved_guard import unguarded
@@ -23,6 +24,7 @@ from lowprec.tensor.swap import keep_attributes
 _KEYS = (
     *REQUIRED,
     "last_digest",
+    "start",
     "eviction_policy",
     "eviction_scores",
     "eviction_times",
@@ -81,7 +83,8 @@ def _placeholders(module: nn.Module) -> dict[str, Tensor]:
     if "_held" not in vars(module) or not (module.weight.is_meta or module._awaits_loader):
         return {}
     index = saved_index.describe_meta(table_of(module).capacity, table_of(module).policies)
-    return SavedTable(index.header, {"vectors": saved_form(module.weight), **index.rows}).tensors()
+    header = {**index.header, **saved_start(table_of(module))}
+    return SavedTable(header, {"vectors": saved_form(module.weight), **index.rows}).tensors()
 
 
 def _load(module: nn.Module, given: dict[str, Tensor]) -> None:

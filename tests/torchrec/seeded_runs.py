@@ -108,6 +108,7 @@ def run(build, optimize=ROWWISE, weighted=False, ids=400, bags=24, micro_batches
             take(state.pop("vectors" if "ids" in state else "weight")[rows])
             if state.pop("last_digest", None) is not None:  # the first release had none, and format 1
                 state["format_version"] = torch.tensor(1)
+            state.pop("start", None)
             for _, value in sorted(state.items()):
                 take(value)
             for _, value in sorted(optimizer.state[weights[0]].items()):

@@ -150,9 +150,9 @@ def test_new_vectors_fill_the_configs_range(options, low, high):
     assert high - (high - low) / 50 < values.max() <= high
 
 
-def test_an_init_fn_that_cannot_be_used_is_not_passed_over_in_silence():
-    with pytest.warns(UserWarning, match="init_fn"):
-        ZCHEmbeddingCollection([EmbeddingConfig(10, 8, "t", init_fn=torch.nn.init.normal_)])
+def test_an_init_fn_that_cannot_be_used_is_refused():
+    with pytest.raises(ValueError, match=r"table 't'.*would be lost"):
+        ZCHEmbeddingCollection([EmbeddingConfig(10, 8, "t", init_fn=torch.Tensor.exponential_)])
 
 
 def test_vectors_depend_on_seed_table_and_id_alone():

@@ -75,9 +75,9 @@ def test_a_collection_with_two_names_stays_one_and_frozen_tables_stay_frozen():
     stock = EmbeddingBagCollection(bag_configs(), device=META).requires_grad_(False)
     model = adapt(nn.ModuleDict({"a": stock, "b": stock}), device="meta", dtype={"users": torch.float32})
     assert model["a"] is model["b"] is not stock
-    assert [(p.is_meta, p.requires_grad, type(p)) for p in model.parameters()] == [
-        (True, False, lowprec.SRTensor),
-        (True, False, nn.Parameter),
+    assert [(p.is_meta, p.requires_grad, isinstance(p, lowprec.SRTensor)) for p in model.parameters()] == [
+        (True, False, True),
+        (True, False, False),
     ]
 
 

@@ -190,7 +190,8 @@ def test_compiled_code_takes_a_dense_gradient():
 def test_a_weight_with_fewer_rows_than_the_index_is_refused_before_any_is_written():
     table, memory = ZCHEmbedding(64, WIDTH, dtype=torch.float32), torch.zeros(64, WIDTH)
     table(ints(1))
-    table.weight.data = memory[:2]
+    table.weight.data = memory[:2].copy_(table.weight.data[:2])
+    before = memory.clone()
     with pytest.raises(RuntimeError, match="of 64 rows now has 2"):
         table(torch.arange(60))
-    assert not memory.any()
+    assert torch.equal(memory, before)

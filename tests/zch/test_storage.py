@@ -130,7 +130,7 @@ def test_a_forked_worker_reads_each_ids_own_vector_or_misses_and_cannot_write(tm
         child.send(table.eval()(ints(1, 2, 3)).tolist())
         with pytest.raises(RuntimeError, match="belongs to the process"):
             table.train()(ints(7))
-        table.weight.data.fill_(9)
+        table.weight.data[:2].fill_(9)
 
     worker = context.Process(target=work)
     worker.start()

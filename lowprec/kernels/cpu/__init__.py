@@ -7,6 +7,7 @@ from lowprec.kernels.cpu.lookup import reader
 from lowprec.kernels.cpu.norms import norm_of
 from lowprec.kernels.cpu.pointwise import pointwise_, round_
 from lowprec.kernels.cpu.routing import route
+from lowprec.kernels.cpu.search import best_keys
 from lowprec.kernels.cpu.single import (
     bag_entries,
     checked,
@@ -23,6 +24,7 @@ from lowprec.kernels.cpu.step import table_steps
 __all__ = [
     "Spread",
     "bag_entries",
+    "best_keys",
     "checked",
     "copied_offsets",
     "dense_step_",

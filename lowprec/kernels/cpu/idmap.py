@@ -25,6 +25,7 @@ from lowprec.kernels.cpu.simd import (
     address_of,
     atomic_add,
     atomic_replace,
+    count_bits,
     lane_bits,
     load,
     lowest_bit,
@@ -39,6 +40,7 @@ _PASSED = LANES - 1
 _SLOTS = (1 << _PASSED) - 1  # the lanes that are slots
 _BATCH = 64  # ids whose cache misses overlap
 _AHEAD = 16
+_RUN = 32  # words of occupied bits that are counted together
 
 
 class Index(NamedTuple):
@@ -75,6 +77,13 @@ def lowest_free(header: int, count: int) -> Tensor:
     """Return the lowest ``count`` free rows."""
     rows = torch.empty(count, dtype=torch.int64, device="cpu")
     _lowest_free(1, 0, header, rows.data_ptr(), count)
+    return rows
+
+
+def nth_rows(header: int, places: Tensor) -> Tensor:
+    """Return the occupied rows that have these ascending places among them."""
+    rows = torch.empty_like(places)
+    _nth_rows(1, 0, header, address(places, torch.int64), rows.data_ptr(), len(rows))
     return rows
 
 
@@ -186,6 +195,22 @@ def _erase(_first: int, _last: int, header: Ints, rows: Ints, count: int) -> Non
 @Kernel
 def _lowest_free(_first: int, _last: int, header: Ints, rows: Ints, count: int) -> None:
     list_free(header, rows, count)
+
+
+@Kernel
+def _nth_rows(_first: int, _last: int, header: Ints, places: Ints, rows: Ints, count: int) -> None:
+    occupied, word, before, end = opened(header).occupied, 0, 0, header[at.ROOM] + 63 >> 6
+    for i in range(count):
+        while places[i] - before >= 64 * _RUN and word + _RUN <= end:  # it cannot be in so few words
+            for step in range(_RUN):
+                before += count_bits(occupied[word + step])
+            word += _RUN
+        while word + 1 < end and before + count_bits(occupied[word]) <= places[i]:
+            before, word = before + count_bits(occupied[word]), word + 1
+        bits = occupied[word]
+        for _ in range(min(places[i] - before, 64)):
+            bits &= bits - 1
+        rows[i] = 64 * word + (lowest_bit(bits) & 63)
 
 
 @Kernel

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lowprec.kernels.cpu import codec
 from lowprec.kernels.cpu.codec import Draft, Table
-from lowprec.kernels.cpu.compiler import Ints
+from lowprec.kernels.cpu.compiler import Ints, inlined
 from lowprec.kernels.cpu.launch import Program, Stage, stage, words
 from lowprec.kernels.cpu.noise import philox
 from lowprec.kernels.cpu.simd import (
@@ -21,11 +21,13 @@ from lowprec.kernels.cpu.simd import (
     lane_numbers,
     load,
     prefetch,
+    sqrt,
     stack,
     store,
     where,
 )
 from lowprec.kernels.descriptors import Descriptor, Form, NewRows, described, forms_of
+from lowprec.kernels.reference.init import QUANTILE_TERMS, Bounds
 
 _PER_CALL = 4 * LANES  # a value takes one word of a block
 _ROWS_AHEAD = 8
@@ -43,13 +45,6 @@ class Rows(NamedTuple):
     key: int
 
 
-class _Bounds(NamedTuple):
-    low: float
-    high: float
-    floor: float
-    ceiling: float
-
-
 class Start(NamedTuple):
     """What lasts of a ``RowStart`` for as long as its tensors stay where they are."""
 
@@ -64,7 +59,7 @@ def start_of(
 ) -> Start:
     """Return what :func:`starts` must know of a table."""
     forms = forms_of([table, *[state for state, _ in states]])
-    return Start(forms, width, tuple(bounds), tuple([value for _, value in states]))
+    return Start(forms, width, Bounds(*bounds), tuple([value for _, value in states]))
 
 
 def has_kernel(start: Start) -> bool:
@@ -107,15 +102,15 @@ def _pattern(value: float, dtype: torch.dtype) -> int:
     return int(torch.full((8 // dtype.itemsize,), value, dtype=dtype, device="cpu").view(torch.int64))
 
 
-def _all_rows(table: Table, _bounds: _Bounds, _fills: Ints, _num_fills: int, new: Rows) -> tuple[int, int]:
+def _all_rows(table: Table, _bounds: Bounds, _fills: Ints, _num_fills: int, new: Rows) -> tuple[int, int]:
     return new.size, 2 * table.width + 64
 
 
 @stage(_all_rows)
 def _start(
-    first: int, last: int, table: Table, bounds: _Bounds, fills: Ints, num_fills: int, new: Rows
+    first: int, last: int, table: Table, bounds: Bounds, fills: Ints, num_fills: int, new: Rows
 ) -> None:
-    draws, (low, high, floor, ceiling) = address_of(stack(uint32, _PER_CALL)), bounds
+    draws, (low, high, floor, ceiling, mean, std) = address_of(stack(uint32, _PER_CALL)), bounds
     draft = Draft(address_of(stack(float32, table.width if codec.is_scaled(table) else 0)), 0, 1)
     for i in range(first, last):
         row, ahead = new.rows[i], new.rows[min(i + _ROWS_AHEAD, last - 1)]
@@ -126,6 +121,8 @@ def _start(
                 philox(draws, lane_numbers() + column // 4, fill(new.ids[i], uint64), new.key)
             unit = (convert(load(draws + 4 * lane, uint32, LANES) >> 9, float32) + 0.5) * 2.0**-23
             x = low + unit * (high - low)
+            if std:
+                x = mean + std * _normal_quantile(x)
             codec.put(table, row, column, where(x < floor, floor, where(x > ceiling, ceiling, x)), draft)
         codec.commit(table, row, draft, True)
         for at in range(0, _FILL_WORDS * num_fills, _FILL_WORDS):
@@ -134,3 +131,12 @@ def _start(
             prefetch(state + 2 * ahead * size)
             for half in range(0, size, LANES):
                 store(state + 2 * (row * size + half), halves, size - half)
+
+
+@inlined
+def _normal_quantile(share: Any) -> Any:
+    tukey = sqrt(sqrt(sqrt(share))) - sqrt(sqrt(sqrt(where(share > 1.0, 0.0, 1.0 - share))))
+    total = fill(0, float32)
+    for term in QUANTILE_TERMS:
+        total = total * (tukey * tukey) + term
+    return total * tukey

@@ -176,6 +176,12 @@ def sqrt(context: Any, builder: Any, signature: Any, x: Any) -> Any:
     return _call(builder, f"llvm.sqrt.v{LANES}f32", x.type, x)
 
 
+@primitive(lambda a, b, c: a)
+def multiply_add(context: Any, builder: Any, signature: Any, a: Any, b: Any, c: Any) -> Any:
+    """Return ``a * b + c``. Whether the product is rounded first depends on the processor."""
+    return _call(builder, f"llvm.fmuladd.v{LANES}f32", a.type, a, b, c)
+
+
 @primitive(lambda x: x)
 def rint(context: Any, builder: Any, signature: Any, x: Any) -> Any:
     """Return the nearest whole numbers, with ties going to even ones."""
@@ -340,6 +346,12 @@ def lane_bits(context: Any, builder: Any, signature: Any, mask: Any) -> Any:
 def lowest_bit(context: Any, builder: Any, signature: Any, bits: Any) -> Any:
     """Return the place of the lowest bit that is set."""
     return builder.cttz(bits, ir.IntType(1)(0))
+
+
+@primitive(lambda bits: types.int64)
+def count_bits(context: Any, builder: Any, signature: Any, bits: Any) -> Any:
+    """Return how many bits are set."""
+    return builder.ctpop(bits)
 
 
 def _element(context: Any, builder: Any, signature: Any, pointer: Any, at: Any, *values: Any) -> list[Any]:

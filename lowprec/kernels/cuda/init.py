@@ -29,13 +29,15 @@ from lowprec.kernels.cuda.records import (
 from lowprec.kernels.cuda.scaled import has_kernel, table_form, write_rows
 from lowprec.kernels.cuda.tiles import is_packed, packed
 from lowprec.kernels.descriptors import NewRows
+from lowprec.kernels.reference.init import QUANTILE_TERMS, Bounds
 from lowprec.kernels.reference.rows import width_of
 
 _MOST_STATES = 8
 
 # Each state then has three words: its address, the 16-bit halves in a row of it, and two halves to repeat.
 _TABLE, _NUM_ROWS, _ROWS, _IDS, _SPILL, _SPILLED = fields(6)
-_KEY, _LOW, _SPAN, _FLOOR, _CEILING, _NUM_STATES, _STATES = fields(7, 8)
+_KEY, _LOW, _SPAN, _FLOOR, _CEILING, _MEAN, _STD, _NUM_STATES, _STATES = fields(9, 8)
+_TERMS = tl.constexpr(QUANTILE_TERMS)
 
 
 def start_rows_(changes: Sequence[NewRows]) -> None:
@@ -52,8 +54,8 @@ def start_rows_(changes: Sequence[NewRows]) -> None:
         if fills is None:
             reference.init_rows_(table, rows[rows >= 0], ids[rows >= 0], key, bounds, width)
         elif width and len(rows):
-            low, high, floor, ceiling = np.array(bounds, np.float32)
-            numbers = key, *map(float, (low, high - low, floor, ceiling)), len(fills) // 3
+            low, high, *rest = np.array(Bounds(*bounds), np.float32)
+            numbers = key, *map(float, (low, high - low, *rest)), len(fills) // 3
             record = table, len(table), packed(rows), packed(ids), *(spill or (None, None)), *numbers, *fills
             form, tiles = table_form(table, len(rows), width)
             described += [(table.device, form, (len(rows), record, (form, tiles)))]
@@ -121,12 +123,24 @@ def _start_tile(
             words = word_at(blocks, ids, tl.load(record + _KEY), columns & 3)
             unit = ((words >> 9).to(tl.float32) + 0.5) * 2.0**-23
             x = single(record + _LOW) + unit * single(record + _SPAN)
+            if single(record + _STD) != 0:
+                x = single(record + _MEAN) + single(record + _STD) * _normal_quantile(x)
             floor, ceiling = single(record + _FLOOR), single(record + _CEILING)
             x = tl.where(x < floor, floor, tl.where(x > ceiling, ceiling, x))
             table = pointer(record + _TABLE, DTYPE)
             write_rows(table, row, columns, present, x, None, None, WIDTH, BITS, True)
             _fill_states(record, row, columns, present, COLUMNS)
         items += count
+
+
+@triton.jit
+def _normal_quantile(share: tl.tensor) -> tl.tensor:
+    rest = tl.maximum(1 - share, 0.0)
+    tukey = tl.sqrt_rn(tl.sqrt_rn(tl.sqrt_rn(share))) - tl.sqrt_rn(tl.sqrt_rn(tl.sqrt_rn(rest)))
+    total = tl.zeros_like(share)
+    for number in tl.static_range(len(_TERMS.value)):
+        total = total * (tukey * tukey) + _TERMS.value[number]
+    return total * tukey
 
 
 @triton.jit

@@ -10,6 +10,7 @@ import math
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lowprec.kernels.devices import check_not_captured, is_captured
@@ -117,6 +118,15 @@ class Index(FollowsDeltas):
 
     def ids_of(self, rows: Tensor | slice) -> Tensor:
         return self.map.ids[rows]
+
+    def occupied_bits(self) -> Tensor:
+        flags = F.pad(self.occupied().byte(), (0, -self.capacity % 64)).view(-1, 8)
+        places = torch.arange(8, dtype=torch.uint8, device=self.device)
+        return (flags << places).sum(1, dtype=torch.uint8).view(torch.int64)
+
+    def nth_ids(self, places: Tensor) -> Tensor:
+        counts = self.occupied().cumsum(0, dtype=torch.int32)
+        return self.ids_of(torch.searchsorted(counts, places.to(counts), right=True))
 
     def contents(self) -> Contents:
         occupied = self.occupied()

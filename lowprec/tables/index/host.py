@@ -103,6 +103,18 @@ class Index(FollowsDeltas):
     def ids_of(self, rows: Tensor | slice) -> Tensor:
         return self._part(at.IDS)[: self.extent][rows]
 
+    def occupied_bits(self) -> Tensor:
+        return self._part(at.OCCUPIED)
+
+    def nth_ids(self, places: Tensor) -> Tensor:
+        rows = places.cpu()
+        if self.memory[at.FIRST_FREE] < self.size:  # some of the first rows may be free
+            places, order = rows.sort()
+            rows = torch.empty_like(rows).index_copy_(
+                0, order, idmap.nth_rows(self.memory.data_ptr(), places)
+            )
+        return self.ids_of(rows)
+
     def contents(self) -> Contents:
         ids = self.ids_of(slice(None)).to("cpu", copy=True)
         scores = self.scores[: self.extent].to("cpu", copy=True) if len(self.scores) else None

@@ -192,8 +192,14 @@ class IdIndex(Protocol):
     def occupied(self) -> Tensor:
         """Return whether each row has an id."""
 
+    def occupied_bits(self) -> Tensor:
+        """Return the same as int64 words, with the first row in the lowest bit."""
+
     def ids_of(self, rows: Tensor | slice) -> Tensor:
         """Return the id of each occupied row."""
+
+    def nth_ids(self, places: Tensor) -> Tensor:
+        """Return the ids that have these places, on any device, among those held, in order of row."""
 
     def contents(self) -> Contents:
         """Return a copy of all that it holds."""

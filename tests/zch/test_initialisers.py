@@ -1,0 +1,180 @@
+"""A model's usual init code on a ZCH table's weight."""
+
+import copy
+import pickle
+from functools import partial
+from statistics import NormalDist
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import lowprec
+from lowprec import ZCHEmbedding
+from lowprec.kernels import ops, reference
+from lowprec.tables.starts import Start
+from tests.zch.support import ints, peak_of, train, vectors
+
+DTYPES = [torch.float32, torch.bfloat16, torch.int8]
+CAPACITY, WIDTH = 1000, 24
+FILLS = {
+    "normal_": partial(nn.init.normal_, mean=1, std=0.25),
+    "uniform_": partial(nn.init.uniform_, a=-1, b=3),
+    "xavier_normal_": nn.init.xavier_normal_,
+    "xavier_uniform_": nn.init.xavier_uniform_,
+    "kaiming_normal_": nn.init.kaiming_normal_,
+    "kaiming_uniform_": nn.init.kaiming_uniform_,
+    "trunc_normal_": partial(nn.init.trunc_normal_, std=0.02),
+    "narrow trunc_normal_": partial(nn.init.trunc_normal_, std=0.02, a=-0.01, b=0.04),
+    "through data": lambda weight: weight.data.normal_(mean=0.0, std=0.1),
+    "through detach": lambda weight: weight.detach()[:].uniform_(0, 0.1),
+    "scaled": lambda weight: weight.data.normal_().mul_(0.02).add_(0.1),
+    "the init policy": partial(lowprec.init.uniform_, num_embeddings=100),
+}
+
+
+@pytest.mark.usefixtures("device")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("fill", FILLS.values(), ids=FILLS)
+def test_ids_start_as_the_rows_of_a_stock_table_do_whenever_they_come(fill, dtype):
+    stock, (early, late) = (
+        nn.Embedding(CAPACITY, WIDTH),
+        [ZCHEmbedding(CAPACITY, WIDTH, dtype=dtype, seed=1) for _ in "ab"],
+    )
+    ids = torch.arange(CAPACITY) * 7
+    early(ids[:500].flip(0))
+    for table in (stock, early, late):
+        fill(table.weight)
+    found, expected = early(ids).detach().cpu(), stock.weight.detach().cpu()
+    assert torch.equal(found, late(ids).detach().cpu())
+    shares = torch.tensor([0.01, 0.1, 0.5, 0.9, 0.99], device="cpu")
+    # The standard error of a normal's 1% quantile is 0.024 deviations here.
+    assert_close(found.quantile(shares), expected.quantile(shares), rtol=0, atol=0.17 * expected.std().item())
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float16, torch.int4], ids=str)
+def test_constants_are_exact(dtype):
+    table = ZCHEmbedding(10, 16, dtype=dtype)
+    table(ints(1))
+    for number, (fill, value) in enumerate(
+        [
+            (nn.init.zeros_, 0),
+            (nn.init.ones_, 1),
+            (partial(nn.init.constant_, val=0.5), 0.5),
+            (lambda weight: weight.data.__setitem__(slice(None), 2), 2),
+        ]
+    ):
+        fill(table.weight)
+        assert table(ints(1, 2 + number)).unique().tolist() == [value]
+
+
+def test_a_truncated_normal_stays_within_its_ends():
+    table = ZCHEmbedding(CAPACITY, WIDTH)
+    nn.init.trunc_normal_(table.weight, std=1, a=-0.7, b=0.7)
+    assert 0.69 < table(torch.arange(CAPACITY)).abs().max() <= 0.7
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_fill_of_two_billion_rows_takes_no_memory(dtype):
+    table = ZCHEmbedding(2 * 10**9, 64, dtype=dtype)
+    table(torch.arange(200))
+    nn.init.xavier_normal_(table.weight)
+    assert peak_of(lambda: nn.init.trunc_normal_(table.weight, std=0.02, a=-0.04, b=0.04)) < 5e6
+    assert table(torch.arange(400)).std().item() == pytest.approx(0.02 * 0.88, rel=0.03)
+
+
+def test_a_fill_that_would_flush_to_zero_is_widened_to_the_policys_floor():
+    table = ZCHEmbedding(100, 64, dtype=torch.float16)
+    with pytest.warns(UserWarning, match="would round to zero"):
+        nn.init.uniform_(table.weight, -(2**-25), 2**-25)
+    assert table.init_range == pytest.approx((-1e-3, 1e-3))
+    assert table(torch.arange(100)).count_nonzero() > 6300
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_start_survives_copies_checkpoints_growth_and_the_meta_device(dtype, tmp_path):
+    def build(**options):
+        return ZCHEmbedding(10, WIDTH, dtype=dtype, seed=1, **options)
+
+    table, loaded, from_file, meta = build(), build(), build(), build(device="meta")
+    for each in (table, meta):
+        nn.init.normal_(each.weight)
+    table.save(tmp_path / "table")
+    loaded.load_state_dict(table.state_dict())
+    from_file.load(tmp_path / "table")
+    grown = copy.deepcopy(table)
+    grown.grow(20)
+    others = [loaded, from_file, grown, pickle.loads(pickle.dumps(table)), meta.to_empty(device="cpu")]
+    assert table(ints(5)).std() > 0.5
+    assert all(torch.equal(other(ints(5)), table(ints(5))) for other in others)
+    for each in (table, *others):
+        nn.init.ones_(each.weight.data)
+        assert each(ints(6)).unique().tolist() == [1]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_pretrained_matrix_is_refused_and_import_rows_takes_it(dtype, is_trained):
+    table, matrix = ZCHEmbedding(50, WIDTH, dtype=dtype), torch.randn(50, WIDTH)
+    if is_trained:
+        train(table, torch.optim.SGD(table.parameters(), lr=1), torch.arange(50).flip(0))
+    before = vectors(table)
+    for write in [
+        lambda: table.weight.copy_(matrix),
+        lambda: table.weight.data.copy_(matrix),
+        lambda: table.weight.data[:20].copy_(matrix[:20]),
+        lambda: table.weight.data.__setitem__(slice(1, 21), matrix[:20]),
+        lambda: setattr(table.weight, "data", matrix),
+        lambda: setattr(table, "weight", nn.Parameter(matrix)),
+    ]:
+        with torch.no_grad(), pytest.raises(ValueError, match="import_rows"):
+            write()
+    assert vectors(table) == before
+    table.import_rows(np.arange(50)[::-1], matrix.double().numpy()[::-1])
+    assert_close(table(torch.arange(50)), matrix, rtol=0, atol=0.03)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_another_write_that_would_be_lost_is_refused(dtype):
+    table = ZCHEmbedding(50, WIDTH, dtype=dtype)
+    weight = table.weight
+    for write in [weight.data.exponential_, weight.data[1:].normal_, weight.data.uniform_(-1, 1).erfinv_]:
+        with pytest.raises(ValueError, match="would be lost"):
+            write()
+    weight.data[0].zero_()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_updates_snapshots_and_other_zch_weights_are_still_copied_in(dtype):
+    class Negate(torch.optim.Optimizer):
+        def step(self):
+            table.weight.data.copy_(-table.weight.data)
+
+    table, other = (ZCHEmbedding(4, WIDTH, dtype=dtype, init_range=(-1, 1)) for _ in range(2))
+    first, theirs = table(torch.arange(4)).detach(), other(torch.arange(4)).detach()
+    snapshot = table.weight.detach().clone()
+    for write, expected in [
+        (Negate(table.parameters(), {}).step, -first),
+        (lambda: table.weight.data.copy_(table.weight.data * 2), -2 * first),
+        (lambda: table.weight.data.copy_(other.weight), theirs),
+        (lambda: table.weight.data.copy_(snapshot), first),
+    ]:
+        write()
+        assert_close(table(torch.arange(4)), expected, rtol=0, atol=0.05)
+
+
+@pytest.mark.interpreted
+def test_every_back_end_draws_the_references_normal_values(device):
+    bounds, rows = Start(-np.inf, 2.5, 0.5, 1).bounds(torch.float32), torch.arange(20)
+    found, expected = torch.empty(20, 37), torch.empty(20, 37, device="cpu")
+    ops.init_rows_(found, rows, rows * 3, 5, bounds)
+    reference.init_rows_(expected, rows.cpu(), rows.cpu() * 3, 5, bounds)
+    assert torch.equal(found.cpu(), expected)
+
+
+def test_the_normal_quantile_is_accurate_to_the_last_draw():
+    shares = torch.cat([torch.logspace(-7.2, -0.3, 500), 1 - torch.logspace(-7, -0.3, 500)])
+    expected = torch.tensor([NormalDist().inv_cdf(share) for share in shares.tolist()])
+    assert_close(reference.init.normal_quantile(shares), expected, rtol=0, atol=0.002)
