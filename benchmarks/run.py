@@ -29,7 +29,8 @@ CASES = {
     "sharded": ["two_ranks"],
     "replicated": ["two_ranks"],
     "idmap": ["known_ids", "churn", "turnovers", "more_rows", "patterns", "row_bytes"],
-    "serving": ["lookups", "one_request", "freezing", "workers"],
+    "serving": ["lookups", "one_request", "many_requests", "freezing", "workers"],
+    "topk": ["many_queries", "other_shapes"],
     "saving": ["large_model"],
     "startup": ["first_calls"],
 }

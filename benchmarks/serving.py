@@ -42,6 +42,7 @@ def lookups() -> None:
         _fbgemm(1, ROWS, F.pad(offsets, (0, 1), value=BAGS * BAG)),
         of("frozen int8, exported", program.module()),
         of("frozen int8, AOTInductor", _compiled(program)),
+        _onnx(frozen[torch.int8], batch()[0], offsets),
         of("frozen int4", frozen[INT4]),
         of("frozen bf16", frozen[None]),
         of("live bf16 table in eval mode", live),
@@ -51,6 +52,14 @@ def lookups() -> None:
 
 
 def one_request() -> None:
+    _collection(1, BAG)
+
+
+def many_requests() -> None:
+    _collection(512, 2)
+
+
+def _collection(count: int, bag: int) -> None:
     from torchrec import DataType, EmbeddingBagConfig, KeyedJaggedTensor
 
     names = [f"table{number}" for number in range(TABLES)]
@@ -59,7 +68,7 @@ def one_request() -> None:
     for table in live.modules():
         if isinstance(table, lowprec.ZCHEmbeddingBag):
             table.import_rows(ids, torch.randn(TABLE_ROWS, WIDTH))
-    lengths = torch.full((TABLES,), BAG)
+    lengths = torch.full((TABLES * count,), bag)
 
     class Server(nn.Module):
         def __init__(self, tables: nn.Module) -> None:
@@ -70,7 +79,7 @@ def one_request() -> None:
             return self.tables(KeyedJaggedTensor(names, values, lengths=lengths)).values()
 
     def batch() -> tuple[Tensor, Tensor]:
-        rows = torch.randint(TABLE_ROWS, (TABLES * BAG,))
+        rows = torch.randint(TABLE_ROWS, (TABLES * count * bag,))
         return ids[rows], rows
 
     def of(name: str, model: Any) -> Contender:
@@ -79,10 +88,11 @@ def one_request() -> None:
     frozen = Server(lowprec.freeze(live, dtype=torch.int8))
     peers = [
         of("frozen int8, AOTInductor", _compiled(torch.export.export(frozen, (batch()[0], lengths)))),
+        _onnx(frozen, batch()[0], lengths),
         of("live bf16 collection in eval mode", Server(live)),
-        _fbgemm(TABLES, TABLE_ROWS, torch.arange(TABLES + 1) * BAG),
+        _fbgemm(TABLES, TABLE_ROWS, torch.arange(TABLES * count + 1) * bag),
     ]
-    title = f"One request: a bag of {BAG} in each of {TABLES} tables of {TABLE_ROWS:,} x {WIDTH}"
+    title = f"{count} x a bag of {bag} in each of {TABLES} tables of {TABLE_ROWS:,} x {WIDTH}"
     compare(title, of("frozen int8", frozen), peers, batch, rounds=200)
 
 
@@ -136,6 +146,23 @@ def _compiled(program: Any) -> Any:
 
 
 @optional
+def _onnx(model: nn.Module, ids: Tensor, bags: Tensor) -> Contender:
+    import onnxruntime  # type: ignore[import-untyped]
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # it would slow the others
+    with tempfile.TemporaryDirectory() as folder:
+        torch.onnx.export(model.eval(), (ids, bags), f"{folder}/model.onnx", verbose=False)
+        session = onnxruntime.InferenceSession(f"{folder}/model.onnx", options)
+    first, second = (each.name for each in session.get_inputs())
+    return Contender(
+        "frozen int8, ONNX Runtime",
+        lambda batch: session.run(None, {first: batch[0].numpy(), second: bags.numpy()}),
+    )
+
+
+@optional
 def _fbgemm(tables: int, rows: int, offsets: Tensor) -> Contender:
     from fbgemm_gpu.split_embedding_configs import SparseType
     from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
@@ -180,7 +207,7 @@ def _serve(path: Path, barrier: Any) -> tuple[float, int]:
     start = time.process_time()
     model.load_state_dict(torch.load(path, mmap=True), assign=True)
     seconds = time.process_time() - start
-    for ids in model.index.ids.split(2**16):
+    for ids in model.bank.ids.split(2**16):
         model(ids[None])
     barrier.wait()
     share, is_inside = 0, False

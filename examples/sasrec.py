@@ -107,7 +107,13 @@ class StockTable(nn.Module):
         self.rows = nn.Embedding(len(self.vocabulary), width)
 
     def forward(self, ids: Tensor, insert: bool = True) -> Tensor:
-        return self.rows(torch.searchsorted(self.vocabulary, ids)) * (ids != PAD).unsqueeze(-1)
+        return self.rows(self._places(ids)) * self.contains(ids).unsqueeze(-1)
+
+    def contains(self, ids: Tensor) -> Tensor:
+        return self.vocabulary[self._places(ids)] == ids
+
+    def _places(self, ids: Tensor) -> Tensor:
+        return torch.searchsorted(self.vocabulary, ids).clamp(max=len(self.vocabulary) - 1)
 
     def sample(self, n: int) -> Tensor:
         return self.vocabulary[torch.randint(len(self.vocabulary), (n,))]
@@ -183,12 +189,13 @@ def last_states(model: SASRec, histories: Histories) -> Tensor:
 
 @torch.no_grad()
 def evaluate(model: SASRec, task: Task) -> tuple[float, float]:
-    """Return HR@10 and NDCG@10. A tie counts against the true item."""
+    """Return HR@10 and NDCG@10. An item that training never saw comes last, and the true one loses ties."""
     model.eval()
     ranks = []
     for users in torch.arange(len(task.candidates)).split(512):
         states = last_states(model, task.histories.of(users))
         scores = (model.items(task.candidates[users]) * states[:, None]).sum(2)
+        scores.masked_fill_(~model.items.contains(task.candidates[users]), -torch.inf)
         ranks.append(NEGATIVES - (scores[:, 1:] < scores[:, :1]).sum(1))
     rank = torch.cat(ranks)
     return (rank < CUTOFF).float().mean().item(), ((rank < CUTOFF) / torch.log2(rank + 2)).mean().item()
@@ -223,7 +230,8 @@ def batches(training: Histories, options: argparse.Namespace) -> Iterator[Batch]
 def main(options: argparse.Namespace) -> None:
     torch.manual_seed(options.seed)
     training, validation, test = split(read(options.path))
-    model, optimizers = build(options, training.items)
+    seen = [training.items[start:end] for start, end in zip(training.starts, training.ends, strict=True)]
+    model, optimizers = build(options, torch.cat(seen))
     best, best_epoch, best_model, seconds = -1.0, 0, model, 0.0
     for epoch in range(1, options.epochs + 1):
         began = time.process_time()

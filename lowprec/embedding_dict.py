@@ -71,12 +71,7 @@ class EmbeddingDict(nn.ModuleDict):
         Each input is that table's ids, or a tuple of its arguments, such as ``(ids, offsets, weights)``.
         ``insert`` goes to the ZCH tables.
         """
-        if not isinstance(inputs, Mapping):
-            raise TypeError(f"inputs must be a dict by table name, got {type(inputs).__name__}")
-        if unknown := [name for name in inputs if name not in self]:
-            raise KeyError(f"there are no tables called {unknown}; the tables are {list(self)}")
-        # The tables' own order, not the inputs', so that ranks whose dicts differ in order stay in step.
-        given = {name: _as_tuple(inputs[name]) for name in self if name in inputs}
+        given = checked_inputs(self, inputs)
         outputs = {}
         if not torch.compiler.is_compiling():
             outputs = self._grouped(given, insert)
@@ -107,6 +102,15 @@ class EmbeddingDict(nn.ModuleDict):
 
 
 _between_graphs = disable_dynamo(EmbeddingDict._grouped)
+
+
+def checked_inputs(tables: nn.ModuleDict, inputs: Mapping[str, Arguments]) -> dict[str, tuple[Any, ...]]:
+    """Return each table's arguments, in the tables' order, so that ranks stay in step whatever theirs is."""
+    if not isinstance(inputs, Mapping):
+        raise TypeError(f"inputs must be a dict by table name, got {type(inputs).__name__}")
+    if unknown := [name for name in inputs if name not in tables]:
+        raise KeyError(f"there are no tables called {unknown}; the tables are {list(tables)}")
+    return {name: _as_tuple(inputs[name]) for name in tables if name in inputs}
 
 
 class _Call(NamedTuple):

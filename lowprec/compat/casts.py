@@ -18,6 +18,16 @@ registered_parameters = attrgetter("_parameters")  # several times as quick as `
 registered_children = attrgetter("_modules")
 
 
+def registered_buffers(module: nn.Module) -> dict[str, Any]:
+    """Return a module's own buffers, by name."""
+    return module._buffers
+
+
+def replace_buffers(module: nn.Module, buffers: dict[str, Any]) -> None:
+    """Replace all of a module's buffers at once, so that no other thread sees some of each."""
+    vars(module)["_buffers"] = buffers
+
+
 class MovableModule(nn.Module):
     """A module that hears of ``to``, ``to_empty``, ``share_memory`` and the like, which have no hook."""
 

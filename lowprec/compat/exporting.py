@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -58,7 +58,7 @@ def _register_fused_bag(in_plain_ops: Callable[..., Tensor]) -> None:
 
 def has_forward_hooks(module: nn.Module) -> bool:
     """Return whether ``module`` has a hook of its own before or after its forward."""
-    return any(getattr(module, name) for name in _HOOKS)
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def copy_forward_hooks(source: nn.Module, target: nn.Module, memo: dict[int, Any] | None = None) -> None:
@@ -78,3 +78,12 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
 def saved_names(module: nn.Module) -> set[str]:
     """Return the names of the parameters and buffers of ``module`` itself that a state dict holds."""
     return {*module._parameters, *module._buffers} - module._non_persistent_buffers_set
+
+
+def without_forward_hooks(module: nn.Module, keys: Collection[int]) -> nn.Module:
+    """Return a shallow copy of ``module`` that lacks the hooks whose handles have these ids."""
+    twin = copy.copy(module)
+    for name in (*_HOOKS, *_HOOK_OPTIONS):
+        hooks = getattr(module, name)
+        vars(twin)[name] = type(hooks)((key, hook) for key, hook in hooks.items() if key not in keys)
+    return twin

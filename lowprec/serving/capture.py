@@ -42,3 +42,16 @@ def guarded(value: Tensor, faults: Tensor) -> Tensor:
 def after_zero(values: Tensor) -> Tensor:
     """Return ``values`` with a zero in front. Inductor's code for ``F.pad`` crashes on an empty tensor."""
     return torch.cat([values.new_zeros([1]), values])
+
+
+def runs_of(starts: Tensor, count: int) -> Tensor:
+    """Return the run that each of ``count`` places is in. ``starts`` goes from 0 to ``count``."""
+    ends = starts[1:]
+    return ends.new_zeros([count + 1]).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:-1]
+
+
+def repeated(values: Tensor, starts: Tensor, count: int) -> Tensor:
+    """Return the value of the run that each place is in. Exporters get only the simplest ops."""
+    if is_captured():
+        return values.gather(0, runs_of(starts, count))
+    return values.repeat_interleave(starts.diff(), output_size=count)

@@ -3,6 +3,8 @@
 ``kernels/reference/scaled.py`` defines the layouts.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -26,6 +28,37 @@ def decode_int4(packed: Tensor, width: int) -> Tensor:
         codes = packed[:, 32:-8].float()
         values = torch.cat([values, _split_pairs(codes, torch.full_like(span, 16), span, offset)], 1)
     return values[:, :width]
+
+
+def int4_as_int8(packed: Tensor) -> list[Tensor]:
+    """Return the same values as int8 rows: the first 64 columns, and any others. No exporter takes this."""
+    codes = packed[:, :-8]
+    first, second = packed[:, -8:].clone(memory_format=torch.contiguous_format).view(torch.int32).unbind(1)
+    is_fine = first < 0
+    span = torch.where(is_fine, first & 0x7FFF0000, first).view(torch.float32)
+    offset = torch.where(is_fine, first << 16, second)
+    ninths = _ninth_bits().index_select(0, (second * is_fine).view(torch.uint8).int()).view(torch.int16)
+    pairs = ninths.view(-1, 32)[:, : codes.size(1)].add_(codes[:, :32])
+    parts = [(pairs, 16 + 6 * is_fine.short())]
+    if codes.size(1) > 32:
+        parts.append((codes[:, 32:].short(), pairs.new_full([1], 16)))
+    return [_int8_rows(own, radix, span, offset) for own, radix in parts]
+
+
+@functools.cache
+def _ninth_bits() -> Tensor:
+    """Return what each byte adds to its eight pairs, as one 16-byte item, which is quick to look up."""
+    numbers = torch.arange(256, dtype=torch.int16, device="cpu")
+    return ((numbers[:, None] >> numbers[:8] & 1) << 8).view(torch.complex128).view(-1)
+
+
+def _int8_rows(pairs: Tensor, radix: Tensor, span: Tensor, offset: Tensor) -> Tensor:
+    """Write each ``a + radix * b`` as the bytes ``a, b``. ``b`` comes by multiplying, within 16 bits."""
+    rows, scale = pairs.new_empty(len(pairs), pairs.size(1) + 4), span * (radix - 1).float().reciprocal()
+    rows[:, -4:] = torch.stack([scale.view(torch.int32), offset], 1).view(torch.int16)
+    high = (pairs * (2048 / radix[:, None]).short()).add_(64).bitwise_right_shift_(11).bitwise_and_(31)
+    torch.add(pairs, high.mul_(256 - radix[:, None]), out=rows[:, :-4])
+    return rows.view(torch.uint8)
 
 
 def _decode_pairs(codes: Tensor, span: Tensor, offset: Tensor, is_fine: Tensor, ninths: Tensor) -> Tensor:

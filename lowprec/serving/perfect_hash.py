@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lowprec.kernels.memory import empty_table
 from lowprec.kernels.streams import derive, signed
+from lowprec.serving.capture import is_captured
 
 CHUNK = 2**15  # ids or buckets at a time, which bounds the memory that a build needs
 MAX_IDS = 2**31 - 1
@@ -25,7 +26,7 @@ _ATTEMPTS = 16
 
 
 class PerfectHash(NamedTuple):
-    """``ids[slots(id)] == id`` for each id that it was built on. ``ids`` ends with a spare entry."""
+    """``ids[slots(id)] == id`` for each id that it was built on. ``ids`` and ``pilots`` end with a spare."""
 
     ids: Tensor
     pilots: Tensor
@@ -35,17 +36,40 @@ class PerfectHash(NamedTuple):
 def slots(ids: Tensor, multiplier: Tensor, pilots: Tensor, count: int) -> Tensor:
     """Return a slot below ``count`` for each int64, or 0 if there are no slots."""
     hashes = _hashes(ids, multiplier)
-    return _slots(hashes ^ pilots.index_select(0, _scaled(hashes, pilots.size(0))), count)
+    return _slots(hashes ^ pilots.index_select(0, _scaled(hashes, count // 2 + 1)), count)
 
 
-def build(ids: Tensor) -> PerfectHash:
-    """Return the hash of distinct ids, which depends on the ids alone and not on their order."""
+def slots_in_bank(ids: Tensor, line: list[Tensor], pilots: Tensor) -> Tensor:
+    """As ``slots``, where ``line`` has the words of each id's table: see ``arrays``."""
+    hashes = _hashes(ids, line[0])
+    piloted = hashes.bitwise_xor_(taken(pilots, within(hashes, line[1], line[2])))
+    return within(piloted.mul_(0x2545F4914F6CDD1D), line[3], line[4])
+
+
+def taken(values: Tensor, places: Tensor) -> Tensor:
+    """Return ``values[places]``. torch gives each line of a gather to one thread, so a long one is cut.."""
+    if is_captured() or not places.is_cpu or places.size(0) < 32768:
+        return values.gather(0, places)
+    spare = -places.size(0) % 16
+    lines = (torch.cat([places, places[:spare]]) if spare else places).view(16, -1)
+    return values.expand(16, -1).gather(1, lines).view(-1)[: places.size(0)]
+
+
+def within(hashes: Tensor, length: Tensor, bias: Tensor) -> Tensor:
+    """Map the range of int64 onto a run, in order."""
+    return torch.addcmul(bias, hashes >> 32, length) >> 32
+
+
+def build(ids: Tensor, room: int = 0) -> PerfectHash:
+    """Return the hash of distinct ids, whatever their order. Its tensors have ``room`` for that many."""
     if len(ids) > MAX_IDS:
         raise ValueError(f"a frozen table holds at most {MAX_IDS:,} ids, but this one has {len(ids):,}")
+    room = max(room, len(ids))
     for attempt in range(_ATTEMPTS):
         multiplier = ids.new_tensor([signed(derive(attempt) | 1)])
-        if (pilots := _find_pilots(ids, multiplier)) is not None:
-            placed = empty_table([len(ids) + 1], torch.int64, "cpu").zero_()
+        pilots = empty_table([room // 2 + 2], torch.int64, "cpu").zero_()
+        if _find_pilots_(pilots[: len(ids) // 2 + 1], ids, multiplier):
+            placed = empty_table([room + 1], torch.int64, "cpu").zero_()
             for some in ids.split(CHUNK):
                 placed[slots(some, multiplier, pilots, len(ids))] = some
             return PerfectHash(placed, pilots, multiplier)
@@ -61,7 +85,7 @@ def scratch(count: int, dtype: torch.dtype) -> Tensor:
 
 def _hashes(ids: Tensor, multiplier: Tensor) -> Tensor:
     product = ids * multiplier
-    return (product ^ (product >> 32)) * 0x5851F42D4C957F2D
+    return (product ^ (product >> 32)).mul_(0x5851F42D4C957F2D)
 
 
 def _slots(piloted: Tensor, count: int) -> Tensor:
@@ -73,16 +97,15 @@ def _scaled(hashes: Tensor, count: int) -> Tensor:
     return ((hashes >> 32) + 0x80000000) * count >> 32
 
 
-def _find_pilots(ids: Tensor, multiplier: Tensor) -> Tensor | None:
-    """Return each bucket's pilot, or None if this multiplier will not do."""
+def _find_pilots_(pilots: Tensor, ids: Tensor, multiplier: Tensor) -> bool:
+    """Fill in each bucket's pilot. Return False if this multiplier will not do."""
     hashes = scratch(len(ids), torch.int64)
-    pilots = empty_table([len(ids) // 2 + 1], torch.int64, "cpu").zero_()
     for some, out in zip(ids.split(CHUNK), hashes.split(CHUNK), strict=True):
         out.copy_(_hashes(some, multiplier))
     ordered = hashes.numpy()
     ordered.sort()  # which brings each bucket's together
     if (ordered[1:] == ordered[:-1]).any():
-        return None
+        return False
     starts = scratch(len(pilots) + 1, torch.int32).numpy()
     for some in hashes.split(CHUNK):
         np.add.at(starts[1:], _scaled(some, len(pilots)).numpy(), np.int32(1))
@@ -94,7 +117,7 @@ def _find_pilots(ids: Tensor, multiplier: Tensor) -> Tensor | None:
         for buckets in _in_chunks(sizes == size):
             members = ordered[starts[buckets] + np.arange(size)[:, None]]
             if (found := _place(members, is_taken, random)) is None:
-                return None
+                return False
             pilots.numpy()[buckets] = found
 
     # The last free slots would take for ever to hit by trial, but a lone id's pilot can be solved for.
@@ -103,7 +126,7 @@ def _find_pilots(ids: Tensor, multiplier: Tensor) -> Tensor | None:
         targets, free = free[: len(buckets)], free[len(buckets) :]
         wanted = ((targets << 32) + len(ids) - 1) // len(ids) - 2**31 << 32
         pilots.numpy()[buckets] = ordered[starts[buckets]] ^ wanted * inverse
-    return pilots
+    return True
 
 
 def _in_chunks(mask: np.ndarray) -> list[np.ndarray]:

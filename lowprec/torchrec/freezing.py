@@ -1,7 +1,7 @@
 """What ``freeze`` does with torchrec's collections, and with sharded models."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
@@ -11,7 +11,6 @@ from torchrec.modules.embedding_configs import pooling_type_to_str
 
 from lowprec.serving.contents import Contents, is_zch
 from lowprec.serving.freezing import Freezer, name_of
-from lowprec.serving.modules import FrozenTable
 from lowprec.serving.spread_contents import sharded_contents
 from lowprec.torchrec import guards
 from lowprec.torchrec.frozen import FrozenEmbeddingBagCollection, FrozenEmbeddingCollection
@@ -21,6 +20,8 @@ from lowprec.torchrec.sharded import ShardedCollection, ShardedTable
 from lowprec.torchrec.shards import Shard
 from lowprec.torchrec.stock_sharders import is_ours
 
+_T = TypeVar("_T")
+
 
 class TorchrecFreezer(Freezer):
     """Also freezes collections, and gathers sharded tables from all ranks."""
@@ -28,10 +29,10 @@ class TorchrecFreezer(Freezer):
     def unwrapped(self, module: nn.Module) -> nn.Module | None:
         return module.module if isinstance(module, DistributedModelParallel) else super().unwrapped(module)
 
-    def replacement(self, prefix: str, module: nn.Module) -> nn.Module | None:
+    def replacement(self, prefix: str, module: nn.Module, group: str) -> nn.Module | None:
         name, kind = name_of(prefix), type(module).__name__
         if isinstance(module, ShardedTable):
-            return self.table(prefix, module, module.mode)
+            return self.table(prefix, module, module.mode, group)
         if isinstance(module, ShardedCollection):
             return self._collection(prefix, module, module._schema)
         if isinstance(module, (ShardedModule, Shard)):
@@ -42,7 +43,7 @@ class TorchrecFreezer(Freezer):
         if isinstance(module, ZCHManagedCollisionModule):
             raise TypeError(f"{name} is a {kind}, which cannot be frozen; use a ZCH collection")
         if not isinstance(module, (EmbeddingBagCollection, EmbeddingCollection)) or not is_ours(module):
-            return super().replacement(prefix, module)
+            return super().replacement(prefix, module, group)
         tables = tables_of(module).values()
         if any(map(is_zch, tables)):
             guards.check_not_subclassed(prefix.rstrip("."), module)
@@ -50,7 +51,7 @@ class TorchrecFreezer(Freezer):
             return None  # its own code must run, and will call the frozen tables
         return self._collection(prefix, module, schema_of(module))
 
-    def read(self, prefix: str, table: Any, build: Callable[[Contents], FrozenTable]) -> FrozenTable:
+    def read(self, prefix: str, table: Any, build: Callable[[Contents], _T]) -> _T:
         if isinstance(table, Shard) and not self.checkpoint:
             return build(sharded_contents(table))
         return super().read(prefix, table, build)
@@ -61,7 +62,7 @@ class TorchrecFreezer(Freezer):
         for config in schema.configs:
             table, mode = live[config.name], pooling_type_to_str(config.pooling) if schema.is_pooled else None
             mode = table.mode if isinstance(table, nn.EmbeddingBag) else mode
-            frozen[config.name] = self.table(f"{prefix}{config.name}.", table, mode)
+            frozen[config.name] = self.table(f"{prefix}{config.name}.", table, mode, prefix)
         if schema.is_pooled:
             return FrozenEmbeddingBagCollection(schema.configs, frozen, schema.is_weighted)
         return FrozenEmbeddingCollection(schema.configs, frozen, schema.need_indices)

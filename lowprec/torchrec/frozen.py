@@ -1,74 +1,133 @@
-"""Frozen collections. They use none of FBGEMM's ops, so an exported graph needs neither it nor torchrec."""
+"""Frozen collections, which read all the tables of a bank at once."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, ClassVar, Final
 
 import torch
+import torch.fx
 from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
-from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from lowprec.compat.exporting import has_forward_hooks
-from lowprec.serving.capture import after_zero, guarded, is_captured
-from lowprec.serving.modules import FrozenTable, flat_ids
+from lowprec.serving import old_formats
+from lowprec.serving.bank import Bank
+from lowprec.serving.modules import FrozenTable
+from lowprec.torchrec.frozen_lookups import (
+    Bags,
+    Run,
+    bags_of,
+    by_example,
+    by_feature,
+    checked,
+    pooled,
+    sequences,
+    share,
+)
 from lowprec.torchrec.quantizers import NoQConfig
+
+for _leaf in ("pooled", "sequences"):
+    torch.fx.wrap(_leaf)
 
 
 class FrozenCollection(nn.Module):
     """What both kinds have. Their accessors are those of torchrec's collections."""
 
     __jit_unused_properties__: ClassVar[list[str]] = ["device"]
-    __jit_ignored_attributes__: ClassVar[list[str]] = ["_configs"]
+    __jit_ignored_attributes__: ClassVar[list[str]] = ["_configs", "_tables", "_banks"]
     qconfig = NoQConfig()
 
-    def __init__(self, configs: Sequence[Any]) -> None:
+    _runs: list[Run]
+    _scripted: list[list[Tensor]]
+
+    def __init__(self, configs: Sequence[Any], name: str, tables: Mapping[str, FrozenTable]) -> None:
         super().__init__()
-        self._configs = [copy.copy(config) for config in configs]
-        for config in self._configs:
-            config.init_fn = None  # it may not pickle
-        self._features = [list(config.feature_names) for config in configs]
+        self.add_module(name, nn.ModuleDict(tables))
+        self._configs, self._name, self._tables = (
+            [copy.copy(config) for config in configs],
+            name,
+            dict(tables),
+        )
         self._outputs = get_embedding_names_by_table(self._configs)
+        self._keys = [name for names in self._outputs for name in names]
+        runs: dict[tuple[Bank, object], Run] = {}
+        for config, outputs, table in zip(self._configs, self._outputs, tables.values(), strict=True):
+            config.init_fn = None  # it may not pickle
+            run = runs.setdefault((table.bank, table.form), Run(table.form, [], [], []))
+            run.features.extend(config.feature_names)
+            run.numbers.extend([table.number] * len(outputs))
+            run.outputs.extend(outputs)
+        self._runs, self._banks = list(runs.values()), [bank for bank, _ in runs]
+        self._scripted = [bank.scripted for bank in self._banks]
 
     @property
     def device(self) -> torch.device:
         """Where the vectors are."""
-        return next(buffer for name, buffer in self.named_buffers() if name.endswith("stored")).device
+        return self._banks[0].arrays()[1].device
+
+    def _arrays(self) -> list[list[Tensor]]:
+        """Return the tensors of each run's bank."""
+        if torch.jit.is_scripting():
+            return self._scripted
+        else:  # TorchScript skips only an explicit branch
+            return [bank.arrays() for bank in self._banks]
+
+    def _has_hooks(self) -> bool:
+        return any(has_forward_hooks(table) for table in self._tables.values())
+
+    def _one_by_one(
+        self, features: KeyedJaggedTensor, is_weighted: bool
+    ) -> Iterator[tuple[FrozenTable, Bags]]:
+        """Yield each feature's table and input, for tables whose hooks must run."""
+        given = bags_of(features, is_weighted)
+        for config, table in zip(self._configs, self._tables.values(), strict=True):
+            yield from ((table, share(given, [feature])[0]) for feature in config.feature_names)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for bank in [table.bank for table in self._tables.values() if table.owns]:
+            names = {
+                table.number: name for name, table in reversed(self._tables.items()) if table.bank is bank
+            }
+            old_formats.upgrade_(state, [f"{prefix}{self._name}.{names[n]}." for n in sorted(names)], bank)
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
 class FrozenEmbeddingBagCollection(FrozenCollection):
     """A frozen ``EmbeddingBagCollection``, ZCH or converted."""
 
+    _runs: list[Run]  # TorchScript reads only a class's own annotations
     _is_weighted: Final[bool]
+    _columns: Tensor | None
 
     def __init__(self, configs: Sequence[Any], tables: Mapping[str, FrozenTable], is_weighted: bool) -> None:
-        super().__init__(configs)
-        self.embedding_bags, self._is_weighted = nn.ModuleDict(tables), is_weighted
-        self._keys = [name for names in self._outputs for name in names]
+        super().__init__(configs, "embedding_bags", tables)
+        self._is_weighted = is_weighted
         self._widths = [config.embedding_dim for config in configs for _ in config.feature_names]
+        widths = {name: run.form.width for run in self._runs for name in run.outputs}
+        starts, columns = dict(zip(widths, accumulate(widths.values(), initial=0), strict=False)), None
+        if list(widths) != self._keys:
+            columns = torch.tensor(
+                [starts[key] + n for key in self._keys for n in range(widths[key])], device="cpu"
+            )
+        self.register_buffer("_columns", columns, persistent=False)
 
-    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        """Return each feature's pooled vectors, in float32."""
-        if not torch.jit.is_scripting():
-            features = _checked(features)
-        offsets, counts = _bags(features)
-        ids, keys = _split(_ids(features), counts), features.keys()
-        weights = _split(_weights(features), counts) if self._is_weighted else ids
-        columns: list[Tensor] = []
-        for number, table in enumerate(self.embedding_bags.values()):
-            for feature in self._features[number]:
-                place = _place(keys, feature)
-                own = weights[place] if self._is_weighted else None
-                if torch.jit.is_scripting():
-                    pooled = table.pool(ids[place], offsets[place], own)  # type: ignore[operator]
-                else:
-                    pooled = _pooled(table, ids[place], offsets[place], own)
-                inverse = features.inverse_indices_or_none()
-                if inverse is not None:
-                    pooled = pooled.index_select(0, inverse[1][_place(inverse[0], feature)])
-                columns.append(pooled)
-        return KeyedTensor(self._keys, self._widths, torch.cat(columns, 1))
+    def forward(self, features: KeyedJaggedTensor, insert: bool = True) -> KeyedTensor:
+        """Return each feature's pooled vectors, in float32. ``insert`` matters only in training."""
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a branch with this one test)
+            if self._has_hooks():
+                return self._call_tables(checked(features))
+        return pooled(
+            features, self._arrays(), self._runs, self._is_weighted, self._keys, self._widths, self._columns
+        )
+
+    def _call_tables(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        parts = []
+        for table, own in self._one_by_one(features, self._is_weighted):
+            vectors = table(input=own.ids, offsets=own.offsets, per_sample_weights=own.weights)
+            parts.append(by_example(vectors, own, [0], features.inverse_indices_or_none()))
+        return KeyedTensor(self._keys, self._widths, torch.cat(parts, 1))
 
     def embedding_bag_configs(self) -> list[Any]:
         return self._configs
@@ -80,32 +139,25 @@ class FrozenEmbeddingBagCollection(FrozenCollection):
 class FrozenEmbeddingCollection(FrozenCollection):
     """A frozen ``EmbeddingCollection``, ZCH or converted."""
 
+    _runs: list[Run]
     _need_indices: Final[bool]
 
     def __init__(self, configs: Sequence[Any], tables: Mapping[str, FrozenTable], need_indices: bool) -> None:
-        super().__init__(configs)
-        self.embeddings, self._need_indices = nn.ModuleDict(tables), need_indices
+        super().__init__(configs, "embeddings", tables)
+        self._need_indices = need_indices
 
-    def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
-        """Return a float32 vector for each id of each feature."""
-        if not torch.jit.is_scripting():
-            features = _checked(features)
-        offsets, counts = _bags(features)
-        ids, keys = _split(_ids(features), counts), features.keys()
-        outputs: dict[str, JaggedTensor] = {}
-        for number, table in enumerate(self.embeddings.values()):
-            for turn, feature in enumerate(self._features[number]):
-                place = _place(keys, feature)
-                if torch.jit.is_scripting():
-                    vectors = table.rows(table.index(ids[place]))  # type: ignore[operator]
-                else:
-                    vectors = _vectors(table, ids[place])
-                outputs[self._outputs[number][turn]] = JaggedTensor(
-                    values=vectors,
-                    lengths=(offsets[place][1:] - offsets[place][:-1]).to(features.lengths().dtype),
-                    weights=ids[place].to(features.values().dtype) if self._need_indices else None,
-                )
-        return outputs
+    def forward(self, features: KeyedJaggedTensor, insert: bool = True) -> dict[str, JaggedTensor]:
+        """Return a float32 vector for each id of each feature. ``insert`` matters only in training."""
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if self._has_hooks():
+                return self._call_tables(checked(features))
+        return sequences(features, self._arrays(), self._runs, self._need_indices, self._keys)
+
+    def _call_tables(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
+        return {
+            key: by_feature(features, table(input=own.ids), own, self._need_indices)[0]
+            for key, (table, own) in zip(self._keys, self._one_by_one(features, False), strict=True)
+        }
 
     def embedding_configs(self) -> list[Any]:
         return self._configs
@@ -118,100 +170,3 @@ class FrozenEmbeddingCollection(FrozenCollection):
 
     def need_indices(self) -> bool:
         return self._need_indices
-
-
-def _pooled(table: Any, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
-    if has_forward_hooks(table):
-        return table(input=ids, offsets=offsets, per_sample_weights=weights)
-    return table.pool(ids, offsets, weights)
-
-
-def _vectors(table: Any, ids: Tensor) -> Tensor:
-    return table(input=ids) if has_forward_hooks(table) else table.rows(table.index(ids))
-
-
-def _checked(features: Any) -> KeyedJaggedTensor:
-    features = maybe_td_to_kjt(features, None)
-    if not isinstance(features, KeyedJaggedTensor):
-        raise TypeError(f"features must be a KeyedJaggedTensor, got {type(features).__name__}")
-    if len(set(keys := features.keys())) < len(keys):
-        raise ValueError(f"a feature appears twice in the input's keys, {keys}")
-    return features
-
-
-def _place(keys: list[str], feature: str) -> int:
-    if feature not in keys:
-        raise KeyError(f"the input lacks the feature '{feature}'; it has {keys}")
-    return keys.index(feature)
-
-
-def _ids(features: KeyedJaggedTensor) -> Tensor:
-    values = features.values()
-    if values.dim() != 1:
-        raise ValueError(f"features.values() must be 1-D, got {values.dim()}-D")
-    is_empty = values.is_floating_point() and values.size(0) == 0  # as torchrec's own empty input is
-    return flat_ids(values.long() if is_empty else values, "features.values()")
-
-
-def _weights(features: KeyedJaggedTensor) -> Tensor:
-    weights, values = features.weights_or_none(), features.values()
-    if weights is None:
-        if values.size(0) > 0:
-            raise ValueError("the collection has is_weighted=True, but the input has no weights")
-        return values.float()
-    if not weights.is_floating_point() or (not torch.jit.is_tracing() and weights.size() != values.size()):
-        raise ValueError(f"features.weights() must hold a float for each of the {values.size(0)} values")
-    return weights
-
-
-def _bags(features: KeyedJaggedTensor) -> tuple[list[Tensor], Tensor]:
-    """Return each key's checked offsets, from 0, and its number of ids. No cached sum is trusted."""
-    lengths, count = features.lengths().flatten().long(), features.values().size(0)
-    ends, keys = after_zero(lengths).cumsum(0), max(1, len(features.keys()))
-    if features.variable_stride_per_key():
-        firsts, first = [0], 0
-        for stride in features.stride_per_key():
-            first += stride
-            firsts.append(first)
-        bags = [ends[firsts[key] : firsts[key + 1] + 1] for key in range(keys)]
-        offsets = [each - each[0] for each in bags]
-        counts, covered = torch.stack([each[-1] for each in offsets]), lengths.new_ones([1]) * first
-    else:
-        # Reading by index, unlike a view, makes an exporter assume nothing about the batch size.
-        batch = lengths.size(0) // keys
-        if not torch.jit.is_scripting():
-            batch = _unassuming(batch, lengths, keys)
-        places = torch.arange(keys, device=ends.device).unsqueeze(1) * batch
-        offsets = list((ends[places + torch.arange(batch + 1, device=ends.device)] - ends[places]).unbind())
-        counts, covered = (
-            (ends[places + batch] - ends[places]).flatten(),
-            lengths.new_ones([1]) * (batch * keys),
-        )
-    faults = (lengths < 0).sum() + (ends[-1] != count).long() + (covered != lengths.size(0)).sum()
-    if is_captured():
-        return offsets, guarded(counts, faults)
-    if bool(faults):
-        raise ValueError(
-            "the input needs a length for each bag, none negative, which add up to its number of values, "
-            f"{count}; its {lengths.size(0)} lengths add up to {int(ends[-1])}"
-        )
-    return offsets, counts
-
-
-def _unassuming(batch: Any, lengths: Tensor, keys: int) -> Any:
-    """Return a batch size that an exporter will not take to be over 1, as it would a quotient of sizes."""
-    if not torch.compiler.is_exporting():
-        return batch
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    if statically_known_true(batch * keys == lengths.size(0)):
-        return batch
-    return torch.ones_like(lengths).sum().item() // keys
-
-
-def _split(values: Tensor, counts: Tensor) -> list[Tensor]:
-    if torch.jit.is_tracing():  # which would take a list of numbers for constants
-        ends = counts.cumsum(0)
-        return [values[end - count : end] for end, count in zip(ends.unbind(), counts.unbind())]  # noqa: B905
-    sizes: list[int] = counts.tolist()
-    return list(values.split(sizes))

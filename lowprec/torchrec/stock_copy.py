@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from lowprec.serving.contents import is_zch, piece_rows
-from lowprec.serving.modules import FrozenTable
+from lowprec.serving.modules import FrozenTable, TiedLinear
 from lowprec.torchrec.freezing import TorchrecFreezer
 
 
@@ -33,6 +33,8 @@ def copy_to_stock(model: nn.Module, stock: nn.Module) -> None:
     named = frozen.named_modules(remove_duplicate=False)
     tables = {f"{path}." if path else "": table for path, table in named if isinstance(table, FrozenTable)}
     rest = {key: value for key, value in frozen.state_dict().items() if not key.startswith(tuple(tables))}
+    named = frozen.named_modules(remove_duplicate=False)
+    rest |= {f"{path}.weight": layer.weight for path, layer in named if isinstance(layer, TiedLinear)}
     targets, keys = stock.state_dict(keep_vars=True), {*rest, *(prefix + "weight" for prefix in tables)}
     if odd := sorted(keys ^ set(targets)):
         raise ValueError(
@@ -52,14 +54,13 @@ def copy_to_stock(model: nn.Module, stock: nn.Module) -> None:
     for prefix, table in tables.items():
         weight, step = targets[prefix + "weight"].detach(), piece_rows(table.embedding_dim)
         for first in range(0, len(weight), step):
-            ids = torch.arange(first, min(first + step, len(weight)), device=table.rows.stored.device)
-            weight[first : first + step] = table.rows(table.index.find(ids))
+            weight[first : first + step] = table._decoded(torch.arange(first, min(first + step, len(weight))))
 
 
 def _check_fits(key: str, table: FrozenTable, weight: Tensor) -> None:
     if weight.shape[1:] != (table.embedding_dim,):
         raise ValueError(f"{key} has width {table.embedding_dim}, but shape {tuple(weight.shape)} in stock")
-    ids = table.index.held()
+    ids = table._held(table.arrays())[0]
     if len(strays := ids[(ids < 0) | (ids >= len(weight))]):
         raise ValueError(
             f"{key} holds id {int(strays[0])}, which is outside the stock table's {len(weight):,} rows; "

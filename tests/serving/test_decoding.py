@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lowprec.kernels.reference import scaled
-from lowprec.serving.decoding import decode_int4, decode_int8
+from lowprec.serving.decoding import decode_int4, decode_int8, int4_as_int8
 
 
 @pytest.mark.parametrize("width", [1, 2, 7, 64, 67])
@@ -18,3 +18,11 @@ def test_decoding_gives_the_references_bits(width, prepare):
         torch.testing.assert_close(
             prepare(decode)(packed, *arguments), expected, rtol=0, atol=0, equal_nan=True
         )
+
+
+@pytest.mark.parametrize("width", [2, 7, 64, 67])
+def test_int4_rows_widen_to_int8_rows_of_the_same_values(width):
+    values = torch.rand(3, 3000, width) + torch.tensor([-0.5, 5, -5])[:, None, None]
+    packed = scaled.encode(values.view(-1, width), torch.int4)
+    found = torch.cat(list(map(decode_int8, int4_as_int8(packed))), 1)
+    assert torch.equal(found[:, :width], scaled.decode(packed, torch.int4, width))

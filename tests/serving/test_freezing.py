@@ -44,7 +44,7 @@ def test_the_copy_is_plain_and_the_original_is_left_alone():
 
 def test_what_was_shared_still_is_and_plain_tables_stay():
     frozen = freeze(Model(), dtype=torch.int8)
-    assert frozen.users is frozen.buyers and frozen.words.rows is frozen.tags.rows
+    assert frozen.users is frozen.buyers and frozen.words.bank is frozen.tags.bank is frozen.head.bank
     assert type(frozen.plain) is nn.Embedding
 
 

@@ -69,7 +69,7 @@ def test_a_narrowed_table_pools_its_nearest_values(mode, dtype, width):
 def test_a_packed_table_keeps_its_bytes_or_is_converted_from_its_values(dtype, width):
     live = filled(ZCHEmbedding(50, width, dtype=dtype))
     frozen = freeze(live)
-    assert sorted(frozen.rows.stored[:-1].tolist()) == sorted(live.weight.stored[: len(KNOWN)].tolist())
+    assert sorted(frozen.bank.stored[:-1].tolist()) == sorted(live.weight.stored[: len(KNOWN)].tolist())
     for other in DTYPES:
         expected = live(KNOWN).detach()
         assert_close(
@@ -176,11 +176,11 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
     state, before = freeze(ZCHEmbedding(5, 4), dtype=torch.int8).state_dict(), frozen(KNOWN)
     for saved, message in [
         (live.state_dict(), "not a frozen model's"),
-        (freeze(live).state_dict(), "with the width, dtype and on_miss"),
-        (freeze(live, dtype=torch.int4).state_dict(), "with the width, dtype and on_miss"),
-        ({key: value for key, value in state.items() if key != "index.ids"}, "but this table has"),
-        (state | {"rows.stored": frozen.rows.stored}, "different tables"),
-        (state | {"frozen_version": torch.tensor(3)}, "upgrade lowprec"),
+        (freeze(live).state_dict(), "with the tables, widths, dtype and on_miss"),
+        (freeze(live, dtype=torch.int4).state_dict(), "with the tables, widths, dtype and on_miss"),
+        ({key: value for key, value in state.items() if key != "bank.ids"}, "but this table has"),
+        (state | {"bank.stored": frozen.bank.stored}, "different tables"),
+        (state | {"bank.frozen_version": torch.tensor(4)}, "upgrade lowprec"),
     ]:
         with pytest.raises(ValueError, match=message):
             frozen.load_state_dict(saved, strict=False)
@@ -191,7 +191,7 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
 def test_packed_rows_of_the_same_size_in_another_format_are_refused(width, dtype):
     saved = freeze(filled(ZCHEmbedding(50, width)), dtype=dtype).state_dict()
     table = freeze(ZCHEmbedding(50, 8), dtype=torch.int4)
-    assert saved["rows.stored"].shape[1] == table.rows.stored.shape[1]
+    assert saved["bank.stored"].shape[1] == table.bank.stored.shape[1]
     with pytest.raises(ValueError, match=rf"width and bits \[{width}, .\], but this table's have \[8, 4\]"):
         table.load_state_dict(saved)
     assert table.num_ids == 0

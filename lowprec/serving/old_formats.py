@@ -1,0 +1,52 @@
+"""Reading frozen formats 1 and 2, in which each table has tensors of its own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowprec.io import fields
+from lowprec.serving.arrays import NAMES, Hashed, Part, joined
+from lowprec.serving.bank import FORMAT_VERSION, REMEDY, Bank
+
+
+def upgrade_(state: dict[str, Any], prefixes: Sequence[str], bank: Bank) -> None:
+    """If the tables of ``bank`` are in an old format under these prefixes, replace them with the new one."""
+    if prefixes[0] + "frozen_version" not in state:
+        return
+    try:
+        parts = [_part(take_old_(state, prefix), bank) for prefix in prefixes]
+    except ValueError as error:
+        raise ValueError(f"cannot load {prefixes[0][:-1] or 'the table'}: {error}; {REMEDY}") from None
+    new = dict(zip(NAMES, joined(parts, bank.width, bank.bits, 0), strict=False))
+    new["frozen_version"] = torch.tensor(FORMAT_VERSION, device="cpu")
+    state.update({f"{prefixes[0]}bank.{name}": tensor for name, tensor in new.items()})
+
+
+def take_old_(state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
+    """Remove and return what an old format has for one table."""
+    starts = tuple(prefix + name for name in ("frozen_version", "row_format", "index.", "rows."))
+    return {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(starts)}
+
+
+def _part(saved: Mapping[str, Tensor], bank: Bank) -> Part:
+    own = bank.arrays()
+    if fields.check_version(saved, "frozen_version", 2) == 2:
+        found = fields.field(saved, "row_format", torch.int64, 2).tolist()
+        if found != [bank.width, bank.bits]:
+            raise ValueError(f"its rows have the width and bits {found}, not {[bank.width, bank.bits]}")
+    stored = fields.field(saved, "rows.stored", own[1].dtype, None, own[1].shape[1])
+    if ("index.ids" in saved, "index.rows" in saved) != (len(own) > 2, len(own) > 4):
+        raise ValueError("it is another kind of table")
+    if len(own) == 2:
+        return Part(stored)
+    ids = fields.field(saved, "index.ids", torch.int64, len(stored) if len(own) == 4 else None)
+    pilots = fields.field(saved, "index.pilots", torch.int64, (len(ids) + 1) // 2)
+    hashed = Hashed(len(ids) - 1, ids, pilots, fields.field(saved, "index.multiplier", torch.int64, 1))
+    if len(own) == 4:
+        return Part(stored, hashed)
+    starts = fields.field(saved, "index.shard_starts", torch.int64, None)
+    if starts[-1] >= len(stored):
+        raise ValueError("its index and its rows are those of different tables")
+    return Part(stored, hashed, fields.field(saved, "index.rows", torch.int32, len(ids)), starts)
