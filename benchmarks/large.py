@@ -80,6 +80,17 @@ def ceiling(options: Any) -> None:
     print(f"a step takes {exact:.1f} and {high:.1f} ms: {high / exact:.2f} times")
 
 
+def growing(options: Any) -> None:
+    """The slowest steps while a narrow table fills. Every id of each step is new."""
+    job, size = Job(2_000_000_000, None, 8), BAGS * BAG
+    Job(2_000_000_000, None, 8).fill(size)  # loads the kernels
+    times = [
+        _timed(job, torch.arange(first, first + size), options.clock) for first in range(0, options.ids, size)
+    ][1:]
+    slowest = ", ".join(f"{each:.0f}" for each in sorted(times)[-3:])
+    print(f"to {options.ids:,} ids: median step {statistics.median(times):.1f} ms, slowest {slowest}")
+
+
 def files(options: Any) -> None:
     size, folder = int(options.gib * 2**30), options.folder / "rows"
     count, start = size // (2 * options.width + 4), time.perf_counter()
@@ -224,10 +235,10 @@ def _mb(size: float) -> str:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (ceiling, files, peaks, shards, hashing)}
+    parts = {part.__name__: part for part in (ceiling, growing, files, peaks, shards, hashing)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
-    parser.add_argument("--ids", type=int, default=1_000_000, help="for ceiling, peaks and shards")
+    parser.add_argument("--ids", type=int, default=1_000_000, help="for ceiling, growing, peaks and shards")
     parser.add_argument("--gib", type=float, default=0.25, help="the size of the table in files")
     parser.add_argument("--width", type=int, default=64, help="for files and peaks")
     parser.add_argument("--warm-steps", type=int, default=256, help="steps after its cache is emptied")

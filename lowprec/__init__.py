@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from lowprec import init, optim, zch
 from lowprec._freeze import freeze
-from lowprec.embedding import ZCHEmbedding, ZCHEmbeddingBag
-from lowprec.embedding_dict import EmbeddingDict
 from lowprec.ids import hash_ids
 from lowprec.io.applying import apply_delta
 from lowprec.io.delta_log import DeltaLog
 from lowprec.io.loading import compare, load
 from lowprec.io.saving import save
+from lowprec.modules.embedding import ZCHEmbedding, ZCHEmbeddingBag
+from lowprec.modules.embedding_dict import EmbeddingDict
 from lowprec.rounding import stochastic_round, stochastic_round_integer
 from lowprec.tensor import SRTensor, dequantize_, get_rng_state, set_rng_state
 

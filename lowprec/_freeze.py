@@ -10,7 +10,7 @@ from torch import nn
 from lowprec._checks import int_at_least
 from lowprec.serving.arrays import MAX_ROWS
 from lowprec.serving.checkpoint import open_checkpoint
-from lowprec.serving.freezing import ByTable, Freezer
+from lowprec.serving.freezer import ByTable, Freezer
 from lowprec.tensor.dtypes import TABLE_DTYPES
 
 
@@ -65,7 +65,7 @@ def freeze(
             int_at_least("capacity", room, 0, MAX_ROWS - 1)
     kind = Freezer
     if sys.modules.get("torchrec") is not None:  # optional, and slow to import
-        from lowprec.torchrec.freezing import TorchrecFreezer
+        from lowprec.torchrec.frozen.freezer import TorchrecFreezer
 
         kind = TorchrecFreezer
     freezer = kind(model, dtype, capacity)

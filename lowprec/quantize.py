@@ -14,17 +14,17 @@ from torchao.quantization import FqnToConfig, quant_api
 from torchao.quantization.transform_module import register_quantize_module_handler
 
 from lowprec._checks import warn
-from lowprec.compat import transformers
-from lowprec.compat.distributed import local_of
-from lowprec.compat.hooks import once
-from lowprec.compat.modules import live_modules, may_be_tied, own_parameters
-from lowprec.compat.torchao import take_over_walk
+from lowprec.integrations import transformers
+from lowprec.integrations.dtensor import local_of
+from lowprec.integrations.module_hooks import live_modules, may_be_tied, own_parameters
+from lowprec.integrations.patching import once
+from lowprec.integrations.torchao import take_over_walk
 from lowprec.kernels.streams import SEED, TABLE, new_stream, resolve_seed
 from lowprec.tensor.convert import check_convertible, convert_
 from lowprec.tensor.dtypes import Rounding, check_dtypes, is_nearest
 from lowprec.tensor.loaders import TOO_NARROW
-from lowprec.tensor.modules import attach_hooks_if_converted
 from lowprec.tensor.packing import unless_too_narrow
+from lowprec.tensor.state_dict_hooks import attach_hooks_if_converted
 from lowprec.tensor.subclass import SRTensor
 
 
@@ -201,7 +201,7 @@ def _convert(
     for module in live_modules() if has_ties else model.modules():
         attach_hooks_if_converted(module)
     if sys.modules.get("torchrec") is not None:
-        importlib.import_module("lowprec.torchrec.converted").group_collections(model)
+        importlib.import_module("lowprec.torchrec.collections.converted").group_collections(model)
     return len(fresh)
 
 

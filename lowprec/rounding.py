@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec.compat.engine import are_transforms_active
-from lowprec.compat.tensors import shares_memory
+from lowprec.integrations.autograd import are_transforms_active
+from lowprec.integrations.tensors import shares_memory
 from lowprec.kernels import ops
 from lowprec.kernels.memory import empty_table, mark_changed
 from lowprec.kernels.reference.rounding import TARGETS
@@ -99,7 +99,7 @@ class _RoundToIntegerEagerly(_RoundToInteger):
         return tangent
 
     @staticmethod
-    def vmap(_: Any, dims: tuple[int, ...], x: Tensor, stream: Tensor) -> tuple[Tensor, int]:
+    def vmap(_: object, dims: tuple[int, ...], x: Tensor, stream: Tensor) -> tuple[Tensor, int]:
         return _RoundToIntegerEagerly.apply(x.movedim(dims[0], 0), stream), 0
 
 
@@ -116,7 +116,7 @@ class _RoundUnderTransforms(torch.autograd.Function):
         """Save nothing: the input is detached."""
 
     @staticmethod
-    def vmap(_: Any, dims: tuple[int, ...], x: Tensor, *rest: Any) -> tuple[Tensor, int]:
+    def vmap(_: object, dims: tuple[int, ...], x: Tensor, *rest: Any) -> tuple[Tensor, int]:
         return _RoundUnderTransforms.apply(x.movedim(dims[0], 0), *rest), 0
 
 

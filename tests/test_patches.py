@@ -45,7 +45,7 @@ def is_ours(value):
 import lowprec, lowprec.torchrec
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from lowprec.distributed.ranks import Ranks
-from lowprec.torchrec.zch_shard import ZCHShard
+from lowprec.torchrec.sharding.zch_shard import ZCHShard
 
 dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
 model = nn.Sequential(nn.Embedding(8, 16))

@@ -11,7 +11,7 @@ from torchao.quantization import FqnToConfig, Int8WeightOnlyConfig, quant_api, q
 
 import lowprec
 from lowprec import SRTensor, is_embedding, stochastic_rounding_config
-from lowprec.compat.torchao import take_over_walk
+from lowprec.integrations.torchao import take_over_walk
 from tests.tensor.drift import STORAGES, assert_stored, assert_trains, converted, same_bits, table, ulp
 
 pytestmark = pytest.mark.usefixtures("device")

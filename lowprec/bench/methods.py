@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowprec.compat.tensors import no_subclass_functions
-from lowprec.embedding import ZCHEmbedding
+from lowprec.integrations.tensors import no_subclass_functions
 from lowprec.kernels.reference.scaled import INT4
 from lowprec.kernels.streams import new_stream
-from lowprec.tables import state
-from lowprec.tables.bags import lone_batch
-from lowprec.tables.group import TableGroup
+from lowprec.modules.embedding import ZCHEmbedding
+from lowprec.tables import optimizer_state
 from lowprec.tables.index import index_bytes
 from lowprec.tables.index.interface import find
+from lowprec.tables.lookups.bags import lone_batch
+from lowprec.tables.lookups.group import TableGroup
 from lowprec.tables.store import RowStore
 from lowprec.tables.zch_table import table_of
 from lowprec.tensor import subclass
@@ -127,7 +127,7 @@ class RowTable(Table):
         if fresh is not None and len(fresh):
             RowStore.of(self._weight).write(fresh, self._drawn(len(fresh)))
             if self.optimizer is not None:
-                state.trainer_of(self.optimizer, self._weight).reset(fresh)
+                optimizer_state.trainer_of(self.optimizer, self._weight).reset(fresh)
         rows = checked_rows(self, ids)
         with no_subclass_functions():
             return TableGroup.alone(self._weight, None, False).read(lone_batch(rows))[0]
@@ -185,7 +185,7 @@ class TorchrecTable(RowTable):
     def __init__(self, spec: TableSpec, kind: str) -> None:
         super().__init__(spec)
         try:
-            baselines = importlib.import_module("lowprec.torchrec._baselines")
+            baselines = importlib.import_module("lowprec.torchrec.managed_collision.baselines")
         except (ImportError, OSError):
             raise Unavailable(
                 "it needs a working torchrec; `import lowprec.torchrec` says how to get one"

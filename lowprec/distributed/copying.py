@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from lowprec.distributed.ranks import Ranks
 from lowprec.kernels.memory import CHUNK_ELEMENTS, mark_changed
+from lowprec.tables.optimizer_state import plain
 from lowprec.tables.policies.eviction import TTL, Eviction
-from lowprec.tables.state import plain
 from lowprec.tables.zch_table import MappedTable, table_of
 
 
@@ -96,15 +96,15 @@ def copy_zch_table(name: str, module: nn.Module, ranks: Ranks, source: int) -> N
     table.check_real()
     state = zch._index_state()
     forms = {key: (tensor.dtype, tuple(tensor.shape)) for key, tensor in state.items()}
-    reports = ranks.gather((_checksums(table, state), table.is_guest, forms))
+    reports = ranks.gather((_checksums(table, state), table.is_in_worker, forms))
     wanted, _, forms = reports[source]
-    are_guests = [is_guest for checksums, is_guest, _ in reports if checksums != wanted]
-    if any(are_guests):
+    are_workers = [is_in_worker for checksums, is_in_worker, _ in reports if checksums != wanted]
+    if any(are_workers):
         raise RuntimeError(
             f"{name} differs between ranks, and on one it belongs to another process, so it cannot be "
             "overwritten; replicate a copy.deepcopy of it"
         )
-    if not are_guests:
+    if not are_workers:
         return
     if ranks.own != source:
         state = {key: torch.empty(shape, dtype=dtype, device="cpu") for key, (dtype, shape) in forms.items()}

@@ -3,13 +3,13 @@
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lowprec.compat.ddp import Wrapping, patch_constructor
-from lowprec.compat.hooks import once
 from lowprec.distributed import copying
 from lowprec.distributed.max_norm import has_max_norm
 from lowprec.distributed.ranks import Ranks
 from lowprec.distributed.replicas import Replicas
 from lowprec.distributed.shards import shards_among
+from lowprec.integrations.ddp import Wrapping, patch_constructor
+from lowprec.integrations.patching import once
 
 
 def watch_ddp() -> None:

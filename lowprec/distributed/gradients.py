@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lowprec.compat.tensors import sparse_indices, sparse_values
 from lowprec.distributed.ranks import Form, Ranks
+from lowprec.integrations.tensors import sparse_indices, sparse_values
 from lowprec.kernels.descriptors import Entries
-from lowprec.tables.entries import as_dense, as_sparse, joined, summed
-from lowprec.tables.gradient import Contents, RowGradient, mend_, row_gradient, set_origin_
-from lowprec.tables.origin import Origin
-from lowprec.tables.state import plain
+from lowprec.tables.gradients.entries import as_dense, as_sparse, joined, summed
+from lowprec.tables.gradients.origin import Origin
+from lowprec.tables.gradients.row_gradient import GradientParts, RowGradient, mend_, row_gradient, set_origin_
+from lowprec.tables.optimizer_state import plain
 from lowprec.tables.store import RowStore
 
 
@@ -101,7 +101,7 @@ class LocalGradient:
         """Return the sum of ``parts``, as a gradient of that kind."""
         weight = self.weight
         if kind == Kind.UNBUILT:
-            contents = Contents(None, 0, None, self._store.reference).holding(parts)
+            contents = GradientParts(None, 0, None, self._store.reference).with_parts(parts)
             return row_gradient(weight.shape, weight.dtype, weight.device, contents)
         none = torch.empty(0, dtype=torch.int64, device=weight.device)
         entries = joined(parts) if parts else Entries(none, none.new_empty((0, weight.shape[1])).float())

@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lowprec.compat.modules import has_state_dict_hook, runs_state_dict_hooks
-from lowprec.compat.optimizers import weights_of
 from lowprec.distributed.shards import shards_among
-from lowprec.tables.state import is_per_row, resized
+from lowprec.integrations.module_hooks import has_state_dict_hook, runs_state_dict_hooks
+from lowprec.integrations.optimizer_hooks import weights_of
+from lowprec.tables.optimizer_state import is_per_row, resized
 from lowprec.tables.store import zch_table_of
 
 _MARK = "rank_local"

@@ -17,13 +17,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lowprec.compat.tensors import no_subclass_functions
 from lowprec.distributed import copying
 from lowprec.distributed.admission import JointAdmission, Lookups, Offer
 from lowprec.distributed.gradients import LocalGradient, Sizes, averages
 from lowprec.distributed.max_norm import RescaledRows
 from lowprec.distributed.ranks import Ranks
-from lowprec.tables.zch_group import AGREEMENT
+from lowprec.integrations.tensors import no_subclass_functions
+from lowprec.tables.lookups.zch_group import AGREEMENT
 from lowprec.tables.zch_table import MappedTable, Use, table_of
 
 _WORDS_PER_TABLE = max(len(Offer._fields), len(Sizes._fields))

@@ -17,7 +17,7 @@ def sample(shard: MappedTable, ranks: Ranks, n: int, generator: torch.Generator 
     asked = owners.bincount(minlength=ranks.size).tolist()
     given = [counts[ranks.own] for counts in ranks.gather(asked)]
     wanted = ranks.send_rows(places[order] - (sizes.cumsum(0) - sizes)[owners], asked, given)
-    ids = ranks.send_rows(shard.peeking(lambda: shard.index.nth_ids(wanted)), given, asked)
+    ids = ranks.send_rows(shard.reading_shared(lambda: shard.index.nth_ids(wanted)), given, asked)
     return torch.empty_like(places).index_copy_(0, order, ids.cpu()).to(device)
 
 

@@ -14,17 +14,17 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lowprec.compat.clipping import AllGradients, after_overflow_check, join_gradients
-from lowprec.compat.compiler import disable_dynamo
-from lowprec.compat.distributed import local_of
-from lowprec.compat.hooks import once
-from lowprec.compat.in_backward import optimizers_of
-from lowprec.compat.optimizers import watch_loads, weights_of
 from lowprec.distributed import rank_local
 from lowprec.distributed.ddp import watch_ddp
 from lowprec.distributed.ranks import Ranks
 from lowprec.distributed.shards import SHARDS, Shard, shards_among
-from lowprec.tables.gradient import Contents, row_gradient
+from lowprec.integrations.clipping import AllGradients, after_overflow_check, join_gradients
+from lowprec.integrations.compiler import disable_dynamo
+from lowprec.integrations.dtensor import local_of
+from lowprec.integrations.in_backward import optimizers_of
+from lowprec.integrations.optimizer_hooks import watch_loads, weights_of
+from lowprec.integrations.patching import once
+from lowprec.tables.gradients.row_gradient import GradientParts, row_gradient
 from lowprec.tables.store import RowStore
 
 _Groups = tuple["dist.ProcessGroup | None", ...]
@@ -45,7 +45,7 @@ def give_empty_gradients(shards: Iterable[Shard]) -> None:
     for shard in shards:
         if (weight := shard.weight).requires_grad and weight.grad is None and not optimizers_of(weight):
             empty = row_gradient(
-                weight.shape, weight.dtype, weight.device, Contents(None, 0, None, lambda: None)
+                weight.shape, weight.dtype, weight.device, GradientParts(None, 0, None, lambda: None)
             )
             is_lazy = RowStore.of(weight).stepper() is not None
             weight.grad = empty if is_lazy else empty.to_sparse() if shard.sparse else empty.to_dense()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lowprec.distributed.owners import shards_of
 from lowprec.distributed.shards import IdShard
-from lowprec.io import rows
+from lowprec.io import by_id
 from lowprec.io.changes import as_rows
 from lowprec.io.delta_log import DELTA_VERSION
 from lowprec.io.fields import check_version, field, integers, vectors_field
@@ -127,14 +127,14 @@ def _prepare_table(
             stale = table.index.ids_of(is_stale).cpu()
             gone = stale[shards_of(stale, shards) == shard]
         try:
-            return rows.prepare_write(table, ids, vectors, gone, position.words())
+            return by_id.prepare_write(table, ids, vectors, gone, position.words())
         except ValueError as error:
             raise ValueError(f"cannot apply the delta to {name}: {error}") from None
 
     def write() -> None:  # another thread may have given rows to ids since the check
         (checked if table.stamps.latest[0] <= time and table.replaced_at <= time else prepare())()
 
-    time, checked = now(), table.guard.holding(prepare)
+    time, checked = now(), table.guard.unchanging(prepare)
     return partial(table.guard.exclusively, write)
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lowprec.compat.distributed import local_of
-from lowprec.compat.optional import is_sharded_tensor
+from lowprec.integrations.dtensor import local_of
+from lowprec.integrations.optional import is_sharded_tensor
 from lowprec.io.formats.on_disk import Block, box
 from lowprec.io.install import write_vectors
 from lowprec.tables.memory import lazy

@@ -16,7 +16,7 @@ from lowprec.io.blocks import Blocks
 from lowprec.io.changes import TableChanges, TensorChanges
 from lowprec.io.fields import integers
 from lowprec.io.formats import file
-from lowprec.io.formats.folder import Entries
+from lowprec.io.formats.folder import FolderEntries
 from lowprec.io.formats.on_disk import bytes_of
 from lowprec.io.formats.saved_model import SavedModel
 from lowprec.io.model_parts import ModelParts, ranks_of, unwrapped, walk
@@ -129,7 +129,7 @@ class DeltaLog:
             found[key] = blocks if blocks.is_split or not self._shard[0] else blocks._replace(own=[])
         return found
 
-    def _describe(self, parts: ModelParts, tables: dict[str, SavedTable], entries: Entries) -> None:
+    def _describe(self, parts: ModelParts, tables: dict[str, SavedTable], entries: FolderEntries) -> None:
         """Add the log to a checkpoint, so that its next delta suits a copy that starts from there too."""
         self._check_follows(parts)
         place = "{} of {}".format(*self._shard)

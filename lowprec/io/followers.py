@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from lowprec.compat.engine import version_of
+from lowprec.integrations.autograd import version_of
 from lowprec.io.model_parts import ModelParts, is_sharded, walk
 from lowprec.io.position import Position
-from lowprec.tables.state import plain
+from lowprec.tables.optimizer_state import plain
 
 _POSITIONS = "_lowprec_positions"
 

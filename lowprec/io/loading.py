@@ -9,10 +9,10 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from lowprec._checks import warn
-from lowprec.compat.distributed import local_of
 from lowprec.distributed import rank_local
 from lowprec.distributed.ranks import Ranks
 from lowprec.distributed.shards import IdShard
+from lowprec.integrations.dtensor import local_of
 from lowprec.io import install
 from lowprec.io.delta_log import DeltaLog, has_log, position_in
 from lowprec.io.followers import followers_in
@@ -20,7 +20,7 @@ from lowprec.io.formats import folder
 from lowprec.io.formats.saved_model import MODEL, POSITION, SavedModel
 from lowprec.io.matching import Differences, Match
 from lowprec.io.model_optimizers import ModelOptimizers
-from lowprec.io.model_parts import ModelParts, Table, is_sharded, ranks_of, walk
+from lowprec.io.model_parts import ModelParts, SavedModule, is_sharded, ranks_of, walk
 from lowprec.io.optimizer_wrappers import Optimizers
 from lowprec.io.position import POSITION_KEYS, Position
 from lowprec.io.resharding import share_of
@@ -148,7 +148,7 @@ def _check_tensors(match: Match) -> None:
 
 
 def _prepare_table(
-    module: Table, saved: SavedTable, match: Match, position: Position | None
+    module: SavedModule, saved: SavedTable, match: Match, position: Position | None
 ) -> tuple[SavedTable, Callable[[], None]]:
     table = table_of(module)
     if not isinstance(module, IdShard):

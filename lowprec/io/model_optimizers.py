@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lowprec.compat.in_backward import optimizers_of
-from lowprec.compat.optimizers import weights_of
-from lowprec.compat.tensors import tree_map_only
 from lowprec.distributed.ranks import Ranks
+from lowprec.integrations.in_backward import optimizers_of
+from lowprec.integrations.optimizer_hooks import weights_of
+from lowprec.integrations.tensors import tree_map_only
 from lowprec.io.formats.saved_model import FUSED
 from lowprec.io.model_parts import flattened, is_sharded, is_stock_sharded
 from lowprec.io.optimizer_wrappers import Optimizers, Wrappers, inner_of, is_fused, layers_of

@@ -9,12 +9,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lowprec.compat.distributed import local_of
-from lowprec.compat.modules import EXTRA_STATE, children
-from lowprec.compat.optional import is_a, is_model_parallel, is_sharded_tensor, process_group_of, wrapped_by
-from lowprec.compat.tensors import tree_leaves
 from lowprec.distributed.ranks import Ranks
 from lowprec.distributed.shards import Shard
+from lowprec.integrations.dtensor import local_of
+from lowprec.integrations.module_hooks import EXTRA_STATE, children
+from lowprec.integrations.optional import (
+    is_a,
+    is_model_parallel,
+    is_sharded_tensor,
+    process_group_of,
+    wrapped_by,
+)
+from lowprec.integrations.tensors import tree_leaves
 from lowprec.tables.zch_table import MappedTable
 
 if TYPE_CHECKING:
@@ -25,7 +31,7 @@ class TablesApart(OrderedDict[str, object]):
     """A ``destination`` for ``state_dict`` in which a ZCH table puts only its module, as its ``vectors``."""
 
 
-class Table(nn.Module):
+class SavedModule(nn.Module):
     """The type of a table's module, whose own class is in a layer above."""
 
     weight: nn.Parameter
@@ -95,7 +101,7 @@ class ModelParts:
     def __init__(self, model: nn.Module) -> None:
         self.root = unwrapped(model)
         self._check_no_wrapper_inside()
-        self.tables: dict[str, Table] = {}
+        self.tables: dict[str, SavedModule] = {}
         self.table_aliases: list[str] = []
         self.tensors: dict[str, Tensor] = {}
         self.objects: dict[str, object] = {}
@@ -106,7 +112,7 @@ class ModelParts:
                 if id(self.state.pop(key)) in seen:
                     self.table_aliases.append(key.removesuffix("vectors"))
                 else:
-                    self.tables[key.removesuffix("vectors")] = cast(Table, value)
+                    self.tables[key.removesuffix("vectors")] = cast(SavedModule, value)
                 seen.add(id(value))
             elif any(map(is_sharded, tree_leaves(value))):
                 self.tensors |= flattened(key, value)
@@ -131,7 +137,7 @@ class ModelParts:
         """A module's own ``state_dict`` may have dropped the destination."""
         for prefix, module in walk(self.root):
             if is_zch(module) and id(module) not in seen and prefix + "vectors" in self.state:
-                self.tables[prefix] = cast(Table, module)
+                self.tables[prefix] = cast(SavedModule, module)
                 for name in module.state_dict().keys() - module.state_dict(destination=TablesApart()).keys():
                     del self.state[prefix + name], self.tensors[prefix + name]
                 del self.state[prefix + "vectors"], self.tensors[prefix + "vectors"]

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lowprec.compat.distributed import local_of
-from lowprec.compat.tensors import sparse_indices, sparse_values
+from lowprec.integrations.dtensor import local_of
+from lowprec.integrations.tensors import sparse_indices, sparse_values
 from lowprec.io.fields import field
 from lowprec.kernels.memory import empty_table, in_place_of_freed
 from lowprec.tables.memory import lazy
 from lowprec.tables.memory.limits import check_fits
 from lowprec.tables.memory.paging import USE_SPARSE_STEP
-from lowprec.tables.state import is_per_row, plain
+from lowprec.tables.optimizer_state import is_per_row, plain
 from lowprec.tensor.subclass import Settings, SRTensor, wrap
 
 _T = TypeVar("_T")

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lowprec._checks import warn
-from lowprec.compat.optimizers import weights_of
-from lowprec.compat.optional import is_a
-from lowprec.compat.tensors import tree_map_only
 from lowprec.distributed.ranks import Ranks
+from lowprec.integrations.optimizer_hooks import weights_of
+from lowprec.integrations.optional import is_a
+from lowprec.integrations.tensors import tree_map_only
 
 if TYPE_CHECKING:
     from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer

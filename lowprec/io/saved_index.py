@@ -12,7 +12,7 @@ from lowprec.io.position import Position
 from lowprec.io.saved_table import LISTED_SKETCH, SKETCH, SKETCH_IN_USE, SavedTable
 from lowprec.kernels.devices import backend_of
 from lowprec.tables.index import prepare_index
-from lowprec.tables.index.interface import COUNTERS, Contents, IdIndex, Policies
+from lowprec.tables.index.interface import COUNTERS, IdIndex, IndexContents, Policies
 from lowprec.tables.memory import lazy
 from lowprec.tables.memory.paging import pieces
 from lowprec.tables.policies import eviction
@@ -37,7 +37,7 @@ def describe_meta(capacity: int, policies: Policies) -> SavedTable:
     times = [] if evicts is None else eviction.start_times(evicts)
     sketch = meta(sketch_size(admits, capacity), torch.uint8) if isinstance(admits, MinCount) else None
     rest = scores, times, sketch, 0, [0] * len(COUNTERS), Position().words()
-    return _described(Contents(meta(capacity, torch.int64), meta(capacity, torch.bool), *rest), policies)
+    return _described(IndexContents(meta(capacity, torch.int64), meta(capacity, torch.bool), *rest), policies)
 
 
 def with_short_sketch(header: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -77,7 +77,7 @@ def prepare(
     if device.type != "cpu" or backend_of(device) != "cpu":  # only the CPU's index takes them in pieces
         ids, scores = lazy.fetched(ids), None if scores is None else lazy.fetched(scores)
     totals = header["counters"].tolist(), Position.from_saved(header).words()
-    contents = Contents(ids.cpu(), occupied, scores, times, sketch, in_use, *totals)
+    contents = IndexContents(ids.cpu(), occupied, scores, times, sketch, in_use, *totals)
     extent = capacity if used is None else max(used, saved.extent)
     try:
         return prepare_index(capacity, policies, device, contents, extent, old)
@@ -85,7 +85,7 @@ def prepare(
         raise ValueError(f"the checkpoint is damaged: {error}") from None
 
 
-def _described(contents: Contents, policies: Policies) -> SavedTable:
+def _described(contents: IndexContents, policies: Policies) -> SavedTable:
     header = {"seed": integers(policies.seed), "counters": integers(contents.counters)}
     header |= Position.from_words(contents.last_delta).saved()
     rows = {"ids": contents.ids, "occupied": contents.occupied}

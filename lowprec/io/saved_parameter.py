@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lowprec.compat.distributed import local_of, with_local
 from lowprec.distributed.shards import Shard
+from lowprec.integrations.dtensor import local_of, with_local
 from lowprec.io import optimizer_state
 from lowprec.io.blocks import Blocks
 from lowprec.io.fields import field
-from lowprec.io.formats.folder import Entries
+from lowprec.io.formats.folder import FolderEntries
 from lowprec.io.formats.on_disk import Block
 from lowprec.io.formats.saved_model import parameter_key
 from lowprec.io.model_parts import ModelParts, place_of, walk
@@ -28,7 +28,7 @@ class SavedParameter:
         self.name, self.weight, self.blocks, self.local = name, weight, blocks, local_of(weight)
         self.shard = shard
 
-    def describe(self, entries: Entries, optimizer: Optimizer | None) -> None:
+    def describe(self, entries: FolderEntries, optimizer: Optimizer | None) -> None:
         """Add what this rank writes."""
         if self.shard is not None and not self.shard._is_holder:
             return

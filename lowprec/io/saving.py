@@ -44,7 +44,7 @@ def save(
         log: The model's :class:`DeltaLog`, which can then go on after a restart. A serving copy that loads
             this checkpoint can take its next delta.
     """
-    ranks, entries = ranks_of(model), folder.Entries()
+    ranks, entries = ranks_of(model), folder.FolderEntries()
     with lock_for("serving"):
         with ranks.together():
             parts, time = ModelParts(model), now()
@@ -69,7 +69,7 @@ def save(
 
         def check_unchanged() -> None:
             for prefix, module in parts.tables.items():
-                if not table_of(module).is_guest and table_of(module).may_have_changed_hands(time):
+                if not table_of(module).is_in_worker and table_of(module).may_have_changed_hands(time):
                     name = prefix[:-1] or "the table"
                     raise RuntimeError(
                         f"{name} gave rows to other ids while it was being saved; save between steps"
@@ -92,7 +92,10 @@ def _snapshots(parts: ModelParts, optimizers: ModelOptimizers) -> dict[str, Save
 
 
 def _add_model(
-    entries: folder.Entries, parts: ModelParts, tables: dict[str, SavedTable], optimizers: ModelOptimizers
+    entries: folder.FolderEntries,
+    parts: ModelParts,
+    tables: dict[str, SavedTable],
+    optimizers: ModelOptimizers,
 ) -> None:
     for prefix, saved in tables.items():
         for name, tensor in saved.tensors().items():

@@ -13,8 +13,8 @@ from lowprec.io.saved_table import SavedTable, end_of
 from lowprec.tables.memory import lazy
 from lowprec.tables.memory.limits import check_fits
 from lowprec.tables.memory.paging import piece_length, pieces
-from lowprec.tables.starts import Start
-from lowprec.tables.state import plain, trainer_of
+from lowprec.tables.optimizer_state import plain, trainer_of
+from lowprec.tables.starting_values import Start
 from lowprec.tables.zch_table import MappedTable
 from lowprec.tensor.packing import saved_form
 from lowprec.tensor.subclass import SRTensor
@@ -50,7 +50,7 @@ def snapshot(table: MappedTable, optimizer: Optimizer | None = None) -> SavedTab
             numbers = is_saved.nonzero().view(-1).int()
             picked = {name: lazy.picked(value, numbers) for name, value in saved.rows.items()}
             saved = SavedTable(header, picked | {"occupied": rows["occupied"][numbers]}, numbers)
-        if table.is_guest:  # its owner does not wait long
+        if table.is_in_worker:  # its owner does not wait long
             return replace(saved, rows={name: value.clone() for name, value in saved.rows.items()})
         return saved
 
@@ -88,7 +88,7 @@ def index_snapshot(table: MappedTable) -> SavedTable:
         index = saved_index.describe(table.index, end_of(needed))
         return replace(index, header={**index.header, **saved_start(table)})
 
-    return table.guard.holding(read)
+    return table.guard.unchanging(read)
 
 
 def saved_start(table: MappedTable) -> dict[str, Tensor]:
@@ -102,7 +102,7 @@ def update_state(table: MappedTable, optimizer: Optimizer) -> None:
     """Bring the state in ``optimizer`` up to date with the table's ids, and keep it so."""
     group = trainer_of(optimizer, table.store.weight).group
     table.claim_store()
-    table.guard.holding(lambda: table.meet(optimizer, group))
+    table.guard.unchanging(lambda: table.sync_state(optimizer, group))
 
 
 def unset_rows(flags: Tensor, most: int) -> Iterator[Tensor]:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from lowprec.tables.signals import uninterrupted
+from lowprec.tables.concurrency.signals import uninterrupted
 
 _T = TypeVar("_T")
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from lowprec.compat.engine import num_dispatch_modes
+from lowprec.integrations.autograd import num_dispatch_modes
 from lowprec.kernels import ops
 from lowprec.kernels.descriptors import PLAIN_TYPES, Batch, Entries, Layout, NewRows, forms_of
 from lowprec.kernels.device_steps import DeviceStep

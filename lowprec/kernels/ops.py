@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from lowprec.compat.engine import num_dispatch_modes
+from lowprec.integrations.autograd import num_dispatch_modes
 from lowprec.kernels import reference, streams
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.reference.rows import width_of
@@ -78,7 +78,7 @@ def _fake_bag_entries(rows: Tensor, offsets: Tensor, mean: bool) -> tuple[Tensor
     return rows.new_empty(rows.shape), rows.new_empty(rows.shape if mean else 0, dtype=torch.float32)
 
 
-def _fake_sum_rows(rows: Tensor, values: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _fake_sum_rows(rows: Tensor, values: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     size = torch.library.get_ctx().new_dynamic_size()
     return rows.new_empty(size), _new_rows(values, size)
 

@@ -18,7 +18,7 @@ from lowprec.tensor.subclass import SRTensor
 PLAIN_SEED = derive(Purpose.OPTIMIZER)  # a plain parameter's noise follows from its place and step
 
 
-class Member(NamedTuple):
+class Trained(NamedTuple):
     """A parameter of an optimizer, with its place among them all and its group's options."""
 
     number: int
@@ -40,12 +40,12 @@ class TableBatch:
     step: int
     sweeps: bool
     kept: list[object]
-    members: list[Member] = field(default_factory=list)
+    members: list[Trained] = field(default_factory=list)
     states: list[dict[str, Any]] = field(default_factory=list)
     records: list[int] = field(default_factory=list)
     _take: Callable[[Sequence[int], Scalars, Sequence[int]], None] | None = None
 
-    def add(self, member: Member, state: dict[str, Any], record: int) -> None:
+    def add(self, member: Trained, state: dict[str, Any], record: int) -> None:
         """Add a table."""
         self.members.append(member)
         self.states.append(state)

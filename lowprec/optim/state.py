@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from lowprec.compat.distributed import local_of, with_local
+from lowprec.integrations.dtensor import local_of, with_local
 from lowprec.kernels.memory import empty_table
 from lowprec.kernels.rules import Rule, Update, working_dtype
 from lowprec.optim import capturable
 from lowprec.tables import paged_state
 from lowprec.tables.memory.limits import check_fits
-from lowprec.tables.state import plain
+from lowprec.tables.optimizer_state import plain
 from lowprec.tables.store import zch_table_of
 from lowprec.tensor.subclass import SRTensor
 

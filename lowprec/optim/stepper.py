@@ -10,21 +10,21 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lowprec._checks import warn
-from lowprec.compat.distributed import local_of, origin_of
-from lowprec.compat.tensors import sparse_indices, sparse_values
+from lowprec.integrations.dtensor import local_of, origin_of
+from lowprec.integrations.tensors import sparse_indices, sparse_values
 from lowprec.kernels import groups, ops
 from lowprec.kernels.descriptors import Entries
 from lowprec.kernels.device_steps import Clock, DeviceStep
 from lowprec.kernels.rules import Update
 from lowprec.kernels.streams import SEED, STEP, derive, new_stream, words_at
 from lowprec.optim import capturable
-from lowprec.optim.batches import PLAIN_SEED, Member, TableBatch, plain_streams
+from lowprec.optim.batches import PLAIN_SEED, TableBatch, Trained, plain_streams
 from lowprec.optim.state import check_state, new_state
-from lowprec.tables import optimizers
-from lowprec.tables.entries import as_dense
-from lowprec.tables.gradient import RowGradient
+from lowprec.tables import optimizer_steps
+from lowprec.tables.gradients.entries import as_dense
+from lowprec.tables.gradients.row_gradient import RowGradient
 from lowprec.tables.memory.paging import USE_SPARSE_STEP
-from lowprec.tables.state import plain
+from lowprec.tables.optimizer_state import plain
 from lowprec.tables.store import RowStore, zch_table_of
 from lowprec.tensor.subclass import SRTensor, packing_of
 
@@ -39,7 +39,7 @@ Describe = Callable[[Group, Tensor, State, int, bool], Update]
 class _Plan(NamedTuple):
     """A parameter's checked step. If it ``is_lazy``, rows that have no gradient are left alone."""
 
-    member: Member
+    member: Trained
     grad: Tensor | Entries
     update: Update
     step: int
@@ -70,16 +70,16 @@ class Stepper:
         assert optimizer is not None
         return optimizer
 
-    def members(self) -> list[Member]:
+    def members(self) -> list[Trained]:
         """Return the parameters that have gradients."""
         pairs = [(group, weight) for group in self.optimizer.param_groups for weight in group["params"]]
         if len(self._streams) != len(pairs):
             self._streams = plain_streams(len(pairs))
         return [
-            Member(n, group, weight) for n, (group, weight) in enumerate(pairs) if weight.grad is not None
+            Trained(n, group, weight) for n, (group, weight) in enumerate(pairs) if weight.grad is not None
         ]
 
-    def take(self, members: list[Member]) -> None:
+    def take(self, members: list[Trained]) -> None:
         """Check every parameter, make all new state, and only then change any."""
         self._updates = {}
         batches, others = self._batched(members)
@@ -95,24 +95,24 @@ class Stepper:
         torch.autograd.graph.increment_version([member.weight for member in members])
         for member in others:
             if (table := zch_table_of(member.weight)) is not None:
-                optimizers.after_update(self.optimizer, table.store)
+                optimizer_steps.after_update(self.optimizer, table.store)
 
-    def _count(self, member: Member, state: State) -> int:
+    def _count(self, member: Trained, state: State) -> int:
         """Return how many steps a parameter has taken."""
         return int(state.get("step", 0))
 
-    def _set_count(self, member: Member, step: int) -> None:
+    def _set_count(self, member: Trained, step: int) -> None:
         self.optimizer.state[member.weight]["step"] = step
 
     def _is_lazy(self, group: Group, grad: Tensor) -> bool:
         """Return whether a step is to leave alone the rows that ``grad`` has no entries for."""
         return group["sparse_step"] or grad.is_sparse
 
-    def _state_for(self, member: Member, update: Update, name: str, old: Tensor | None) -> Tensor:
+    def _state_for(self, member: Trained, update: Update, name: str, old: Tensor | None) -> Tensor:
         """Return the state ``name`` that a step can use, given what the optimizer has."""
         return new_state(member.weight, member.group["state_dtype"], update, name) if old is None else old
 
-    def _update(self, member: Member, state: State, step: int, is_lazy: bool) -> Update:
+    def _update(self, member: Trained, state: State, step: int, is_lazy: bool) -> Update:
         _, group, weight = member
         key = id(group), step, is_lazy, weight.dim() > 1, state.get("momentum_buffer") is None
         if (update := self._updates.get(key)) is None:
@@ -121,7 +121,7 @@ class Stepper:
             update = self._updates[key] = self._describe(options, weight, state, step, is_lazy)
         return update
 
-    def _batched(self, members: Iterable[Member]) -> tuple[list[TableBatch], list[Member]]:
+    def _batched(self, members: Iterable[Trained]) -> tuple[list[TableBatch], list[Trained]]:
         """Return the tables that need no preparing, by the kernel call that they share, and the others."""
         batches: dict[tuple[int, int, bool], TableBatch] = {}
         others, states = [], self.optimizer.state
@@ -147,13 +147,13 @@ class Stepper:
                 others += batch.members
         return ready, others
 
-    def _plan(self, member: Member) -> _Plan:
+    def _plan(self, member: Trained) -> _Plan:
         _, group, weight = member
         own = _own_part(weight)
         if (kind := type(plain(own))).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # it has no memory
             raise TypeError(f"lowprec.optim cannot update a {kind.__name__}; use a torch.optim optimizer")
         if (table := zch_table_of(weight)) is not None:
-            optimizers.before_update(self.optimizer, table.store, is_ours=True)
+            optimizer_steps.before_update(self.optimizer, table.store, is_ours=True)
         grad, state = _gradient(weight), self.optimizer.state.get(weight, {})
         assert weight.grad is not None
         is_lazy = isinstance(grad, Entries) and self._is_lazy(group, weight.grad)
@@ -242,7 +242,7 @@ class Stepper:
             )
 
 
-def _record_of(member: Member, is_dense: bool, kept: list[object]) -> int | None:
+def _record_of(member: Trained, is_dense: bool, kept: list[object]) -> int | None:
     """Return the address of a table's gradient as the CPU's kernel reads it. Add its owner to ``kept``."""
     _, group, weight = member
     grad: Any = weight.grad

@@ -10,20 +10,20 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from lowprec.compat.engine import version_of
+from lowprec.integrations.autograd import version_of
 from lowprec.kernels.descriptors import PLAIN_TYPES
 from lowprec.kernels.devices import is_captured
 from lowprec.kernels.rules import Update
 from lowprec.optim.adagrad import adagrad_update
 from lowprec.optim.adam import adam_update
-from lowprec.optim.batches import Member
+from lowprec.optim.batches import Trained
 from lowprec.optim.sgd import sgd_update
 from lowprec.optim.state import new_state
 from lowprec.optim.stepper import Describe, Group, State, Stepper
-from lowprec.tables import optimizers, paged_state
-from lowprec.tables.state import is_part_of_rows, plain
+from lowprec.tables import optimizer_steps, paged_state
+from lowprec.tables.optimizer_state import is_part_of_rows, plain
 from lowprec.tables.store import RowStore, zch_table_of
-from lowprec.tensor import optimizer_state
+from lowprec.tensor import bf16_state
 from lowprec.tensor.handlers import overrides
 from lowprec.tensor.subclass import SRTensor, on_first_use
 
@@ -62,10 +62,10 @@ class StockStepper(Stepper):
         """Update the tables, and hide their gradients from torch's code."""
         members = []
         for member in self.members():
-            if not optimizers.is_table(weight := member.weight):
+            if not optimizer_steps.is_table(weight := member.weight):
                 continue
             if not self._can_step(member):
-                optimizers.before_stock_update(self.optimizer, weight)
+                optimizer_steps.before_stock_update(self.optimizer, weight)
                 continue
             members.append(member)
             if member.number not in self._stores:
@@ -82,7 +82,7 @@ class StockStepper(Stepper):
             weight.grad = grad
         self._hidden = []
 
-    def _can_step(self, member: Member) -> bool:
+    def _can_step(self, member: Trained) -> bool:
         """Return False for what only torch's code can do, and for what it would refuse."""
         _, group, weight = member
         grad: Any = weight.grad
@@ -101,7 +101,7 @@ class StockStepper(Stepper):
             return not is_refused and grad.sparse_dim() == 1
         return grad.layout == torch.strided and self._kind is not optim.SparseAdam
 
-    def _unscale(self, members: list[Member]) -> bool:
+    def _unscale(self, members: list[Trained]) -> bool:
         """Do what ``GradScaler`` leaves to an optimizer with ``fused=True``. Return whether to step."""
         if getattr(self.optimizer, "found_inf", None):
             return False
@@ -110,7 +110,7 @@ class StockStepper(Stepper):
                 weight.grad.div_(scale.to(weight.device))  # type: ignore[union-attr]
         return True
 
-    def _count(self, member: Member, state: State) -> int:
+    def _count(self, member: Trained, state: State) -> int:
         steps = state.get("step", 0)
         if isinstance(steps, Tensor) and not steps.is_cpu:  # to read it, the host would have to wait
             known, version, count = self._counts.get(member.number, (None, 0, 0))
@@ -118,7 +118,7 @@ class StockStepper(Stepper):
                 return count
         return int(steps)
 
-    def _set_count(self, member: Member, step: int) -> None:
+    def _set_count(self, member: Trained, step: int) -> None:
         if self._kind is optim.SGD:
             return
         state = self.optimizer.state[member.weight]
@@ -136,13 +136,13 @@ class StockStepper(Stepper):
     def _is_lazy(self, group: Group, grad: Tensor) -> bool:
         return self._kind is optim.SparseAdam
 
-    def _state_for(self, member: Member, update: Update, name: str, old: Tensor | None) -> Tensor:
+    def _state_for(self, member: Trained, update: Update, name: str, old: Tensor | None) -> Tensor:
         if old is not None and type(plain(old)) is Tensor and old.layout == torch.strided:
             return old
         return _new_state(member.weight, update, name, old)
 
 
-def _new_count(member: Member) -> Tensor:
+def _new_count(member: Trained) -> Tensor:
     """Return a count of steps, where torch would keep it."""
     if member.group.get("fused"):
         return torch.zeros((), dtype=torch.float32, device=member.weight.device)
@@ -151,11 +151,11 @@ def _new_count(member: Member) -> Tensor:
 
 def _new_state(weight: Tensor, update: Update, name: str, saved: Tensor | None) -> Tensor:
     """Return state that torch's own code could use too, so one that reports the weight's dtype."""
-    if isinstance(weight, SRTensor) and optimizer_state.keeps_16_bit_state(weight._settings):
-        return optimizer_state.new_state(weight, new_state(weight, torch.bfloat16, update, name, saved))
+    if isinstance(weight, SRTensor) and bf16_state.keeps_16_bit_state(weight._settings):
+        return bf16_state.new_state(weight, new_state(weight, torch.bfloat16, update, name, saved))
     return new_state(weight, weight.dtype, update, name, saved)
 
 
-optimizers.TABLE_STEPPERS.update(dict.fromkeys(_RULES, StockStepper))
+optimizer_steps.TABLE_STEPPERS.update(dict.fromkeys(_RULES, StockStepper))
 overrides(torch.full_like)(paged_state.full_like)
-on_first_use(lambda _: optimizers.hear_of_steps())
+on_first_use(lambda _: optimizer_steps.hear_of_steps())

@@ -35,7 +35,7 @@ class Hashed(NamedTuple):
     multiplier: Tensor
 
 
-class Part(NamedTuple):
+class TablePart(NamedTuple):
     """One table. Its ``stored`` rows, like its ids, end with a spare one."""
 
     stored: Tensor
@@ -50,7 +50,7 @@ class Part(NamedTuple):
         return [x for x in (self.stored, ids, pilots, self.slot_rows, self.shard_starts) if x is not None]
 
 
-def joined(parts: list[Part], width: int, bits: int, serial: int) -> list[Tensor]:
+def joined(parts: list[TablePart], width: int, bits: int, serial: int) -> list[Tensor]:
     """Return a bank's tensors. ``parts`` is emptied as it is copied, so that the memory is not doubled."""
     lengths = torch.tensor([[len(x) for x in part.tensors] for part in parts], device="cpu")
     totals = lengths.sum(0).clamp(min=_LEAST_LENGTH).tolist()
@@ -76,7 +76,7 @@ def joined(parts: list[Part], width: int, bits: int, serial: int) -> list[Tensor
     return [layout, *wholes]
 
 
-def _line(part: Part, firsts: Sequence[int], totals: Sequence[int]) -> list[int]:
+def _line(part: TablePart, firsts: Sequence[int], totals: Sequence[int]) -> list[int]:
     if part.hashed is None:
         return [0, 0, 0, len(part.stored) - 1, bias(len(part.stored) - 1, firsts[0]), firsts[0], 0, 0]
     size, multiplier = part.hashed.size, int(part.hashed.multiplier)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec.compat.casts import MovableModule, registered_buffers, replace_buffers
+from lowprec.integrations.module_internals import MovableModule, registered_buffers, replace_buffers
 from lowprec.io import fields
 from lowprec.kernels.memory import empty_table
 from lowprec.serving import rows

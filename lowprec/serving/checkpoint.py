@@ -5,13 +5,13 @@ import os
 import torch
 from torch import Tensor, nn
 
-from lowprec.compat.exporting import saved_names
-from lowprec.compat.modules import EXTRA_STATE
 from lowprec.distributed.ranks import Ranks
+from lowprec.integrations.exporting import saved_names
+from lowprec.integrations.module_hooks import EXTRA_STATE
 from lowprec.io.formats import folder
 from lowprec.io.formats.saved_model import MODEL
-from lowprec.serving.contents import Checkpoint, Contents, is_zch
-from lowprec.serving.spread_contents import saved_contents, saved_rows_contents
+from lowprec.serving.live_rows import Checkpoint, TableRows, is_zch
+from lowprec.serving.spread_rows import saved_contents, saved_rows_contents
 from lowprec.tables.memory.lazy import fetched
 from lowprec.tensor.packing import loaded, saved_packing, saved_shape
 
@@ -42,7 +42,7 @@ def open_checkpoint(path: str | os.PathLike[str], model: nn.Module) -> Checkpoin
             )
         return tensors[key]
 
-    def contents(prefix: str, table: nn.Module) -> Contents:
+    def contents(prefix: str, table: nn.Module) -> TableRows:
         weight = table.get_parameter("weight")
         rows, width = weight.shape
         if not is_zch(table):

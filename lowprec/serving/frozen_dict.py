@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lowprec.compat.casts import has_global_hooks
-from lowprec.compat.exporting import has_forward_hooks
-from lowprec.embedding_dict import Arguments, EmbeddingDict, checked_inputs
+from lowprec.integrations.exporting import has_forward_hooks
+from lowprec.integrations.module_internals import has_global_hooks
+from lowprec.modules.embedding_dict import Arguments, EmbeddingDict, checked_inputs
 from lowprec.serving.capture import is_captured, repeated, runs_of
+from lowprec.serving.frozen_tables import FrozenEmbedding, FrozenEmbeddingBag
 from lowprec.serving.lookups import look_up
 from lowprec.serving.mapping import lines_of
-from lowprec.serving.modules import FrozenEmbedding, FrozenEmbeddingBag
 
 _ID_DTYPES = (torch.int64, torch.int32)
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from lowprec.compat.exporting import without_forward_hooks
-from lowprec.tables.lock import PAUSE
+from lowprec.integrations.exporting import without_forward_hooks
+from lowprec.tables.concurrency.lock import PAUSE
 
 
 class Gate:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lowprec.io import fields
-from lowprec.serving.arrays import NAMES, Hashed, Part, joined
+from lowprec.serving.arrays import NAMES, Hashed, TablePart, joined
 from lowprec.serving.bank import FORMAT_VERSION, REMEDY, Bank
 
 
@@ -30,7 +30,7 @@ def take_old_(state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
     return {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(starts)}
 
 
-def _part(saved: Mapping[str, Tensor], bank: Bank) -> Part:
+def _part(saved: Mapping[str, Tensor], bank: Bank) -> TablePart:
     own = bank.arrays()
     if fields.check_version(saved, "frozen_version", 2) == 2:
         found = fields.field(saved, "row_format", torch.int64, 2).tolist()
@@ -40,13 +40,13 @@ def _part(saved: Mapping[str, Tensor], bank: Bank) -> Part:
     if ("index.ids" in saved, "index.rows" in saved) != (len(own) > 2, len(own) > 4):
         raise ValueError("it is another kind of table")
     if len(own) == 2:
-        return Part(stored)
+        return TablePart(stored)
     ids = fields.field(saved, "index.ids", torch.int64, len(stored) if len(own) == 4 else None)
     pilots = fields.field(saved, "index.pilots", torch.int64, (len(ids) + 1) // 2)
     hashed = Hashed(len(ids) - 1, ids, pilots, fields.field(saved, "index.multiplier", torch.int64, 1))
     if len(own) == 4:
-        return Part(stored, hashed)
+        return TablePart(stored, hashed)
     starts = fields.field(saved, "index.shard_starts", torch.int64, None)
     if starts[-1] >= len(stored):
         raise ValueError("its index and its rows are those of different tables")
-    return Part(stored, hashed, fields.field(saved, "index.rows", torch.int32, len(ids)), starts)
+    return TablePart(stored, hashed, fields.field(saved, "index.rows", torch.int32, len(ids)), starts)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowprec.compat.exporting import describe_fused_bag
+from lowprec.integrations.exporting import describe_fused_bag
 from lowprec.serving.capture import after_zero, is_captured, is_for_onnx, runs_of
 from lowprec.serving.decoding import decode_int4, decode_int8, int4_as_int8
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from lowprec._checks import int_at_least
-from lowprec.compat.tensors import tracing_state
+from lowprec.integrations.tensors import tracing_state
 from lowprec.tables.policies.admission import Admission
 from lowprec.tables.policies.eviction import Eviction
 

@@ -7,13 +7,13 @@ import math
 from collections.abc import Callable
 from functools import partial
 from numbers import Real
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from lowprec.tables.starts import Start
-from lowprec.tables.state import plain
+from lowprec.tables.optimizer_state import plain
+from lowprec.tables.starting_values import Start
 from lowprec.tables.store import zch_table_behind
 
 _SAMPLE = 256  # rows that are compared
@@ -27,6 +27,9 @@ _USE_A_FILL = (
     "this write to the weight of a ZCH table would be lost, since its rows have no ids yet; give the whole "
     "weight a uniform, normal or constant fill, or use table.import_rows(ids, vectors)"
 )
+
+if TYPE_CHECKING:
+    from lowprec.tables.zch_table import MappedTable
 
 
 def check_copy(target: Tensor, source: object) -> None:
@@ -63,11 +66,11 @@ def _written_table(tensor: Tensor) -> Any:
     return None if table is None or tensor.dim() != 2 or table.guard.is_stepping_here() else table
 
 
-def _is_whole(tensor: Tensor, table: Any) -> bool:
+def _is_whole(tensor: Tensor, table: "MappedTable") -> bool:
     return tensor.shape == table.store.weight.shape
 
 
-def _is_lost(tensor: Tensor, table: Any) -> bool:
+def _is_lost(tensor: Tensor, table: "MappedTable") -> bool:
     """A single row is let through, since models zero that of their padding."""
     is_average = table.original is not None
     if is_average or not table.options.has_every_id or len(tensor) < 2:

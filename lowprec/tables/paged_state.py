@@ -5,19 +5,22 @@ It always has the table's whole shape. Only its first rows hold anything, and th
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lowprec.compat.engine import version_of
-from lowprec.compat.modules import has_state_dict_hook
-from lowprec.compat.tensors import disabled_torch_function
+from lowprec.integrations.autograd import version_of
+from lowprec.integrations.module_hooks import has_state_dict_hook
+from lowprec.integrations.tensors import disabled_torch_function
 from lowprec.tables.memory.limits import check_fits
 from lowprec.tables.memory.paging import USE_SPARSE_STEP, Mapping, mapping_of, piece_length, untouched
-from lowprec.tables.state import is_per_row, plain
+from lowprec.tables.optimizer_state import is_per_row, plain
 from lowprec.tables.store import zch_table_of
+
+if TYPE_CHECKING:
+    from lowprec.tables.zch_table import MappedTable
 
 # How many rows of some state were loaded. The table may be given their ids later.
 _LOADED_ROWS: "weakref.WeakKeyDictionary[Mapping, int]" = weakref.WeakKeyDictionary()
@@ -43,13 +46,13 @@ class PagedState(Tensor):
         used = used_rows(self)
         return self if (moved := used.to(*args, **kwargs)) is used else _rebuild(moved, len(self))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         used, mapping = used_rows(self), mapping_of(self)
         # torch saves all the memory that a view is part of.
         alone = used.clone() if mapping is None else mapping.tensor(used.shape, used.dtype)
         return _rebuild, (alone, len(self))
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return _rebuild(used_rows(self), len(self))
 
 
@@ -63,7 +66,7 @@ def used_rows(state: Tensor) -> Tensor:
     return state[: max(end, 0)]
 
 
-def copied(table: Any, saved: Tensor, dtype: torch.dtype) -> Tensor:
+def copied(table: "MappedTable", saved: Tensor, dtype: torch.dtype) -> Tensor:
     """Return a copy of the ``saved`` state of a ZCH table, in the kind of memory that the table has."""
     if saved.is_sparse:
         saved = saved.coalesce()
@@ -93,7 +96,7 @@ def _leave_out_unused_rows(optimizer: Optimizer, saved: dict[str, Any]) -> None:
                 saved["state"][number] = {name: _as_saved(value, table) for name, value in state.items()}
 
 
-def _as_saved(value: Any, table: Any) -> Any:
+def _as_saved(value: Any, table: "MappedTable") -> Any:
     # torch casts what it loads to the weight's dtype, so state that only reports fp16 must keep its class.
     if not is_per_row(value, table.store.weight.shape) or value.is_sparse or value.dtype == torch.float16:
         return value

@@ -2,14 +2,14 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
 
-from lowprec.compat.hooks import once
-from lowprec.compat.optimizers import allow_foreach
-from lowprec.compat.tensors import no_subclass_functions
+from lowprec.integrations.optimizer_hooks import allow_foreach
+from lowprec.integrations.patching import once
+from lowprec.integrations.tensors import no_subclass_functions
 from lowprec.kernels.descriptors import PLAIN_TYPES
 from lowprec.tables import initialisers, paged_state
 from lowprec.tables.store import RowStore, zch_table_behind
@@ -45,10 +45,10 @@ class PlainRows(Tensor):
     __torch_function__: Any = classmethod(_call)
     _store: Callable[[], RowStore | None]
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return copy.deepcopy(self.as_subclass(Tensor), memo)
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -13,9 +13,9 @@ def sample(table: MappedTable, n: int, generator: torch.Generator | None) -> Ten
     """See ``ZCHEmbedding.sample``. The draws are places in order of row, so a loaded table repeats them."""
     device = table.check_real()
     check_not_captured(device, "sample", "draw from the ids that the table had then")
-    return table.peeking(lambda: table.index.nth_ids(draw_places(table.index.size, n, generator, device))).to(
-        device
-    )
+    return table.reading_shared(
+        lambda: table.index.nth_ids(draw_places(table.index.size, n, generator, device))
+    ).to(device)
 
 
 def draw_places(size: int, n: int, generator: torch.Generator | None, device: torch.device) -> Tensor:
@@ -42,7 +42,7 @@ def topk(table: MappedTable, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
         shape = *queries.shape[:-1], count
         return scores.view(shape), index.ids_of(rows.to(index.device)).to(device).view(shape)
 
-    return table.peeking(search)
+    return table.reading_shared(search)
 
 
 def check_queries(queries: Tensor, width: int, device: torch.device) -> None:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lowprec.compat.tensors import no_subclass_functions, shares_memory
+from lowprec.integrations.tensors import no_subclass_functions, shares_memory
 from lowprec.kernels.memory import mark_changed
-from lowprec.tables.state import PART_OF_ROWS, Trainer, is_part_of_rows, plain
+from lowprec.tables.optimizer_state import PART_OF_ROWS, Trainer, is_part_of_rows, plain
 
 # By the id of the weight, which its store holds. A weak reference to the weight would stop `.to()`.
 _STORES: dict[int, "weakref.ref[RowStore]"] = {}

@@ -12,26 +12,27 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lowprec._checks import warn
-from lowprec.compat.tensors import no_subclass_functions
+from lowprec.integrations.tensors import no_subclass_functions
 from lowprec.kernels import groups
 from lowprec.kernels.descriptors import RowStart
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.memory import mark_changed
 from lowprec.kernels.streams import Purpose, derive
-from lowprec.tables import optimizers, plain_weight, sharing
-from lowprec.tables.copies import Original
-from lowprec.tables.guests import SharedVersion, read_as_guest
+from lowprec.tables import optimizer_steps, plain_weight
+from lowprec.tables.concurrency import processes
+from lowprec.tables.concurrency.lock import Guard
+from lowprec.tables.concurrency.signals import uninterrupted
+from lowprec.tables.concurrency.workers import SharedVersion, read_in_worker
+from lowprec.tables.hand_averages import Original
 from lowprec.tables.index import moved, new_index
 from lowprec.tables.index.interface import COUNTERS, IdIndex, Policies, find
-from lowprec.tables.lock import Guard
 from lowprec.tables.memory import space
 from lowprec.tables.memory.disk import Folder
 from lowprec.tables.memory.limits import check_fits
 from lowprec.tables.memory.paging import mapping_of, untouched
-from lowprec.tables.signals import uninterrupted
+from lowprec.tables.optimizer_state import plain
 from lowprec.tables.stamps import Stamps, now
-from lowprec.tables.starts import Start
-from lowprec.tables.state import plain
+from lowprec.tables.starting_values import Start
 from lowprec.tables.store import RowStore, nothing
 
 _T = TypeVar("_T")
@@ -116,11 +117,14 @@ class MappedTable:
         self.copies: weakref.WeakSet[Original] = weakref.WeakSet()
         self._warned: set[str] = set()
         self.claim_store()
-        sharing.register(self)
+        processes.register(self)
 
     def __getstate__(self) -> dict[str, Any]:
         rest = {name: value for name, value in vars(self).items() if name in _PICKLED}
-        return {"link": sharing.Link(self), **rest}  # the link goes first, to share the rest under the lock
+        return {
+            "link": processes.ProcessLink(self),
+            **rest,
+        }  # the link goes first, to share the rest under the lock
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         words = state.pop("link")
@@ -135,9 +139,9 @@ class MappedTable:
         return self._guard.current
 
     @property
-    def is_guest(self) -> bool:
+    def is_in_worker(self) -> bool:
         """Whether it belongs to another process."""
-        return self.shared is not None and self.shared.is_guest
+        return self.shared is not None and self.shared.is_in_worker
 
     @cached_property
     def stamps(self) -> Stamps:
@@ -185,18 +189,18 @@ class MappedTable:
         rows = self._as_any_process(lambda: self.guard.reading(lambda: find(self.index, ids)))
         return (rows >= 0).view(ids.shape).to(ids.device)
 
-    def peeking(self, work: Callable[[], _T]) -> _T:
+    def reading_shared(self, work: Callable[[], _T]) -> _T:
         """As ``reading``, but other threads may do the same meanwhile."""
         self.check_not_mixed()
         return self._as_any_process(lambda: self.guard.reading(work))
 
     def reading(self, work: Callable[[], _T]) -> _T:
-        """Return ``work()``, done while the table does not change. In a guest it may run more than once."""
+        """Return ``work()``, done while the table does not change. In a worker it may run more than once."""
         self.check_not_mixed()
-        return self._as_any_process(lambda: self.guard.holding(work))
+        return self._as_any_process(lambda: self.guard.unchanging(work))
 
     def _as_any_process(self, work: Callable[[], _T]) -> _T:
-        return read_as_guest([self.shared], work) if self.shared and self.shared.is_guest else work()
+        return read_in_worker([self.shared], work) if self.shared and self.shared.is_in_worker else work()
 
     def changing(self, work: Callable[[], object]) -> None:
         """Do ``work``, which rewrites rows that have ids and must not fail, unseen until it is done."""
@@ -270,7 +274,7 @@ class MappedTable:
         """Hear of the weight's optimizers. That cannot wait for a lookup, which may be inside a step."""
         if self.store.table() is None:
             self.store.table = self.reference
-            optimizers.watch(self.store)
+            optimizer_steps.watch(self.store)
         elif self.store.table() is not self:
             raise RuntimeError(
                 "two ZCH tables share one weight, and each would give its rows to different ids; "
@@ -286,7 +290,7 @@ class MappedTable:
             if first < index.capacity and not self.is_paged:
                 self._fill_from(first)
             self.revise()
-            optimizers.look_again()
+            optimizer_steps.look_again()
 
     def check_may_train(self) -> None:
         """Raise unless a lookup may give new ids rows."""
@@ -306,7 +310,7 @@ class MappedTable:
     def check_owned(self) -> None:
         """Raise unless this process may change the table, and its rows are real."""
         self.check_real()
-        if self.is_guest:
+        if self.is_in_worker:
             raise RuntimeError(
                 "this ZCH table is in shared memory or in files, and belongs to the process that shared it: "
                 "two that changed it would give one row to different ids. Put it in eval mode to fix its "
@@ -333,7 +337,7 @@ class MappedTable:
         """Take another index. Unless each id ``keeps_rows``, any row may have changed hands."""
         old, stamps = vars(self).get("index"), vars(self).pop("stamps", None)
         if type(old) is type(index) and (old.capacity, old.device) == (index.capacity, index.device):
-            old.become(index)
+            old.take_over(index)
         else:
             self.index = index
         if stamps is not None:
@@ -373,7 +377,7 @@ class MappedTable:
         is_known = backend_of(self.index.device) == "cpu"  # a device would have to be waited for
         return self.policies.eviction is not None and not (is_known and self.stats()["evictions"] == 0)
 
-    def meet(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
+    def sync_state(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
         """Bring the state in ``optimizer`` up to date with the table's ids, and keep it so."""
         trainer = self.store.trainers.get(id(optimizer))
         if trainer is None or trainer.group is not group:
@@ -398,12 +402,12 @@ class MappedTable:
 
     def reserve(self, rows: int) -> None:
         """Have disk space for ``rows`` rows and their state, if they are in files, or raise ``OSError``."""
-        if self.folder is not None and not self.is_guest:
+        if self.folder is not None and not self.is_in_worker:
             self.folder.reserve(min(rows, self.capacity))
 
     def new_state(self, shape: Sequence[int], dtype: torch.dtype, used: int) -> Tensor:
         """Return a tensor for ``lowprec.optim``'s state, whose first ``used`` rows the caller fills."""
-        device, folder = self.store.values.device, None if self.is_guest else self.folder
+        device, folder = self.store.values.device, None if self.is_in_worker else self.folder
         self.reserve(used)
         if folder is None and device.type == "cpu":
             check_fits(used * math.prod(shape[1:]) * dtype.itemsize, "the optimizer's state", _USE_FILES)

@@ -4,7 +4,7 @@ import functools
 import hashlib
 from pathlib import Path
 
-from lowprec.compat.compiler import cache_metadata, key_compiled_graphs
+from lowprec.integrations.compiler import cache_metadata, key_compiled_graphs
 from lowprec.tensor.subclass import SRTensor
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from lowprec._checks import warn
-from lowprec.compat.distributed import local_of, with_local
-from lowprec.compat.hooks import once
-from lowprec.compat.modules import around_casts, own_parameters
-from lowprec.compat.tensors import can_assign_data, restore_hooks
+from lowprec.integrations.dtensor import local_of, with_local
+from lowprec.integrations.module_hooks import around_casts, own_parameters
+from lowprec.integrations.patching import once
+from lowprec.integrations.tensors import can_assign_data, restore_hooks
 from lowprec.tensor.dtypes import REPORTED_DTYPES
 from lowprec.tensor.handlers import moving
 from lowprec.tensor.subclass import Settings, SRTensor, on_first_use, stand_in, wrap

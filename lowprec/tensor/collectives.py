@@ -4,15 +4,15 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lowprec.compat.aten import map_tensors, tensors_in
 from lowprec.distributed.ddp import watch_ddp
+from lowprec.integrations.aten import Op, map_tensors, tensors_in
 from lowprec.tensor.handlers import implements
 from lowprec.tensor.reads import read
 from lowprec.tensor.subclass import Settings, SRTensor, on_first_use, values_of
 
 
 @implements("collective")
-def _collective(func: Any, *args: Any, **kwargs: Any) -> Any:
+def _collective(func: Op, *args: Any, **kwargs: Any) -> Any:
     """Send the reported dtype, since the other ranks may hold plain tensors, and write back.
 
     These ops write to their first argument without saying so in their schemas.

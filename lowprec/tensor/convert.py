@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from lowprec.compat.distributed import local_of
+from lowprec.integrations.dtensor import local_of
 from lowprec.tensor.casts import warn_of_fp16
 from lowprec.tensor.dtypes import REPORTED_DTYPES
-from lowprec.tensor.modules import detach_hooks
 from lowprec.tensor.packing import check_rows, check_values, converted, packing_for, width_in
+from lowprec.tensor.state_dict_hooks import detach_hooks
 from lowprec.tensor.subclass import Settings, SRTensor, wrap
 from lowprec.tensor.swap import check_replaceable, replace_
 

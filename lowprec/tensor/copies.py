@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec.compat.aten import PIN_MEMORY, TO_COPY
-from lowprec.compat.engine import backward_pass_id
+from lowprec.integrations.aten import PIN_MEMORY, TO_COPY, Op
+from lowprec.integrations.autograd import backward_pass_id
 from lowprec.kernels.memory import use_huge_pages
 from lowprec.tables.memory.limits import check_fits
 from lowprec.tables.memory.paging import USE_SPARSE_STEP
+from lowprec.tensor.bf16_state import keeps_16_bit_state, new_state
 from lowprec.tensor.handlers import CALL, implements
 from lowprec.tensor.noise import for_copy
-from lowprec.tensor.optimizer_state import keeps_16_bit_state, new_state
 from lowprec.tensor.subclass import SRTensor, wrap
 
 aten = torch.ops.aten
@@ -47,14 +47,14 @@ def _stream_for(tensor: SRTensor) -> Tensor:
 
 
 @implements(aten.clone.default, PIN_MEMORY)
-def _clone(func: Any, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
+def _clone(func: Op, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
     if is_scratch():
         return NotImplemented
     return wrap(func(tensor.stored, *args, **kwargs), _stream_for(tensor), tensor._settings)
 
 
 @implements(TO_COPY)
-def _to(func: Any, tensor: SRTensor, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
+def _to(func: Op, tensor: SRTensor, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
     """A move keeps the subclass. A cast gives a plain tensor."""
     if dtype not in (None, tensor.dtype):
         return func(tensor.stored, dtype=dtype, **kwargs)
@@ -63,7 +63,7 @@ def _to(func: Any, tensor: SRTensor, dtype: torch.dtype | None = None, **kwargs:
 
 @implements(aten.zeros_like.default, aten.ones_like.default, aten.full_like.default)
 def _filled_like(
-    func: Any, tensor: SRTensor, *value: Any, dtype: torch.dtype | None = None, **kwargs: Any
+    func: Op, tensor: SRTensor, *value: Any, dtype: torch.dtype | None = None, **kwargs: Any
 ) -> Tensor:
     """This is how optimizers make their state."""
     if torch.device(kwargs.get("device") or tensor.device).type == "cpu" and type(tensor.stored) is Tensor:
@@ -78,7 +78,7 @@ def _filled_like(
 
 @implements(aten.rand_like.default, aten.randn_like.default, aten.new_ones.default, aten.new_full.default)
 def _plain_like(
-    func: Any, tensor: SRTensor, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any
+    func: Op, tensor: SRTensor, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any
 ) -> Tensor:
     return func(tensor.stored, *args, dtype=dtype or tensor.dtype, **kwargs)
 
@@ -87,7 +87,7 @@ def _plain_like(
     aten.empty_like.default, aten.new_empty.default, aten.new_zeros.default, aten.new_empty_strided.default
 )
 def _new_storage(
-    func: Any, tensor: SRTensor, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any
+    func: Op, tensor: SRTensor, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any
 ) -> Tensor:
     """``to_empty`` and FSDP allocate a weight's next home with these, so it must stay 16-bit."""
     if dtype not in (None, tensor.dtype) or is_scratch(if_unknown=True):

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec.compat.aten import FUSED_STEPS, map_tensors, tensors_in
-from lowprec.compat.tensors import shares_memory
+from lowprec.integrations.aten import FUSED_STEPS, Op, map_tensors, tensors_in
+from lowprec.integrations.tensors import shares_memory
 from lowprec.kernels import ops
 from lowprec.kernels.descriptors import PLAIN_TYPES
 from lowprec.kernels.memory import CHUNK_ELEMENTS, chunk_size, chunks
@@ -18,7 +18,7 @@ from lowprec.tensor.subclass import SRTensor, storage_of, store_
 _APART = 2**58  # between the positions of an op's outputs, which may share a key
 
 
-def run_wide(func: Any, args: Any, kwargs: Any, written: list[Tensor], is_elementwise: bool) -> Any:
+def run_wide(func: Op, args: Any, kwargs: Any, written: list[Tensor], is_elementwise: bool) -> Any:
     """Call ``func`` on wide copies, and round each of ``written`` back."""
     tensors = {id(t): t for t in tensors_in((args, kwargs))}
     outputs = {id(t): t for t in written}

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec.compat.distributed import local_of
+from lowprec.integrations.dtensor import local_of
 
 
 class GatheredAsStored:

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowprec.compat.engine import are_transforms_active, is_in_dual_level
-from lowprec.compat.tensors import tracing_state
 from lowprec.distributed.max_norm import note_rescaled
+from lowprec.integrations.autograd import are_transforms_active, is_in_dual_level
+from lowprec.integrations.tensors import tracing_state
 from lowprec.kernels.groups import checked_rows
-from lowprec.tables.bags import as_bags, check_ids, lone_batch
-from lowprec.tables.group import TableGroup
-from lowprec.tables.state import is_part_of_rows
+from lowprec.tables.lookups.bags import as_bags, check_ids, lone_batch
+from lowprec.tables.lookups.group import TableGroup
+from lowprec.tables.optimizer_state import is_part_of_rows
 from lowprec.tensor.handlers import overrides
 from lowprec.tensor.subclass import SRTensor
 

@@ -7,10 +7,10 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from lowprec.compat.compiler import never_compile_alone
-from lowprec.compat.distributed import before_fsdp1_flattens
-from lowprec.compat.hooks import once
-from lowprec.compat.tensors import guard_data_assignment
+from lowprec.integrations.compiler import never_compile_alone
+from lowprec.integrations.dtensor import before_fsdp1_flattens
+from lowprec.integrations.patching import once
+from lowprec.integrations.tensors import guard_data_assignment
 from lowprec.tensor.handlers import overrides
 from lowprec.tensor.subclass import Settings, SRTensor, on_first_use
 

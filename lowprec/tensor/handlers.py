@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lowprec.compat.aten import is_composite, is_mutable
+from lowprec.integrations.aten import Op, is_composite, is_mutable
 
 Handler = Callable[..., Any]
 # Keys are overloads, overload packets, or the kinds that `kind_of` gives to all other ops.
@@ -47,13 +47,13 @@ def overrides(*functions: Any) -> Callable[[Handler], Handler]:
 
 
 @functools.cache
-def handler_of(func: Any) -> Handler:
+def handler_of(func: Op) -> Handler:
     """Return what does ``func`` on 16-bit tensors."""
     return ATEN_OPS.get(func) or ATEN_OPS.get(func.overloadpacket) or ATEN_OPS[kind_of(func)]
 
 
 @functools.cache
-def kind_of(func: Any) -> str:
+def kind_of(func: Op) -> str:
     """Return the key of the general rule for ``func``."""
     if "c10d" in func.namespace:
         return "collective"

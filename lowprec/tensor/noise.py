@@ -13,7 +13,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from lowprec.compat.aten import FUSED_STEPS, Op
+from lowprec.integrations.aten import FUSED_STEPS, Op
 from lowprec.kernels.streams import COPIED, SEED, STEP, TABLE
 
 aten = torch.ops.aten

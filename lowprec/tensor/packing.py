@@ -18,7 +18,7 @@ from lowprec.kernels import ops
 from lowprec.kernels.memory import CHUNK_ELEMENTS, chunks, empty_table
 from lowprec.kernels.reference.scaled import DTYPES, HEADER_BYTES, INT4, is_scaled, row_bytes
 from lowprec.kernels.streams import new_stream
-from lowprec.tables.state import plain
+from lowprec.tables.optimizer_state import plain
 from lowprec.tensor.ranges import check_fp16_range, to_nearest
 from lowprec.tensor.saved_guard import unguarded
 

@@ -5,15 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec.compat.aten import (
+from lowprec.integrations.aten import (
     EMBEDDING_BAG_WEIGHTS_BACKWARD,
     EMBEDDING_BAGS,
     FOREACH_SQRT,
     TANGENT_LAYOUTS,
     UNSAFE_VIEW,
+    Op,
     map_tensors,
 )
-from lowprec.compat.tensors import sparse_indices
+from lowprec.integrations.tensors import sparse_indices
 from lowprec.kernels.rules import working_dtype
 from lowprec.tensor.handlers import implements
 from lowprec.tensor.shards import watch_dtensors
@@ -23,19 +24,19 @@ aten = torch.ops.aten
 
 
 @implements("read")
-def read(func: Any, *args: Any, **kwargs: Any) -> Any:
+def read(func: Op, *args: Any, **kwargs: Any) -> Any:
     """The general rule: run the op on the values, in the dtype that they report."""
     args, kwargs = map_tensors(SRTensor, values_of, (args, kwargs))
     return func(*args, **kwargs)
 
 
 @implements(aten.is_pinned.default, aten.record_stream.default)
-def _ask_storage(func: Any, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
+def _ask_storage(func: Op, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
     return func(tensor.stored, *args, **kwargs)
 
 
 @implements(*TANGENT_LAYOUTS)
-def _lay_out_tangent(func: Any, *args: Any, **kwargs: Any) -> Any:
+def _lay_out_tangent(func: Op, *args: Any, **kwargs: Any) -> Any:
     """Forward-mode AD lays a tangent out as its primal is, so it must see a view's place in the whole."""
 
     def shell(tensor: SRTensor) -> Tensor:
@@ -48,24 +49,24 @@ def _lay_out_tangent(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @implements(aten.sqrt.default, aten.rsqrt.default)
-def _root(func: Any, tensor: SRTensor) -> Tensor:
+def _root(func: Op, tensor: SRTensor) -> Tensor:
     # For an fp16 model, the root of a second moment fits in fp16 where the moment does not.
     return func(tensor.stored.to(working_dtype(tensor))).to(tensor.dtype)
 
 
 @implements(FOREACH_SQRT)
-def _roots(func: Any, tensors: list[Tensor]) -> list[Tensor]:
+def _roots(func: Op, tensors: list[Tensor]) -> list[Tensor]:
     return [tensor.sqrt() for tensor in tensors]
 
 
 @implements("composite")
-def _decompose(func: Any, *args: Any, **kwargs: Any) -> Any:
+def _decompose(func: Op, *args: Any, **kwargs: Any) -> Any:
     # Autograd normally takes these apart before they get here, but not under inference_mode.
     return func.decompose(*args, **kwargs)
 
 
 @implements("view", UNSAFE_VIEW, aten.unsafe_split, aten.unsafe_split_with_sizes)
-def _view(func: Any, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
+def _view(func: Op, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
     watch_dtensors()
     views = func(tensor.stored, *args, **kwargs)
     if isinstance(views, Tensor):
@@ -74,7 +75,7 @@ def _view(func: Any, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
 
 
 @implements(aten.view.dtype, aten.view_as_complex)
-def _reinterpret(func: Any, tensor: SRTensor, *args: Any) -> Any:
+def _reinterpret(func: Op, tensor: SRTensor, *args: Any) -> Any:
     if args == (tensor.dtype,):
         return _view(aten.alias.default, tensor)
     raise TypeError(
@@ -89,12 +90,12 @@ def _reinterpret(func: Any, tensor: SRTensor, *args: Any) -> Any:
     aten.take.default,
     aten.embedding.default,
 )
-def _select(func: Any, table: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _select(func: Op, table: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return func(storage_of(table), *args, **kwargs).to(table.dtype)
 
 
 @implements(aten.sparse_mask.default)
-def _sparse_mask(func: Any, tensor: SRTensor, mask: Tensor) -> Any:
+def _sparse_mask(func: Op, tensor: SRTensor, mask: Tensor) -> Any:
     if mask.layout != torch.sparse_coo or mask.shape != tensor.shape:
         return NotImplemented
     values = tensor.stored[tuple(sparse_indices(mask))].to(tensor.dtype)
@@ -105,7 +106,7 @@ def _sparse_mask(func: Any, tensor: SRTensor, mask: Tensor) -> Any:
 
 @implements(*EMBEDDING_BAGS)
 def _embedding_bag(
-    func: Any,
+    func: Op,
     table: Tensor,
     indices: Tensor,
     offsets: Tensor,
@@ -127,7 +128,7 @@ def _embedding_bag(
 
 @implements(EMBEDDING_BAG_WEIGHTS_BACKWARD)
 def _weights_backward(
-    func: Any,
+    func: Op,
     grad: Tensor,
     table: Tensor,
     indices: Tensor,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from lowprec.compat.distributed import local_of
+from lowprec.integrations.dtensor import local_of
 from lowprec.kernels.streams import COPIED, new_stream
 from lowprec.tensor.subclass import SRTensor
 

@@ -5,12 +5,12 @@ So an average that is kept through ``state_dict()`` would be wrong without a wor
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
 
-from lowprec.compat.tensors import no_subclass_functions
+from lowprec.integrations.tensors import no_subclass_functions
 
 _ARITHMETIC = {"add", "sub", "subtract", "mul", "multiply", "div", "divide", "truediv", "true_divide"}
 _ARITHMETIC |= {"lerp", "addcmul", "addcdiv", "floordiv", "floor_divide", "pow", "neg", "mean", "sum"}
@@ -50,13 +50,13 @@ class _Watched(Tensor):
                     each.__class__ = _kind_of(each, watched[0], is_computed)
         return result
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return unguarded(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return repr(unguarded(self))
 
     @property

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lowprec.compat.distributed import local_of
-from lowprec.compat.modules import own_parameters
+from lowprec.integrations.dtensor import local_of
+from lowprec.integrations.module_hooks import own_parameters
 from lowprec.kernels.memory import chunks
 from lowprec.kernels.streams import STEP
 from lowprec.tensor.noise import STRIDE, updates_in

@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from lowprec.compat.aten import (
+from lowprec.integrations.aten import (
     EMBEDDING_BAG_WEIGHTS_BACKWARD,
     EMBEDDING_BAGS,
     FUSED_STEPS,
@@ -18,15 +18,16 @@ from lowprec.compat.aten import (
     TANGENT_LAYOUTS,
     TO_COPY,
     UNSAFE_VIEW,
+    Op,
     foreach_method,
     map_tensors,
     tensors_in,
     written_tensors,
 )
-from lowprec.compat.compiler import never_compile_alone
-from lowprec.compat.hooks import once
-from lowprec.compat.optimizers import allow_foreach
-from lowprec.compat.tensors import no_subclass_functions, shares_memory
+from lowprec.integrations.compiler import never_compile_alone
+from lowprec.integrations.optimizer_hooks import allow_foreach
+from lowprec.integrations.patching import once
+from lowprec.integrations.tensors import no_subclass_functions, shares_memory
 from lowprec.kernels import ops
 from lowprec.kernels.descriptors import PLAIN_TYPES
 from lowprec.kernels.memory import CHUNK_ELEMENTS, chunk_size
@@ -82,24 +83,24 @@ def _is_table(tensor: Any) -> TypeGuard[ScaledTensor]:
     return isinstance(tensor, ScaledTensor) and _packing(tensor).view is None
 
 
-def _read(func: Any, *args: Any, **kwargs: Any) -> Any:
+def _read(func: Op, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = map_tensors(ScaledTensor, values_of, (args, kwargs))
     return func(*args, **kwargs)
 
 
-def _as_16_bit(func: Any, *args: Any, **kwargs: Any) -> Any:
+def _as_16_bit(func: Op, *args: Any, **kwargs: Any) -> Any:
     """Use the handler of 16-bit tensors, for an op in which it treats ``stored`` only as whole rows."""
     return handler_of(func)(func, *args, **kwargs)
 
 
-def _on_table(func: Any, table: Any, *args: Any, **kwargs: Any) -> Any:
+def _on_table(func: Op, table: Any, *args: Any, **kwargs: Any) -> Any:
     if not _is_table(table):
         return NotImplemented
     args, kwargs = map_tensors(ScaledTensor, values_of, (args, kwargs))
     return _as_16_bit(func, table, *args, **kwargs)
 
 
-def _clone(func: Any, tensor: SRTensor, *args: Any, memory_format: Any = None, **kwargs: Any) -> Any:
+def _clone(func: Op, tensor: SRTensor, *args: Any, memory_format: Any = None, **kwargs: Any) -> Any:
     """A copy of whole rows is packed. A copy of any other view is plain."""
     if memory_format not in (None, torch.preserve_format, torch.contiguous_format):
         return NotImplemented
@@ -108,7 +109,7 @@ def _clone(func: Any, tensor: SRTensor, *args: Any, memory_format: Any = None, *
     return _on_table(func, tensor, *args, **kwargs)
 
 
-def _like(func: Any, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
+def _like(func: Op, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
     """Make what a 16-bit tensor of this shape would make, without reading the values."""
     shaped = _shaped(tensor, torch.bfloat16)
     return _as_16_bit(
@@ -116,7 +117,7 @@ def _like(func: Any, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
     )
 
 
-def _new_storage(func: Any, tensor: SRTensor, *args: Any, **kwargs: Any) -> Tensor:
+def _new_storage(func: Op, tensor: SRTensor, *args: Any, **kwargs: Any) -> Tensor:
     """Only the next home of a weight is packed. Scratch space or state of so few bits would be of no use."""
     if func is aten.empty_like.default and CALL.is_move and _is_table(tensor):
         stored = new_rows(tensor.shape, tensor.storage_dtype, kwargs.get("device") or tensor.device)
@@ -128,7 +129,7 @@ def _shaped(tensor: SRTensor, dtype: torch.dtype) -> Tensor:
     return tensor.stored.new_empty((), dtype=dtype).expand(tensor.shape)
 
 
-def _view(func: Any, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
+def _view(func: Op, tensor: SRTensor, *args: Any, **kwargs: Any) -> Any:
     watch_dtensors()
     if func in (aten.detach.default, aten.alias.default):
         return wrap(func(tensor.stored), tensor._stream, tensor._settings)
@@ -163,7 +164,7 @@ def _chunk(input: Tensor, *_: object, **__: object) -> Any:
     return NotImplemented
 
 
-def _select_rows(func: Any, table: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _select_rows(func: Op, table: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Decode only the rows that are picked."""
     is_by_row = func is aten.embedding.default or (
         args[0] == 0 if func is aten.index_select.default else True
@@ -175,7 +176,7 @@ def _select_rows(func: Any, table: Tensor, *args: Any, **kwargs: Any) -> Any:
     return decoded(table, func(table.stored, *args, **kwargs)).to(table.dtype)
 
 
-def _copy(func: Any, target: Tensor, source: Any, *args: Any) -> Any:
+def _copy(func: Op, target: Tensor, source: Any, *args: Any) -> Any:
     """Between tables of one format, the bits are copied."""
     is_alike = _is_table(target) and _is_table(source) and _packing(target) == _packing(source)
     if is_alike:
@@ -185,11 +186,11 @@ def _copy(func: Any, target: Tensor, source: Any, *args: Any) -> Any:
     return NotImplemented
 
 
-def _add(func: Any, target: Tensor, x: Any, **kwargs: Any) -> Any:
+def _add(func: Op, target: Tensor, x: Any, **kwargs: Any) -> Any:
     return _on_table(func, target, x, **kwargs) if isinstance(x, Tensor) and x.is_sparse else NotImplemented
 
 
-def _fused_step(func: Any, *args: Any, **kwargs: Any) -> None:
+def _fused_step(func: Op, *args: Any, **kwargs: Any) -> None:
     for i in run_plain_items(func, args, kwargs):
         lists = tuple(tensors[i : i + 1] for tensors in args)
         if all(tensor.is_contiguous() for tensor in tensors_in(lists)):
@@ -198,7 +199,7 @@ def _fused_step(func: Any, *args: Any, **kwargs: Any) -> None:
             _write_at_once(func, lists, kwargs)
 
 
-def _write(func: Any, *args: Any, **kwargs: Any) -> Any:
+def _write(func: Op, *args: Any, **kwargs: Any) -> Any:
     if (name := foreach_method(func)) and name.endswith("_"):
         return _as_16_bit(func, *args, **kwargs)
     if is_elementwise(func):
@@ -206,7 +207,7 @@ def _write(func: Any, *args: Any, **kwargs: Any) -> Any:
     return _write_at_once(func, args, kwargs)
 
 
-def _write_in_pieces(func: Any, args: Any, kwargs: Any) -> Any:
+def _write_in_pieces(func: Op, args: Any, kwargs: Any) -> Any:
     """Run an elementwise op on some rows at a time, so that a table is never wide all at once."""
     written = written_tensors(func, args, kwargs)
     tensors = [t for t in tensors_in((args, kwargs)) if t.dim()]
@@ -232,7 +233,7 @@ def _write_in_pieces(func: Any, args: Any, kwargs: Any) -> Any:
     return None if func.overloadpacket in FUSED_STEPS else target
 
 
-def _write_at_once(func: Any, args: Any, kwargs: Any, start: int = 0, advance: bool = True) -> Any:
+def _write_at_once(func: Op, args: Any, kwargs: Any, start: int = 0, advance: bool = True) -> Any:
     written = written_tensors(func, args, kwargs)
     targets = {id(t): t for t in written if isinstance(t, ScaledTensor)}
     if not targets:

@@ -9,9 +9,9 @@ from typing import NoReturn
 
 from torch import Tensor
 
-from lowprec.compat.compiler import stop_caching_traced_graphs
-from lowprec.compat.distributed import DTENSOR_PACKAGE, local_of, origin_of, watch_new_dtensors
-from lowprec.compat.hooks import once
+from lowprec.integrations.compiler import stop_caching_traced_graphs
+from lowprec.integrations.dtensor import DTENSOR_PACKAGE, local_of, origin_of, watch_new_dtensors
+from lowprec.integrations.patching import once
 from lowprec.tensor.subclass import SRTensor
 
 

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, SupportsIndex, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from lowprec.compat.compiler import before_taking_apart
-from lowprec.compat.hooks import once
-from lowprec.compat.tensors import make_wrapper_subclass, no_subclass_functions, tracing_state
+from lowprec.integrations.compiler import before_taking_apart
+from lowprec.integrations.patching import once
+from lowprec.integrations.tensors import make_wrapper_subclass, no_subclass_functions, tracing_state
 from lowprec.kernels import ops
 from lowprec.kernels.rules import working_dtype
 from lowprec.kernels.streams import new_stream, resolve_seed
@@ -106,7 +106,7 @@ class SRTensor(GatheredAsStored, Tensor):
         settings = Settings(dtype, state_dtype, is_nearest(rounding))
         return wrap(stored.detach(), new_stream(resolve_seed(seed)), settings)
 
-    def __init__(self, *_: Any, **__: Any) -> None:
+    def __init__(self, *_: object, **__: object) -> None:
         pass
 
     @classmethod
@@ -142,10 +142,10 @@ class SRTensor(GatheredAsStored, Tensor):
         return ["stored", "_stream"], self._settings
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], settings: Settings, *_: Any) -> "SRTensor":
+    def __tensor_unflatten__(inner: dict[str, Tensor], settings: Settings, *_: object) -> "SRTensor":
         return wrap(inner["stored"], inner["_stream"], settings)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         notes = ", rounding='nearest'" * self._settings.nearest + ", requires_grad=True" * self.requires_grad
         contents = ""
         if self._settings.packing is not None:
@@ -159,7 +159,7 @@ class SRTensor(GatheredAsStored, Tensor):
             else object.__format__(self, spec)
         )
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return _rebuild, pickling.parts_of(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SRTensor":
@@ -221,7 +221,7 @@ class SRTensor(GatheredAsStored, Tensor):
         array.flags.writeable = False
         return array
 
-    def __dlpack__(self, **_: Any) -> Any:
+    def __dlpack__(self, **_: object) -> Any:
         raise BufferError(f"an SRTensor has no {self.dtype} memory to export; export its .stored instead")
 
     def share_memory_(self) -> "SRTensor":

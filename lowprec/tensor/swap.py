@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec.compat.in_backward import detached
-from lowprec.compat.tensors import restore_hooks, use_count
+from lowprec.integrations.in_backward import detached
+from lowprec.integrations.tensors import restore_hooks, use_count
 from lowprec.tensor.pickling import foreign_attributes
 
 

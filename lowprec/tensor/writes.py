@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec.compat.aten import FUSED_STEPS, foreach_method, tensors_in, written_tensors
-from lowprec.compat.tensors import shares_memory, sparse_indices, sparse_values
+from lowprec.integrations.aten import FUSED_STEPS, Op, foreach_method, tensors_in, written_tensors
+from lowprec.integrations.tensors import shares_memory, sparse_indices, sparse_values
 from lowprec.kernels import ops
 from lowprec.kernels.descriptors import PLAIN_TYPES
 from lowprec.kernels.memory import chunk_size, chunks
 from lowprec.kernels.rules import Pointwise, Rule, Scalars, working_dtype
-from lowprec.tables.gradient import RowGradient
-from lowprec.tables.starts import open_bounds
+from lowprec.tables.gradients.row_gradient import RowGradient
+from lowprec.tables.starting_values import open_bounds
 from lowprec.tensor.fallback import run_wide, widen
 from lowprec.tensor.handlers import implements
 from lowprec.tensor.noise import STRIDE, copy_back_, steps_taken
@@ -32,7 +32,7 @@ _FOREACH_METHODS = {"maximum_": "clamp_min_", "minimum_": "clamp_max_"}
 
 
 @implements("write")
-def _write(func: Any, *args: Any, **kwargs: Any) -> Any:
+def _write(func: Op, *args: Any, **kwargs: Any) -> Any:
     """The general rule. Elementwise ops go in chunks, so that a table is never wide all at once."""
     if (name := foreach_method(func)) and name.endswith("_"):
         return _one_by_one(func, name, *args, **kwargs)
@@ -42,20 +42,20 @@ def _write(func: Any, *args: Any, **kwargs: Any) -> Any:
     return run_wide(func, args, kwargs, written, is_elementwise(func))
 
 
-def is_elementwise(func: Any) -> bool:
+def is_elementwise(func: Op) -> bool:
     """Return whether a write can be done a piece at a time."""
     return torch.Tag.pointwise in func.tags or func.overloadpacket in _FILLS
 
 
 @implements("reshape in place")
-def _refuse(func: Any, *args: Any, **kwargs: Any) -> Any:
+def _refuse(func: Op, *args: Any, **kwargs: Any) -> Any:
     if func is aten.detach_.default:
         return args[0]
     raise NotImplementedError(f"{func} would reshape an SRTensor in place; use the op that returns a view")
 
 
 @implements(*FUSED_STEPS)
-def _fused_step(func: Any, *args: Any, **kwargs: Any) -> None:
+def _fused_step(func: Op, *args: Any, **kwargs: Any) -> None:
     for i in run_plain_items(func, args, kwargs):
         lists = tuple(tensors[i : i + 1] for tensors in args)
         # These kernels walk memory, not indices, so only contiguous tensors can be cut up.
@@ -63,7 +63,7 @@ def _fused_step(func: Any, *args: Any, **kwargs: Any) -> None:
         run_wide(func, lists, kwargs, written_tensors(func, lists, kwargs), is_contiguous)
 
 
-def run_plain_items(func: Any, args: Any, kwargs: Any) -> list[int]:
+def run_plain_items(func: Op, args: Any, kwargs: Any) -> list[int]:
     """Run an op on lists once for all the items that have no ``SRTensor``. Return the places of the rest."""
 
     def pick(places: list[int]) -> list[Any]:
@@ -77,18 +77,18 @@ def run_plain_items(func: Any, args: Any, kwargs: Any) -> list[int]:
 
 
 @implements(aten.zero_.default)
-def _zero(func: Any, target: SRTensor) -> SRTensor:
+def _zero(func: Op, target: SRTensor) -> SRTensor:
     target.stored.zero_()
     return target
 
 
 @implements(aten.fill_.Scalar)
-def _fill(func: Any, target: SRTensor, value: Any) -> Any:
+def _fill(func: Op, target: SRTensor, value: Any) -> Any:
     return target.zero_() if value == 0 and math.copysign(1, value) > 0 else NotImplemented
 
 
 @implements(aten.uniform_.default)
-def _uniform(func: Any, target: SRTensor, low: float = 0.0, high: float = 1.0, **kwargs: Any) -> SRTensor:
+def _uniform(func: Op, target: SRTensor, low: float = 0.0, high: float = 1.0, **kwargs: Any) -> SRTensor:
     """Round no value to an end of the range, where a following ``erfinv_`` or ``log_`` would be infinite."""
     floor, ceiling = open_bounds(low, high, target.storage_dtype)
     is_traced = type(target.stored) not in PLAIN_TYPES or target.is_meta
@@ -100,7 +100,7 @@ def _uniform(func: Any, target: SRTensor, low: float = 0.0, high: float = 1.0, *
 
 
 @implements(aten.copy_.default)
-def _copy(func: Any, target: Tensor, source: Any, non_blocking: bool = False) -> Any:
+def _copy(func: Op, target: Tensor, source: Any, non_blocking: bool = False) -> Any:
     if not isinstance(source, Tensor):
         return NotImplemented
     if isinstance(target, SRTensor) and isinstance(source, SRTensor):
@@ -117,7 +117,7 @@ def _copy(func: Any, target: Tensor, source: Any, non_blocking: bool = False) ->
 
 
 @implements(aten.add_.Tensor, aten.sub_.Tensor)
-def _add(func: Any, target: Tensor, x: Any, *, alpha: Any = 1) -> Any:
+def _add(func: Op, target: Tensor, x: Any, *, alpha: Any = 1) -> Any:
     alpha = alpha if func is aten.add_.Tensor else -alpha
     if isinstance(target, SRTensor) and isinstance(x, Tensor) and x.is_sparse:
         return _add_sparse(target, x, alpha)
@@ -125,36 +125,36 @@ def _add(func: Any, target: Tensor, x: Any, *, alpha: Any = 1) -> Any:
 
 
 @implements(aten.mul_.Tensor, aten.mul_.Scalar)
-def _scale(func: Any, target: Tensor, factor: Any) -> Any:
+def _scale(func: Op, target: Tensor, factor: Any) -> Any:
     return _fused(Pointwise.SCALE, target, [], factor, STRIDE)
 
 
 @implements(aten.lerp_.Scalar)
-def _lerp(func: Any, target: Tensor, end: Tensor, weight: Any) -> Any:
+def _lerp(func: Op, target: Tensor, end: Tensor, weight: Any) -> Any:
     return _fused(Pointwise.LERP, target, [end], weight, STRIDE)
 
 
 @implements(aten.addcmul_.default, aten.addcdiv_.default)
-def _add_product(func: Any, target: Tensor, x: Tensor, y: Tensor, *, value: Any = 1) -> Any:
+def _add_product(func: Op, target: Tensor, x: Tensor, y: Tensor, *, value: Any = 1) -> Any:
     return _fused(
         Pointwise.ADDCMUL if func is aten.addcmul_.default else Pointwise.ADDCDIV, target, [x, y], value, 1
     )
 
 
 @implements(aten.embedding_renorm_.default)
-def _renorm(func: Any, target: SRTensor, indices: Tensor, *args: Any) -> SRTensor:
+def _renorm(func: Op, target: SRTensor, indices: Tensor, *args: Any) -> SRTensor:
     return _write_rows(target, indices, lambda rows, places: func(rows, places, *args))
 
 
 @implements(aten.index_add_.default, aten.index_copy_.default, aten.index_fill_.int_Scalar)
-def _index_write(func: Any, target: Tensor, dim: int, index: Tensor, source: Any, **kwargs: Any) -> Any:
+def _index_write(func: Op, target: Tensor, dim: int, index: Tensor, source: Any, **kwargs: Any) -> Any:
     if dim != 0 or not _are_rows(target, index):
         return NotImplemented
     return _write_rows(target, index, lambda rows, places: func(rows, 0, places, widen(source), **kwargs))
 
 
 @implements(aten.index_put_.default)
-def _index_put(func: Any, target: Tensor, indices: list[Tensor | None], values: Tensor, *args: Any) -> Any:
+def _index_put(func: Op, target: Tensor, indices: list[Tensor | None], values: Tensor, *args: Any) -> Any:
     first, *rest = indices
     if first is None or not _are_rows(target, first):
         return NotImplemented
@@ -222,7 +222,7 @@ def _write_rows(target: Any, index: Tensor, op: Callable[[Tensor, Tensor], Any])
     return target
 
 
-def _one_by_one(func: Any, name: str, targets: list[Tensor], *args: Any, **kwargs: Any) -> None:
+def _one_by_one(func: Op, name: str, targets: list[Tensor], *args: Any, **kwargs: Any) -> None:
     """Run a foreach op as the tensor method of the same name, which may have a fused kernel."""
     takes_value = name in ("addcmul_", "addcdiv_") and len(args) == 3
     if takes_value and isinstance(args[2], Tensor):

@@ -19,11 +19,11 @@ except (ImportError, OSError) as error:  # FBGEMM's CUDA build raises OSError wi
 
 from lowprec.io.loading import load
 from lowprec.io.saving import save
-from lowprec.torchrec.managed_collision import ZCHManagedCollisionModule
-from lowprec.torchrec.modules import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection
-from lowprec.torchrec.sharders import Sharder, get_sharders, shard
-from lowprec.torchrec.stock_copy import copy_to_stock
-from lowprec.torchrec.swap import adapt
+from lowprec.torchrec.collections.adapting import adapt
+from lowprec.torchrec.collections.zch_collections import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection
+from lowprec.torchrec.frozen.stock_copy import copy_to_stock
+from lowprec.torchrec.managed_collision.module import ZCHManagedCollisionModule
+from lowprec.torchrec.sharding.sharders import Sharder, get_sharders, shard
 
 __all__ = [
     "Sharder",

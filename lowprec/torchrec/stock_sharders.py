@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.distributed.types import ShardedModule
 
-from lowprec.compat.hooks import once
-from lowprec.compat.torchrec import watch_sharding, watch_stock_shards
+from lowprec.integrations.patching import once
+from lowprec.integrations.torchrec import watch_sharding, watch_stock_shards
+from lowprec.modules.zch_module import TableModule
 from lowprec.tables.store import zch_table_of
 from lowprec.tensor.subclass import SRTensor, on_first_use
-from lowprec.zch.module import TableModule
 
 _HOW_TO_SHARD = "Use lowprec.torchrec.shard(model), or pass sharders=lowprec.torchrec.get_sharders()."
 

@@ -62,7 +62,7 @@ def test_torchrecs_sorted_zch_collides_only_when_it_is_short_of_rows():
 
 def test_torchrecs_multi_probe_zch_gives_rows_in_range_and_inserts_where_it_can():
     pytest.importorskip("torchrec")
-    from lowprec.torchrec._baselines import MultiProbeZCH
+    from lowprec.torchrec.managed_collision.baselines import MultiProbeZCH
 
     ids = torch.arange(1, 21) * 2**40
     rows = MultiProbeZCH(32, 20, "cpu").find(ids)

@@ -147,7 +147,7 @@ def test_peak_memory_is_each_runs_own():
 
 def test_runs_that_cannot_be_made_are_skipped_with_the_reason(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setitem(sys.modules, "lowprec.torchrec._baselines", None)
+    monkeypatch.setitem(sys.modules, "lowprec.torchrec.managed_collision.baselines", None)
     names = ["torchrec-mpzch", "torchrec-sorted", "modulo"]
     results = compare(EVENTS, Settings(methods=names, precisions=["fp32"], optimizer="sgd", lr=1e6))
     assert not results["runs"]

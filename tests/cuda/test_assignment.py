@@ -8,9 +8,9 @@ import torch
 
 from lowprec import zch
 from lowprec.kernels.scoring import powers
-from lowprec.tables.index.device import Index
+from lowprec.tables.index.device import DeviceIndex
 from lowprec.tables.index.device_batch import DeviceBatch
-from lowprec.tables.index.interface import Contents, Policies, Request
+from lowprec.tables.index.interface import IndexContents, IndexRequest, Policies
 from lowprec.tables.policies import eviction
 
 pytestmark = pytest.mark.triton_only
@@ -36,7 +36,7 @@ def look_up(kind, indexes, ids, pins, withheld=0, must_fit=False, skip=None):
             advance = eviction.advance(policy, None, turnovers, eviction.read_clock(policy))
             tick = eviction.Tick([], math.nan, advance=advance)
         pinned = torch.tensor(pins, device=index.device) if pins and policy else None
-        requests += [Request(number, tick, pinned, must_fit, withheld)] * (number != skip)
+        requests += [IndexRequest(number, tick, pinned, must_fit, withheld)] * (number != skip)
     changes = batch.assign(requests)
     batch.evict()
     batch.insert()
@@ -78,7 +78,7 @@ def _short_lists(device, monkeypatch):
 )
 def test_shortlists_that_run_out_are_refilled_and_change_no_decision(device, policies, few):
     chance = random.Random(0)
-    pair = [[Index(40, Policies(3, *own), device) for own in policies] for _ in range(2)]
+    pair = [[DeviceIndex(40, Policies(3, *own), device) for own in policies] for _ in range(2)]
     for index in (*pair[0], *pair[1]):
         index.times = [251.0] * len(index.times)  # LFU's scores are about to be scaled back
         tick = index.policies.eviction and eviction.tick(index.policies.eviction, index.times, None, 0)
@@ -102,10 +102,10 @@ def test_a_pass_that_many_programs_share_orders_rows_by_score_and_then_number(de
     some = [-1e300, -2.5, -0.0, 0.0, 5e-324, 1.0, 7.0]
     scores = [chance.choice(some) if chance.random() < 0.02 else 8 + chance.random() for _ in range(capacity)]
     occupied = torch.arange(capacity, device="cpu") % 1000 != 7
-    index = Index(capacity, Policies(0, zch.LRU(), None), device)
+    index = DeviceIndex(capacity, Policies(0, zch.LRU(), None), device)
     saved = torch.tensor(scores, dtype=torch.float64, device="cpu")
     index.load(
-        Contents(torch.arange(capacity, device="cpu"), occupied, saved, [9.0], None, 0, [0] * 5, (0, 0))
+        IndexContents(torch.arange(capacity, device="cpu"), occupied, saved, [9.0], None, 0, [0] * 5, (0, 0))
     )
     order = sorted(range(capacity), key=lambda row: (-float("inf") if row % 1000 == 7 else scores[row], row))
     used, pinned = order[6], order[9]
@@ -117,7 +117,7 @@ def test_a_pass_that_many_programs_share_orders_rows_by_score_and_then_number(de
 def test_rows_expire_as_in_plain_torch_however_few_of_them_the_shortlist_holds(device, taken, few):
     chance, now, spilled = random.Random(taken), 0.0, 0
     policy = zch.TTL(8, lambda: now)
-    pair = [Index(60, Policies(3, policy, None), device) for _ in range(2)]
+    pair = [DeviceIndex(60, Policies(3, policy, None), device) for _ in range(2)]
     scores = torch.tensor([float(chance.choice([1, 2, 3, 5, 5, 5, 5, 7])) for _ in range(taken)])
     for index in pair:
         rows = index.exchange(torch.arange(0), torch.arange(taken), torch.full((taken,), -1), None)
@@ -146,7 +146,7 @@ def test_lfus_growing_weight_is_the_cpus_or_seldom_its_neighbour(device):
 
 @pytest.mark.parametrize("policy", [zch.LRU(), zch.TTL(0.5)])
 def test_a_lookup_reads_no_score_beyond_the_shortlist(device, policy):
-    index = Index(64, Policies(0, policy, None), device)
+    index = DeviceIndex(64, Policies(0, policy, None), device)
     rows = index.exchange(torch.arange(0), torch.arange(64), torch.full((64,), -1), None)
     index.scores[rows] = torch.where(rows < 3, rows / 4, 9).double()
     assert look_up(with_kernels, [index], [[100, 100]], [])[0].tolist() == [0, 0]

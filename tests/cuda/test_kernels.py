@@ -9,9 +9,9 @@ from torch._subclasses import FakeTensorMode
 from lowprec.kernels import ops, reference
 from lowprec.kernels.rules import Rule, Scalars
 from lowprec.kernels.streams import new_stream
-from lowprec.tables.index.device import Index
+from lowprec.tables.index.device import DeviceIndex
 from lowprec.tables.index.device_batch import DeviceBatch
-from lowprec.tables.index.interface import Policies, Request
+from lowprec.tables.index.interface import IndexRequest, Policies
 from tests.kernels.support import BF16, FP16, FP32, Guards, any_floats, every_value, same_bits, spread
 
 pytestmark = [pytest.mark.triton_only, pytest.mark.usefixtures("device")]
@@ -111,7 +111,7 @@ def test_what_depends_on_the_step_refuses_to_be_captured_in_a_cuda_graph(monkeyp
     from lowprec.kernels import cuda
 
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    index = Index(3, Policies(0, None, None), torch.device("cpu"))
+    index = DeviceIndex(3, Policies(0, None, None), torch.device("cpu"))
     batch = DeviceBatch([index], torch.arange(3), (0, 3))
     with FakeTensorMode():  # its tensors can be on a GPU that is not here
         x = index.map.count = torch.empty(3, 5, device="cuda")
@@ -120,4 +120,4 @@ def test_what_depends_on_the_step_refuses_to_be_captured_in_a_cuda_graph(monkeyp
         with pytest.raises(RuntimeError, match="one step's bias correction"):
             cuda.dense_step_(x, [x, x], x, Rule.ADAM, *STEP[1:], False)
         with pytest.raises(RuntimeError, match="clocks standing still"):
-            batch.assign([Request(0, None, None, False)])
+            batch.assign([IndexRequest(0, None, None, False)])

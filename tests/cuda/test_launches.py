@@ -175,7 +175,7 @@ def test_a_converted_table_with_two_features_takes_the_cpus_step():
 def test_features_in_any_order_become_the_batch_that_they_do_on_the_cpu(is_pooled):
     from torchrec import KeyedJaggedTensor
 
-    from lowprec.torchrec.features import Schema
+    from lowprec.torchrec.collections.features import Schema
 
     tables = assorted(2)
     schema = Schema(tables, dict.fromkeys(["t0", "t1"]), is_pooled=is_pooled, is_weighted=is_pooled)

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lowprec
 from lowprec.distributed.ranks import Ranks
-from lowprec.tables.gradient import RowGradient
+from lowprec.tables.gradients.row_gradient import RowGradient
 from lowprec.zch import LFU, LRU, TTL, Adaptive, MinCount, Probability
 from tests.distributed.ranks import WORLD, from_all, on_every_rank
 from tests.distributed.zch_support import (

@@ -9,7 +9,7 @@ from torch import nn, optim
 from torch.testing import assert_close
 
 import lowprec
-from lowprec.tables.gradient import RowGradient
+from lowprec.tables.gradients.row_gradient import RowGradient
 from tests.tensor.drift import converted
 
 KINDS = [optim.SGD, optim.Adagrad, optim.Adam, optim.AdamW, optim.SparseAdam]

@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from lowprec.io.saved_table import SavedTable
-from lowprec.torchrec import boundaries
-from lowprec.torchrec.ownership import Layout
+from lowprec.torchrec.sharding import boundaries
+from lowprec.torchrec.sharding.ownership import ShardLayout
 
 UNEVEN = [1, 10, 11, 0, 1, 2, 100, 2]  # shards of five rows and of three
 
 
-class ByHundreds(Layout):
+class ByHundreds(ShardLayout):
     def owners(self, ids):
         return (ids >= 100).numpy().astype(int)
 
@@ -44,5 +44,5 @@ def test_the_shards_that_saved_a_table_are_found_from_its_ids(saved, bounds_and_
 def test_only_uneven_shards_mark_their_free_ends(sizes, expected):
     ids = torch.tensor([0, 10, 11, 0, 0, 0, 100, 0])
     for number, own in enumerate(ids.split(sizes)):
-        boundaries.mark_(own, own >= 10, number, Layout(8, [0, 1], sizes))
+        boundaries.mark_(own, own >= 10, number, ShardLayout(8, [0, 1], sizes))
     assert ids.tolist() == expected

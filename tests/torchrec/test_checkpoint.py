@@ -17,8 +17,8 @@ from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 import lowprec
 from lowprec.tables.zch_table import table_of
 from lowprec.torchrec import ZCHEmbeddingBagCollection, load, save, shard
-from lowprec.torchrec.configs import DTYPES
-from lowprec.torchrec.ownership import Layout
+from lowprec.torchrec.collections.configs import DTYPES
+from lowprec.torchrec.sharding.ownership import ShardLayout
 from lowprec.zch import LFU, LRU, TTL, MinCount
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import (
@@ -214,7 +214,9 @@ def test_ids_that_do_not_fit_are_reported_by_every_rank_and_nothing_changes(tmp_
         return shard(Model(ZCHEmbeddingBagCollection(bag_configs(rows), eviction=eviction)))
 
     full = shard(Model(ZCHEmbeddingBagCollection(bag_configs(60), eviction=eviction)), 0)
-    on_one_rank = [id for id, rank in enumerate(Layout(60, range(3)).owners(torch.arange(999))) if not rank]
+    on_one_rank = [
+        id for id, rank in enumerate(ShardLayout(60, range(3)).owners(torch.arange(999))) if not rank
+    ]
     full(ones(user=on_one_rank[:60], seen=on_one_rank[:1] * 60, bought=[0] * 60))
     save(tmp_path, full)
     model = small()

@@ -12,7 +12,7 @@ from torchrec import DataType, EmbeddingBagCollection
 from torchrec.distributed import DistributedModelParallel
 
 import lowprec
-from lowprec.tables.gradient import RowGradient
+from lowprec.tables.gradients.row_gradient import RowGradient
 from lowprec.torchrec import Sharder, ZCHEmbeddingBagCollection, ZCHEmbeddingCollection
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import (

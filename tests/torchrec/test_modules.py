@@ -20,7 +20,7 @@ from torchrec.modules.embedding_configs import TimestampBasedEvictionPolicy
 
 import lowprec
 from lowprec.torchrec import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection
-from lowprec.torchrec.modules import tables_of
+from lowprec.torchrec.collections.zch_collections import tables_of
 from lowprec.zch import LRU, TTL, MinCount
 from tests.torchrec.samples import (
     WIDE_IDS,

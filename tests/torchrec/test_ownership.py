@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lowprec.torchrec.ownership import Layout, Stripes
+from lowprec.torchrec.sharding.ownership import ShardLayout, Stripes
 
 COUNT = 24_000
 
@@ -12,7 +12,7 @@ COUNT = 24_000
 @pytest.mark.parametrize("size", [2, 3, 8])
 @pytest.mark.parametrize("stride", [1, -1, 2, 3, 24, 2**32, 2**48])
 def test_patterned_ids_spread_as_evenly_as_random_ones(size, stride):
-    counts = np.bincount(Layout(100, range(size)).owners(torch.arange(COUNT) * stride), minlength=size)
+    counts = np.bincount(ShardLayout(100, range(size)).owners(torch.arange(COUNT) * stride), minlength=size)
     assert abs(counts - COUNT / size).max() < 5 * (COUNT / size * (1 - 1 / size)) ** 0.5
 
 
@@ -29,6 +29,6 @@ def test_stripes_give_each_id_one_row_and_each_rank_its_share(rows, holders):
     owners, local = torch.from_numpy(layout.owners(ids).astype(np.int64)), layout.local_rows(ids)
     for rank in holders:
         assert abs(layout.rows_of(rank) - rows / len(holders)) < 1
-        assert layout.rows_of(rank) == Layout(rows, sorted(holders)).rows_of(rank)
+        assert layout.rows_of(rank) == ShardLayout(rows, sorted(holders)).rows_of(rank)
         assert local[owners == rank].tolist() == list(range(layout.rows_of(rank)))
         assert torch.equal(layout.part(ids, rank), ids[owners == rank])

@@ -14,9 +14,10 @@ from torch.testing import assert_close
 
 import lowprec
 from lowprec import ZCHEmbedding
-from lowprec.torchrec import load, quotas, save, shard
-from lowprec.torchrec.ownership import Layout
-from lowprec.torchrec.quotas import Quotas
+from lowprec.torchrec import load, save, shard
+from lowprec.torchrec.sharding import quotas
+from lowprec.torchrec.sharding.ownership import ShardLayout
+from lowprec.torchrec.sharding.quotas import Quotas
 from lowprec.zch import LFU, LRU, TTL, MinCount
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import by_id, everywhere
@@ -203,7 +204,7 @@ def test_a_table_with_ample_room_or_none_needs_no_further_collective():
 def test_spare_rows_are_few_and_enough_for_all_but_one_shard_in_a_billion(capacity, count):
     from scipy.stats import binom
 
-    most = Quotas(Layout(capacity, range(count)), evicts=False).most
+    most = Quotas(ShardLayout(capacity, range(count)), evicts=False).most
     assert binom.sf(most.min(), capacity, 1 / count) < 1e-9
     assert most.max() < capacity / count + 7 * np.sqrt(capacity / count) + 16
 

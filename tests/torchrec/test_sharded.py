@@ -20,7 +20,7 @@ from torchrec import (
 
 import lowprec
 from lowprec.torchrec import ZCHEmbeddingBagCollection, ZCHEmbeddingCollection, shard
-from lowprec.torchrec.modules import tables_of
+from lowprec.torchrec.collections.zch_collections import tables_of
 from lowprec.zch import LRU, TTL, MinCount
 from tests.torchrec.processes import on_ranks
 from tests.torchrec.samples import (

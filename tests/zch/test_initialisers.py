@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import lowprec
 from lowprec import ZCHEmbedding
 from lowprec.kernels import ops, reference
-from lowprec.tables.starts import Start
+from lowprec.tables.starting_values import Start
 from tests.zch.support import ints, peak_of, train, vectors
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int8]

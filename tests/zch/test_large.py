@@ -10,7 +10,7 @@ import torch
 
 import lowprec
 from lowprec import ZCHEmbedding, ZCHEmbeddingBag
-from lowprec.tables.index import host
+from lowprec.tables.index import host, host_growth
 from lowprec.tables.memory import paging
 from lowprec.tables.zch_table import table_of
 from lowprec.zch import LFU, LRU, TTL, Adaptive, DeltaLog, MinCount
@@ -291,6 +291,27 @@ def test_torchs_optimizers_train_two_billion_rows_at_the_cost_of_their_ids(kind,
     found, _optimizer = run(HUGE)
     assert found == expected
     assert resident() - before < 50e6
+
+
+@pytest.mark.parametrize("eviction", [None, TTL(9)])
+def test_an_index_that_grows_a_little_at_each_step_loses_no_change(monkeypatch, eviction):
+    def run():
+        table, generator = (
+            ZCHEmbedding(30_000, 2, eviction=eviction, seed=1),
+            torch.Generator().manual_seed(0),
+        )
+        for step in range(150):
+            with torch.no_grad():
+                table(torch.randint(10**5, (10 * step,), generator=generator))
+            table.remove(torch.randint(10**5, (50,), generator=generator))
+            table = copy.deepcopy(table) if step == 70 else table
+        return snapshot(table), table.contains(torch.arange(10**5))
+
+    expected = run()
+    monkeypatch.setattr(paging, "PAGED_BYTES", 0)
+    monkeypatch.setattr(host, "_SLOW_ROOM", 1)
+    monkeypatch.setattr(host_growth, "_PIECE", 128)
+    assert_same(run(), expected)
 
 
 def test_a_table_that_never_steps_takes_no_more_memory_for_each_write():

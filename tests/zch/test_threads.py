@@ -15,8 +15,8 @@ import lowprec
 from lowprec import ZCHEmbedding, zch
 from lowprec.kernels import groups
 from lowprec.optim.batches import TableBatch
+from lowprec.tables.concurrency.lock import Guard
 from lowprec.tables.index import host
-from lowprec.tables.lock import Guard
 from tests.zch.support import WIDTH, elsewhere, held, ints, vectors
 
 pytestmark = pytest.mark.filterwarnings("ignore:this ZCH")
@@ -214,14 +214,14 @@ def test_lookup_never_reads_a_packed_row_that_a_step_has_half_written(dtype, mon
 
 @pytest.mark.parametrize("is_shared", [False, True])
 def test_a_copy_pairs_each_id_with_its_own_vector_while_the_table_trains(is_shared, monkeypatch):
-    def train_first(index, get_state=host.Index.__getstate__):
+    def train_first(index, get_state=host.HostIndex.__getstate__):
         wait([pool.submit(torch.no_grad()(table), ints(3, 4))], 0.1)
         return get_state(index)
 
     table = ZCHEmbedding(2, WIDTH, eviction=zch.LRU())
     table(ints(1, 2))
     before, source = vectors(table), ForkingPickler.loads(ForkingPickler.dumps(table)) if is_shared else table
-    monkeypatch.setattr(host.Index, "__getstate__", train_first)
+    monkeypatch.setattr(host.HostIndex, "__getstate__", train_first)
     with ThreadPoolExecutor(1) as pool:
         _, twin = copy.deepcopy((ints(0), source))
     assert held(table) == {3, 4} and vectors(twin) in (before, vectors(table))

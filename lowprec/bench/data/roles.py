@@ -18,7 +18,7 @@ _ID = "(unique_?)?(id|idx|index|key|no|nr|num|number|code|uuid|guid|hash|token)"
 _SURE_ID = "(id|uuid|guid|hash)"  # after other words, as in follow_user_num, a number is a count
 _PEOPLE = (
     "(user|usr|customer|cust|visitor|client|member|account|buyer|shopper|consumer|reviewer|listener|reader|"
-    "viewer|player|subscriber|student|learner|guest|person|profile|household)"
+    "viewer|player|subscriber|student|learner|worker|person|profile|household)"
 )
 _VISITS = "(session|visit|basket|cart|order|invoice|transaction|playlist|device|cookie)"
 _THINGS = (

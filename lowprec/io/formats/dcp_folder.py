@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor
 
-from lowprec.compat.dcp_archive import load_archive, nested, offset_in_archive
-from lowprec.compat.modules import EXTRA_STATE
+from lowprec.integrations.dcp_archive import load_archive, nested, offset_in_archive
+from lowprec.integrations.module_hooks import EXTRA_STATE
 from lowprec.io import optimizer_state
 from lowprec.io.fields import check_version, integers
 from lowprec.io.formats import manifest

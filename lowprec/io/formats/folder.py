@@ -27,7 +27,7 @@ _DRAFT, _FILES, _PICKLE, _SAME = ".lowprec-partial-", "rank-*.safetensors", "pic
 _TABLE_KEY = re.compile(r"table\.([^/]*)/(\d+) of (\d+)/(.+)")
 
 
-class Entries:
+class FolderEntries:
     """What one rank would write. Where several ranks have the same entry, the first of them writes it."""
 
     def __init__(self) -> None:
@@ -51,7 +51,9 @@ class Entries:
         self.add(_SAME + key, _as_tensor(first_key.encode()))
 
 
-def write(target: str | os.PathLike[str], entries: Entries, ranks: Ranks, check: Callable[[], None]) -> None:
+def write(
+    target: str | os.PathLike[str], entries: FolderEntries, ranks: Ranks, check: Callable[[], None]
+) -> None:
     """Write in a hidden folder in ``target``, ``check()``, and move the files up. Every rank calls this."""
     with ranks.together():
         if "://" in str(target):
@@ -77,6 +79,7 @@ def write(target: str | os.PathLike[str], entries: Entries, ranks: Ranks, check:
         with ranks.together():
             if ranks.own == 0:
                 _publish(draft, seals)
+                shutil.rmtree(draft, ignore_errors=True)  # before any rank returns
     except OSError:
         _check_vacant(path)  # another save, as from a signal handler, may have taken the folder
         raise

@@ -17,7 +17,7 @@ _AHEAD = 12
 _RUNGS = MOST_COUNTED + 1
 
 
-class Policy(NamedTuple):
+class AdmissionRecord(NamedTuple):
     """An admission policy. With neither a sketch nor a chance of refusal, it admits every id."""
 
     key: int
@@ -81,7 +81,7 @@ def count_distinct(misses: Misses, num_misses: int, ids: Ints, rows: Ints, size:
 
 
 @inlined
-def admit(header: Ints, misses: Misses, count: int, policy: Policy) -> tuple[int, int]:
+def admit(header: Ints, misses: Misses, count: int, policy: AdmissionRecord) -> tuple[int, int]:
     """List the admitted among ``count`` distinct ids. Return their number, and that of new counters."""
     key, wanted, fresh = mix(policy.key + header[at.LOOKUPS]), 0, 0
     for k in range(count):
@@ -119,7 +119,7 @@ def rank(misses: Misses, wanted: int) -> None:
 
 
 @inlined
-def remember(header: Ints, misses: Misses, count: int, fresh: int, policy: Policy) -> None:
+def remember(header: Ints, misses: Misses, count: int, fresh: int, policy: AdmissionRecord) -> None:
     """Count the ids in the sketch. While more than a quarter of its counters are in use, halve them all."""
     sketch = policy.sketch
     for k in range(count):
@@ -136,7 +136,7 @@ def remember(header: Ints, misses: Misses, count: int, fresh: int, policy: Polic
 
 
 @inlined
-def _counter(policy: Policy, own: int, number: int) -> int:
+def _counter(policy: AdmissionRecord, own: int, number: int) -> int:
     return _hashed(own, mix(policy.key - 1 - number)) % policy.sketch_size
 
 

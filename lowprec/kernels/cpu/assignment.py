@@ -39,7 +39,7 @@ class Search(NamedTuple):
     report: Ints
 
 
-class Lookup(NamedTuple):
+class LookupRecord(NamedTuple):
     """What the stages of a training lookup share."""
 
     search: Search
@@ -51,15 +51,15 @@ class Lookup(NamedTuple):
     time: int
 
 
-class Member(NamedTuple):
+class MemberRecord(NamedTuple):
     """A table that is training."""
 
     number: int
     header: Ints
     most_ids: int
     must_fit: int
-    eviction: scores.Policy
-    admits: admission.Policy
+    eviction: scores.EvictionRecord
+    admits: admission.AdmissionRecord
 
 
 def _all_ids(number: int, _: Ints, search: Search) -> tuple[int, int]:
@@ -76,12 +76,12 @@ def find(first: int, last: int, number: int, header: Ints, search: Search) -> No
         atomic_add(search.report, ALL_MISSES, missed)
 
 
-def _whole_table(_member: Member, _call: Lookup) -> tuple[int, int]:
+def _whole_table(_member: MemberRecord, _call: LookupRecord) -> tuple[int, int]:
     return 1, 0
 
 
 @stage(_whole_table)
-def choose(_first: int, _last: int, member: Member, call: Lookup) -> None:
+def choose(_first: int, _last: int, member: MemberRecord, call: LookupRecord) -> None:
     """Decide which new ids get rows, and which: first the lowest free ones, then the lowest scoring."""
     header, whole, own = member.header, call.search.report, _report(member.number, call.search)
     tick, (ids, rows, count) = _tick(member, call), _share(member, call)
@@ -122,7 +122,7 @@ def choose(_first: int, _last: int, member: Member, call: Lookup) -> None:
 
 
 @stage(_whole_table)
-def apply(_first: int, _last: int, member: Member, call: Lookup) -> None:
+def apply(_first: int, _last: int, member: MemberRecord, call: LookupRecord) -> None:
     """Carry out what was chosen, and count the lookup. A table that refused it stays as it was."""
     header, own = member.header, _report(member.number, call.search)
     if own[IS_REFUSED]:
@@ -153,7 +153,7 @@ def apply(_first: int, _last: int, member: Member, call: Lookup) -> None:
     header[at.EVICTIONS] += inserts - num_free + expired
 
 
-def _new_rows(number: int, call: Lookup) -> tuple[int, int]:
+def _new_rows(number: int, call: LookupRecord) -> tuple[int, int]:
     own = _report(number, call.search)
     return own[INSERTS] if own[INSERTS] and not own[IS_REFUSED] and _start(number, call)[
         PART
@@ -161,20 +161,20 @@ def _new_rows(number: int, call: Lookup) -> tuple[int, int]:
 
 
 @stage(_new_rows)
-def start(first: int, last: int, number: int, call: Lookup) -> None:
+def start(first: int, last: int, number: int, call: LookupRecord) -> None:
     """Give the new ids' rows their values and state."""
     misses, how = _misses(_report(number, call.search), call), _start(number, call)
     _start_rows(how[PART], misses.new_rows, misses.new_ids, first, last, how[KEY])
 
 
-def _used_rows(member: Member, call: Lookup) -> tuple[int, int]:
+def _used_rows(member: MemberRecord, call: LookupRecord) -> tuple[int, int]:
     own = _report(member.number, call.search)
     has_work = (member.eviction.scoring != 0 or own[MISSES] != 0) and not own[IS_REFUSED]
     return _share(member, call)[2] if has_work else 0, SCORE_COST
 
 
 @stage(_used_rows)
-def score(first: int, last: int, member: Member, call: Lookup) -> None:
+def score(first: int, last: int, member: MemberRecord, call: LookupRecord) -> None:
     """Give the lookup the rows of its new ids, and score all its rows."""
     own, (_, rows, count) = _report(member.number, call.search), _share(member, call)
     given = _misses(own, call).rows
@@ -187,7 +187,7 @@ def score(first: int, last: int, member: Member, call: Lookup) -> None:
 
 
 @inlined
-def _expire(member: Member, call: Lookup, expiry: float) -> int:
+def _expire(member: MemberRecord, call: LookupRecord, expiry: float) -> int:
     """Free every row that has expired, leaving no trace of its id, and return how many."""
     rows, limits, total = stack(int64, _EXPIRED_AT_ONCE), stack(float64, _EXPIRED_AT_ONCE), 0
     count = (
@@ -209,7 +209,7 @@ def _expire(member: Member, call: Lookup, expiry: float) -> int:
 
 
 @inlined
-def _stamp(member: Member, call: Lookup, rows: Ints, count: int) -> None:
+def _stamp(member: MemberRecord, call: LookupRecord, rows: Ints, count: int) -> None:
     if count and _start(member.number, call)[STAMPS]:
         how = _start(member.number, call)
         stamps, pointer_at(how[CHANGED_AT], int64)[0] = pointer_at(how[STAMPS], int32), call.time
@@ -226,15 +226,15 @@ def _start_rows(part: int, rows: Ints, ids: Ints, first: int, last: int, key: in
 
 
 @inlined
-def _tick(member: Member, call: Lookup) -> Any:
+def _tick(member: MemberRecord, call: LookupRecord) -> Any:
     if not member.eviction.scoring:
-        return scores.Tick(0.0, 0.0, math.inf, 1.0, 0.0)
+        return scores.TickRecord(0.0, 0.0, math.inf, 1.0, 0.0)
     reading = call.readings[member.number] if address_of(call.readings) else -math.inf
     return scores.tick_of(member.header, member.eviction, _share(member, call)[2], reading)
 
 
 @inlined
-def _share(member: Member, call: Lookup) -> tuple[Any, Any, int]:
+def _share(member: MemberRecord, call: LookupRecord) -> tuple[Any, Any, int]:
     """Return a table's ids, their rows, and how many they are."""
     ids, rows, starts, _ = call.search
     first = starts[member.number]
@@ -242,7 +242,7 @@ def _share(member: Member, call: Lookup) -> tuple[Any, Any, int]:
 
 
 @inlined
-def _kept(member: Member, call: Lookup) -> Any:
+def _kept(member: MemberRecord, call: LookupRecord) -> Any:
     _, rows, count = _share(member, call)
     return victims.Kept(
         rows, count, pointer_at(call.pins + 16 * member.number * call.num_pins, int64), call.num_pins
@@ -255,12 +255,12 @@ def _report(number: int, search: Search) -> Any:
 
 
 @inlined
-def _misses(own: Ints, call: Lookup) -> Any:
+def _misses(own: Ints, call: LookupRecord) -> Any:
     return admission.misses_at(call.memory + 8 * own[MEMORY], own[MISSES])
 
 
 @inlined
-def _start(number: int, call: Lookup) -> Any:
+def _start(number: int, call: LookupRecord) -> Any:
     return _from(call.row_starts, START_WORDS * number)
 
 

@@ -14,8 +14,10 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
 from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
+from numba.core.typing import Signature
 from numba.extending import intrinsic, register_jitable
 
 from lowprec.kernels.cpu.simd import address_of, pointer_at
@@ -79,7 +81,7 @@ def compile_variant(
     )
 
 
-def compile_function(function: Any, name: str, signature: Any) -> Any:
+def compile_function(function: Any, name: str, signature: Signature) -> Any:
     """Return a C function, whose ``address`` is good for as long as it lives."""
     # Unlike processors that shared a name would share an index file, and could race for its entries.
     processor = zlib.crc32(repr(cpu_target.target_context.codegen().magic_tuple()).encode())
@@ -90,7 +92,7 @@ def compile_function(function: Any, name: str, signature: Any) -> Any:
         return numba.cfunc(signature, **_OPTIONS)(function)
 
 
-def _compile_with_cache(function: Any, signature: Any) -> Any:
+def _compile_with_cache(function: Any, signature: Signature) -> Any:
     compile_it = numba.cfunc(signature, cache=True, **_OPTIONS)
     try:
         return compile_it(function)
@@ -143,7 +145,7 @@ def _numba_type(hint: Any) -> Any:
 def _unpacker(hints: list[Any], constants: Sequence[int | None]) -> Any:
     arguments = types.Tuple([_numba_type(hint) for hint in hints])
 
-    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Any) -> Any:
         places = count()
 
         def value_of(kind: Any) -> Any:

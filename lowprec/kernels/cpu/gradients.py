@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lowprec.kernels.cpu.compiler import Constant, Ints, Reals, Width, inlined
 from lowprec.kernels.cpu.launch import Kernel, Program, address, packed, stage, words
-from lowprec.kernels.cpu.lookup import LEAST_STREAMED, Place, places_of, put, span_of
+from lowprec.kernels.cpu.lookup import LEAST_STREAMED, OutputPlace, places_of, put, span_of
 from lowprec.kernels.cpu.simd import LANES, address_of, fence, load, pointer_at, prefetch, store
 from lowprec.kernels.descriptors import Batch, Entries, Layout
 from lowprec.kernels.memory import scratch
@@ -183,14 +183,14 @@ def _add_entries(_first: int, _last: int, record: int, dense: int, width: int) -
 
 
 def _copied_bags(
-    place: Place, _table: int, _first_feature: int, width: int, call: _Spreading
+    place: OutputPlace, _table: int, _first_feature: int, width: int, call: _Spreading
 ) -> tuple[int, int]:
     return call.bag_starts[place.feature + 1] - call.bag_starts[place.feature], width // 2 + 1
 
 
 @stage(_copied_bags)
 def _copy(
-    first: int, last: int, place: Place, table: int, first_feature: int, width: Width, call: _Spreading
+    first: int, last: int, place: OutputPlace, table: int, first_feature: int, width: Width, call: _Spreading
 ) -> None:
     before = call.bag_starts[place.feature] - call.bag_starts[first_feature]
     target = call.values + 4 * (call.value_starts[table] + before * width)

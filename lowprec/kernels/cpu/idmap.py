@@ -43,7 +43,7 @@ _AHEAD = 16
 _RUN = 32  # words of occupied bits that are counted together
 
 
-class Index(NamedTuple):
+class OpenIndex(NamedTuple):
     """The parts of an index's memory, inside a kernel."""
 
     buckets: Any
@@ -221,9 +221,9 @@ def _hash(first: int, last: int, hashes: Ints, ids: Ints, key: int) -> None:
 
 @inlined
 def opened(header: Ints) -> Any:
-    """Return the ``Index`` whose memory starts with ``header``."""
+    """Return the ``OpenIndex`` whose memory starts with ``header``."""
     start = address_of(header)
-    return Index(
+    return OpenIndex(
         pointer_at(start + 8 * header[at.BUCKETS], uint32),
         header[at.NUM_BUCKETS],
         header[at.ROW_MASK],
@@ -235,7 +235,7 @@ def opened(header: Ints) -> Any:
 
 
 @inlined
-def row_of(index: Index, wanted: int) -> int:
+def row_of(index: OpenIndex, wanted: int) -> int:
     """Return the row of an id, or -1."""
     hashed = mix(wanted)
     bucket = home(hashed, index.num_buckets)
@@ -253,7 +253,7 @@ def row_of(index: Index, wanted: int) -> int:
 
 
 @inlined
-def _fetch_bucket(index: Index, wanted: int) -> None:
+def _fetch_bucket(index: OpenIndex, wanted: int) -> None:
     prefetch(_line(index, home(mix(wanted), index.num_buckets)))
 
 
@@ -285,37 +285,37 @@ def put(bits: Ints, row: int, value: int) -> None:
 
 
 @inlined
-def _matches(index: Index, bucket: int, hashed: int) -> int:
+def _matches(index: OpenIndex, bucket: int, hashed: int) -> int:
     """Return the lanes whose slots have the tag of this hash."""
     slots = _slots(index, bucket)
     return lane_bits(((slots ^ _tag(index, hashed)) - 1) < index.row_mask) & _SLOTS
 
 
 @inlined
-def _lanes_with(index: Index, bucket: int, slot: int) -> int:
+def _lanes_with(index: OpenIndex, bucket: int, slot: int) -> int:
     return lane_bits((_slots(index, bucket) ^ slot) < 1) & _SLOTS
 
 
 @inlined
-def _tag(index: Index, hashed: int) -> int:
+def _tag(index: OpenIndex, hashed: int) -> int:
     return hashed & 0xFFFFFFFF & ~index.row_mask
 
 
 @inlined
-def _row_in(index: Index, bucket: int, lane: int) -> int:
+def _row_in(index: OpenIndex, bucket: int, lane: int) -> int:
     return (int64(index.buckets[LANES * bucket + lane]) & index.row_mask) - 1
 
 
 @inlined
-def _slots(index: Index, bucket: int) -> Any:
+def _slots(index: OpenIndex, bucket: int) -> Any:
     return load(_line(index, bucket), uint32, LANES)
 
 
 @inlined
-def _line(index: Index, bucket: int) -> int:
+def _line(index: OpenIndex, bucket: int) -> int:
     return address_of(index.buckets) + 4 * LANES * bucket
 
 
 @inlined
-def _next(index: Index, bucket: int) -> int:
+def _next(index: OpenIndex, bucket: int) -> int:
     return bucket + 1 if bucket + 1 < index.num_buckets else 0

@@ -45,7 +45,7 @@ class Rows(NamedTuple):
     key: int
 
 
-class Start(NamedTuple):
+class StartForm(NamedTuple):
     """What lasts of a ``RowStart`` for as long as its tensors stay where they are."""
 
     forms: tuple[Form, ...]  # of the rows, and then of the states
@@ -56,20 +56,20 @@ class Start(NamedTuple):
 
 def start_of(
     table: Tensor, width: int, bounds: Sequence[float], states: Sequence[tuple[Tensor, float]]
-) -> Start:
+) -> StartForm:
     """Return what :func:`starts` must know of a table."""
     forms = forms_of([table, *[state for state, _ in states]])
-    return Start(forms, width, Bounds(*bounds), tuple([value for _, value in states]))
+    return StartForm(forms, width, Bounds(*bounds), tuple([value for _, value in states]))
 
 
-def has_kernel(start: Start) -> bool:
+def has_kernel(start: StartForm) -> bool:
     """Return whether a kernel can write the table and its state."""
     table, *states = start.forms
     is_even = all(state is not None and state[1].itemsize % 2 == 0 for state in states)
     return is_even and described(table, start.width) is not None
 
 
-def starts(tables: Sequence[Start]) -> tuple[Stage, Any]:
+def starts(tables: Sequence[StartForm]) -> tuple[Stage, Any]:
     """Return a stage that starts rows of each table, and the memory that it points into."""
     parts, memory = [], []
     for (form, *states), width, bounds, values in tables:

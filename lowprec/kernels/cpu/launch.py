@@ -21,6 +21,8 @@ from typing import Any, NamedTuple
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 from torch import Tensor
 
@@ -213,8 +215,8 @@ def _drive(block: Any) -> None:
 
 
 @intrinsic
-def _call(_: Any, function: Any, first: Any, last: Any, own: Any, shared: Any) -> Any:
-    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _call(_: object, function: Any, first: Any, last: Any, own: Any, shared: Any) -> Any:
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Any) -> Any:
         word = ir.IntType(64)
         kind = ir.FunctionType(word, [word, word, word.as_pointer(), word.as_pointer()])
         blocks = [builder.inttoptr(block, word.as_pointer()) for block in args[3:]]

@@ -32,7 +32,7 @@ class Terms(NamedTuple):
     is_scaled: bool
 
 
-class Place(NamedTuple):
+class OutputPlace(NamedTuple):
     """Where a feature's float32 vectors are, among the outputs of a lookup or among their gradients."""
 
     feature: int
@@ -41,7 +41,7 @@ class Place(NamedTuple):
 
 
 class _Source(NamedTuple):
-    place: Place
+    place: OutputPlace
     stride: int
     table: Table
 
@@ -123,11 +123,13 @@ def reader(forms: tuple[Form, ...], widths: tuple[int, ...], layout: Layout) -> 
     return Reader(tables, layout) if len(tables) == len(forms) else None
 
 
-def places_of(widths: Sequence[int], layout: Layout) -> list[Place]:
+def places_of(widths: Sequence[int], layout: Layout) -> list[OutputPlace]:
     """Return the place of each feature, given their widths."""
     if not layout.is_joined:
-        return [Place(feature, feature, 0) for feature in range(len(widths))]
-    return [Place(feature, 0, column) for feature, column in enumerate(accumulate(widths[:-1], initial=0))]
+        return [OutputPlace(feature, feature, 0) for feature in range(len(widths))]
+    return [
+        OutputPlace(feature, 0, column) for feature, column in enumerate(accumulate(widths[:-1], initial=0))
+    ]
 
 
 def _all_ids(feature: int, _: int, call: _Reading) -> tuple[int, int]:

@@ -18,7 +18,7 @@ _AHEAD = 32
 _elapsed = inlined(scoring.elapsed)
 
 
-class Policy(NamedTuple):
+class EvictionRecord(NamedTuple):
     """An ``Advance``, less what changes from one lookup to the next."""
 
     scoring: int
@@ -29,7 +29,7 @@ class Policy(NamedTuple):
     ladder: Doubles
 
 
-class Tick(NamedTuple):
+class TickRecord(NamedTuple):
     """One lookup's numbers."""
 
     now: float  # the time on the policy's own clock, afterwards
@@ -40,26 +40,28 @@ class Tick(NamedTuple):
 
 
 @inlined
-def tick_of(header: Ints, policy: Policy, count: int, reading: float) -> Tick:
+def tick_of(header: Ints, policy: EvictionRecord, count: int, reading: float) -> TickRecord:
     """Work out the numbers of a lookup of ``count`` ids, changing nothing."""
     clocks = _clocks(header)
     if policy.scoring == Scoring.ADAPTIVE:
         now = clocks[0] + _elapsed(count / policy.turnover)
         set_back = now // policy.span * policy.span
-        return Tick(now - set_back, now - set_back + policy.ladder[1], math.inf, 1.0, set_back)
+        return TickRecord(now - set_back, now - set_back + policy.ladder[1], math.inf, 1.0, set_back)
     now = max(clocks[policy.clock] + policy.step, reading)
     if policy.scoring == Scoring.LFU:
         into_era = now % (HALF_LIVES_PER_ERA * policy.span)
         rescale = 1.0 if into_era else 2.0**-HALF_LIVES_PER_ERA
-        return Tick(now, 2.0 ** (into_era / policy.span), math.inf, rescale, 0.0)
+        return TickRecord(now, 2.0 ** (into_era / policy.span), math.inf, rescale, 0.0)
     latest = now
     for clock in range(header[at.NUM_CLOCKS]):
         latest = max(latest, clocks[clock])
-    return Tick(now, latest + policy.span, latest if policy.scoring == Scoring.TTL else math.inf, 1.0, 0.0)
+    return TickRecord(
+        now, latest + policy.span, latest if policy.scoring == Scoring.TTL else math.inf, 1.0, 0.0
+    )
 
 
 @inlined
-def advance(header: Ints, policy: Policy, tick: Tick) -> None:
+def advance(header: Ints, policy: EvictionRecord, tick: TickRecord) -> None:
     """Move the clock on, and bring all the scores down if they would grow too large."""
     _clocks(header)[policy.clock] = tick.now
     if tick.rescale != 1 or tick.set_back:
@@ -69,14 +71,14 @@ def advance(header: Ints, policy: Policy, tick: Tick) -> None:
 
 
 @inlined
-def first_score(policy: Policy, tick: Tick) -> float:
+def first_score(policy: EvictionRecord, tick: TickRecord) -> float:
     """Return what a new row scores before its lookup counts."""
     return 0.0 if policy.scoring == Scoring.LFU else tick.value
 
 
 @inlined
 def record(
-    header: Ints, policy: Policy, value: float, rows: Ints, first: int, last: int, is_alone: bool
+    header: Ints, policy: EvictionRecord, value: float, rows: Ints, first: int, last: int, is_alone: bool
 ) -> None:
     """Score some rows of a lookup. Unless this thread ``is_alone``, others may be scoring the same rows.
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from lowprec.compat.engine import native_library
+from lowprec.integrations.autograd import native_library
 from lowprec.kernels.forks import is_forked_child
 
 

@@ -8,7 +8,7 @@ import torch
 
 from lowprec.kernels import index_layout
 from lowprec.kernels.devices import backend_of
-from lowprec.tables.index.interface import Contents, IdIndex, Policies
+from lowprec.tables.index.interface import IdIndex, IndexContents, Policies
 from lowprec.tables.policies.admission import Admission, MinCount, sketch_size
 from lowprec.tables.policies.eviction import Eviction, clocks_of
 
@@ -18,12 +18,12 @@ def new_index(
     capacity: int,
     policies: Policies,
     device: torch.device,
-    contents: Contents | None = None,
+    contents: IndexContents | None = None,
     extent: int | None = None,
 ) -> IdIndex:
     """Return the index of a table on ``device``: empty, or with ``contents``. By default no row is unused."""
     name, place = _home(device)
-    kind = import_module(f"{__name__}.{name}").Index  # Numba is slow to import
+    kind = getattr(import_module(f"{__name__}.{name}"), f"{name.title()}Index")  # Numba is slow to import
     if contents is not None and name == "device":
         contents = contents.padded(capacity)
     index = kind(capacity, policies, place, capacity if extent is None else extent)
@@ -33,7 +33,12 @@ def new_index(
 
 
 def prepare_index(
-    capacity: int, policies: Policies, device: torch.device, contents: Contents, extent: int, old: Any = None
+    capacity: int,
+    policies: Policies,
+    device: torch.device,
+    contents: IndexContents,
+    extent: int,
+    old: Any = None,
 ) -> Callable[[], IdIndex]:
     """Check ``contents``, and return what gives their index. After that call, ``old`` may be unusable."""
     contents.check()

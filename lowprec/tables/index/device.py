@@ -23,13 +23,13 @@ from lowprec.kernels.scoring import powers
 from lowprec.kernels.streams import Purpose, derive
 from lowprec.tables.index.device_group import DeviceGroup
 from lowprec.tables.index.device_map import IdMap
-from lowprec.tables.index.interface import Contents, FollowsDeltas, Policies
+from lowprec.tables.index.interface import FollowsDeltas, IndexContents, Policies
 from lowprec.tables.policies.adaptive import LADDER, set_back_
 from lowprec.tables.policies.admission import MinCount, counters_of, sketch_size
 from lowprec.tables.policies.eviction import LFU, TTL, Adaptive, Tick, clocks_of
 
 
-class Index(FollowsDeltas):
+class DeviceIndex(FollowsDeltas):
     """See ``IdIndex``."""
 
     group: Any = DeviceGroup
@@ -128,14 +128,14 @@ class Index(FollowsDeltas):
         counts = self.occupied().cumsum(0, dtype=torch.int32)
         return self.ids_of(torch.searchsorted(counts, places.to(counts), right=True))
 
-    def contents(self) -> Contents:
+    def contents(self) -> IndexContents:
         occupied = self.occupied()
         scores = self._scores[:-1].masked_fill(~occupied, math.inf).cpu() if len(self._scores) else None
         sketch = self._sketch.to("cpu", copy=True) if len(self._sketch) else None
         rest = self.times, sketch, self.sketch_in_use, self.counters, self.last_delta
-        return Contents((self.map.ids * occupied).cpu(), occupied.cpu(), scores, *rest)
+        return IndexContents((self.map.ids * occupied).cpu(), occupied.cpu(), scores, *rest)
 
-    def load(self, contents: Contents) -> None:
+    def load(self, contents: IndexContents) -> None:
         self.bounds.zero_()
         for rows in contents.occupied.nonzero().view(-1).split(CHUNK_ELEMENTS):
             self.map.insert(contents.ids[rows].to(self.device), rows.to(self.device))
@@ -151,7 +151,7 @@ class Index(FollowsDeltas):
     def reserve(self, rows: int) -> None:
         """It has room for every row already."""
 
-    def become(self, other: Self) -> None:
+    def take_over(self, other: Self) -> None:
         vars(self).update(vars(other))
 
     def exchange(self, freed: Tensor, ids: Tensor, rows: Tensor, tick: Tick | None) -> Tensor:

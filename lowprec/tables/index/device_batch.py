@@ -10,11 +10,11 @@ from torch import Tensor
 
 from lowprec.kernels.devices import check_not_captured
 from lowprec.tables.index.device_map import repeats
-from lowprec.tables.index.interface import Change, Request, no_room_for
+from lowprec.tables.index.interface import Change, IndexRequest, no_room_for
 
 
 class _Plan(NamedTuple):
-    request: Request
+    request: IndexRequest
     change: Change
     rows: Tensor  # the lookup's rows, in place
     firsts: Tensor  # where each of its ids first appears
@@ -32,7 +32,7 @@ class DeviceBatch:
         self._plans: list[_Plan] = []
         self._evictions: list[Tensor] = []
 
-    def assign(self, requests: Sequence[Request]) -> list[Change]:
+    def assign(self, requests: Sequence[IndexRequest]) -> list[Change]:
         for request in requests:
             index, span, tick = self._indexes[request.number], self._spans[request.number], request.tick
             check_not_captured(

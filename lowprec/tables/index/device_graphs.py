@@ -11,14 +11,14 @@ from torch import Tensor
 
 from lowprec.kernels.devices import check_not_captured, is_captured
 from lowprec.tables.index.device_map import IdMap
-from lowprec.tables.index.interface import Request
+from lowprec.tables.index.interface import IndexRequest
 from lowprec.tables.policies.eviction import has_clock
 
 _KEPT: "weakref.WeakKeyDictionary[IdMap, set[Any]]" = weakref.WeakKeyDictionary()
 _WORDS: list[Tensor] = []  # a graph may outlive its table, so these are never freed
 
 
-def check(index: Any, request: Request) -> None:
+def check(index: Any, request: IndexRequest) -> None:
     """Raise unless each replay of a training lookup that is being captured would be right."""
 
     def refuse(lookup: str, replay: str) -> None:

@@ -8,18 +8,18 @@ from torch import Tensor
 
 from lowprec.kernels import groups
 from lowprec.kernels.devices import backend_of
+from lowprec.tables.concurrency.signals import uninterrupted
+from lowprec.tables.gradients.pins import RowLists, rows_in
 from lowprec.tables.index.device_batch import DeviceBatch
-from lowprec.tables.index.interface import Member, Request, Targets
-from lowprec.tables.pins import RowLists, rows_in
+from lowprec.tables.index.interface import IndexMember, IndexRequest, Targets
 from lowprec.tables.policies import eviction
-from lowprec.tables.signals import uninterrupted
 from lowprec.tables.stamps import as_stamp
 
 
 class DeviceGroup:
     """``members`` are the tables that train."""
 
-    def __init__(self, members: Sequence[Member]) -> None:
+    def __init__(self, members: Sequence[IndexMember]) -> None:
         self.members = members
 
     def find(self, indexes: Sequence[Any], ids: Tensor, starts: Sequence[int]) -> "DeviceLookup":
@@ -32,7 +32,7 @@ class DeviceLookup:
     may_miss = True
 
     def __init__(
-        self, members: Sequence[Member], indexes: Sequence[Any], ids: Tensor, starts: Sequence[int]
+        self, members: Sequence[IndexMember], indexes: Sequence[Any], ids: Tensor, starts: Sequence[int]
     ) -> None:
         self._members, self._indexes, self._starts = members, indexes, starts
         self._has_kernels, kind = backend_of(ids.device) == "triton", DeviceBatch
@@ -52,7 +52,7 @@ class DeviceLookup:
             number, index = member.number, self._indexes[member.number]
             tick = self._tick(member, readings[number] if readings else -math.inf)
             rows = None if tick is None else rows_in(lists, number, index.device)
-            self._requests.append(Request(number, tick, rows, member.must_fit, member.withheld))
+            self._requests.append(IndexRequest(number, tick, rows, member.must_fit, member.withheld))
         return True
 
     def new_rows(self, number: int) -> Tensor:
@@ -78,7 +78,7 @@ class DeviceLookup:
             groups.start_rows_(some)
         self._batch.insert()
 
-    def _tick(self, member: Member, reading: float) -> eviction.Tick | None:
+    def _tick(self, member: IndexMember, reading: float) -> eviction.Tick | None:
         index = self._indexes[member.number]
         if (policy := index.policies.eviction) is None:
             return None

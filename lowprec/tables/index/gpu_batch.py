@@ -15,7 +15,7 @@ from lowprec.kernels.rules import SKETCH_HASHES
 from lowprec.kernels.scoring import Advance
 from lowprec.kernels.streams import Purpose, derive
 from lowprec.tables.index import device_graphs
-from lowprec.tables.index.interface import Change, Request, no_room_for
+from lowprec.tables.index.interface import Change, IndexRequest, no_room_for
 from lowprec.tables.policies.admission import MinCount, sketch_keys
 
 _LEAST_LISTED = 4096
@@ -41,9 +41,9 @@ class GpuBatch:
         are_gone = [device_graphs.watch(index.map) for index in indexes] if self._is_captured else []
         self.rows = idmap.find_all([index.map.tensors for index in indexes], ids, starts, are_gone)
         self.refusal: KeyError | None = None
-        self._accepted: list[Request] = []
+        self._accepted: list[IndexRequest] = []
 
-    def assign(self, requests: Sequence[Request]) -> list[Change]:
+    def assign(self, requests: Sequence[IndexRequest]) -> list[Change]:
         ids, starts = self._ids, self._starts
         for request in requests if self._is_captured else ():
             device_graphs.check(self._indexes[request.number], request)
@@ -70,7 +70,7 @@ class GpuBatch:
             self._indexes[request.number].is_used = True
         self._work.insert()
 
-    def _choose(self, requests: Sequence[Request]) -> Assignment:
+    def _choose(self, requests: Sequence[IndexRequest]) -> Assignment:
         counts = [self._starts[request.number + 1] - self._starts[request.number] for request in requests]
         pinned = [request.pinned for request in requests]
         indexes = [self._indexes[request.number] for request in requests]
@@ -89,7 +89,7 @@ class GpuBatch:
                 device_graphs.keep(index.map, shortlist)
         return work
 
-    def _part(self, index: Any, request: Request, shortlist: Shortlist) -> Part:
+    def _part(self, index: Any, request: IndexRequest, shortlist: Shortlist) -> Part:
         (seed, _, admission), advance = index.policies, request.tick.advance if request.tick else Advance(0)
         assert advance is not None
         needed, decline, keys = 0, 0.0, (0,) * SKETCH_HASHES
@@ -128,7 +128,7 @@ class GpuBatch:
         )
 
 
-def _shortlist(index: Any, request: Request, count: int, pinned: Tensor | None) -> Shortlist:
+def _shortlist(index: Any, request: IndexRequest, count: int, pinned: Tensor | None) -> Shortlist:
     """Return the table's shortlist, or a new one if that does not suit the lookup."""
     own, end = index.shortlist, index.capacity - request.withheld
     needed = count + (0 if pinned is None else len(pinned))  # no more can be wanted or kept

@@ -12,22 +12,24 @@ from torch import Tensor
 from lowprec.kernels import index_layout as at
 from lowprec.kernels.cpu import idmap, victims
 from lowprec.kernels.memory import empty_table, release_pages
+from lowprec.tables.concurrency.signals import uninterrupted
 from lowprec.tables.index.host_group import HostGroup
-from lowprec.tables.index.interface import Contents, FollowsDeltas, Policies
+from lowprec.tables.index.host_growth import Successor
+from lowprec.tables.index.interface import FollowsDeltas, IndexContents, Policies
 from lowprec.tables.policies.admission import MinCount, sketch_size
 from lowprec.tables.policies.eviction import Tick, clocks_of
-from lowprec.tables.signals import uninterrupted
 
-_LEAST_ROOM, _PIECE = 2**12, 2**16
+_LEAST_ROOM, _SLOW_ROOM, _PIECE = 2**12, 2**18, 2**16
 
 
-class Index(FollowsDeltas):
+class HostIndex(FollowsDeltas):
     """See ``IdIndex``. ``kernels.index_layout`` shows ``memory``, which is laid out for ``room`` rows."""
 
     group: Any = HostGroup
 
     def __init__(self, capacity: int, policies: Policies, device: torch.device, extent: int) -> None:
         self.capacity, self.policies = capacity, policies
+        self._successor: Successor | None = None
         self._lay_out(room := max(extent, 1), self._new_memory(room))
         self.extent, self.times = extent, clocks_of(policies.eviction)
         self.sketch = None
@@ -60,7 +62,7 @@ class Index(FollowsDeltas):
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.memory, self.sketch) if part is not None)
+        return sum(part.nbytes for part in (self.memory, self.sketch, self._successor) if part is not None)
 
     @property
     def size(self) -> int:
@@ -86,7 +88,7 @@ class Index(FollowsDeltas):
     @property
     def scores(self) -> Tensor:
         """Each row's score, in place. Without eviction there are none."""
-        return self._part(at.SCORES).view(torch.float64)
+        return self.part(at.SCORES).view(torch.float64)
 
     def tallies(self) -> list[Tensor]:
         words = self.memory.numpy()[[at.SIZE, *range(at.LOOKUPS, at.EVICTIONS + 1), at.SKETCH_IN_USE]]
@@ -97,14 +99,14 @@ class Index(FollowsDeltas):
         self.memory[at.SKETCH_IN_USE] = self.sketch.index_fill_(0, places, 0).count_nonzero()
 
     def occupied(self) -> Tensor:
-        bits = self._part(at.OCCUPIED).cpu().numpy().view(np.uint8)
+        bits = self.part(at.OCCUPIED).cpu().numpy().view(np.uint8)
         return torch.from_numpy(np.unpackbits(bits, count=self.extent, bitorder="little").view(np.bool_))
 
     def ids_of(self, rows: Tensor | slice) -> Tensor:
-        return self._part(at.IDS)[: self.extent][rows]
+        return self.part(at.IDS)[: self.extent][rows]
 
     def occupied_bits(self) -> Tensor:
-        return self._part(at.OCCUPIED)
+        return self.part(at.OCCUPIED)
 
     def nth_ids(self, places: Tensor) -> Tensor:
         rows = places.cpu()
@@ -115,14 +117,14 @@ class Index(FollowsDeltas):
             )
         return self.ids_of(rows)
 
-    def contents(self) -> Contents:
+    def contents(self) -> IndexContents:
         ids = self.ids_of(slice(None)).to("cpu", copy=True)
         scores = self.scores[: self.extent].to("cpu", copy=True) if len(self.scores) else None
         sketch = None if self.sketch is None else self.sketch.to("cpu", copy=True)
         rest = list(self.times), sketch, self.sketch_in_use, self.counters, self.last_delta
-        return Contents(ids, self.occupied(), scores, *rest)
+        return IndexContents(ids, self.occupied(), scores, *rest)
 
-    def load(self, contents: Contents) -> None:
+    def load(self, contents: IndexContents) -> None:
         self._insert(contents.ids, contents.occupied, contents.scores)
         if contents.sketch is not None and self.sketch is not None:
             self.sketch.copy_(contents.sketch)
@@ -131,17 +133,17 @@ class Index(FollowsDeltas):
         self.times, self.last_delta = list(contents.times), contents.last_delta
 
     @torch.inference_mode(False)
-    def successor(self, new: "Index", contents: Contents, extent: int) -> Callable[[], "Index"]:
+    def successor(self, new: "HostIndex", contents: IndexContents, extent: int) -> Callable[[], "HostIndex"]:
         """Return what gives up this index's memory, and then loads the empty ``new`` with ``contents``.
 
         So a load never holds two indexes. Until it ends, this one keeps its totals, and finds no id.
         """
-        memory = new._new_memory(room := max(extent, 1))  # it is not touched yet
+        self._successor, memory = None, new._new_memory(room := max(extent, 1))  # it is not touched yet
 
         @torch.inference_mode(False)
-        def load() -> Index:
+        def load() -> HostIndex:
             if not self.memory.is_shared():
-                release_pages(self.memory[self._layout[at.BUCKETS] :])
+                release_pages(self.memory[self.layout[at.BUCKETS] :])
             new._lay_out(room, memory)
             new.extent = extent
             new.load(contents)
@@ -154,19 +156,36 @@ class Index(FollowsDeltas):
         """Have room for ``rows`` rows."""
 
         def move() -> None:
-            larger = copy.copy(self)
-            room = min(max(rows, self.room * 3 // 2, _LEAST_ROOM), self.capacity)
-            larger._lay_out(room, self._new_memory(room))
-            larger._insert(self._part(at.IDS), self.occupied(), self.scores if len(self.scores) else None)
-            totals = slice(at.EXTENT, at.EVICTIONS + 1)
-            larger.memory[totals], larger.times = self.memory[totals], self.times
-            vars(self).update(vars(larger))
+            if self._successor is None or self._successor.index.room < rows:
+                self._successor = None  # which frees its memory first
+                self._successor = self._new_successor(rows)
+            larger = self._successor.finish(self)
+            vars(self).update(room=larger.room, layout=larger.layout, memory=larger.memory, _successor=None)
 
         if rows > self.room:
             uninterrupted(move)
 
+    @property
+    def grows_slowly(self) -> bool:
+        """Whether it would take long to make more room at once."""
+        return _SLOW_ROOM <= self.room < self.capacity
+
+    def prepare_to_grow(self) -> None:
+        """Do a share of the next ``reserve``, which keeps pace with the last quarter of the room."""
+
+        @torch.inference_mode(False)
+        def advance() -> None:
+            self._successor = self._successor or self._new_successor(0)
+            self._successor.advance(self, share)
+
+        if (share := 4 * self.size / self.room - 3) > 0:
+            uninterrupted(advance)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_successor": None}
+
     def enlarged(self, capacity: int) -> Self:
-        """Return the index of the table once it has grown. It takes ``memory``, unless guests have it."""
+        """Return the index of the table once it has grown. It takes ``memory``, unless workers have it."""
         larger = type(self)(capacity, self.policies, self.device, 0)
         memory, sketch = self.memory.clone() if self.memory.is_shared() else self.memory, larger.sketch
         if sketch is not None and self.sketch is not None and len(sketch) == len(self.sketch):
@@ -177,7 +196,7 @@ class Index(FollowsDeltas):
         vars(larger).update(vars(self), capacity=capacity, memory=memory, sketch=sketch)
         return larger
 
-    def become(self, other: Self) -> None:
+    def take_over(self, other: Self) -> None:
         memory = self.memory.copy_(other.memory) if self.memory.is_shared() else other.memory
         vars(self).update(vars(other), memory=memory)
 
@@ -206,14 +225,27 @@ class Index(FollowsDeltas):
     def _header(self, room: int) -> list[int]:
         return at.header(room, len(clocks_of(self.policies.eviction)))
 
+    def _new_successor(self, rows: int) -> Successor:
+        room = min(max(rows, self.room * 3 // 2, _LEAST_ROOM), self.capacity)
+        return Successor(copy.copy(self), room, self._new_memory(room))
+
     def _lay_out(self, room: int, memory: Tensor) -> None:
-        self.room, self._layout, self.memory = room, self._header(room), memory
-        memory[: self._layout[at.HEAP_KEYS]] = 0
-        memory[: len(self._layout)] = memory.new_tensor(self._layout)
-        self.scores.fill_(math.inf)
+        self.take_memory(room, memory)
+        self.clear(0, self.layout[at.HEAP_KEYS])
+
+    def take_memory(self, room: int, memory: Tensor) -> None:
+        """Use ``memory`` from now on. It must yet be cleared."""
+        self.room, self.layout, self.memory = room, self._header(room), memory
+
+    def clear(self, first: int, end: int) -> None:
+        """Give some words of the memory what they hold in an empty index."""
+        self.memory[first:end] = 0
+        self.memory[first : min(end, len(self.layout))] = self.memory.new_tensor(self.layout[first:end])
+        start = self.layout[at.SCORES]
+        self.scores[max(first - start, 0) : max(end - start, 0)] = math.inf
 
     def _clocks(self) -> Tensor:
-        return self._part(at.CLOCKS)[: self._layout[at.NUM_CLOCKS]].view(torch.float64)
+        return self.part(at.CLOCKS)[: self.layout[at.NUM_CLOCKS]].view(torch.float64)
 
     def _insert(self, ids: Tensor, occupied: Tensor, scores: Tensor | None) -> None:
         for rows in _rows_in(occupied):
@@ -221,8 +253,9 @@ class Index(FollowsDeltas):
             if scores is not None:
                 self.scores[rows] = scores[rows]
 
-    def _part(self, start: int) -> Tensor:
-        return self.memory[self._layout[start] : self._layout[start + 1]]
+    def part(self, start: int) -> Tensor:
+        """Return the part of the memory that the header's word ``start`` points at."""
+        return self.memory[self.layout[start] : self.layout[start + 1]]
 
 
 def _rows_in(occupied: Tensor) -> Iterator[Tensor]:

@@ -21,12 +21,12 @@ from lowprec.kernels.cpu.idmap import FIND_COST
 from lowprec.kernels.cpu.launch import Program, address, results, words
 from lowprec.kernels.memory import scratch
 from lowprec.kernels.streams import Purpose, derive
-from lowprec.tables.index.interface import Member, Targets, no_room_for
-from lowprec.tables.pins import RowLists
+from lowprec.tables.concurrency.signals import uninterrupted
+from lowprec.tables.gradients.pins import RowLists
+from lowprec.tables.index.interface import IndexMember, Targets, no_room_for
 from lowprec.tables.policies import eviction
 from lowprec.tables.policies.adaptive import LADDER
 from lowprec.tables.policies.admission import MinCount, Probability
-from lowprec.tables.signals import uninterrupted
 
 _MISS_COST = 512
 
@@ -34,7 +34,7 @@ _MISS_COST = 512
 class HostGroup:
     """``members`` are the tables that train."""
 
-    def __init__(self, members: Sequence[Member]) -> None:
+    def __init__(self, members: Sequence[IndexMember]) -> None:
         self.members = members
         self._programs: _Programs | None = None
         self._starts: _Starts | None = None
@@ -116,6 +116,8 @@ class HostBatch:
             run()
         else:
             uninterrupted(partial(self._run_and_start, run, starts, targets.make(), time))
+        for index in self._programs.growing if self.may_miss else ():
+            self._indexes[index].prepare_to_grow()
         return self._left_out() if self._report[kernels.LEAVES_OUT] else []
 
     def _run_and_start(
@@ -154,9 +156,10 @@ class HostBatch:
 
 class _Programs:
     def __init__(
-        self, indexes: Sequence[Any], places: list[tuple[int, int]], members: Sequence[Member]
+        self, indexes: Sequence[Any], places: list[tuple[int, int]], members: Sequence[IndexMember]
     ) -> None:
         self.places = places
+        self.growing = [member.number for member in members if indexes[member.number].grows_slowly]
         self.find = Program(
             [kernels.find.over([(number, header) for number, (header, _) in enumerate(places)])]
         )
@@ -174,7 +177,7 @@ class _Programs:
             )
 
 
-def _member_words(member: Member, index: Any) -> tuple[Any, ...]:
+def _member_words(member: IndexMember, index: Any) -> tuple[Any, ...]:
     (seed, evicts, admits), (header, sketch) = index.policies, index.places()
     scoring, clock, step, _, span = eviction.advance(evicts, member.feature)
     return (

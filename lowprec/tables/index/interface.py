@@ -10,8 +10,8 @@ from torch import Tensor
 
 from lowprec.kernels.descriptors import RowStart, Spill
 from lowprec.kernels.memory import release_pages
+from lowprec.tables.gradients.pins import RowLists
 from lowprec.tables.memory.paging import MAX_ROWS, pieces
-from lowprec.tables.pins import RowLists
 from lowprec.tables.policies.admission import Admission
 from lowprec.tables.policies.eviction import Eviction, Tick
 from lowprec.tables.stamps import Stamps
@@ -28,7 +28,7 @@ class Policies(NamedTuple):
     admission: Admission | None
 
 
-class Contents(NamedTuple):
+class IndexContents(NamedTuple):
     """All that an index holds, on the CPU. A free row has id 0, and scores infinity."""
 
     ids: Tensor
@@ -50,7 +50,7 @@ class Contents(NamedTuple):
         check_distinct(held)
         release_pages(held)  # or the allocator might keep them, beside the index
 
-    def padded(self, rows: int) -> "Contents":
+    def padded(self, rows: int) -> "IndexContents":
         """Return the same with this many rows."""
         if not (more := rows - len(self.ids)):
             return self
@@ -62,7 +62,7 @@ class Contents(NamedTuple):
         )
 
 
-class Member(NamedTuple):
+class IndexMember(NamedTuple):
     """A table that trains in the lookups of a group."""
 
     number: int  # its place in the group
@@ -119,7 +119,7 @@ class IdBatch(Protocol):
         """
 
 
-class Request(NamedTuple):
+class IndexRequest(NamedTuple):
     """One table's training lookup on a device."""
 
     number: int
@@ -148,7 +148,7 @@ class IdIndex(Protocol):
     times: list[float]  # the eviction policy's clocks
     last_delta: tuple[int, ...]  # the log and number of the last delta taken, for each shard that it follows
 
-    group: Callable[[Sequence[Member]], IndexGroup]  # for several indexes of this kind
+    group: Callable[[Sequence[IndexMember]], IndexGroup]  # for several indexes of this kind
 
     @property
     def device(self) -> torch.device: ...
@@ -201,17 +201,17 @@ class IdIndex(Protocol):
     def nth_ids(self, places: Tensor) -> Tensor:
         """Return the ids that have these places, on any device, among those held, in order of row."""
 
-    def contents(self) -> Contents:
+    def contents(self) -> IndexContents:
         """Return a copy of all that it holds."""
 
-    def load(self, contents: Contents) -> None:
+    def load(self, contents: IndexContents) -> None:
         """Fill an empty index. The ids must be distinct."""
 
     def reserve(self, rows: int) -> None:
         """Take the memory for ``rows`` rows, as must be done before ``extent`` is raised by hand."""
 
-    def become(self, other: Self) -> None:
-        """Take over all that an index of the same size holds, in the memory that guests see."""
+    def take_over(self, other: Self) -> None:
+        """Take over all that an index of the same size holds, in the memory that workers see."""
 
     def exchange(self, freed: Tensor, ids: Tensor, rows: Tensor, tick: Tick | None) -> Tensor:
         """Free rows, then return ``rows`` with the lowest free row for each id that has -1. They must fit.

@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowprec.compat.hooks import once
+from lowprec.integrations.patching import once
 from lowprec.kernels.memory import HUGE_PAGE
 from lowprec.tables.memory import writeback
 from lowprec.tables.memory.paging import NO_RESERVE, Mapping, mapping_of

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec.compat.aten import is_composite, is_mutable
-from lowprec.compat.tensors import disabled_torch_function, make_wrapper_subclass, tree_map_only
+from lowprec.integrations.aten import is_composite, is_mutable
+from lowprec.integrations.tensors import disabled_torch_function, make_wrapper_subclass, tree_map_only
 from lowprec.tables.memory.paging import piece_length, pieces
 
 _aten = torch.ops.aten
@@ -39,7 +39,7 @@ class LazyRows(Tensor):
         return lazy
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if is_composite(op):
             return op.decompose(*args, **(kwargs or {}))
         if isinstance(lazy := args[0], LazyRows):

@@ -1,4 +1,0 @@
-"""Every private name of another library that lowprec uses, and every hook or wrapper that it installs.
-
-Importing these modules changes nothing in torch. docs/architecture.md gives the reason for each hook.
-"""

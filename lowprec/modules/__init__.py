@@ -1,0 +1,1 @@
+"""The ``nn.Module``s that users build: ZCH tables, and ``EmbeddingDict``."""

@@ -1,0 +1,1 @@
+"""Using a table from several threads, processes and signal handlers."""

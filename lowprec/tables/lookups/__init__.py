@@ -1,0 +1,1 @@
+"""From a batch of ids to vectors: checking it, giving new ids rows, and reading many tables at once."""

@@ -1,0 +1,1 @@
+"""ZCH and converted collections, which stand in for torchrec's two."""

@@ -1,0 +1,1 @@
+"""What ``freeze`` makes of collections and sharded models."""

@@ -1,0 +1,1 @@
+"""Our id map in front of torchrec's own tables."""

@@ -1,0 +1,1 @@
+"""Splitting tables among ranks, and the lookups that travel between them."""
