@@ -18,7 +18,7 @@ from lowprec.tensor import SRTensor, dequantize_, get_rng_state, set_rng_state
 if TYPE_CHECKING:
     from lowprec.quantize import StochasticRoundingConfig, is_embedding, stochastic_rounding_config
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "DeltaLog",

@@ -14,7 +14,7 @@ from lowprec._checks import positive_int
 from lowprec.integrations.dtensor import local_of
 from lowprec.kernels.memory import chunks, mark_changed
 from lowprec.kernels.reference import scaled
-from lowprec.tables.starting_values import least_bound, range_bounds
+from lowprec.tables.start_distribution import least_bound, range_bounds
 from lowprec.tables.store import zch_table_behind
 from lowprec.tensor.subclass import storage_dtype_of
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lowprec.distributed.ranks import Form, Ranks
 from lowprec.tables.gradients.pins import RowLists, pinned_lists, rows_in
-from lowprec.tables.lookups.admitter import Admitter
+from lowprec.tables.lookups.row_assignment import Admitter
 from lowprec.tables.policies import eviction
 from lowprec.tables.policies.eviction import TTL
 from lowprec.tables.zch_table import MappedTable, OnMiss, Use

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lowprec.distributed import rank_local
-from lowprec.distributed.ddp import watch_ddp
+from lowprec.distributed.ddp_tables import watch_ddp
 from lowprec.distributed.ranks import Ranks
 from lowprec.distributed.shards import SHARDS, Shard, shards_among
 from lowprec.integrations.clipping import AllGradients, after_overflow_check, join_gradients

@@ -3,13 +3,15 @@
 import copy
 import os
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from lowprec.integrations.patching import once
 from lowprec.integrations.private_names import private
+
+_M = TypeVar("_M", bound=nn.Module)
 
 _FUSED_BAG = "quantized::embedding_bag_byte_rowwise_offsets"
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -80,10 +82,16 @@ def saved_names(module: nn.Module) -> set[str]:
     return {*module._parameters, *module._buffers} - module._non_persistent_buffers_set
 
 
-def without_forward_hooks(module: nn.Module, keys: Collection[int]) -> nn.Module:
-    """Return a shallow copy of ``module`` that lacks the hooks whose handles have these ids."""
-    twin = copy.copy(module)
+def copy_of_modules(module: _M, but_hooks: Collection[int] = ()) -> _M:
+    """Return a copy of a tree of modules that shares its tensors, less the forward hooks with these ids.
+
+    TorchScript replaces children in place, so it must not be given the user's own.
+    """
+    twins: dict[nn.Module, Any] = {each: copy.copy(each) for each in module.modules()}
+    for twin in twins.values():
+        own = {name: copy.copy(getattr(twin, name)) for name in ("_parameters", "_buffers")}
+        vars(twin).update(own, _modules={name: twins.get(child) for name, child in twin._modules.items()})
     for name in (*_HOOKS, *_HOOK_OPTIONS):
         hooks = getattr(module, name)
-        vars(twin)[name] = type(hooks)((key, hook) for key, hook in hooks.items() if key not in keys)
-    return twin
+        vars(twins[module])[name] = type(hooks)((key, h) for key, h in hooks.items() if key not in but_hooks)
+    return twins[module]

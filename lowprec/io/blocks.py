@@ -8,7 +8,7 @@ from torch import Tensor
 from lowprec.integrations.dtensor import local_of
 from lowprec.integrations.optional import is_sharded_tensor
 from lowprec.io.formats.on_disk import Block, box
-from lowprec.io.install import write_vectors
+from lowprec.io.restore_table import write_vectors
 from lowprec.tables.memory import lazy
 from lowprec.tables.memory.paging import pieces
 from lowprec.tensor.packing import check_values, converted, saved_form, saved_packing, saved_rows, saved_shape

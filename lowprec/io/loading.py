@@ -13,7 +13,7 @@ from lowprec.distributed import rank_local
 from lowprec.distributed.ranks import Ranks
 from lowprec.distributed.shards import IdShard
 from lowprec.integrations.dtensor import local_of
-from lowprec.io import install
+from lowprec.io import restore_table
 from lowprec.io.delta_log import DeltaLog, has_log, position_in
 from lowprec.io.followers import followers_in
 from lowprec.io.formats import folder
@@ -160,7 +160,7 @@ def _prepare_table(
     is_holder = not isinstance(module, IdShard) or module._is_holder
     optimizer = match.trainer_of(match.optimizers.name_of(module.weight)) if is_holder else None
     saved = saved.fitted(table.capacity)
-    return saved, install.prepare(table, saved, optimizer)
+    return saved, restore_table.prepare(table, saved, optimizer)
 
 
 def _run_load_hooks(match: Match) -> None:

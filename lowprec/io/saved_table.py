@@ -13,7 +13,7 @@ from lowprec.io.position import POSITION_KEYS
 from lowprec.tables.index.interface import COUNTERS
 from lowprec.tables.memory import lazy
 from lowprec.tables.memory.paging import MAX_ROWS
-from lowprec.tables.starting_values import Start
+from lowprec.tables.start_distribution import Start
 from lowprec.tensor.packing import saved_shape
 
 FORMAT_VERSION = 4

@@ -14,7 +14,7 @@ from lowprec.tables.memory import lazy
 from lowprec.tables.memory.limits import check_fits
 from lowprec.tables.memory.paging import piece_length, pieces
 from lowprec.tables.optimizer_state import plain, trainer_of
-from lowprec.tables.starting_values import Start
+from lowprec.tables.start_distribution import Start
 from lowprec.tables.zch_table import MappedTable
 from lowprec.tensor.packing import saved_form
 from lowprec.tensor.subclass import SRTensor

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 from lowprec.integrations.patching import once, wrap_method
-from lowprec.io import install
+from lowprec.io import restore_table
 from lowprec.io.snapshot import full_snapshot
 from lowprec.tables.hand_averages import Original, have_same_ids
 from lowprec.tables.memory.paging import pieces
@@ -99,7 +99,7 @@ def _follow(average: Any, own: Any, extent: int) -> None:
     for place, piece in pieces(saved_form(average.weight), len(held)):
         rows = is_kept[place].nonzero().view(-1)
         vectors[rows + place.start] = piece[rows].to(vectors.device)
-    install.prepare(table, new)()
+    restore_table.prepare(table, new)()
 
 
 def _tables(model: nn.Module) -> dict[str, Any]:

@@ -13,14 +13,14 @@ from torch.optim import Optimizer
 
 from lowprec import init
 from lowprec._checks import positive_int
-from lowprec.distributed.ddp import watch_ddp
+from lowprec.distributed.ddp_tables import watch_ddp
 from lowprec.integrations.module_internals import (
     REPLICA_MARKS,
     MovableModule,
     registered_parameters,
     without_load_hooks,
 )
-from lowprec.io import by_id, install
+from lowprec.io import by_id, restore_table
 from lowprec.io.applying import apply_delta
 from lowprec.io.formats import file
 from lowprec.io.model_parts import TablesApart
@@ -30,7 +30,7 @@ from lowprec.kernels.streams import new_stream, resolve_seed
 from lowprec.modules import growth
 from lowprec.modules.averaging import Averaged
 from lowprec.modules.pretrained import LoadsPretrained
-from lowprec.tables import initialisers, retrieval
+from lowprec.tables import retrieval, weight_initialisers
 from lowprec.tables.checks import (
     NOT_EXPORTABLE,
     REPLICATED,
@@ -49,7 +49,7 @@ from lowprec.tables.memory.limits import check_fits
 from lowprec.tables.optimizer_state import plain, wrapped_like
 from lowprec.tables.policies.admission import Admission
 from lowprec.tables.policies.eviction import Eviction
-from lowprec.tables.starting_values import checked_range
+from lowprec.tables.start_distribution import checked_range
 from lowprec.tables.zch_table import MappedTable, OnMiss, Options, Use, table_of
 from lowprec.tensor.convert import new_parameter
 from lowprec.tensor.dtypes import TABLE_DTYPES, Rounding, check_state_dtype, is_nearest
@@ -238,7 +238,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         table = table_of(self)
         table.check_owned()
         state = {name: for_loading(value) for name, value in file.read(source).items()}
-        install.prepare(table, SavedTable.from_tensors(state), optimizer)()
+        restore_table.prepare(table, SavedTable.from_tensors(state), optimizer)()
 
     def grow(self, capacity: int, optimizer: Optimizer | None = None) -> None:
         """Add rows, in place. Each id keeps its row, its metadata and its state in ``optimizer``.
@@ -280,7 +280,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight" and "_held" in vars(self):
-            initialisers.check_copy(self._held.store.weight, value)
+            weight_initialisers.check_copy(self._held.store.weight, value)
         super().__setattr__(name, value)
 
     def __prepare_scriptable__(self) -> None:
@@ -394,14 +394,14 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
 
     def _load_index_state(self, state: Mapping[str, Tensor]) -> None:
         """Take what a replica's ``_index_state`` returned, once the table has that replica's vectors."""
-        install.take_ids(table_of(self), state)
+        restore_table.take_ids(table_of(self), state)
 
     def _load_own(self, own: dict[str, Tensor], name: str, assign: bool) -> None:
         if not own:
             return
         try:  # vectors without their ids mean nothing, so a part is an error even with strict=False
             saved = SavedTable.from_tensors({key: value for key, value in own.items() if key != "rng_state"})
-            take = install.prepare(table_of(self), saved, keeps_state=True)
+            take = restore_table.prepare(table_of(self), saved, keeps_state=True)
         except ValueError as error:
             raise ValueError(f"cannot load {name or type(self).__name__}: {error}") from None
         if self.weight.is_meta and assign:

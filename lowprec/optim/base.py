@@ -17,7 +17,7 @@ from lowprec.integrations.tensors import no_subclass_functions
 from lowprec.kernels.rules import Scalars, Update
 from lowprec.optim.state import check_state, new_state
 from lowprec.optim.stepper import Group, State, Stepper
-from lowprec.tables import optimizer_steps, paged_state
+from lowprec.tables import paged_state, step_hooks
 from lowprec.tables.optimizer_state import PART_OF_ROWS, is_part_of_rows
 from lowprec.tables.store import RowStore, nothing
 from lowprec.tensor.dtypes import STORAGE_DTYPES, check_state_dtype
@@ -117,7 +117,7 @@ class FusedOptimizer(Optimizer):
     @disable_dynamo
     def _step_all(self) -> None:
         with no_subclass_functions():
-            optimizer_steps.stepping(self, lambda: self._stepper.take(self._stepper.members()))
+            step_hooks.stepping(self, lambda: self._stepper.take(self._stepper.members()))
 
     def _start_state(self) -> None:
         """Make the state that the first step would."""
@@ -166,7 +166,7 @@ class FusedOptimizer(Optimizer):
                 stores.append(store)
         self._stores, self._stepper = stores, Stepper(self, self._update)
         paged_state.save_used_rows(self)
-        optimizer_steps.look_again()
+        step_hooks.look_again()
         rank_local.watch_optimizer(self)
 
 

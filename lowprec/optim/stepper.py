@@ -20,7 +20,7 @@ from lowprec.kernels.streams import SEED, STEP, derive, new_stream, words_at
 from lowprec.optim import capturable
 from lowprec.optim.batches import PLAIN_SEED, TableBatch, Trained, plain_streams
 from lowprec.optim.state import check_state, new_state
-from lowprec.tables import optimizer_steps
+from lowprec.tables import step_hooks
 from lowprec.tables.gradients.entries import as_dense
 from lowprec.tables.gradients.row_gradient import RowGradient
 from lowprec.tables.memory.paging import USE_SPARSE_STEP
@@ -95,7 +95,7 @@ class Stepper:
         torch.autograd.graph.increment_version([member.weight for member in members])
         for member in others:
             if (table := zch_table_of(member.weight)) is not None:
-                optimizer_steps.after_update(self.optimizer, table.store)
+                step_hooks.after_update(self.optimizer, table.store)
 
     def _count(self, member: Trained, state: State) -> int:
         """Return how many steps a parameter has taken."""
@@ -153,7 +153,7 @@ class Stepper:
         if (kind := type(plain(own))).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # it has no memory
             raise TypeError(f"lowprec.optim cannot update a {kind.__name__}; use a torch.optim optimizer")
         if (table := zch_table_of(weight)) is not None:
-            optimizer_steps.before_update(self.optimizer, table.store, is_ours=True)
+            step_hooks.before_update(self.optimizer, table.store, is_ours=True)
         grad, state = _gradient(weight), self.optimizer.state.get(weight, {})
         assert weight.grad is not None
         is_lazy = isinstance(grad, Entries) and self._is_lazy(group, weight.grad)

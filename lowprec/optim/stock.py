@@ -20,7 +20,7 @@ from lowprec.optim.batches import Trained
 from lowprec.optim.sgd import sgd_update
 from lowprec.optim.state import new_state
 from lowprec.optim.stepper import Describe, Group, State, Stepper
-from lowprec.tables import optimizer_steps, paged_state
+from lowprec.tables import paged_state, step_hooks
 from lowprec.tables.optimizer_state import is_part_of_rows, plain
 from lowprec.tables.store import RowStore, zch_table_of
 from lowprec.tensor import bf16_state
@@ -62,10 +62,10 @@ class StockStepper(Stepper):
         """Update the tables, and hide their gradients from torch's code."""
         members = []
         for member in self.members():
-            if not optimizer_steps.is_table(weight := member.weight):
+            if not step_hooks.is_table(weight := member.weight):
                 continue
             if not self._can_step(member):
-                optimizer_steps.before_stock_update(self.optimizer, weight)
+                step_hooks.before_stock_update(self.optimizer, weight)
                 continue
             members.append(member)
             if member.number not in self._stores:
@@ -156,6 +156,6 @@ def _new_state(weight: Tensor, update: Update, name: str, saved: Tensor | None) 
     return new_state(weight, weight.dtype, update, name, saved)
 
 
-optimizer_steps.TABLE_STEPPERS.update(dict.fromkeys(_RULES, StockStepper))
+step_hooks.TABLE_STEPPERS.update(dict.fromkeys(_RULES, StockStepper))
 overrides(torch.full_like)(paged_state.full_like)
-on_first_use(lambda _: optimizer_steps.hear_of_steps())
+on_first_use(lambda _: step_hooks.hear_of_steps())

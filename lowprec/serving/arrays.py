@@ -5,7 +5,7 @@ constants, and works on any other bank whose tensors have the same shapes. The l
 table, and a last line about the whole::
 
     | multiplier | pilots | pilot bias | ids | slot bias | first row | first start | shards |
-    | the lengths of: rows, ids, pilots, starts          | width     | bits | kind | serial |
+    | the lengths of: rows, ids, pilots, starts          | width     | bits | signature | serial |
 
 A *bias* is ``length * 2**31 + first * 2**32``, with which ``perfect_hash.within`` picks from that run.
 """
@@ -50,8 +50,8 @@ class TablePart(NamedTuple):
         return [x for x in (self.stored, ids, pilots, self.slot_rows, self.shard_starts) if x is not None]
 
 
-def joined(parts: list[TablePart], width: int, bits: int, serial: int) -> list[Tensor]:
-    """Return a bank's tensors. ``parts`` is emptied as it is copied, so that the memory is not doubled."""
+def joined(parts: list[TablePart], facts: Sequence[int]) -> list[Tensor]:
+    """Return a bank's tensors. ``facts`` end the layout. ``parts`` is emptied to save memory."""
     lengths = torch.tensor([[len(x) for x in part.tensors] for part in parts], device="cpu")
     totals = lengths.sum(0).clamp(min=_LEAST_LENGTH).tolist()
     if max(totals) > MAX_ROWS:
@@ -61,9 +61,7 @@ def joined(parts: list[TablePart], width: int, bits: int, serial: int) -> list[T
     firsts = (lengths.cumsum(0) - lengths).tolist()
     lines = [_line(part, own, totals) for part, own in zip(parts, firsts, strict=True)]
     rows, ids, pilots, _, starts = (*totals, 0, 0, 0, 0)[:5]
-    layout = torch.tensor(
-        [*lines, [rows, ids, pilots, starts, width, bits, len(totals), serial]], device="cpu"
-    )
+    layout = torch.tensor([*lines, [rows, ids, pilots, starts, *facts]], device="cpu")
     if lengths.tolist() == [totals]:
         return [layout, *parts.pop().tensors]
     likes = zip(totals, parts[0].tensors, strict=True)

@@ -1,13 +1,15 @@
 """The module that owns a bank's tensors, and loads others in their place."""
 
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lowprec.integrations.module_internals import MovableModule, registered_buffers, replace_buffers
+from lowprec.integrations.module_internals import registered_buffers, replace_buffers
+from lowprec.integrations.tensors import shares_memory
 from lowprec.io import fields
 from lowprec.kernels.memory import empty_table
 from lowprec.serving import rows
@@ -17,25 +19,41 @@ FORMAT_VERSION = 3
 REMEDY = "freeze the model with the tables, widths, dtype and on_miss that the saved one had"
 
 
-class Bank(MovableModule):
-    """Some frozen tables' tensors. Only the first of those tables has it as a child, so it is saved once.
+class Bank(nn.Module):
+    """Some frozen tables' tensors. Only the first module that reads them has it as a child.
 
     Attributes:
-        scripted: The same tensors, always in this one list, for TorchScript to take as an attribute.
+        tables: The name of each table within its collection, and its rows if its ids are row numbers.
         most_ids: How many ids any of its tables may have, with tensors of these shapes.
+        saved_under: Its prefix in the last state dict that it was put in.
     """
 
-    __jit_ignored_attributes__ = ("scripted",)
+    __jit_unused_properties__: ClassVar[list[str]] = ["facts"]
 
     def __init__(self, width: int, bits: int) -> None:
         super().__init__()
-        self.width, self.bits, self.most_ids = width, bits, 0
-        self.scripted: list[Tensor] = []
+        self.width, self.bits, self.most_ids, self.saved_under = width, bits, 0, ""
+        self.tables: list[tuple[str, int]] = []
+        self._last_load: tuple[list[str] | None, list[str]] = None, []  # its missing keys, and ours
         self._prepare_exporters()
 
+    @property
+    def facts(self) -> list[int]:
+        """What a saved bank must agree in: the width, the bits, and a signature of those and the tables."""
+        return [self.width, self.bits, zlib.crc32(repr((self.width, self.bits, self.tables)).encode())]
+
+    @torch.jit.export
     def arrays(self) -> list[Tensor]:
         """Return its tensors. They are all of one version, though another thread may be loading the next."""
-        return list(registered_buffers(self).values())[:-1]
+        if torch.jit.is_scripting():
+            found: list[Tensor] = [self.layout, self.stored]  # type: ignore[list-item]
+            if hasattr(self, "ids"):
+                found += [self.ids, self.pilots]  # type: ignore[list-item]
+            if hasattr(self, "slot_rows"):
+                found += [self.slot_rows, self.shard_starts]  # type: ignore[list-item]
+            return found
+        else:  # TorchScript skips only an explicit branch
+            return list(registered_buffers(self).values())[:-1]
 
     def take(self, arrays: list[Tensor]) -> None:
         """Replace its tensors."""
@@ -45,7 +63,6 @@ class Bank(MovableModule):
         if not arrays[1].is_meta:
             arrays = [tensor.to(arrays[1].device) for tensor in arrays]
         replace_buffers(self, dict(zip(NAMES, arrays, strict=False)) | {"frozen_version": version})
-        self.scripted[:] = arrays
 
     def extra_repr(self) -> str:
         layout, stored, *_ = self.arrays()
@@ -60,16 +77,33 @@ class Bank(MovableModule):
         if self.bits == 8:
             rows.prepare_exporters()
 
-    def _move(self, move: Callable[[], Any], convert: Callable[[Tensor], Tensor]) -> None:
-        move()
-        self.scripted[:] = self.arrays()
+    def save_unless_saved(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """Put it in a state dict of a part of the model, which may lack the module that has it as a child."""
+        saved = destination.get(self.saved_under + "layout")
+        if saved is None or not shares_memory(saved, self.arrays()[0]):
+            self._save_to_state_dict(destination, prefix, keep_vars)
+
+    def load_if_saved(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Take it out of a state dict in which it is under another of its readers, if it is."""
+        own = {key: state.pop(key) for key in list(state) if key.startswith(prefix)}
+        earlier, reported = self._last_load
+        missing_keys: list[str] = rest[2]
+        if own and earlier is missing_keys:
+            missing_keys[:] = [key for key in missing_keys if key not in reported]
+        if own or earlier is not missing_keys:
+            self._load_from_state_dict(own, prefix, *rest)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        self.saved_under = prefix
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """The saved tables may hold any number of ids. A request under way keeps the tensors that it has."""
         metadata, _, missing_keys, *_ = rest
         saved = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+        self._last_load = missing_keys, [] if saved else [prefix + name for name in registered_buffers(self)]
         if not saved:
-            missing_keys += [prefix + name for name in registered_buffers(self)]
+            missing_keys += self._last_load[1]
             return
         try:  # rows without their index mean nothing, so a part is an error even with strict=False
             arrays = self._checked(saved)
@@ -108,6 +142,9 @@ class Bank(MovableModule):
         ]
         if layout[-1, :4].tolist() != lengths:
             raise ValueError("its index and its rows are those of different tables")
-        if len(rest) == 1 and not torch.equal(layout[:-1], own["layout"][:-1].cpu()):
-            raise ValueError(f"its tables have {layout[:-1, 3].tolist()} rows, unlike these; {REMEDY}")
+        if layout[-1, 6] != self.facts[2]:
+            names = [name for name, _ in self.tables]
+            raise ValueError(
+                f"it has other tables than {names}, or they have other numbers of rows; {REMEDY}"
+            )
         return [layout, *rest]

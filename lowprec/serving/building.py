@@ -45,15 +45,15 @@ def frozen_part(
     return TablePart(stored, hashed, slot_rows, torch.tensor(contents.shard_starts, device="cpu"))
 
 
-def frozen_table(table: Any, place: Place, owns: bool, mode: str | None) -> FrozenTable:
+def frozen_table(table: Any, place: Place, mode: str | None) -> FrozenTable:
     """Return the module that takes the place of ``table``. Without a ``mode``, it does not pool."""
     padding, must_hit = getattr(table, "padding_idx", None), getattr(table, "on_miss", "error") == "error"
     if padding is not None and not is_zch(table):  # an `nn.Embedding` reads its padding's row
         padding = padding % len(table.weight) if mode else None
     elif padding is not None and table.on_miss == "zeros":
         padding = None
-    form = Form(place.bank.width, place.bank.bits, mode or "", padding, must_hit)
-    frozen = (FrozenEmbeddingBag if mode else FrozenEmbedding)(place, owns, form, table.weight.dtype)
+    form = Form(place.bank.width, place.bank.bits, mode or "", padding, must_hit, 0)
+    frozen = (FrozenEmbeddingBag if mode else FrozenEmbedding)(place, form, table.weight.dtype)
     rows = getattr(getattr(table, "_layout", None), "rows", len(table.weight))  # a shard has only some
     kept = {name: getattr(table, name) for name in _PROPERTIES if hasattr(table, name)}
     kept |= {name: value for name, value in vars(table).items() if _is_plain(name, value)}

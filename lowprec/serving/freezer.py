@@ -17,7 +17,7 @@ from lowprec.serving import building
 from lowprec.serving.arrays import TablePart, joined
 from lowprec.serving.bank import Bank
 from lowprec.serving.frozen_dict import FrozenDict
-from lowprec.serving.frozen_tables import FrozenTable, Place, TiedLinear
+from lowprec.serving.frozen_tables import BankReader, FrozenTable, Place, TiedLinear
 from lowprec.serving.gate import Gate
 from lowprec.serving.live_rows import Checkpoint, TableRows, is_zch, plain_copy, read_table
 from lowprec.tensor.state_dict_hooks import detach_hooks
@@ -67,13 +67,23 @@ class Freezer:
         for module, state in self.checkpoint.extra_state if self.checkpoint else ():
             if not isinstance(own := self._copies[id(module)], FrozenTable):
                 own.set_extra_state(state)
-        for module in frozen.modules():
-            detach_hooks(module)
-            if type(module) is EmbeddingDict:
-                module.__class__ = FrozenDict
+        self.connect(frozen)
         if not isinstance(frozen, FrozenTable):  # which takes all its tensors at once
             Gate.install(frozen)
         return frozen.requires_grad_(False).eval()
+
+    def connect(self, frozen: nn.Module) -> None:
+        """Finish the copy's modules, now that the banks are full."""
+        adopted = set()
+        for module in list(frozen.modules()):
+            detach_hooks(module)
+            if type(module) is EmbeddingDict:
+                module.__class__ = FrozenDict
+            if isinstance(module, BankReader):
+                module.form = module.form._replace(signature=module.bank.facts[2])
+                if module.bank not in adopted:
+                    adopted.add(module.bank)
+                    module.adopt_bank()
 
     def unwrapped(self, module: nn.Module) -> nn.Module | None:
         """Return what is inside ``module``, if that is a wrapper which serving has no use for."""
@@ -118,10 +128,12 @@ class Freezer:
             return building.frozen_part(name_of(prefix), table, contents, own, capacity), own
 
         if first is None:
-            place = self._place(group, table.weight.shape[1], *self.read(prefix, table, build))
+            place = self._place(
+                group, prefix[len(group) : -1], table.weight.shape[1], *self.read(prefix, table, build)
+            )
         else:
             place = Place(first.bank, first.number)
-        frozen = building.frozen_table(table, place, first is None and not place.number, mode)
+        frozen = building.frozen_table(table, place, mode)
         self._by_weight.setdefault(key, (frozen, dtype))
         self._copies[id(table)], self._replaced[id(table)] = frozen, table
         return frozen
@@ -159,15 +171,16 @@ class Freezer:
                     f"{option} names {sorted(unknown)}, but the tables are {sorted(self._names)}"
                 )
 
-    def _place(self, group: str, width: int, part: TablePart, dtype: torch.dtype) -> Place:
+    def _place(self, group: str, name: str, width: int, part: TablePart, dtype: torch.dtype) -> Place:
         key = group, width, dtype, len(part.tensors), part.stored.device
         bank, parts = self._banks.setdefault(key, (Bank(width, building.CODE_BITS.get(dtype, 0)), []))
         parts.append(part)
+        bank.tables.append((name, 0 if part.hashed else len(part.stored) - 1))
         return Place(bank, len(parts) - 1)
 
     def _fill_banks(self) -> None:
         for serial, (bank, parts) in enumerate(self._banks.values()):
-            arrays = joined(parts, bank.width, bank.bits, serial)
+            arrays = joined(parts, [*bank.facts, serial])
             for spare in arrays[2:4]:  # ONNX merges equal tensors, which could then not be replaced
                 spare[-1] = serial
             bank.take(arrays)
@@ -197,7 +210,7 @@ class Freezer:
             self._layers.append((prefix, module))
         else:
             self._copy_tensors(prefix, module)
-            for name, child in named.items():
+            for name, child in sorted(named.items()):  # so that a bank does not depend on its tables' order
                 self._visit(f"{prefix}{name}.", child, prefix if isinstance(module, EmbeddingDict) else None)
 
     def _copy_tensors(self, prefix: str, module: nn.Module, but: Tensor | None = None) -> None:

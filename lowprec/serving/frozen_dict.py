@@ -30,8 +30,18 @@ class _Call(NamedTuple):
 class FrozenDict(EmbeddingDict):
     """Whatever is not an ordinary call of a frozen table goes to its own module, as does bad input."""
 
-    def forward(self, inputs: Mapping[str, Arguments], *, insert: bool = True) -> dict[str, Tensor]:
-        """Return the output of each table that ``inputs`` names."""
+    def forward(self, inputs: dict[str, Tensor], insert: bool = True) -> dict[str, Tensor]:  # type: ignore[override]
+        """Return the output of each table that ``inputs`` names. Under TorchScript, each takes only ids."""
+        if torch.jit.is_scripting():
+            found: dict[str, Tensor] = {}
+            for name, table in self.items():
+                if name in inputs:
+                    found[name] = table(inputs[name])
+            return {name: found[name] for name in inputs.keys()}  # noqa: SIM118
+        else:  # TorchScript skips only an explicit branch
+            return self._by_bank(inputs)
+
+    def _by_bank(self, inputs: Mapping[str, Arguments]) -> dict[str, Tensor]:
         given = checked_inputs(self, inputs)
         groups: dict[object, list[_Call]] = defaultdict(list)
         outputs: dict[str, Tensor] = {}
@@ -39,9 +49,8 @@ class FrozenDict(EmbeddingDict):
             if _is_ordinary(table := self[name], arguments):
                 call = _Call(name, table, *arguments)
                 is_closed = call.offsets is not None and table.include_last_offset
-                groups[table.bank, table.form, call.offsets is None, is_closed, call.weights is None].append(
-                    call
-                )
+                kind = call.offsets is None, is_closed, call.weights is None, table.output_like.dtype
+                groups[table.bank, table.form, kind].append(call)
         for calls in groups.values():
             outputs.update(zip([call.name for call in calls], _together(calls), strict=False))
         return {name: outputs[name] if name in outputs else self[name](*given[name]) for name in inputs}
@@ -85,7 +94,7 @@ def _together(calls: Sequence[_Call]) -> Sequence[Tensor]:
             return ()
         weights = None if weights is None else _joined([call.weights for call in calls])
     numbers = repeated(_numbers([call.table.number for call in calls], ids), starts, ids.size(0))
-    vectors = look_up(arrays, form, lines_of(arrays, numbers, ids, faults), ids, bounds, weights)
+    vectors = look_up(arrays, form, lines_of(arrays, form, numbers, ids, faults), ids, bounds, weights)
     vectors = vectors.to(table.output_like.dtype)
     if is_closed:  # each table's last offset has begun an empty bag
         sizes = [count for size in sizes for count in (size - 1, 1)]

@@ -7,6 +7,7 @@ import torch
 import torch.fx
 from torch import Tensor, nn
 
+from lowprec.integrations.exporting import copy_of_modules
 from lowprec.serving import mapping, old_formats, rows
 from lowprec.serving.bank import Bank
 from lowprec.serving.lookups import contains, embedding, embedding_bag, line_of
@@ -26,35 +27,52 @@ class Place(NamedTuple):
 
 
 class BankReader(nn.Module):
-    """A module that reads table ``number`` of its ``bank``. Only a module that ``owns`` the bank saves it."""
+    """A module that reads table ``number`` of its ``bank``. A state dict has each bank once."""
 
     form: Form
     bank: Bank
-    scripted: list[Tensor]
+    number: int
     output_like: Tensor  # of the dtype that is returned, so that it follows a cast of the model
 
-    def __init__(self, place: Place, owns: bool, form: Form, output_dtype: torch.dtype) -> None:
+    def __init__(self, place: Place, form: Form, output_dtype: torch.dtype) -> None:
         super().__init__()
-        self.number, self.form, self.scripted, self.owns = place.number, form, place.bank.scripted, owns
-        if owns:
-            self.bank = place.bank
-        else:
-            vars(self)["bank"] = place.bank
+        vars(self).update(bank=place.bank, number=place.number, form=form)
         like = torch.zeros(1, dtype=output_dtype, device="cpu")
         self.register_buffer("output_like", like, persistent=False)
 
-    @torch.jit.export
+    def adopt_bank(self) -> None:
+        """Have the bank as a child, so that torch moves it and exporters find it."""
+        self.bank = self.bank
+
     def arrays(self) -> list[Tensor]:
         """Return the bank's tensors."""
-        if torch.jit.is_scripting():
-            return self.scripted
-        else:  # TorchScript skips only an explicit branch
-            return self.bank.arrays()
+        return self.bank.arrays()
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """As usual, unless that would change other tables."""
+        if len(self.bank.tables) > 1:
+            raise RuntimeError("this table shares its tensors with others; load its whole collection or dict")
+        return super().load_state_dict(*args, **kwargs)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript sees only children."""
+        (twin := copy_of_modules(self)).adopt_bank()
+        return twin
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if "bank" in vars(self):
+            self.bank.save_unless_saved(destination, f"{prefix}bank.", keep_vars)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if "bank" in vars(self):
+            self.bank.load_if_saved(state, f"{prefix}bank.", *rest)
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def _decoded(self, ids: Tensor) -> Tensor:
         """Return what each id would read, with no error and no padding."""
         arrays, ids = self.arrays(), ids.to(self.arrays()[1].device)
-        found = mapping.find(arrays, line_of(arrays, self.number, ids), ids)
+        found = mapping.find(arrays, line_of(arrays, self.form, self.number, ids), ids)
         return rows.read(arrays[1], self.form.width, self.form.bits, found)
 
 
@@ -81,7 +99,7 @@ class FrozenTable(BankReader):
 
     def contains(self, ids: Tensor) -> Tensor:
         """Return whether each id has a row, in the shape of ``ids``."""
-        return contains(self.arrays(), self.number, ids)
+        return contains(self.arrays(), self.form, self.number, ids)
 
     def topk(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """Return ``(scores, ids)`` of each query's ``k`` greatest inner products, as a live table does."""
@@ -96,7 +114,7 @@ class FrozenTable(BankReader):
         places = draw_places(int(arrays[0][self.number, 3]), n, generator, arrays[0].device).to(
             arrays[0].device
         )
-        return mapping.held(arrays, line_of(arrays, self.number, places), places)[0]
+        return mapping.held(arrays, line_of(arrays, self.form, self.number, places), places)[0]
 
     def export_rows(self) -> tuple[Tensor, Tensor]:
         """Return ``(ids, vectors)`` of all that the table holds, decoded to float32."""
@@ -106,7 +124,7 @@ class FrozenTable(BankReader):
 
     def _held(self, arrays: list[Tensor]) -> tuple[Tensor, Tensor]:
         places = torch.arange(int(arrays[0][self.number, 3]), device=arrays[0].device)
-        return mapping.held(arrays, line_of(arrays, self.number, places), places)
+        return mapping.held(arrays, line_of(arrays, self.form, self.number, places), places)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         if prefix + "weight" in state or prefix + "vectors" in state:
@@ -114,10 +132,9 @@ class FrozenTable(BankReader):
                 f"cannot load {prefix[:-1] or 'the table'}: the state dict is not a frozen model's; load it "
                 "into the live model, and freeze that"
             )
-        if self.owns and len(self.arrays()[0]) == 2:
-            old_formats.upgrade_(state, [prefix], self.bank)
-        elif not self.owns:
-            old_formats.take_old_(state, prefix)
+        if not self.bank.tables[0][0]:  # or else a collection has seen to it
+            old_formats.upgrade_(state, prefix, self.bank)
+        old_formats.take_old_(state, prefix)  # a table that is tied to one of a collection
         super()._load_from_state_dict(state, prefix, *rest)
 
 
@@ -158,13 +175,10 @@ class FrozenEmbeddingBag(FrozenTable):
 class TiedLinear(BankReader):
     """An ``nn.Linear`` whose weight is a frozen table's rows."""
 
-    __jit_unused_properties__: ClassVar[list[str]] = ["weight"]
-
     form: Form
-    bias: Tensor | None
 
     def __init__(self, table: FrozenTable, size: int, bias: Tensor | None) -> None:
-        super().__init__(Place(table.bank, table.number), False, table.form, table.output_like.dtype)
+        super().__init__(Place(table.bank, table.number), table.form, table.output_like.dtype)
         self.in_features, self.out_features = table.form.width, size
         self.register_parameter("bias", bias)  # type: ignore[arg-type]
 
@@ -175,7 +189,13 @@ class TiedLinear(BankReader):
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(
-            self.arrays(), self.form, self.number, self.out_features, input, self.bias, self.output_like
+            self.arrays(),
+            self.form,
+            self.number,
+            self.out_features,
+            input,
+            self.bias,  # type: ignore[arg-type]
+            self.output_like,
         )
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:

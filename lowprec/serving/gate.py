@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lowprec.integrations.exporting import without_forward_hooks
+from lowprec.integrations.exporting import copy_of_modules
 from lowprec.tables.concurrency.lock import PAUSE
 
 
@@ -31,10 +31,10 @@ class Gate:
             vars(model).update(load_state_dict=gate, __prepare_scriptable__=gate.without)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Gate, (self._model(),), {"_hooks": self._hooks}
+        return Gate, (self._owner(),), {"_hooks": self._hooks}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model: Any = self._model()
+        model = self._owner()
         with self._current_turn():
             while self._serving - {threading.get_ident()}:
                 time.sleep(PAUSE)
@@ -52,10 +52,15 @@ class Gate:
             self._serving.discard(threading.get_ident())
 
     def without(self) -> nn.Module:
-        """Return a shallow copy of the model for TorchScript, which would compile the hooks."""
-        twin = without_forward_hooks(self._model(), self._hooks)  # type: ignore[arg-type]
+        """Return a copy of the model for TorchScript, which would compile the hooks."""
+        twin = copy_of_modules(self._owner(), self._hooks)
         del vars(twin)["load_state_dict"], vars(twin)["__prepare_scriptable__"]
-        return twin
+        return getattr(twin, "__prepare_scriptable__", lambda: twin)()
+
+    def _owner(self) -> nn.Module:
+        if (model := self._model()) is None:
+            raise RuntimeError("this is a shallow copy of a frozen model that is gone; use copy.deepcopy")
+        return model
 
     def _open(self) -> None:
         self._process, self._turn, self._serving = os.getpid(), threading.Lock(), set[int]()

@@ -11,7 +11,7 @@ from lowprec.kernels.descriptors import NewRows
 from lowprec.kernels.streams import Purpose, derive
 from lowprec.modules.zch_module import TableModule
 from lowprec.tables.optimizer_state import plain
-from lowprec.tables.starting_values import Start
+from lowprec.tables.start_distribution import Start
 from lowprec.tables.zch_table import MappedTable, table_of
 from lowprec.tensor.packing import new_rows
 from lowprec.tensor.subclass import storage_dtype_of

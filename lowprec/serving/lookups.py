@@ -25,9 +25,9 @@ def look_up(
     return rows.pool(arrays[1], form.width, form.bits, found, offsets, weights, form.mode)
 
 
-def line_of(arrays: list[Tensor], number: int, ids: Tensor) -> list[Tensor]:
+def line_of(arrays: list[Tensor], form: Form, number: int, ids: Tensor) -> list[Tensor]:
     """Return the layout's words for one table."""
-    return mapping.lines_of(arrays, ids.new_full([1], number), ids)
+    return mapping.lines_of(arrays, form, ids.new_full([1], number), ids)
 
 
 def embedding(arrays: list[Tensor], form: Form, number: int, input: Tensor, like: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def embedding(arrays: list[Tensor], form: Form, number: int, input: Tensor, like
             values = embedding(arrays, form, number, jagged.values(), like)
             return nested.nested_tensor_from_jagged(values, jagged.offsets(), jagged.lengths())
     ids = flat_ids(input, "input")
-    vectors = look_up(arrays, form, line_of(arrays, number, ids), ids, None, None)
+    vectors = look_up(arrays, form, line_of(arrays, form, number, ids), ids, None, None)
     shape = list(input.size())
     shape.append(form.width)
     return vectors.reshape(shape).to(like.dtype)
@@ -74,13 +74,13 @@ def embedding_bag(
         raise ValueError("offsets must be given when input is 1-D, to say where each bag starts")
     else:
         bounds = _closed(offsets, ids.size(0), is_closed)
-    return look_up(arrays, form, line_of(arrays, number, ids), ids, bounds, weights).to(like.dtype)
+    return look_up(arrays, form, line_of(arrays, form, number, ids), ids, bounds, weights).to(like.dtype)
 
 
-def contains(arrays: list[Tensor], number: int, input: Tensor) -> Tensor:
+def contains(arrays: list[Tensor], form: Form, number: int, input: Tensor) -> Tensor:
     """Return whether each id has a row."""
     ids = flat_ids(input, "ids")
-    return (mapping.own_rows(arrays, line_of(arrays, number, ids), ids) != arrays[1].size(0) - 1).view(
+    return (mapping.own_rows(arrays, line_of(arrays, form, number, ids), ids) != arrays[1].size(0) - 1).view(
         input.size()
     )
 

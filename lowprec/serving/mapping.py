@@ -17,6 +17,7 @@ class Form(NamedTuple):
         mode: How bags are pooled, or "" for a vector for each id.
         padding: An id that has no row, and is no miss.
         must_hit: Whether a miss is an error.
+        signature: That of the bank.
     """
 
     width: int
@@ -24,18 +25,21 @@ class Form(NamedTuple):
     mode: str
     padding: int | None
     must_hit: bool
+    signature: int
 
 
-def lines_of(arrays: list[Tensor], tables: Tensor, ids: Tensor, faults: Tensor | None = None) -> list[Tensor]:
+def lines_of(
+    arrays: list[Tensor], form: Form, tables: Tensor, ids: Tensor, faults: Tensor | None = None
+) -> list[Tensor]:
     """Return the layout's words for ``tables``, which has a table's number for each id, or one for all.
 
-    A captured graph fails here if there are ``faults``, or if it has been given a bank of other shapes.
+    A captured graph fails here if there are ``faults``, or if it has been given other tables or shapes.
     """
     layout = arrays[0]
     if is_captured():
         # By way of the ids, so that no optimizer takes the layout for a constant.
         lengths = layout.index_select(0, ids.sum().view(1) * 0 + (layout.size(0) - 1))[0]
-        misfits = (lengths[0] != arrays[1].size(0)).long()
+        misfits = ((lengths[0] != arrays[1].size(0)) | (lengths[6] != form.signature)).long()
         if len(arrays) > 2:
             misfits = misfits + ((lengths[1] != arrays[2].size(0)) | (lengths[2] != arrays[3].size(0))).long()
         if len(arrays) > 4:

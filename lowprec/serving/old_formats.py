@@ -1,6 +1,6 @@
 """Reading frozen formats 1 and 2, in which each table has tensors of its own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,15 +11,19 @@ from lowprec.serving.arrays import NAMES, Hashed, TablePart, joined
 from lowprec.serving.bank import FORMAT_VERSION, REMEDY, Bank
 
 
-def upgrade_(state: dict[str, Any], prefixes: Sequence[str], bank: Bank) -> None:
-    """If the tables of ``bank`` are in an old format under these prefixes, replace them with the new one."""
+def upgrade_(state: dict[str, Any], prefix: str, bank: Bank) -> None:
+    """If the tables of ``bank`` are in an old format, under ``prefix`` and their names, put it in the new."""
+    prefixes = [f"{prefix}{name}." if name else prefix for name, _ in bank.tables]
     if prefixes[0] + "frozen_version" not in state:
         return
     try:
-        parts = [_part(take_old_(state, prefix), bank) for prefix in prefixes]
+        parts = [
+            _part(take_old_(state, own), bank, rows)
+            for own, (_, rows) in zip(prefixes, bank.tables, strict=True)
+        ]
     except ValueError as error:
         raise ValueError(f"cannot load {prefixes[0][:-1] or 'the table'}: {error}; {REMEDY}") from None
-    new = dict(zip(NAMES, joined(parts, bank.width, bank.bits, 0), strict=False))
+    new = dict(zip(NAMES, joined(parts, [*bank.facts, 0]), strict=False))
     new["frozen_version"] = torch.tensor(FORMAT_VERSION, device="cpu")
     state.update({f"{prefixes[0]}bank.{name}": tensor for name, tensor in new.items()})
 
@@ -30,13 +34,13 @@ def take_old_(state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
     return {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(starts)}
 
 
-def _part(saved: Mapping[str, Tensor], bank: Bank) -> TablePart:
+def _part(saved: Mapping[str, Tensor], bank: Bank, rows: int) -> TablePart:
     own = bank.arrays()
     if fields.check_version(saved, "frozen_version", 2) == 2:
         found = fields.field(saved, "row_format", torch.int64, 2).tolist()
         if found != [bank.width, bank.bits]:
             raise ValueError(f"its rows have the width and bits {found}, not {[bank.width, bank.bits]}")
-    stored = fields.field(saved, "rows.stored", own[1].dtype, None, own[1].shape[1])
+    stored = fields.field(saved, "rows.stored", own[1].dtype, rows + 1 if rows else None, own[1].shape[1])
     if ("index.ids" in saved, "index.rows" in saved) != (len(own) > 2, len(own) > 4):
         raise ValueError("it is another kind of table")
     if len(own) == 2:

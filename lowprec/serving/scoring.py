@@ -19,7 +19,7 @@ def topk(
         check_queries(queries, form.width, arrays[1].device)
     flat, shape = queries.reshape(-1, form.width).float(), list(queries.size())
     shape[-1] = k
-    line, padding = _line(arrays, number, flat), form.padding if len(arrays) == 2 else None
+    line, padding = _line(arrays, form, number, flat), form.padding if len(arrays) == 2 else None
     count = line[3] if padding is None else line[3] - 1
     if is_captured():
         line[3] = guarded(line[3], ((count < k) | (line[3] > most_ids)).sum())
@@ -51,7 +51,7 @@ def linear(
     arrays: list[Tensor], form: Form, number: int, size: int, input: Tensor, bias: Tensor | None, like: Tensor
 ) -> Tensor:
     """As ``F.linear``, with a table of ``size`` rows for its weight."""
-    line, step = _line(arrays, number, input), _piece_length(size, form.width)
+    line, step = _line(arrays, form, number, input), _piece_length(size, form.width)
     pieces: list[Tensor] = []
     for first in range(0, size, step):
         own = torch.arange(first, min(first + step, size), device=input.device) + line[5]
@@ -60,9 +60,9 @@ def linear(
     return torch.cat(pieces, -1)
 
 
-def _line(arrays: list[Tensor], number: int, input: Tensor) -> list[Tensor]:
+def _line(arrays: list[Tensor], form: Form, number: int, input: Tensor) -> list[Tensor]:
     anything = input.flatten()[:1].isnan().long()
-    return list(mapping.lines_of(arrays, anything.new_full([1], number), anything))
+    return list(mapping.lines_of(arrays, form, anything.new_full([1], number), anything))
 
 
 def _piece_length(size: int, width: int) -> int:

@@ -1,7 +1,8 @@
-"""The weight of an fp32 ZCH table, and its views. They are plain tensors but for ``initialisers.WRITES``."""
+"""The weight of an fp32 ZCH table, and its views: plain tensors, but the table hears of their fills."""
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any, SupportsIndex
 
 import torch
@@ -11,53 +12,49 @@ from lowprec.integrations.optimizer_hooks import allow_foreach
 from lowprec.integrations.patching import once
 from lowprec.integrations.tensors import no_subclass_functions
 from lowprec.kernels.descriptors import PLAIN_TYPES
-from lowprec.tables import initialisers, paged_state
+from lowprec.tables import paged_state, weight_initialisers
 from lowprec.tables.store import RowStore, zch_table_behind
 
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+_OWN_MARKS = "_store", "_is_param"
 
 
-def _call(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    if not all(
-        issubclass(kind, (PlainWeight, PlainRows)) or kind in (Tensor, nn.Parameter) for kind in types
-    ):
-        return NotImplemented
-    with no_subclass_functions():
-        handler = None if torch.compiler.is_compiling() else _HANDLERS.get(func)
-        if handler is not None and (result := handler(*args, **kwargs or {})) is not NotImplemented:
-            return result
-        return func(*args, **kwargs or {})
+class PlainWeight(Tensor):
+    """The parameter, or a view of it. A copy of either is an ordinary tensor."""
 
-
-class PlainWeight(nn.Parameter):
-    """The parameter itself."""
-
-    __torch_function__: Any = classmethod(_call)
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        with no_subclass_functions():
-            return repr(nn.Parameter(self.data, self.requires_grad))
-
-
-class PlainRows(Tensor):
-    """Its ``data``, or a run of its rows. A copy of one is a plain tensor."""
-
-    __torch_function__: Any = classmethod(_call)
     _store: Callable[[], RowStore | None]
 
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not all(kind in (PlainWeight, Tensor, nn.Parameter) for kind in types):
+            return NotImplemented
+        with no_subclass_functions():
+            handler = None if torch.compiler.is_compiling() else _HANDLERS.get(func)
+            if handler is not None and (result := handler(*args, **kwargs or {})) is not NotImplemented:
+                return result
+            return func(*args, **kwargs or {})
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return self.as_subclass(Tensor).__reduce_ex__(protocol)
+        return self._ordinary().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
-        return copy.deepcopy(self.as_subclass(Tensor), memo)
+        return weight_initialisers.mark_as_copy(copy.deepcopy(self._ordinary(), memo))
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.as_subclass(Tensor))
+        return repr(self._ordinary())
+
+    def _ordinary(self) -> Tensor:
+        with no_subclass_functions():
+            twin = (
+                nn.Parameter(self.data, self.requires_grad) if isinstance(self, nn.Parameter) else self.data
+            )
+        vars(twin).update({name: value for name, value in vars(self).items() if name not in _OWN_MARKS})
+        return twin
 
 
 def as_rows(view: Tensor, store: RowStore) -> Tensor:
-    """Return a view of an fp32 table's weight as ``PlainRows``."""
-    rows = view.as_subclass(PlainRows)
+    """Return a view of an fp32 table's weight as a ``PlainWeight``."""
+    rows = view.as_subclass(PlainWeight)
     rows._store = store.reference
     return rows
 
@@ -65,37 +62,36 @@ def as_rows(view: Tensor, store: RowStore) -> Tensor:
 def watch_weight(store: RowStore) -> None:
     """Have a ZCH table hear of writes to its weight, and to that weight's views."""
     store.watch_views()
-    if type(store.weight) is nn.Parameter:
+    if type(weight := store.weight) is nn.Parameter:
         once(allow_foreach, PlainWeight)
-        store.weight.__class__ = PlainWeight
+        weight.__class__ = PlainWeight  # type: ignore[assignment]
+        vars(weight)["_is_param"] = True  # as `nn.Parameter` marks any subclass
 
 
-def _view(func: Callable[..., Tensor]) -> Callable[..., Any]:
-    def view(tensor: Tensor, *index: object) -> Any:
-        is_alike = all(map(initialisers.is_run, index))
-        if not is_alike or (table := zch_table_behind(tensor)) is None:
-            return NotImplemented
-        return as_rows(func(tensor, *index), table.store)
-
-    return view
+def _view(func: Callable[..., Tensor], tensor: Tensor, *args: object, **kwargs: object) -> Any:
+    if not isinstance(tensor, PlainWeight):
+        return NotImplemented
+    view = func(tensor, *args, **kwargs)
+    if (table := zch_table_behind(tensor)) is not None:
+        return as_rows(view, table.store)
+    return view.as_subclass(PlainWeight) if func is Tensor.detach else view  # `nn.Parameter` needs the class
 
 
 def _clone(tensor: Tensor, **options: Any) -> Tensor:
-    clone = tensor.clone(**options)
-    vars(clone)["is_copy_of_rows"] = True  # so it may be copied back, however far training has gone
-    return clone
+    return weight_initialisers.mark_as_copy(tensor.clone(**options))
 
 
 def _set_data(target: Tensor, source: Tensor) -> Any:
-    initialisers.check_copy(target, source)
+    weight_initialisers.check_copy(target, source)
     return NotImplemented
 
 
+_VIEWS = _GET_DATA, Tensor.detach, Tensor.view, Tensor.narrow
 _HANDLERS: dict[Any, Callable[..., Any]] = {
-    **initialisers.WRITES,
-    **{func: _view(func) for func in (_GET_DATA, Tensor.detach, Tensor.__getitem__)},
+    **weight_initialisers.WRITES,
+    **{func: partial(_view, func) for func in _VIEWS},
+    **dict.fromkeys([Tensor.clone, torch.clone], _clone),
     _SET_DATA: _set_data,
-    Tensor.clone: _clone,
     torch.full_like: paged_state.full_like,
 }
-PLAIN_TYPES.update((PlainWeight, PlainRows))
+PLAIN_TYPES.add(PlainWeight)

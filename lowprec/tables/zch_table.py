@@ -18,7 +18,7 @@ from lowprec.kernels.descriptors import RowStart
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.memory import mark_changed
 from lowprec.kernels.streams import Purpose, derive
-from lowprec.tables import optimizer_steps, plain_weight
+from lowprec.tables import plain_weight, step_hooks
 from lowprec.tables.concurrency import processes
 from lowprec.tables.concurrency.lock import Guard
 from lowprec.tables.concurrency.signals import uninterrupted
@@ -32,7 +32,7 @@ from lowprec.tables.memory.limits import check_fits
 from lowprec.tables.memory.paging import mapping_of, untouched
 from lowprec.tables.optimizer_state import plain
 from lowprec.tables.stamps import Stamps, now
-from lowprec.tables.starting_values import Start
+from lowprec.tables.start_distribution import Start
 from lowprec.tables.store import RowStore, nothing
 
 _T = TypeVar("_T")
@@ -92,6 +92,7 @@ class MappedTable:
 
     spare = 0  # how many of a shard's rows are beyond an even share of the whole table's
     withheld = 0  # how many of its last rows it may not give out for now
+    _filled_at = -1, 0  # its revision and the time, when an initialiser last filled it
     was_last_captured = False  # whether its last training lookup was captured in a CUDA graph
 
     def __init__(
@@ -250,6 +251,14 @@ class MappedTable:
             self.take_start(start)
         else:
             self.rewrite(refill)
+        self._filled_at = self.revision, now()
+
+    @property
+    def is_just_filled(self) -> bool:
+        """Whether the rows are still as an initialiser has left them."""
+        revision, time = self._filled_at
+        stamped = self.stamps.latest[0] if "stamps" in vars(self) else 0
+        return revision == self.revision and max(stamped, self.guard.stepped_at) < time
 
     def alias(self, view: Tensor) -> Tensor:
         """Return a view of the weight as one whose writes the table hears of."""
@@ -274,7 +283,7 @@ class MappedTable:
         """Hear of the weight's optimizers. That cannot wait for a lookup, which may be inside a step."""
         if self.store.table() is None:
             self.store.table = self.reference
-            optimizer_steps.watch(self.store)
+            step_hooks.watch(self.store)
         elif self.store.table() is not self:
             raise RuntimeError(
                 "two ZCH tables share one weight, and each would give its rows to different ids; "
@@ -290,7 +299,7 @@ class MappedTable:
             if first < index.capacity and not self.is_paged:
                 self._fill_from(first)
             self.revise()
-            optimizer_steps.look_again()
+            step_hooks.look_again()
 
     def check_may_train(self) -> None:
         """Raise unless a lookup may give new ids rows."""

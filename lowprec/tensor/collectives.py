@@ -4,7 +4,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lowprec.distributed.ddp import watch_ddp
+from lowprec.distributed.ddp_tables import watch_ddp
 from lowprec.integrations.aten import Op, map_tensors, tensors_in
 from lowprec.tensor.handlers import implements
 from lowprec.tensor.reads import read

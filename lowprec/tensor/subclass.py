@@ -13,14 +13,14 @@ from lowprec.integrations.tensors import make_wrapper_subclass, no_subclass_func
 from lowprec.kernels import ops
 from lowprec.kernels.rules import working_dtype
 from lowprec.kernels.streams import new_stream, resolve_seed
-from lowprec.tables import initialisers
+from lowprec.tables import weight_initialisers
 from lowprec.tensor import noise, pickling
 from lowprec.tensor.dtypes import REPORTED_DTYPES, STORAGE_DTYPES, Rounding, check_state_dtype, is_nearest
 from lowprec.tensor.fsdp import GatheredAsStored
 from lowprec.tensor.handlers import ATEN_OPS, CALL, FUNCTIONS, Handler, handler_of, kind_of
 from lowprec.tensor.packing import Packing, decode_rows, encode_rows_, new_rows, packing_for, width_in, within
 
-FUNCTIONS.update(initialisers.WRITES)
+FUNCTIONS.update(weight_initialisers.WRITES)
 
 _Constructor = TypeVar("_Constructor", bound=Handler)
 _Class = TypeVar("_Class", bound=type["SRTensor"])
@@ -181,7 +181,7 @@ class SRTensor(GatheredAsStored, Tensor):
             raise TypeError(f"an SRTensor's data must have 16 bits or more, got {value.dtype}")
         if value.layout != torch.strided:
             raise TypeError(f"an SRTensor's data must be dense, got {value.layout}")
-        initialisers.check_copy(self, value)
+        weight_initialisers.check_copy(self, value)
         if isinstance(value, SRTensor):
             noise.copy_back_(self._stream, value._stream)
         packing = packing_for(self.storage_dtype, width_in(value.shape))

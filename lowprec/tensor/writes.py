@@ -18,7 +18,7 @@ from lowprec.kernels.descriptors import PLAIN_TYPES
 from lowprec.kernels.memory import chunk_size, chunks
 from lowprec.kernels.rules import Pointwise, Rule, Scalars, working_dtype
 from lowprec.tables.gradients.row_gradient import RowGradient
-from lowprec.tables.starting_values import open_bounds
+from lowprec.tables.start_distribution import open_bounds
 from lowprec.tensor.fallback import run_wide, widen
 from lowprec.tensor.handlers import implements
 from lowprec.tensor.noise import STRIDE, copy_back_, steps_taken

@@ -9,15 +9,15 @@ import torch
 from lowprec import zch
 from lowprec.kernels.scoring import powers
 from lowprec.tables.index.device import DeviceIndex
-from lowprec.tables.index.device_batch import DeviceBatch
 from lowprec.tables.index.interface import IndexContents, IndexRequest, Policies
+from lowprec.tables.index.torch_batch import DeviceBatch
 from lowprec.tables.policies import eviction
 
 pytestmark = pytest.mark.triton_only
 
 
 def with_kernels(*arguments):
-    from lowprec.tables.index.gpu_batch import GpuBatch
+    from lowprec.tables.index.triton_batch import GpuBatch
 
     return GpuBatch(*arguments)
 
@@ -65,8 +65,8 @@ def assert_same(first, second):
 
 @pytest.fixture(autouse=True)
 def _short_lists(device, monkeypatch):
-    monkeypatch.setattr("lowprec.tables.index.gpu_batch._LEAST_LISTED", 1)
-    monkeypatch.setattr("lowprec.tables.index.gpu_batch._LISTED_PER_ID", 2)
+    monkeypatch.setattr("lowprec.tables.index.triton_batch._LEAST_LISTED", 1)
+    monkeypatch.setattr("lowprec.tables.index.triton_batch._LISTED_PER_ID", 2)
 
 
 @pytest.mark.parametrize(

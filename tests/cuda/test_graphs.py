@@ -32,7 +32,7 @@ POLICIES = {
 
 
 def short_lists():
-    return mock.patch.multiple("lowprec.tables.index.gpu_batch", _LEAST_LISTED=1, _LISTED_PER_ID=2)
+    return mock.patch.multiple("lowprec.tables.index.triton_batch", _LEAST_LISTED=1, _LISTED_PER_ID=2)
 
 
 def ids(*values):

@@ -84,18 +84,18 @@ def test_rows_that_expire_all_at_once_are_wiped_as_on_the_cpu(device, monkeypatc
         assert table.num_ids == 4
         return table.state_dict(), optimizer.state[table.weight]["sum"]
 
-    monkeypatch.setattr("lowprec.tables.index.gpu_batch._LEAST_LISTED", 1)
+    monkeypatch.setattr("lowprec.tables.index.triton_batch._LEAST_LISTED", 1)
     for name in ("_OVERSIZE", "_PATIENCE"):  # so that the first lookup's long list is dropped
-        monkeypatch.setattr(f"lowprec.tables.index.gpu_batch.{name}", 1)
+        monkeypatch.setattr(f"lowprec.tables.index.triton_batch.{name}", 1)
     with on_the_cpu():
         expected = run()
     assert_equal(run(), expected)
 
 
 def test_rows_that_expire_beyond_the_list_are_stamped_too(device, monkeypatch):
-    monkeypatch.setattr("lowprec.tables.index.gpu_batch._LEAST_LISTED", 1)
-    monkeypatch.setattr("lowprec.tables.index.gpu_batch._OVERSIZE", 1)
-    monkeypatch.setattr("lowprec.tables.index.gpu_batch._PATIENCE", 1)
+    monkeypatch.setattr("lowprec.tables.index.triton_batch._LEAST_LISTED", 1)
+    monkeypatch.setattr("lowprec.tables.index.triton_batch._OVERSIZE", 1)
+    monkeypatch.setattr("lowprec.tables.index.triton_batch._PATIENCE", 1)
     table = ZCHEmbedding(60, WIDTH, eviction=zch.TTL(2.5))
     with torch.no_grad():
         for ids in (range(50), [1], [1]):

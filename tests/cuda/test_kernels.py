@@ -10,8 +10,8 @@ from lowprec.kernels import ops, reference
 from lowprec.kernels.rules import Rule, Scalars
 from lowprec.kernels.streams import new_stream
 from lowprec.tables.index.device import DeviceIndex
-from lowprec.tables.index.device_batch import DeviceBatch
 from lowprec.tables.index.interface import IndexRequest, Policies
+from lowprec.tables.index.torch_batch import DeviceBatch
 from tests.kernels.support import BF16, FP16, FP32, Guards, any_floats, every_value, same_bits, spread
 
 pytestmark = [pytest.mark.triton_only, pytest.mark.usefixtures("device")]

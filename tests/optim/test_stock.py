@@ -141,5 +141,5 @@ def test_native_code_can_read_and_write_a_gradient():
     memory = torch.from_dlpack(table.weight.grad)
     assert memory.data_ptr() == table.weight.grad.data_ptr()
     assert memory[3].tolist() == [2] * WIDTH
-    memory.fill_(1)
+    table.weight.grad.numpy()[:] = 1
     assert table.weight.grad.sum() == ROWS * WIDTH

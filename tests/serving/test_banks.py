@@ -301,3 +301,60 @@ def test_the_saved_example_of_a_whole_model_opens(version):
         ["t0", "t1", "t2", "t3"], IDS.repeat(4), lengths=torch.ones(4 * len(IDS)).long()
     )
     assert_close([frozen[0](request).values(), frozen[1](torch.arange(5))], saved["outputs"])
+
+
+def named(names, seed=0):
+    return freeze(EmbeddingDict({n: filled(ZCHEmbedding(50, 4, seed=seed)) for n in names}), capacity=40)
+
+
+def test_tables_load_by_name_whatever_their_order():
+    saved, worker = named("abc"), named("cba")
+    worker.load_state_dict(saved.state_dict())
+    assert_close(worker(dict.fromkeys("abc", IDS)), saved(dict.fromkeys("abc", IDS)))
+    with pytest.raises(ValueError, match="other tables than"):
+        worker.load_state_dict(named("abz").state_dict())
+    with pytest.raises(RuntimeError, match="load its whole collection"):
+        worker["b"].load_state_dict(saved["b"].state_dict())
+
+
+def test_a_part_of_a_model_saves_and_loads_the_rows_that_it_reads():
+    first, second, ids = freeze(tied()), freeze(tied()), torch.tensor([5])
+    with pytest.raises(RuntimeError, match="Missing key"):
+        second[1].load_state_dict({"bias": first[1].bias})
+    second[1].load_state_dict(first[1].state_dict())
+    assert torch.equal(second(ids), first(ids))
+
+
+def test_an_exported_graph_refuses_other_tables_of_the_same_shapes():
+    def frozen(width, dtype):
+        return freeze(filled(ZCHEmbedding(50, width)), dtype=dtype)
+
+    worker = torch.export.export(frozen(8, torch.int8), (IDS,)).module()
+    worker.load_state_dict(frozen(16, torch.int4).state_dict())
+    with pytest.raises((RuntimeError, IndexError)):
+        worker(IDS)
+
+
+def test_a_replaced_table_is_read():
+    frozen, other, request = freeze(collection([9, 9])), collection([30, 30]), features(2)
+    frozen.embedding_bags["t1"] = freeze(other).embedding_bags["t1"]
+    for model in (frozen, torch.jit.script(frozen)):
+        assert_close(model(request)["t1"], other(request)["t1"])
+
+
+def test_scripted_and_traced_models_take_new_weights_and_leave_the_original_alone():
+    (first, second), ids = (freeze(tied()) for _ in range(2)), torch.tensor([5])
+    keys, scripted = list(first.state_dict()), torch.jit.script(first)
+    scripted.load_state_dict(torch.jit.script(second).state_dict(), assign=True)
+    for model in (scripted, torch.jit.freeze(scripted), torch.jit.trace(second, ids)):
+        assert_close(model(ids), second(ids))
+    assert list(first.state_dict()) == keys
+    tables = named("ab")
+    assert_close(torch.jit.script(tables)({"b": IDS}), tables({"b": IDS}))
+
+
+def test_each_table_of_a_dict_keeps_its_output_dtype_and_loads_from_the_meta_device():
+    live = EmbeddingDict({"a": converted(nn.Embedding(9, 8)).bfloat16(), "b": converted(nn.Embedding(9, 8))})
+    worker, request = freeze(live).to("meta").to_empty(device="cpu"), dict.fromkeys("ab", torch.arange(9))
+    worker.load_state_dict(freeze(live).state_dict())
+    assert_close(worker(request), live(request))

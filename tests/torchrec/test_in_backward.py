@@ -88,6 +88,7 @@ def test_a_table_that_has_grown_still_steps_in_the_backward_pass():
     "options",
     [
         {},
+        {"optimizer": EmbOptimType.EXACT_SGD, "momentum": 0.9},
         {"optimizer": EmbOptimType.EXACT_ADAGRAD, "eps": 0.1},
         {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD},
         {
@@ -173,3 +174,12 @@ def test_an_optimizer_or_option_that_we_lack_raises_before_anything_changes():
     )
     with pytest.raises(ValueError, match="asks for LarsSGD"):
         ours(stock, "zch")
+
+
+def test_one_of_torchrecs_placeholders_trains_a_collection_that_is_then_converted():
+    expected, model = stock_model(), stock_model()
+    for kind, each in [(torch.optim.SGD, expected), (placeholders.SGD, model)]:
+        apply_optimizer_in_backward(kind, each.tables.parameters(), {"lr": 0.1})
+    for each in (expected, ours(model, "converted")):
+        backward(each)
+    assert_near(model, expected, "converted")

@@ -18,7 +18,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 import lowprec
 from lowprec import ZCHEmbedding
 from lowprec.distributed.ranks import Ranks
-from lowprec.io import install
+from lowprec.io import restore_table
 from lowprec.io.formats import folder
 from lowprec.tables.memory import disk, limits, paging
 from lowprec.torchrec import adapt, load, save, shard
@@ -186,7 +186,7 @@ def test_a_load_changes_every_table_or_none(tmp_path):
     def held(model):
         return [by_id(table, table.weight[:40]) for table in model.module]
 
-    def install_after_deleting(*arguments, write=install.write_vectors):
+    def install_after_deleting(*arguments, write=restore_table.write_vectors):
         dist.barrier()
         shutil.rmtree(tmp_path / "saved", ignore_errors=True)
         write(*arguments)
@@ -201,7 +201,7 @@ def test_a_load_changes_every_table_or_none(tmp_path):
     with pytest.raises(OSError, match="No space"), mock.patch.object(disk._Handle, "allocate", **failure):
         load(tmp_path / "saved", *second)  # the second table's optimizer state needs new files
     assert held(second[0]) == before
-    with mock.patch.object(install, "write_vectors", install_after_deleting):
+    with mock.patch.object(restore_table, "write_vectors", install_after_deleting):
         load(tmp_path / "saved", *second)
     assert held(second[0]) == held(first[0])
 

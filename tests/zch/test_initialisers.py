@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import lowprec
 from lowprec import ZCHEmbedding
 from lowprec.kernels import ops, reference
-from lowprec.tables.starting_values import Start
+from lowprec.tables.start_distribution import Start
 from tests.zch.support import ints, peak_of, train, vectors
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int8]
@@ -31,6 +31,8 @@ FILLS = {
     "through data": lambda weight: weight.data.normal_(mean=0.0, std=0.1),
     "through detach": lambda weight: weight.detach()[:].uniform_(0, 0.1),
     "scaled": lambda weight: weight.data.normal_().mul_(0.02).add_(0.1),
+    "through a flat view": lambda weight: weight.data.view(-1).normal_(),
+    "scaled uniform": lambda weight: weight.data[:, :].uniform_(-1, 1).mul_(0.02),
     "the init policy": partial(lowprec.init.uniform_, num_embeddings=100),
 }
 
@@ -126,6 +128,8 @@ def test_a_pretrained_matrix_is_refused_and_import_rows_takes_it(dtype, is_train
         lambda: table.weight.data.copy_(matrix),
         lambda: table.weight.data[:20].copy_(matrix[:20]),
         lambda: table.weight.data.__setitem__(slice(1, 21), matrix[:20]),
+        lambda: table.weight.data[:20, :].copy_(matrix[:20]),
+        lambda: table.weight.data.narrow(0, 0, 20).copy_(matrix[:20]),
         lambda: setattr(table.weight, "data", matrix),
         lambda: setattr(table, "weight", nn.Parameter(matrix)),
     ]:
@@ -140,10 +144,45 @@ def test_a_pretrained_matrix_is_refused_and_import_rows_takes_it(dtype, is_train
 def test_another_write_that_would_be_lost_is_refused(dtype):
     table = ZCHEmbedding(50, WIDTH, dtype=dtype)
     weight = table.weight
-    for write in [weight.data.exponential_, weight.data[1:].normal_, weight.data.uniform_(-1, 1).erfinv_]:
+    for write in [
+        weight.data.exponential_,
+        weight.data[1:].normal_,
+        lambda: weight.data.uniform_(-1, 1).erfinv_(),
+        lambda: weight.data.normal_().clamp_(-1, 1),
+        lambda: torch.normal(0, 1, (50, WIDTH), out=weight.data),
+    ]:
         with pytest.raises(ValueError, match="would be lost"):
             write()
     weight.data[0].zero_()
+    with pytest.raises(ValueError, match="import_rows"):
+        weight.data[3] = torch.ones(WIDTH)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_fill_returns_the_weight_and_later_ops_act_on_its_values(dtype):
+    table = ZCHEmbedding(10, WIDTH, dtype=dtype, padding_idx=0)
+    table.weight = weight = nn.init.xavier_normal_(table.weight)
+    assert 0.3 < (weight > 0).float().mean() < 0.7
+    table.import_rows(ints(5, 6), torch.ones(2, WIDTH))
+    weight.data.mul_(0.5)
+    weight.data[table.padding_idx].zero_()
+    weight.data[table.padding_idx] = 0
+    assert table(ints(5, 6)).unique().tolist() == [0.5]
+    assert isinstance(nn.Parameter(weight), nn.Parameter)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("capacity", [10, 20])
+def test_a_step_by_hand_and_a_backup_go_in_however_small_the_start(dtype, capacity):
+    table, ids = ZCHEmbedding(capacity, WIDTH, dtype=dtype), torch.arange(10)
+    start, weight = table(ids), table.weight
+    backups = [weight.clone().detach(), copy.deepcopy(weight.data)]
+    (start * torch.randn(10, WIDTH)).sum().backward()
+    for backup in backups:
+        weight.data = weight.data - 0.1 * weight.grad.sign()
+        assert table(ids).abs().min() > 0.09
+        weight.data.copy_(backup)
+        assert torch.equal(table(ids), start)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

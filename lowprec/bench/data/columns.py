@@ -40,6 +40,8 @@ class _Stored(NamedTuple):
         return stored
 
     def read(self) -> Any:
+        if not hasattr(os, "pread"):
+            raise NotImplementedError("lowprec bench needs Linux or macOS to read a data file")
         data = os.pread(self.file.fileno(), self.nbytes, self.offset)
         return pa.ipc.read_record_batch(pa.py_buffer(data), self.schema).column(0)
 

@@ -190,8 +190,16 @@ class RowGradient(Tensor):
         return self.to_dense().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        """Return the values as an array."""
-        return self.to_dense().numpy(force=force)
+        """Return the values as an array. Under ``sparse_step=True`` it is a read-only copy."""
+        if self.is_built or not _takes_sparse_steps(self):
+            return self._in_memory("numpy").numpy(force=force)
+        array = self.to_dense().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """Return the memory of the values, which are built for it."""
+        return self._in_memory("untyped_storage").untyped_storage()
 
     def data_ptr(self) -> int:
         """Return the address of the values, which are built for native code to read and write."""
@@ -338,8 +346,12 @@ def _is_unbuilt(value: Any) -> TypeGuard[RowGradient]:
     return isinstance(value, RowGradient) and not value.is_built
 
 
+def _takes_sparse_steps(gradient: RowGradient) -> bool:
+    return (store := gradient._contents.store()) is not None and store.stepper() is not None
+
+
 def _warn_of_dense_step(gradient: RowGradient, cause: object) -> None:
-    if (store := gradient._contents.store()) is not None and store.stepper() is not None:
+    if _takes_sparse_steps(gradient):
         warn(
             f"{cause} needs the whole of a gradient that sparse_step=True keeps as rows, so it is built and "
             "this step is dense. To read it without that, use grad.to_sparse() or grad.to_dense()."

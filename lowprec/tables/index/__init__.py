@@ -1,7 +1,6 @@
 """Which id has which row. ``interface`` says what an index does, on the CPU and on a device alike."""
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -22,9 +21,8 @@ def new_index(
     extent: int | None = None,
 ) -> IdIndex:
     """Return the index of a table on ``device``: empty, or with ``contents``. By default no row is unused."""
-    name, place = _home(device)
-    kind = getattr(import_module(f"{__name__}.{name}"), f"{name.title()}Index")  # Numba is slow to import
-    if contents is not None and name == "device":
+    kind, place = _home(device)
+    if contents is not None and not kind.has_unused_rows:
         contents = contents.padded(capacity)
     index = kind(capacity, policies, place, capacity if extent is None else extent)
     if contents is not None:
@@ -42,7 +40,7 @@ def prepare_index(
 ) -> Callable[[], IdIndex]:
     """Check ``contents``, and return what gives their index. After that call, ``old`` may be unusable."""
     contents.check()
-    if hasattr(old, "successor") and _home(device) == ("host", old.device):
+    if hasattr(old, "successor") and _home(device) == (type(old), old.device):
         return old.successor(new_index(capacity, policies, device, extent=0), contents, extent)
     index = new_index(capacity, policies, device, contents, extent)
     return lambda: index
@@ -50,7 +48,7 @@ def prepare_index(
 
 def moved(index: IdIndex, device: torch.device) -> IdIndex:
     """Return ``index`` if it suits a table on ``device``, and otherwise a copy that does."""
-    if (type(index).__module__.rpartition(".")[2], index.device) == _home(device):
+    if (type(index), index.device) == _home(device):
         return index
     return new_index(index.capacity, index.policies, device, index.contents(), index.extent)
 
@@ -62,8 +60,13 @@ def index_bytes(capacity: int, eviction: Eviction | None, admission: Admission |
     return 8 * words + torch.int32.itemsize * capacity + sketch
 
 
-def _home(device: torch.device) -> tuple[str, torch.device]:
+def _home(device: torch.device) -> tuple[Any, torch.device]:
+    """Return the class of the index, and its device. Numba is slow to import, so that waits."""
     has_no_float64 = device.type == "mps"
     if device.type == "meta" or has_no_float64 or backend_of(device) == "cpu":
-        return "host", torch.device("cpu")
-    return "device", device
+        from lowprec.tables.index.host import HostIndex
+
+        return HostIndex, torch.device("cpu")
+    from lowprec.tables.index.device import DeviceIndex
+
+    return DeviceIndex, device

@@ -33,6 +33,7 @@ class DeviceIndex(FollowsDeltas):
     """See ``IdIndex``."""
 
     group: Any = DeviceGroup
+    has_unused_rows = False
 
     def __init__(self, capacity: int, policies: Policies, device: torch.device, _: int = 0) -> None:
         check_not_captured(device, "the first use of a ZCH table", "empty it")

@@ -10,8 +10,8 @@ from lowprec.kernels import groups
 from lowprec.kernels.devices import backend_of
 from lowprec.tables.concurrency.signals import uninterrupted
 from lowprec.tables.gradients.pins import RowLists, rows_in
-from lowprec.tables.index.device_batch import DeviceBatch
 from lowprec.tables.index.interface import IndexMember, IndexRequest, Targets
+from lowprec.tables.index.torch_batch import DeviceBatch
 from lowprec.tables.policies import eviction
 from lowprec.tables.stamps import as_stamp
 
@@ -37,7 +37,7 @@ class DeviceLookup:
         self._members, self._indexes, self._starts = members, indexes, starts
         self._has_kernels, kind = backend_of(ids.device) == "triton", DeviceBatch
         if self._has_kernels:
-            from lowprec.tables.index.gpu_batch import GpuBatch  # Triton is slow to import
+            from lowprec.tables.index.triton_batch import GpuBatch  # Triton is slow to import
 
             kind = GpuBatch  # type: ignore[assignment]
         self._batch = kind(indexes, ids, starts)

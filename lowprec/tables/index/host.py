@@ -26,6 +26,7 @@ class HostIndex(FollowsDeltas):
     """See ``IdIndex``. ``kernels.index_layout`` shows ``memory``, which is laid out for ``room`` rows."""
 
     group: Any = HostGroup
+    has_unused_rows = True  # those past its extent, which take no memory
 
     def __init__(self, capacity: int, policies: Policies, device: torch.device, extent: int) -> None:
         self.capacity, self.policies = capacity, policies

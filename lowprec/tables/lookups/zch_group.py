@@ -18,8 +18,8 @@ from lowprec.tables.concurrency.workers import read_in_worker
 from lowprec.tables.gradients.pins import Lookup
 from lowprec.tables.index.interface import IdBatch
 from lowprec.tables.lookups import recomputation
-from lowprec.tables.lookups.admitter import Admitter
 from lowprec.tables.lookups.group import TableGroup, is_replicated
+from lowprec.tables.lookups.row_assignment import Admitter
 from lowprec.tables.zch_table import MappedTable, Use
 
 _MOST_GROUPS = 64

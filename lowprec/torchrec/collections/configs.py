@@ -17,7 +17,7 @@ from lowprec.kernels.reference.scaled import INT4
 from lowprec.kernels.streams import derive, resolve_seed
 from lowprec.modules.embedding import ZCHEmbedding
 from lowprec.tables.index.interface import MAX_CAPACITY
-from lowprec.tables.starting_values import Start
+from lowprec.tables.start_distribution import Start
 from lowprec.tables.zch_table import table_of
 from lowprec.torchrec.stock_sharders import guard_stock_sharders
 

@@ -54,6 +54,8 @@ def choose(name: str, requests: list[OptimizerRequest], fused_params: FusedParam
         return None
     asked, own = requests[0] if requests else (None, {})
     given = {_our_name(key): value for key, value in [*(fused_params or {}).items(), *own.items()]}
+    if "momentum" not in own:  # of FBGEMM's optimizers, only LARS reads it
+        given.pop("momentum", None)
     named = given.pop("optimizer", "sgd")
     if asked is None or "optimizer" in own:
         kind = _BY_NAME.get(getattr(named, "value", named))

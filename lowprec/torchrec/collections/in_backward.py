@@ -68,7 +68,8 @@ def carry_over(name: str, old: Tensor, new: Tensor) -> None:
             own = {key: value for key, value in defaults.items() if key == "eps"} | request.options
             choice = choose(name, [request._replace(options=own)], None)
             assert choice is not None
-            if not (old is new and optimizer.state.get(old, {}).get("step")):  # or else it has state to keep
+            # One that has stepped has state to keep.
+            if not (old is new and getattr(optimizer, "state", {}).get(old, {}).get("step")):
                 optimizer = choice.kind([new], **choice.options)
         elif old is not new:
             optimizer = request.kind([new], **request.options)

@@ -14,7 +14,11 @@ from lowprec.serving.live_rows import TableRows, is_zch
 from lowprec.serving.spread_rows import sharded_contents
 from lowprec.torchrec.collections import guards
 from lowprec.torchrec.collections.zch_collections import schema_of, tables_of
-from lowprec.torchrec.frozen.collections import FrozenEmbeddingBagCollection, FrozenEmbeddingCollection
+from lowprec.torchrec.frozen.collections import (
+    FrozenCollection,
+    FrozenEmbeddingBagCollection,
+    FrozenEmbeddingCollection,
+)
 from lowprec.torchrec.managed_collision.module import ZCHManagedCollisionModule
 from lowprec.torchrec.sharding.base_shard import PlacedShard
 from lowprec.torchrec.sharding.sharded_modules import ShardedCollection, ShardedTable
@@ -25,6 +29,12 @@ _T = TypeVar("_T")
 
 class TorchrecFreezer(Freezer):
     """Also freezes collections, and gathers sharded tables from all ranks."""
+
+    def connect(self, frozen: nn.Module) -> None:
+        super().connect(frozen)
+        for module in frozen.modules():
+            if isinstance(module, FrozenCollection):
+                module.regroup()
 
     def unwrapped(self, module: nn.Module) -> nn.Module | None:
         return module.module if isinstance(module, DistributedModelParallel) else super().unwrapped(module)
@@ -59,10 +69,11 @@ class TorchrecFreezer(Freezer):
     def _collection(self, prefix: str, collection: nn.Module, schema: Any) -> nn.Module:
         prefix += "embedding_bags." if schema.is_pooled else "embeddings."
         live, frozen = tables_of(collection), {}
-        for config in schema.configs:
+        for config in sorted(schema.configs, key=lambda config: config.name):
             table, mode = live[config.name], pooling_type_to_str(config.pooling) if schema.is_pooled else None
             mode = table.mode if isinstance(table, nn.EmbeddingBag) else mode
             frozen[config.name] = self.table(f"{prefix}{config.name}.", table, mode, prefix)
+        frozen = {config.name: frozen[config.name] for config in schema.configs}
         if schema.is_pooled:
             return FrozenEmbeddingBagCollection(schema.configs, frozen, schema.is_weighted)
         return FrozenEmbeddingCollection(schema.configs, frozen, schema.need_indices)

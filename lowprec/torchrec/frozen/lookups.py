@@ -65,13 +65,9 @@ def pooled(
 
 
 def sequences(
-    features: KeyedJaggedTensor,
-    banks: list[list[Tensor]],
-    runs: list[FeatureRun],
-    need_indices: bool,
-    keys: list[str],
+    features: KeyedJaggedTensor, banks: list[list[Tensor]], runs: list[FeatureRun], need_indices: bool
 ) -> dict[str, JaggedTensor]:
-    """Return a vector for each id of each feature, in the order of ``keys``."""
+    """Return a vector for each id of each feature."""
     if not torch.jit.is_scripting():
         features = checked(features)
     given, found = bags_of(features, False), torch.jit.annotate(dict[str, JaggedTensor], {})
@@ -80,7 +76,7 @@ def sequences(
         outputs = by_feature(features, _vectors(banks[number], run, own, order, None), own, need_indices)
         for place, name in enumerate(run.outputs):
             found[name] = outputs[order[place]]
-    return {name: found[name] for name in keys}
+    return found
 
 
 def _vectors(
@@ -92,7 +88,9 @@ def _vectors(
     tables = _numbers(numbers, own.ids)
     if len(numbers) > 1:
         tables = repeated(tables, own.offsets.gather(0, own.firsts), own.ids.size(0))
-    return look_up(arrays, run.form, lines_of(arrays, tables, own.ids), own.ids, offsets, own.weights)
+    return look_up(
+        arrays, run.form, lines_of(arrays, run.form, tables, own.ids), own.ids, offsets, own.weights
+    )
 
 
 def by_example(

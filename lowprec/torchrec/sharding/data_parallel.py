@@ -29,7 +29,7 @@ from lowprec.tables.lookups.bags import selected
 from lowprec.torchrec.collections.configs import has_default_init
 from lowprec.torchrec.collections.features import Member
 from lowprec.torchrec.sharding.base_shard import PlacedShard
-from lowprec.torchrec.sharding.exchange import Context, Deferred, Exchange
+from lowprec.torchrec.sharding.sharded_lookup import Context, Deferred, Exchange
 
 
 def materialize(table: Any, config: BaseEmbeddingConfig | None, ranks: Ranks) -> None:

@@ -19,8 +19,8 @@ from lowprec.kernels.groups import share
 from lowprec.tables.lookups.bags import lone_batch
 from lowprec.tables.lookups.group import TableGroup
 from lowprec.torchrec.collections.features import Member
-from lowprec.torchrec.sharding.all_to_all import new_buffer
 from lowprec.torchrec.sharding.requests import PARTS, Request
+from lowprec.torchrec.sharding.vector_all_to_all import new_buffer
 
 
 class Run(NamedTuple):

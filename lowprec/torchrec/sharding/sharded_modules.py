@@ -26,7 +26,7 @@ from lowprec.torchrec.collections.zch_collections import schema_of, tables_of
 from lowprec.torchrec.sharding.base_shard import PlacedShard
 from lowprec.torchrec.sharding.data_parallel import MixedContext, MixedExchange, materialize
 from lowprec.torchrec.sharding.dense_shard import DenseShard
-from lowprec.torchrec.sharding.exchange import Context, Exchange
+from lowprec.torchrec.sharding.sharded_lookup import Context, Exchange
 from lowprec.torchrec.sharding.zch_shard import ZCHShard
 from lowprec.zch import TTL
 

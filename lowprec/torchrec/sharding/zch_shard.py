@@ -12,7 +12,7 @@ from lowprec.distributed import retrieval as sharded_retrieval
 from lowprec.distributed.ranks import Ranks
 from lowprec.distributed.shards import IdShard
 from lowprec.integrations.torchrec_shards import ShardedTensor
-from lowprec.io import install
+from lowprec.io import restore_table
 from lowprec.io.by_id import as_tensor
 from lowprec.io.resharding import as_share, count_by_owner, rows_of
 from lowprec.io.saved_table import BY_ROW, OLD_VECTORS, ROW_NUMBERS, SKETCH, SKETCH_KEYS, SavedTable, end_of
@@ -134,7 +134,7 @@ class ZCHShard(TableModule, PlacedShard, IdShard):
             saved = SavedTable(saved.header, rows)
         with ranks.together():  # if ids have changed rows, optimizers' state is reset
             keeps_rows &= saved.end_of_ids <= table_of(self).capacity
-            take = install.prepare(table_of(self), as_share(saved, self), keeps_state=keeps_rows)
+            take = restore_table.prepare(table_of(self), as_share(saved, self), keeps_state=keeps_rows)
         self._take(take)
 
     def _take(self, replace: Callable[[], None]) -> None:

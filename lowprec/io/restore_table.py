@@ -18,12 +18,12 @@ from lowprec.io.saved_table import BY_ROW, SavedTable
 from lowprec.io.snapshot import unset_rows, update_state
 from lowprec.kernels.memory import mark_changed
 from lowprec.kernels.streams import SEED
-from lowprec.tables import optimizer_steps
+from lowprec.tables import step_hooks
 from lowprec.tables.index.interface import IdIndex
 from lowprec.tables.memory import lazy, space
 from lowprec.tables.memory.paging import MAX_ROWS, pieces
 from lowprec.tables.optimizer_state import trainer_of
-from lowprec.tables.starting_values import Start
+from lowprec.tables.start_distribution import Start
 from lowprec.tables.zch_table import MappedTable, row_runs
 from lowprec.tensor.packing import check_values, converted, row_form, saved_rows
 from lowprec.tensor.subclass import SRTensor
@@ -152,8 +152,8 @@ def _former_ids(table: MappedTable) -> Callable[[], None]:
             trainer.former_ids = former
             trainer.note_state()  # with no former ids, it has just been loaded, and belongs with these
             if former is not None and (optimizer := trainer.optimizer()) is not None:
-                optimizer_steps.settle_before_saving(optimizer)
-        optimizer_steps.look_again()
+                step_hooks.settle_before_saving(optimizer)
+        step_hooks.look_again()
 
     return note
 

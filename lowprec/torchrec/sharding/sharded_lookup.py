@@ -25,10 +25,10 @@ from lowprec.tables.lookups.zch_group import Result, ZCHGroups
 from lowprec.torchrec.collections.features import Member
 from lowprec.torchrec.collections.grouped_lookup import look_up
 from lowprec.torchrec.sharding import replies
-from lowprec.torchrec.sharding.all_to_all import Flight
 from lowprec.torchrec.sharding.ownership import check_all
 from lowprec.torchrec.sharding.quotas import make_room
 from lowprec.torchrec.sharding.requests import Request, by_member
+from lowprec.torchrec.sharding.vector_all_to_all import Flight
 from lowprec.torchrec.sharding.zch_shard import ZCHShard, tallies_of
 
 _Finish = Callable[[list[Tensor]], Any]
