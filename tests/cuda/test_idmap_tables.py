@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lowprec
 from lowprec import ZCHEmbedding, ZCHEmbeddingBag, zch
 from lowprec.kernels import devices
-from lowprec.tables.gradients import stamps
+from lowprec.tables import stamps
 from lowprec.tables.index.device import DeviceIndex
 from lowprec.tables.zch_table import table_of
 from tests.zch.support import WIDTH, ints

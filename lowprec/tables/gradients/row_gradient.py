@@ -17,6 +17,7 @@ from lowprec.integrations.aten import (
     tensors_in,
     written_tensors,
 )
+from lowprec.integrations.compiler import never_compile_alone
 from lowprec.integrations.tensors import (
     disabled_torch_function,
     make_wrapper_subclass,
@@ -250,6 +251,9 @@ class RowGradient(Tensor):
         for target in written_tensors(func, args, kwargs):
             _stamped(target, given, is_new=False)
         return args[0] if result is plain_args[0] else result
+
+
+never_compile_alone(RowGradient.__torch_dispatch__)
 
 
 def with_moved_rows(gradient: RowGradient, height: int, move: Callable[[Tensor], Tensor]) -> RowGradient:
