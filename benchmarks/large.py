@@ -61,10 +61,10 @@ class Job:
         for tensor in (self.table.weight.data, self.optimizer.state[self.table.weight]["sum"]):
             if (mapping := mapping_of(getattr(tensor, "stored", tensor))) is not None:
                 mapping.madvise(mmap.MADV_DONTNEED)
-        for path in folder.iterdir():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        for link in list(Path("/proc/self/fd").iterdir()):  # the files have no names
+            if link.is_symlink() and link.readlink().parent == folder.resolve():
+                os.fsync(int(link.name))
+                os.posix_fadvise(int(link.name), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def ceiling(options: Any) -> None:

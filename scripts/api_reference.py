@@ -23,7 +23,7 @@ UNLISTED = {
     "ZCHEmbeddingBag": "extra_repr",
     "TableModule": "extra_repr",
     "EmbeddingDict": "add_module clear",
-    "FusedOptimizer": "add_param_group zero_grad",
+    "FusedOptimizer": "add_param_group profile_hook_step zero_grad",
     "RowTable": "forward",
     "ZCHTable": "forward find nbytes",
     "Sharder": "module_type shardable_parameters sharding_types compute_kernels shard",

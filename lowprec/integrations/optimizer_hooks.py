@@ -17,6 +17,8 @@ from lowprec.integrations.patching import once, wrap_method
 from lowprec.integrations.private_names import private
 
 _AFTER_LOAD: list[Callable[[Optimizer], None]] = []
+_OWN_HOOKS: list[int] = []
+_TORCH: Any = inspect.getmodule(Optimizer)
 _Positional = tuple[Any, ...]
 _Call = tuple[_Positional, dict[str, Any]]
 
@@ -71,8 +73,21 @@ def watch_steps(
         _around_closure_(optimizer, rest := list(args), kwargs, pause, lambda: begin(optimizer, is_under_way))
         return tuple(rest), kwargs
 
-    register_optimizer_step_pre_hook(lambda own, *call: before(own, *call) if is_heard(own) else None)
-    register_optimizer_step_post_hook(lambda own, *_: end(own) if is_heard(own) else None)
+    _OWN_HOOKS[:] = [
+        register_optimizer_step_pre_hook(lambda own, *call: before(own, *call) if is_heard(own) else None).id,
+        register_optimizer_step_post_hook(lambda own, *_: end(own) if is_heard(own) else None).id,
+    ]
+
+
+def is_step_watched(optimizer: Optimizer) -> bool:
+    """Return False only if no profiler, and no hook but those of ``watch_steps``, is to see a step."""
+    try:
+        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+            return True
+        hooks = [*_TORCH._global_optimizer_pre_hooks, *_TORCH._global_optimizer_post_hooks]
+        return hooks != _OWN_HOOKS or torch.autograd._profiler_enabled()
+    except AttributeError:
+        return True
 
 
 def watch_loads(after_load: Callable[[Optimizer], None]) -> None:

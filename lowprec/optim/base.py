@@ -1,5 +1,6 @@
 """What the optimizers share: their options, their state dicts, and their claim on tables."""
 
+import functools
 import math
 import weakref
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from torch.optim.optimizer import ParamsT
 
 from lowprec.distributed import rank_local
 from lowprec.integrations.compiler import disable_dynamo
+from lowprec.integrations.optimizer_hooks import is_step_watched
 from lowprec.integrations.tensors import no_subclass_functions
 from lowprec.kernels.rules import Scalars, Update
 from lowprec.optim.state import check_state, new_state
@@ -104,7 +106,18 @@ class FusedOptimizer(Optimizer):
                 for weight in group["params"]:
                     weight.grad = None
 
-    @torch.no_grad()
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap ``step`` as torch does, but spare it a label for the profiler while nobody looks on."""
+        hooked = Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            is_watched = torch.compiler.is_compiling() or is_step_watched(optimizer)
+            return (hooked if is_watched else func)(optimizer, *args, **kwargs)
+
+        return step
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return what ``closure`` returns."""
         loss = None
@@ -116,7 +129,7 @@ class FusedOptimizer(Optimizer):
 
     @disable_dynamo
     def _step_all(self) -> None:
-        with no_subclass_functions():
+        with torch.set_grad_enabled(False), no_subclass_functions():
             step_hooks.stepping(self, lambda: self._stepper.take(self._stepper.members()))
 
     def _start_state(self) -> None:

@@ -59,7 +59,8 @@ class Stepper:
 
     def __init__(self, optimizer: Optimizer, describe: Describe) -> None:
         self._optimizer, self._describe = weakref.ref(optimizer), describe
-        self._streams = plain_streams(0)
+        self._all: list[Trained] = []
+        self._ids, self._streams = step_hooks.ids_in([]), plain_streams(0)
         self._updates: dict[tuple[int | bool, ...], Update] = {}  # of the present step
         self._explained: set[RowStore] = set()
 
@@ -72,12 +73,12 @@ class Stepper:
 
     def members(self) -> list[Trained]:
         """Return the parameters that have gradients."""
-        pairs = [(group, weight) for group in self.optimizer.param_groups for weight in group["params"]]
-        if len(self._streams) != len(pairs):
-            self._streams = plain_streams(len(pairs))
-        return [
-            Trained(n, group, weight) for n, (group, weight) in enumerate(pairs) if weight.grad is not None
-        ]
+        groups = self.optimizer.param_groups
+        if (ids := step_hooks.ids_in(groups)) != self._ids:
+            pairs = [(group, weight) for group in groups for weight in group["params"]]
+            self._all = [Trained(number, *pair) for number, pair in enumerate(pairs)]
+            self._ids, self._streams = ids, plain_streams(len(pairs))
+        return [member for member in self._all if member.weight.grad is not None]
 
     def take(self, members: list[Trained]) -> None:
         """Check every parameter, make all new state, and only then change any."""
@@ -88,8 +89,7 @@ class Stepper:
         for batch in batches:
             batch.fill_for_decay()
         for batch in batches:
-            for member in batch.members:
-                self._set_count(member, batch.step)
+            self._set_counts(batch)
             batch.take()
         groups.step_on_device_([step for plan in alone if (step := self._begin(plan)) is not None])
         torch.autograd.graph.increment_version([member.weight for member in members])
@@ -103,6 +103,11 @@ class Stepper:
 
     def _set_count(self, member: Trained, step: int) -> None:
         self.optimizer.state[member.weight]["step"] = step
+
+    def _set_counts(self, batch: TableBatch) -> None:
+        states = self.optimizer.state
+        for member, state in zip(batch.members, batch.states, strict=True):
+            (state or states[member.weight])["step"] = batch.step
 
     def _is_lazy(self, group: Group, grad: Tensor) -> bool:
         """Return whether a step is to leave alone the rows that ``grad`` has no entries for."""
@@ -123,19 +128,25 @@ class Stepper:
 
     def _batched(self, members: Iterable[Trained]) -> tuple[list[TableBatch], list[Trained]]:
         """Return the tables that need no preparing, by the kernel call that they share, and the others."""
-        batches: dict[tuple[int, int, bool], TableBatch] = {}
+        batches: dict[tuple[int | bool, ...], TableBatch] = {}
         others, states = [], self.optimizer.state
         kept: list[object] = []
         for member in members:
             _, group, weight = member
             grad: Any = weight.grad
-            is_dense = type(grad) is not RowGradient or grad.is_built
-            if group.get("capturable") or (record := _record_of(member, is_dense, kept)) is None:
+            record = grad.record(kept) if type(grad) is RowGradient else None
+            if is_dense := record is None:
+                record = _dense_record(member, kept)
+            if record is None or group.get("capturable"):
                 others.append(member)
                 continue
-            state, is_lazy = states.get(weight, {}), not is_dense and self._is_lazy(group, grad)
-            update = self._update(member, state, step := self._count(member, state) + 1, is_lazy)
-            if (batch := batches.get(key := (id(update), step, is_dense))) is None:
+            state = states.get(weight, {})
+            step = self._count(member, state) + 1
+            if (
+                batch := batches.get(key := (id(group), step, is_dense, state.get("momentum_buffer") is None))
+            ) is None:
+                is_lazy = not is_dense and self._is_lazy(group, grad)
+                update = self._update(member, state, step, is_lazy)
                 sweeps = is_dense or (not is_lazy and update.moves_idle_rows)
                 batch = batches[key] = TableBatch(update, step, sweeps, kept)
             batch.add(member, state, record)
@@ -242,16 +253,18 @@ class Stepper:
             )
 
 
-def _record_of(member: Trained, is_dense: bool, kept: list[object]) -> int | None:
-    """Return the address of a table's gradient as the CPU's kernel reads it. Add its owner to ``kept``."""
+def _dense_record(member: Trained, kept: list[object]) -> int | None:
+    """As ``RowGradient.record``, for a converted table's dense gradient."""
     _, group, weight = member
     grad: Any = weight.grad
-    if not is_dense:
-        return grad.record(kept)
     is_converted = isinstance(weight, SRTensor) and weight.dim() == 2 and zch_table_of(weight) is None
     if not is_converted or group.get("sparse_step") or grad.layout != torch.strided:
         return None
-    if (record := groups.cpu_record_of(grad.built() if isinstance(grad, RowGradient) else grad)) is None:
+    if isinstance(grad, RowGradient):
+        if not grad.is_built:
+            return None
+        grad = grad.built()
+    if (record := groups.cpu_record_of(grad)) is None:
         return None
     kept.append(record)
     return record.address

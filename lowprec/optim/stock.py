@@ -16,7 +16,7 @@ from lowprec.kernels.devices import is_captured
 from lowprec.kernels.rules import Update
 from lowprec.optim.adagrad import adagrad_update
 from lowprec.optim.adam import adam_update
-from lowprec.optim.batches import Trained
+from lowprec.optim.batches import TableBatch, Trained
 from lowprec.optim.sgd import sgd_update
 from lowprec.optim.state import new_state
 from lowprec.optim.stepper import Describe, Group, State, Stepper
@@ -132,6 +132,10 @@ class StockStepper(Stepper):
         steps.fill_(step)
         if not steps.is_cpu:
             self._counts[member.number] = steps, version_of(steps), step
+
+    def _set_counts(self, batch: TableBatch) -> None:
+        for member in batch.members:
+            self._set_count(member, batch.step)
 
     def _is_lazy(self, group: Group, grad: Tensor) -> bool:
         return self._kind is optim.SparseAdam

@@ -232,12 +232,15 @@ class TrainedTables:
         return [table for table in tables if table and table.shared and not table.shared.is_in_worker]
 
 
+def ids_in(groups: list[dict[str, Any]]) -> list[int]:
+    """Return what changes when an optimizer's groups, or their parameters, do."""
+    return [id(each) for group in groups for each in (group, *group["params"])]
+
+
 def _trained_by(optimizer: Optimizer) -> TrainedTables:
     if (trained := _TRAINED.get(optimizer)) is None:
         trained = _TRAINED[optimizer] = TrainedTables()
-    groups = groups_of(optimizer)
-    members = [id(each) for group in groups for each in (group, *group["params"])]
-    if trained.members != members:
+    if trained.members != (members := ids_in(groups_of(optimizer))):
         trained.find(optimizer, members)
     return trained
 

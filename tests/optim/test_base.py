@@ -4,6 +4,7 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import lowprec
 from lowprec import optim
@@ -131,3 +132,29 @@ def test_adamw_stays_adamw_after_loading_the_state_of_adam():
 def test_a_module_in_place_of_its_parameters_is_named():
     with pytest.raises(TypeError, match=r"is a Linear; pass its \.parameters"):
         optim.SGD(nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda optimizer, hook: optimizer.register_step_pre_hook(hook),
+        lambda optimizer, hook: optimizer.register_step_post_hook(hook),
+        lambda _, hook: register_optimizer_step_pre_hook(hook),
+        lambda _, hook: register_optimizer_step_post_hook(hook),
+    ],
+)
+def test_a_step_hook_runs_for_as_long_as_it_is_registered(register):
+    table, seen = lowprec.ZCHEmbedding(4, 2), []
+    optimizer = lowprec.optim.SGD(table.parameters(), lr=1)
+    optimizer.step()
+    with register(optimizer, lambda own, *_: seen.append(own)):
+        optimizer.step()
+    optimizer.step()
+    assert seen == [optimizer]
+
+
+def test_the_profiler_sees_a_step():
+    optimizer = lowprec.optim.SGD(lowprec.ZCHEmbedding(4, 2).parameters(), lr=1)
+    with torch.profiler.profile() as trace:
+        optimizer.step()
+    assert "Optimizer.step#SGD.step" in {event.name for event in trace.events()}

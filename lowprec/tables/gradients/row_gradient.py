@@ -159,6 +159,8 @@ class RowGradient(Tensor):
         Rows that have gone to other ids are left out.
         """
         contents = self._contents
+        if contents.dense is not None:
+            return None
         origin, table = contents.origin, contents.table()
         if origin is not None and table is not None and table.stamps.latest[0] > origin.oldest:
             mend_(self, table)

@@ -27,7 +27,7 @@ def lone_batch(ids: Tensor, offsets: Tensor | None = None, weights: Tensor | Non
 
 def selected(batch: Batch, features: Sequence[int]) -> Batch:
     """Return some of a batch's features, in the order given."""
-    if list(features) == list(range(len(batch.id_starts) - 1)):
+    if features == (everything := range(len(batch.id_starts) - 1)) or features == list(everything):
         return batch
 
     def pick(values: Tensor, starts: Sequence[int]) -> tuple[Tensor, list[int]]:

@@ -111,7 +111,7 @@ class Input:
     def __init__(self, features: KeyedJaggedTensor, schema: Schema, device: Any) -> None:
         if not isinstance(features, KeyedJaggedTensor):
             raise TypeError(f"features must be a KeyedJaggedTensor, got {type(features).__name__}")
-        keys, values, self.lengths = features.keys(), features.values(), features.lengths().reshape(-1)
+        keys, values, self.lengths = features.keys(), features.values(), features.lengths().flatten()
         self.values, self.places = values, schema.places_among(keys)
         if not values.numel():  # torchrec's own empty input has float values
             values = values.long()
@@ -135,16 +135,17 @@ class Input:
         if starts[-1] != values.numel():
             raise ValueError(f"the input's lengths add up to {starts[-1]}, but it has {len(values)} values")
         self.id_starts = starts
-        whole = Batch(values.long().contiguous(), None, weights, starts, starts)
+        ids = values.long().contiguous()
         if offsets is None:
-            whole, lengths = whole._replace(bag_starts=firsts), self.lengths.to(values.device)
+            whole, lengths = Batch(ids, None, weights, starts, firsts), self.lengths.to(values.device)
             self.batch = ops.load("triton").arranged(whole, lengths, self.places, schema.is_pooled)
+        elif schema.is_pooled:
+            offsets = offsets if values.is_cpu else offsets.to(values.device)
+            self.batch = selected(Batch(ids, offsets, weights, starts, firsts), self.places)
         else:
-            if schema.is_pooled:
-                whole = whole._replace(offsets=offsets.to(values.device), bag_starts=firsts)
-            self.batch = selected(whole, self.places)
+            self.batch = selected(Batch(ids, None, weights, starts, starts), self.places)
         is_plain = are_single and weights is None and values.is_cpu
-        self.simplest = self.batch._replace(offsets=None) if is_plain else self.batch
+        self.simplest = Batch(self.batch.ids, None, *self.batch[2:]) if is_plain else self.batch
         self.inverse = self._checked_inverse(features, schema) if schema.is_pooled else None
 
     def _starts(self, counts: list[int]) -> list[int]:
