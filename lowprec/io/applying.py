@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lowprec.distributed.owners import shards_of
 from lowprec.distributed.shards import IdShard
-from lowprec.io import by_id
+from lowprec.io import by_id, extra_state
 from lowprec.io.changes import as_rows
 from lowprec.io.delta_log import DELTA_VERSION
 from lowprec.io.fields import check_version, field, integers, vectors_field
@@ -76,13 +76,14 @@ def _apply(model: ModelParts, link: Link, delta: Mapping[str, Tensor]) -> None:
     has_place = not link.mark.number or any(part.position.is_before(link) for part in parts)
     positions = [part.position.after(link, part.is_whole and has_place) for part in parts]
     writes = [part.prepare(position) for part, position in zip(parts, positions, strict=True)]
+    extra_state.set_all(model, delta)  # first, since a module may refuse it
     for write in writes:
         write()
 
 
 def _parts(model: ModelParts, delta: Mapping[str, Tensor]) -> dict[str, _Part]:
     groups: dict[tuple[str, bool], dict[str, Tensor]] = {}
-    for key in delta.keys() - _HEADER:
+    for key in {key for key in delta if not key.endswith(extra_state.SUFFIX)} - set(_HEADER):
         is_tensor = "/" in key.rpartition(".")[2]
         cut = key.rfind("/" if is_tensor else ".") + 1
         groups.setdefault((key[:cut], is_tensor), {})[key[cut:]] = delta[key]

@@ -12,6 +12,7 @@ import xxhash
 from torch import Tensor, nn
 
 from lowprec.distributed.shards import IdShard
+from lowprec.io import extra_state
 from lowprec.io.blocks import Blocks
 from lowprec.io.changes import TableChanges, TensorChanges
 from lowprec.io.fields import integers
@@ -34,8 +35,8 @@ _STATE, _UNSENT, _GONE = "log.state/", "log.unsent/", "log.gone/"
 class DeltaLog:
     """Follows a model, or a lone table. The first :meth:`next` gives all of it; each later one, what changed.
 
-    It covers ZCH tables, converted tables, and all other parameters and saved buffers. Changes are found by
-    comparing a 63-bit digest of each row, so none is missed, whether it came from a gradient, momentum,
+    It covers ZCH tables, converted tables, other parameters, saved buffers and extra state. Changes are found
+    by comparing a 63-bit digest of each row, so none is missed, whether it came from a gradient, momentum,
     weight decay or a write by hand. That takes 18 bytes a row, and one pass over the model for each delta.
 
     Pass it to :func:`~lowprec.save` and :func:`~lowprec.load`, and it goes on after a restart. For a
@@ -85,6 +86,7 @@ class DeltaLog:
         self._follows: list[int] = []
         self._tables: dict[str, TableChanges] = defaultdict(TableChanges)
         self._tensors: dict[str, TensorChanges] = defaultdict(TensorChanges)
+        self._extra_state: dict[str, bytes] = {}  # what every copy is known to have
 
     def _next(self, path: str | os.PathLike[str] | None) -> dict[str, Tensor]:
         parts, delta = ModelParts(self._root), dict[str, Tensor]()
@@ -97,6 +99,10 @@ class DeltaLog:
             delta |= {prefix + name: value for name, value in part.items()}
         for key, blocks in self._blocks(parts).items():
             delta |= {f"{key}/{name}": value for name, value in self._tensors[key].delta(blocks).items()}
+        extra = {} if self._shard[0] else extra_state.encoded(parts)
+        for key, data in extra.items():
+            if data != self._extra_state.get(key):
+                delta[key] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
         digest = _digest(delta, self._follows[0] if self._follows else self._name)
         header = {"delta_version": DELTA_VERSION, "position": [self._name, self._number], "digest": digest}
         header |= {"follows": self._follows, "shard": self._shard}
@@ -106,7 +112,7 @@ class DeltaLog:
         sent: list[TableChanges | TensorChanges] = [*self._tables.values(), *self._tensors.values()]
         for changes in sent:
             changes.mark_sent()
-        self._number, self._follows = self._number + 1, [digest]
+        self._number, self._follows, self._extra_state = self._number + 1, [digest], extra
         return delta
 
     def _is_others(self, module: nn.Module) -> bool:
@@ -132,7 +138,7 @@ class DeltaLog:
     def _describe(self, parts: ModelParts, tables: dict[str, SavedTable], entries: FolderEntries) -> None:
         """Add the log to a checkpoint, so that its next delta suits a copy that starts from there too."""
         self._check_follows(parts)
-        place = "{} of {}".format(*self._shard)
+        place, self._extra_state = "{} of {}".format(*self._shard), {}
         if self._number:
             self._follows.append(_random_word())
         entries.add(_STATE + place, integers([self._name, self._number, *self._follows]))

@@ -119,3 +119,46 @@ def test_servers_follow_any_mix_of_steps_deltas_and_restarts(tmp_path_factory, e
             else:
                 servers.append(Model(seed=3))
                 lowprec.load(path, servers[-1])
+
+
+class Vocabulary(nn.Linear):
+    def __init__(self, words=()):
+        super().__init__(2, 2)
+        self.words, self.is_closed = words, False
+
+    def get_extra_state(self):
+        return {"words": self.words, "counts": torch.ones(2)}
+
+    def set_extra_state(self, state):
+        if self.is_closed:
+            raise KeyError("closed")
+        self.words = state["words"]
+
+
+def test_extra_state_is_sent_when_it_changes_and_reaches_a_server_that_starts_from_a_checkpoint(tmp_path):
+    model, server, late = Vocabulary(["a"]), Vocabulary(), Vocabulary()
+    log = DeltaLog(model)
+    log.next(tmp_path / "first")
+    apply_delta(server, tmp_path / "first")
+    assert server.words == ["a"]
+    apply_delta(server, delta := log.next())
+    assert "_extra_state/saved" not in delta
+    model.words = ["b"]
+    lowprec.save(tmp_path / "day", model, log=log)
+    lowprec.load(tmp_path / "day", late)
+    model.words = ["a"]
+    apply_delta(late, log.next())
+    assert late.words == ["a"]
+
+
+def test_a_module_that_refuses_its_extra_state_leaves_the_server_as_it_was():
+    model, server = (nn.Sequential(Vocabulary(words), Vocabulary(words)) for words in (["a"], []))
+    before, delta, server[1].is_closed = server[0].weight.clone(), DeltaLog(model).next(), True
+    with pytest.raises(KeyError, match="closed"):
+        apply_delta(server, delta)
+    assert server[0].words == [] and torch.equal(server[0].weight, before)
+
+
+def test_extra_state_that_needs_a_pickle_is_refused_by_name():
+    with pytest.raises(TypeError, match=r"cannot carry 0\._extra_state"):
+        DeltaLog(nn.Sequential(Vocabulary(range(3)))).next()
