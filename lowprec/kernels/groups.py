@@ -7,6 +7,7 @@ cannot read in place, go through ``ops`` one table after another.
 
 from collections.abc import Sequence
 from itertools import pairwise
+from types import ModuleType
 from typing import Any, Protocol
 
 import torch
@@ -176,7 +177,7 @@ def step_on_device_(steps: Sequence[DeviceStep]) -> None:
         ops.load("triton").step_(steps)
 
 
-def _triton_for(tensors: Sequence[Tensor], reals: Sequence[Tensor | None] = ()) -> Any:
+def _triton_for(tensors: Sequence[Tensor], reals: Sequence[Tensor | None] = ()) -> ModuleType | None:
     """Return the Triton back end if it can be given the addresses of these tensors, and otherwise None."""
     device, own = tensors[0].device, [each for each in reals if each is not None]
     is_plain = (

@@ -317,11 +317,11 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
 
         return table.reading(copied)
 
-    def _move(self, move: Callable[[], Any], convert: Callable[[Tensor], Tensor]) -> None:
+    def _move(self, move: Callable[[], object], convert: Callable[[Tensor], Tensor]) -> None:
         table, work = table_of(self), partial(self._move_between_steps, move, convert)
         table.guard.exclusively(work if table.original is None else partial(table.original.moving, work))
 
-    def _move_between_steps(self, move: Callable[[], Any], convert: Callable[[Tensor], Tensor]) -> None:
+    def _move_between_steps(self, move: Callable[[], object], convert: Callable[[Tensor], Tensor]) -> None:
         table = table_of(self)
         weight, was_meta, was_shared = self.weight, self.weight.is_meta, _is_shared(table)
         is_special = table.is_paged or table.folder is not None

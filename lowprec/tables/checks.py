@@ -1,7 +1,5 @@
 """Refusing the options, and the uses, that a ZCH table cannot serve."""
 
-from typing import Any
-
 import torch
 
 from lowprec._checks import int_at_least
@@ -31,7 +29,7 @@ def check_not_exported() -> None:
         raise RuntimeError(NOT_EXPORTABLE)
 
 
-def check_policies(eviction: Any, admission: Any) -> None:
+def check_policies(eviction: object, admission: object) -> None:
     """Raise unless each is a policy of its kind, or None."""
     if not isinstance(eviction, Eviction | None):
         raise TypeError(

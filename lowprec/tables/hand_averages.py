@@ -5,10 +5,16 @@ the same id in each row. So as the original's rows change hands, a few of the co
 is refused if they change after that.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+
+from lowprec.tables.gradients.pins import Reference
+
+if TYPE_CHECKING:
+    from lowprec.tables.zch_table import MappedTable
 
 _SAMPLE = 16
 
@@ -16,8 +22,9 @@ _SAMPLE = 16
 class Original:
     """A deep copy's link to the table that it was made from."""
 
-    def __init__(self, copy: Any, original: Any) -> None:
-        self._copy, self._original = copy.reference, original.reference
+    def __init__(self, copy: "MappedTable", original: "MappedTable") -> None:
+        self._copy: Reference = copy.reference
+        self._original: Reference = original.reference
         self._noted: tuple[Tensor, Tensor] | None = None
         self.follow()
 
@@ -36,7 +43,7 @@ class Original:
             rows = torch.cat([first, rows[rows < copy.capacity][:_SAMPLE].cpu()]) if len(rows) else first
             self._noted = rows, self._bytes_of(rows)
 
-    def moving(self, move: Any) -> None:
+    def moving(self, move: Callable[[], object]) -> None:
         """Call ``move``, which casts the copy or changes its device."""
         self.check()
         move()
@@ -60,7 +67,7 @@ class Original:
         return self._copy().store.read(rows).cpu().view(torch.uint8)
 
 
-def have_same_ids(*tables: Any) -> bool:
+def have_same_ids(*tables: "MappedTable") -> bool:
     """Return whether two tables have the same id in each row."""
     rows = [table.index.occupied().nonzero().view(-1) for table in tables]
     ids = [table.index.ids_of(own).cpu() for table, own in zip(tables, rows, strict=True)]

@@ -164,7 +164,7 @@ def trainer_of(optimizer: Optimizer, weight: Tensor) -> Trainer:
     )
 
 
-def is_per_row(value: Any, shape: Sequence[int]) -> bool:
+def is_per_row(value: object, shape: Sequence[int]) -> bool:
     """Return whether a piece of optimizer state has an entry for each row of a table of ``shape``."""
     return isinstance(value, Tensor) and value.shape in (shape, (shape[0],), (shape[0], 1))
 
@@ -225,7 +225,7 @@ def wrapped_like(like: Any, values: Tensor) -> Tensor:
     )
 
 
-def _tensors_in(value: Any, weight: Tensor, depth: int = _DEEPEST) -> list[Tensor]:
+def _tensors_in(value: object, weight: Tensor, depth: int = _DEEPEST) -> list[Tensor]:
     """Return the tensors in a piece of state, which may be nested in containers or objects."""
     if isinstance(value, Tensor):
         return [] if value is weight else [value]

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from torch.optim import Optimizer
 from lowprec.integrations.tensors import no_subclass_functions, shares_memory
 from lowprec.kernels.memory import mark_changed
 from lowprec.tables.optimizer_state import PART_OF_ROWS, Trainer, is_part_of_rows, plain
+
+if TYPE_CHECKING:
+    from lowprec.tables.zch_table import MappedTable
 
 # By the id of the weight, which its store holds. A weak reference to the weight would stop `.to()`.
 _STORES: dict[int, "weakref.ref[RowStore]"] = {}
@@ -106,12 +109,12 @@ class RowStore:
                 trainer.reset(rows)
 
 
-def zch_table_of(weight: Tensor) -> Any:
+def zch_table_of(weight: Tensor) -> "MappedTable | None":
     """Return the ZCH table that hands out the rows of ``weight``, or None."""
     return None if (store := RowStore.existing(weight)) is None else store.table()
 
 
-def zch_table_behind(tensor: Tensor) -> Any:
+def zch_table_behind(tensor: Tensor) -> "MappedTable | None":
     """Return the ZCH table whose weight ``tensor`` is, or is a known view of, or None."""
     if (table := zch_table_of(tensor)) is not None:
         return table
@@ -120,6 +123,6 @@ def zch_table_behind(tensor: Tensor) -> Any:
     return store.table() if store is not None and shares_memory(plain(tensor), store.values) else None
 
 
-def _forget(key: int, reference: Any) -> None:
+def _forget(key: int, reference: object) -> None:
     if _STORES.get(key) is reference:
         del _STORES[key]

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import lowprec
 from lowprec import ZCHEmbedding
@@ -100,3 +101,15 @@ def test_metadata_counts_the_sightings_of_ids_that_wait(device):
     table = ZCHEmbedding(4, WIDTH, admission=MinCount(3), device=device)
     table(ints(1, 2, 2).to(device))
     assert table.metadata(ints(1, 2, 3))["sightings"].tolist() == [1, 2, 0]
+
+
+def test_an_expired_id_leaves_no_trace_in_a_file(tmp_path):
+    table = ZCHEmbedding(100, 8, eviction=TTL(2), seed=0)
+    with torch.no_grad():
+        vector = table(ints(111, 222))[1].bfloat16()
+        for _ in range(5):
+            table(ints(111))
+    table.save(tmp_path / "table")
+    saved = load_file(tmp_path / "table")
+    assert 111 in saved["ids"] and 222 not in saved["ids"]
+    assert not (saved["vectors"] == vector).all(1).any()

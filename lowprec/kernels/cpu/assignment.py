@@ -242,7 +242,7 @@ def _share(member: MemberRecord, call: LookupRecord) -> tuple[Any, Any, int]:
 
 
 @inlined
-def _kept(member: MemberRecord, call: LookupRecord) -> Any:
+def _kept(member: MemberRecord, call: LookupRecord) -> victims.Kept:
     _, rows, count = _share(member, call)
     return victims.Kept(
         rows, count, pointer_at(call.pins + 16 * member.number * call.num_pins, int64), call.num_pins
@@ -250,7 +250,7 @@ def _kept(member: MemberRecord, call: LookupRecord) -> Any:
 
 
 @inlined
-def _report(number: int, search: Search) -> Any:
+def _report(number: int, search: Search) -> Ints:
     return _from(search.report, REPORT_WORDS * (number + 1))
 
 
@@ -265,5 +265,5 @@ def _start(number: int, call: LookupRecord) -> Any:
 
 
 @inlined
-def _from(words: Ints, first: int) -> Any:
+def _from(words: Ints, first: int) -> Ints:
     return pointer_at(address_of(words) + 8 * first, int64)

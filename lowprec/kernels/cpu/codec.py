@@ -4,12 +4,12 @@ A row is written in two moves: ``put`` for each 16 values, then ``commit``. Floa
 first. A packed row cannot be encoded until all of it is known, so its values wait in scratch space.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lowprec.kernels.cpu import floats, scaled
 from lowprec.kernels.cpu.compiler import Constant, Width, inlined
 from lowprec.kernels.cpu.noise import noise_lanes
-from lowprec.kernels.cpu.simd import prefetch, store
+from lowprec.kernels.cpu.simd import Lanes, prefetch, store
 from lowprec.kernels.descriptors import INT4, INT8
 
 
@@ -43,7 +43,7 @@ def fetch(table: Table, row: int, column: int, count: int) -> None:
 
 
 @inlined
-def decode(table: Table, row: int, column: int) -> Any:
+def decode(table: Table, row: int, column: int) -> Lanes:
     """Return 16 values of a row from ``column`` on, with zeros past its end."""
     if is_scaled(table):
         return scaled.decode(_start(table, row), _bits(table), table.width, column)
@@ -51,7 +51,7 @@ def decode(table: Table, row: int, column: int) -> Any:
 
 
 @inlined
-def put(table: Table, row: int, column: int, x: Any, draft: Draft) -> None:
+def put(table: Table, row: int, column: int, x: Lanes, draft: Draft) -> None:
     """Give a row up to 16 new values."""
     at, left = row * table.width + column, table.width - column
     if is_scaled(table):
@@ -86,7 +86,7 @@ def is_scaled(table: Table) -> bool:
 
 
 @inlined
-def _elements(table: Table) -> Any:
+def _elements(table: Table) -> floats.Floats:
     return floats.Floats(table.address, table.codec)
 
 

@@ -1,7 +1,7 @@
 """Reading and writing arrays of fp32, bf16 and fp16 as float32 vectors."""
 
 import platform
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numba import float32, uint16, uint32
 from numba.core.registry import cpu_target
@@ -10,6 +10,7 @@ from torch import Tensor
 from lowprec.kernels.cpu.compiler import Constant, inlined
 from lowprec.kernels.cpu.launch import address
 from lowprec.kernels.cpu.simd import (
+    Lanes,
     any_lane,
     convert,
     fill,
@@ -45,7 +46,7 @@ def floats(tensor: Tensor | None) -> tuple[int, int]:
 
 
 @inlined
-def read(array: Floats, at: int, count: int) -> Any:
+def read(array: Floats, at: int, count: int) -> Lanes:
     """Return up to 16 elements from position ``at``."""
     start, kind = array
     if kind == FP32:
@@ -57,7 +58,7 @@ def read(array: Floats, at: int, count: int) -> Any:
 
 
 @inlined
-def write(array: Floats, at: int, count: int, x: Any) -> None:
+def write(array: Floats, at: int, count: int, x: Lanes) -> None:
     """Store up to 16 elements, rounding to nearest."""
     start, kind = array
     if kind == FP32:
@@ -67,7 +68,7 @@ def write(array: Floats, at: int, count: int, x: Any) -> None:
 
 
 @inlined
-def write_rounded(array: Floats, at: int, count: int, x: Any, draws: Any) -> None:
+def write_rounded(array: Floats, at: int, count: int, x: Lanes, draws: Lanes) -> None:
     """Store up to 16 elements, rounding stochastically with 16-bit ``draws``."""
     start, kind = array
     if kind == FP32:
@@ -94,7 +95,7 @@ def element_bytes(kind: int) -> int:
 
 
 @inlined
-def _round_bf16(x: Any, draws: Any) -> Any:
+def _round_bf16(x: Lanes, draws: Lanes) -> Lanes:
     #   s eeeeeeee mmmmmmm | mmmmmmmmmmmmmmmm
     # +                    | 16 random bits
     bits = view(x, uint32)
@@ -102,7 +103,7 @@ def _round_bf16(x: Any, draws: Any) -> Any:
 
 
 @inlined
-def _round_fp16(x: Any, draws: Any) -> Any:
+def _round_fp16(x: Lanes, draws: Lanes) -> Lanes:
     bits = view(x, uint32)
     magnitude = bits & 0x7FFFFFFF
     code = (magnitude - (_FP16_NORMAL - (1 << 23)) + (draws >> 3)) >> 13
@@ -114,7 +115,7 @@ def _round_fp16(x: Any, draws: Any) -> Any:
 
 
 @inlined
-def _with_extremes(bits: Any, code: Any, largest_bits: int, largest_code: int) -> Any:
+def _with_extremes(bits: Lanes, code: Lanes, largest_bits: int, largest_code: int) -> Lanes:
     """Narrow ``code``, putting right the lanes past the largest value: infinity follows that, then NaN."""
     magnitude = bits & 0x7FFFFFFF
     is_extreme = magnitude > largest_bits
@@ -126,14 +127,14 @@ def _with_extremes(bits: Any, code: Any, largest_bits: int, largest_code: int) -
 
 
 @inlined
-def _nearest_bf16(x: Any) -> Any:
+def _nearest_bf16(x: Lanes) -> Lanes:
     bits = view(x, uint32)
     code = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     return convert(where((bits & 0x7FFFFFFF) > _INFINITY, 0x7FFF, code), uint16)
 
 
 @inlined
-def _nearest_fp16(x: Any) -> Any:
+def _nearest_fp16(x: Lanes) -> Lanes:
     if _CONVERTS_FP16:
         return to_half(x)
     bits = view(x, uint32)
@@ -146,7 +147,7 @@ def _nearest_fp16(x: Any) -> Any:
 
 
 @inlined
-def _widen_fp16(bits: Any) -> Any:
+def _widen_fp16(bits: Lanes) -> Lanes:
     code = convert(bits, uint32)
     magnitude = code & 0x7FFF
     tiny = view(convert(magnitude, float32) * 2.0**-24, uint32)

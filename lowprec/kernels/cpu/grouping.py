@@ -14,7 +14,7 @@ from numba import float32, int32, int64, uint64
 from torch import Tensor
 
 from lowprec.kernels.cpu.codec import Table
-from lowprec.kernels.cpu.compiler import Ints, inlined
+from lowprec.kernels.cpu.compiler import Ints, Reals, inlined
 from lowprec.kernels.cpu.gradients import Given, given_at, record_of
 from lowprec.kernels.cpu.launch import Kernel, Program, Stage, results, stage, team_for, words
 from lowprec.kernels.cpu.lookup import Terms, sum_span
@@ -123,7 +123,7 @@ def is_sorted(call: Sorting) -> bool:
 
 
 @inlined
-def groups_of(own: Sorted, partition: int) -> Any:
+def groups_of(own: Sorted, partition: int) -> _Groups:
     """Return the ``_Groups`` of a partition that has been sorted."""
     sizes, firsts = own.memory, pointer_at(address_of(own.memory) + 8 * own.partitions, int64)
     rows, starts, sources, _ = _arrays(own, firsts[partition])
@@ -139,7 +139,7 @@ def partition_bits(own: Sorted, num_rows: int) -> int:
 
 
 @inlined
-def first_group(groups: Any, row: int) -> int:
+def first_group(groups: _Groups, row: int) -> int:
     """Return the number of a partition's groups whose rows are below ``row``."""
     low, high = 0, groups.size
     while low < high:
@@ -149,7 +149,7 @@ def first_group(groups: Any, row: int) -> int:
 
 
 @inlined
-def sum_group(out: int, values: Table, groups: Any, i: int, factor: float) -> None:
+def sum_group(out: int, values: Table, groups: _Groups, i: int, factor: float) -> None:
     """Write the sum of group ``i``, times ``factor``, to the address ``out``."""
     sum_span(out, values, groups.terms, (groups.starts[i], groups.starts[i + 1], _ENTRIES_AHEAD), 1, factor)
 
@@ -272,7 +272,7 @@ def _sort(first: int, last: int, number: int, num_rows: int, call: Sorting) -> N
 
 
 @inlined
-def _radix_pass(target: Ints, keys: Ints, count: int, places: Any, shift: int, digit: int) -> None:
+def _radix_pass(target: Ints, keys: Ints, count: int, places: Ints, shift: int, digit: int) -> None:
     # Keys go four at a time, loads first. Where speculative store bypass is off, as on most cloud
     # machines, a load waits until the address of every earlier store is known.
     mask = (1 << digit) - 1
@@ -316,7 +316,7 @@ def _find_runs(own: Sorted, given: Given, origin: int, count: int, entry_bits: i
 
 
 @inlined
-def _arrays(own: Sorted, at: int) -> Any:
+def _arrays(own: Sorted, at: int) -> tuple[Ints, Ints, Ints, Ints]:
     """Return the groups' rows, their starts, the entries' sources and the dealt keys, each from ``at``.
 
     Ahead of them come each partition's number of groups, where its arrays start, and the chunks' edges.
@@ -332,12 +332,12 @@ def _arrays(own: Sorted, at: int) -> Any:
 
 
 @inlined
-def _scales(own: Sorted, at: int) -> Any:
+def _scales(own: Sorted, at: int) -> Reals:
     return pointer_at(address_of(_arrays(own, own.size + _SLACK * own.partitions)[3]) + 4 * at, float32)
 
 
 @inlined
-def _edges(own: Sorted, chunk: int) -> Any:
+def _edges(own: Sorted, chunk: int) -> Ints:
     """Return where each partition starts among a chunk's keys, and where the last one ends."""
     return pointer_at(address_of(own.memory) + 8 * (2 * own.partitions + chunk * (own.partitions + 1)), int64)
 
@@ -361,7 +361,7 @@ def _bit_length(value: int) -> int:
 
 
 @inlined
-def _take(places: Any, bucket: int) -> int:
+def _take(places: Ints, bucket: int) -> int:
     place = places[bucket]
     places[bucket] = place + 1
     return place

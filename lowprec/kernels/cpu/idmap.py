@@ -220,7 +220,7 @@ def _hash(first: int, last: int, hashes: Ints, ids: Ints, key: int) -> None:
 
 
 @inlined
-def opened(header: Ints) -> Any:
+def opened(header: Ints) -> OpenIndex:
     """Return the ``OpenIndex`` whose memory starts with ``header``."""
     start = address_of(header)
     return OpenIndex(

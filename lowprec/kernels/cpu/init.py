@@ -15,6 +15,7 @@ from lowprec.kernels.cpu.launch import Program, Stage, stage, words
 from lowprec.kernels.cpu.noise import philox
 from lowprec.kernels.cpu.simd import (
     LANES,
+    Lanes,
     address_of,
     convert,
     fill,
@@ -134,7 +135,7 @@ def _start(
 
 
 @inlined
-def _normal_quantile(share: Any) -> Any:
+def _normal_quantile(share: Lanes) -> Lanes:
     tukey = sqrt(sqrt(sqrt(share))) - sqrt(sqrt(sqrt(where(share > 1.0, 0.0, 1.0 - share))))
     total = fill(0, float32)
     for term in QUANTILE_TERMS:

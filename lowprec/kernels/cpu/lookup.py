@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from numba import float32, uint64
@@ -13,7 +13,7 @@ from lowprec.kernels.cpu import codec
 from lowprec.kernels.cpu.codec import Table
 from lowprec.kernels.cpu.compiler import Constant, Ints, Reals, inlined
 from lowprec.kernels.cpu.launch import Program, address, stage, words
-from lowprec.kernels.cpu.simd import LANES, fence, fill, prefetch, store, stream
+from lowprec.kernels.cpu.simd import LANES, Lanes, fence, fill, prefetch, store, stream
 from lowprec.kernels.descriptors import Batch, Descriptor, Form, Layout, described
 from lowprec.kernels.memory import scratch
 
@@ -223,7 +223,7 @@ def sum_span(
 
 
 @inlined
-def put(address: int, x: Any, count: int, streams: bool) -> None:
+def put(address: int, x: Lanes, count: int, streams: bool) -> None:
     """Write up to 16 float32 values. If it ``streams``, they must be a whole cache line."""
     if streams:
         stream(address, x)

@@ -1,12 +1,13 @@
 """Philox4x32-7, sixteen blocks at a time. It gives the bits of ``reference.philox``."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numba import uint16, uint32, uint64
 
 from lowprec.kernels.cpu.compiler import Ints, inlined
 from lowprec.kernels.cpu.simd import (
     LANES,
+    Lanes,
     address_of,
     convert,
     fill,
@@ -32,13 +33,13 @@ class Key(NamedTuple):
 
 
 @inlined
-def noise_lanes(address: int, multiplier: int) -> Any:
+def noise_lanes(address: int, multiplier: int) -> Lanes:
     """Return 16 draws, each times ``multiplier``, from a buffer that a function below has filled."""
     return convert(load(address, uint16, LANES) * multiplier, uint32)
 
 
 @inlined
-def hashed_with(address: int, x: Any) -> Any:
+def hashed_with(address: int, x: Lanes) -> Lanes:
     """Return the 16 draws at ``address`` as ``reference.philox.hashed_with`` does, in 16-bit lanes."""
     bits = view(x, uint32)
     key = (bits ^ bits >> 16) * VALUE_FACTORS[0]
@@ -92,7 +93,7 @@ def row_noise(buffer: int, i: int, row: int, width: int) -> int:
 
 
 @inlined
-def philox(address: int, low: Any, high: Any, key: int) -> None:
+def philox(address: int, low: Lanes, high: Lanes, key: int) -> None:
     """Write the 16-byte blocks of the counters whose halves are ``low`` and ``high``."""
     # Words sit in 64-bit lanes, as the widening multiply wants. Their upper halves are junk.
     a, b, c, d = low, low >> 32, high, high >> 32

@@ -4,7 +4,6 @@ A row is given by the address of its first byte, its number of bits, and its wid
 """
 
 import math
-from typing import Any
 
 from numba import float32, int32, int64, uint8, uint16, uint32, uint64
 
@@ -12,6 +11,7 @@ from lowprec.kernels.cpu.compiler import inlined
 from lowprec.kernels.cpu.noise import noise_lanes
 from lowprec.kernels.cpu.simd import (
     LANES,
+    Lanes,
     any_lane,
     convert,
     doubled,
@@ -44,7 +44,7 @@ def row_bytes(bits: int, width: int) -> int:
 
 
 @inlined
-def decode(start: int, bits: int, width: int, column: int) -> Any:
+def decode(start: int, bits: int, width: int, column: int) -> Lanes:
     """Return 16 values from ``column`` on, with zeros past the row's end."""
     left, header = width - column, start + row_bytes(bits, width) - HEADER_BYTES
     if left <= 0:
@@ -159,17 +159,17 @@ def _saturated(end: float) -> float:
 
 
 @inlined
-def _eight_bytes(address: int) -> Any:
+def _eight_bytes(address: int) -> Lanes:
     return spread_bytes(pointer_at(address, uint64)[0])
 
 
 @inlined
-def _is_inside(count: int) -> Any:
+def _is_inside(count: int) -> Lanes:
     return convert(lane_numbers(), uint32) < count
 
 
 @inlined
-def _float(bits: int) -> Any:
+def _float(bits: int) -> Lanes:
     return view(fill(bits, uint32), float32)
 
 

@@ -5,7 +5,7 @@ against the whole block, and keeps a heap of each query's best. So it needs no m
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,7 @@ from lowprec.kernels.cpu.idmap import has
 from lowprec.kernels.cpu.launch import Kernel, address, team_for
 from lowprec.kernels.cpu.simd import (
     LANES,
+    Lanes,
     address_of,
     fill,
     first_lane,
@@ -179,7 +180,7 @@ def _ordered(bits: int) -> int:
 
 
 @inlined
-def _vectors_at(start: int, count: int) -> Any:
+def _vectors_at(start: int, count: int) -> tuple[Lanes, ...]:
     """Return four vectors, of which those past ``count`` repeat the first. LLVM drops their sums."""
     return (
         load(start, float32, LANES),
@@ -190,7 +191,7 @@ def _vectors_at(start: int, count: int) -> Any:
 
 
 @inlined
-def _added(sums: Any, queries: Any, value: float) -> Any:
+def _added(sums: tuple[Lanes, ...], queries: tuple[Lanes, ...], value: float) -> tuple[Lanes, ...]:
     values = fill(value, float32)
     return (
         multiply_add(queries[0], values, sums[0]),
@@ -201,7 +202,7 @@ def _added(sums: Any, queries: Any, value: float) -> Any:
 
 
 @inlined
-def _keep(start: int, sums: Any, count: int) -> None:
+def _keep(start: int, sums: tuple[Lanes, ...], count: int) -> None:
     store(start, sums[0], LANES)
     if count > 1:
         store(start + 4 * LANES, sums[1], LANES)

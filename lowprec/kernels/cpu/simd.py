@@ -7,7 +7,7 @@ every format, and LLVM still picks the instructions for the user's processor.
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -17,6 +17,7 @@ from numba.core.typing import Signature
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 LANES = 16
+Lanes: TypeAlias = Any  # a value of the type `Vector`, which exists only inside a kernel
 
 _I32 = ir.IntType(32)
 _TWO_WORDS = ir.VectorType(ir.IntType(64), 2)
@@ -33,7 +34,7 @@ _LANE_TYPES = {
 class Vector(types.Type):
     """``LANES`` numbers of one type. Operators act on each lane; a plain number fills them all."""
 
-    def __init__(self, lane: Any) -> None:
+    def __init__(self, lane: types.Type) -> None:
         self.lane = lane
         self.llvm = ir.VectorType(_LANE_TYPES[lane], LANES)
         super().__init__(name=f"Vector({lane})")
@@ -52,7 +53,9 @@ def primitive(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]
         def marker(*_: object) -> None:
             raise NotImplementedError(f"{emit.__name__} only exists inside kernels")
 
-        def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Any) -> Any:
+        def codegen(
+            context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]
+        ) -> ir.Value:
             # Addresses are integers, so LLVM may take an offset of 0 for a null base, and drop the access.
             set.add(builder.function.attributes, "null_pointer_is_valid")
             value = emit(context, builder, signature, *values)
@@ -65,7 +68,9 @@ def primitive(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]
     return decorate
 
 
-def _filled(context: BaseContext, builder: ir.IRBuilder, value: Any, given: Any, vector: Vector) -> Any:
+def _filled(
+    context: BaseContext, builder: ir.IRBuilder, value: ir.Value, given: types.Type, vector: Vector
+) -> ir.Value:
     if isinstance(given, Vector):
         return value
     lane = context.cast(builder, value, given, vector.lane)
@@ -73,7 +78,7 @@ def _filled(context: BaseContext, builder: ir.IRBuilder, value: Any, given: Any,
     return builder.shuffle_vector(first, first, ir.VectorType(_I32, LANES)(None))
 
 
-def _common(*given: Any) -> Vector | None:
+def _common(*given: types.Type) -> Vector | None:
     vectors = {kind for kind in given if isinstance(kind, Vector)}
     return vectors.pop() if len(vectors) == 1 else None
 
@@ -81,11 +86,13 @@ def _common(*given: Any) -> Vector | None:
 def _define_operator(function: Any, on_integers: str, on_floats: str = "") -> None:
     compares = not on_integers.strip("_").isalpha()
 
-    def typer(a: Any, b: Any) -> Vector | None:
+    def typer(a: types.Type, b: types.Type) -> Vector | None:
         vector = _common(a, b)
         return Vector(types.boolean) if vector and compares else vector
 
-    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Any) -> Any:
+    def codegen(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]
+    ) -> ir.Value:
         vector: Any = _common(*signature.args)
         a, b = (_filled(context, builder, *pair, vector) for pair in zip(values, signature.args, strict=True))
         floats = vector.lane == types.float32
@@ -111,32 +118,39 @@ _define_operator(operator.lt, "<")
 _define_operator(operator.gt, ">")
 
 
-def _call(builder: ir.IRBuilder, name: str, result: Any, *values: Any) -> Any:
+def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
     kind = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
 
-def _below(context: BaseContext, builder: ir.IRBuilder, count: Any, given: Any) -> Any:
+def _below(context: BaseContext, builder: ir.IRBuilder, count: ir.Value, given: types.Type) -> ir.Value:
     counts = _filled(context, builder, count, given, Vector(types.uint32))
     return builder.icmp_signed("<", counts.type(list(range(LANES))), counts)
 
 
 @primitive(lambda value, lane: Vector(lane.instance_type))
-def fill(context: BaseContext, builder: ir.IRBuilder, signature: Signature, value: Any, _: object) -> Any:
+def fill(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, value: ir.Value, _: object
+) -> ir.Value:
     """Return ``value`` in every lane."""
     return _filled(context, builder, value, signature.args[0], signature.return_type)
 
 
 @primitive(lambda: Vector(types.uint64))
-def lane_numbers(context: BaseContext, builder: ir.IRBuilder, signature: Signature) -> Any:
+def lane_numbers(context: BaseContext, builder: ir.IRBuilder, signature: Signature) -> ir.Value:
     """Return 0, 1, 2 and so on."""
     return signature.return_type.llvm(list(range(LANES)))
 
 
 @primitive(lambda mask, a, b: _common(a, b))
 def where(
-    context: BaseContext, builder: ir.IRBuilder, signature: Signature, mask: Any, a: Any, b: Any
-) -> Any:
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    signature: Signature,
+    mask: ir.Value,
+    a: ir.Value,
+    b: ir.Value,
+) -> ir.Value:
     """Return ``a`` in the lanes of ``mask`` and ``b`` in the others."""
     vector, (_, a_type, b_type) = signature.return_type, signature.args
     a, b = _filled(context, builder, a, a_type, vector), _filled(context, builder, b, b_type, vector)
@@ -144,13 +158,17 @@ def where(
 
 
 @primitive(lambda x, lane: Vector(lane.instance_type))
-def view(context: BaseContext, builder: ir.IRBuilder, signature: Signature, x: Any, _: object) -> Any:
+def view(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, x: ir.Value, _: object
+) -> ir.Value:
     """Return the same bits as another type."""
     return builder.bitcast(x, signature.return_type.llvm)
 
 
 @primitive(lambda x, lane: Vector(lane.instance_type))
-def convert(context: BaseContext, builder: ir.IRBuilder, signature: Signature, x: Any, _: object) -> Any:
+def convert(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, x: ir.Value, _: object
+) -> ir.Value:
     """Return the same values, all below 2**31, as another type. Floats are truncated."""
     source, target = signature.args[0].lane, signature.return_type
     if source == types.float32:
@@ -161,48 +179,48 @@ def convert(context: BaseContext, builder: ir.IRBuilder, signature: Signature, x
 
 
 @primitive(lambda bits: Vector(types.float32))
-def from_half(context: BaseContext, builder: ir.IRBuilder, signature: Signature, bits: Any) -> Any:
+def from_half(context: BaseContext, builder: ir.IRBuilder, signature: Signature, bits: ir.Value) -> ir.Value:
     """Return the values of fp16 bit patterns."""
     halves = builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES))
     return builder.fpext(halves, signature.return_type.llvm)
 
 
 @primitive(lambda x: Vector(types.uint16))
-def to_half(context: BaseContext, builder: ir.IRBuilder, signature: Signature, x: Any) -> Any:
+def to_half(context: BaseContext, builder: ir.IRBuilder, signature: Signature, x: ir.Value) -> ir.Value:
     """Return the bit patterns of the nearest fp16 values."""
     halves = builder.fptrunc(x, ir.VectorType(ir.HalfType(), LANES))
     return builder.bitcast(halves, signature.return_type.llvm)
 
 
 @primitive(lambda x: x)
-def sqrt(context: BaseContext, builder: ir.IRBuilder, signature: Signature, x: Any) -> Any:
+def sqrt(context: BaseContext, builder: ir.IRBuilder, signature: Signature, x: ir.Value) -> ir.Value:
     """Return each lane's square root."""
     return _call(builder, f"llvm.sqrt.v{LANES}f32", x.type, x)
 
 
 @primitive(lambda a, b, c: a)
 def multiply_add(
-    context: BaseContext, builder: ir.IRBuilder, signature: Signature, a: Any, b: Any, c: Any
-) -> Any:
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, a: ir.Value, b: ir.Value, c: ir.Value
+) -> ir.Value:
     """Return ``a * b + c``. Whether the product is rounded first depends on the processor."""
     return _call(builder, f"llvm.fmuladd.v{LANES}f32", a.type, a, b, c)
 
 
 @primitive(lambda x: x)
-def rint(context: BaseContext, builder: ir.IRBuilder, signature: Signature, x: Any) -> Any:
+def rint(context: BaseContext, builder: ir.IRBuilder, signature: Signature, x: ir.Value) -> ir.Value:
     """Return the nearest whole numbers, with ties going to even ones."""
     return _call(builder, f"llvm.rint.v{LANES}f32", x.type, x)
 
 
 @primitive(lambda mask: types.boolean)
-def any_lane(context: BaseContext, builder: ir.IRBuilder, signature: Signature, mask: Any) -> Any:
+def any_lane(context: BaseContext, builder: ir.IRBuilder, signature: Signature, mask: ir.Value) -> ir.Value:
     """Return whether a mask has any lane set, which is expected to be rare."""
     found = cgutils.is_not_null(builder, builder.bitcast(mask, ir.IntType(LANES)))
     return _call(builder, "llvm.expect.i1", found.type, found, found.type(0))
 
 
 @primitive(lambda x: x.lane)
-def first_lane(context: BaseContext, builder: ir.IRBuilder, signature: Signature, x: Any) -> Any:
+def first_lane(context: BaseContext, builder: ir.IRBuilder, signature: Signature, x: ir.Value) -> ir.Value:
     """Return lane 0 as a number."""
     return builder.extract_element(x, _I32(0))
 
@@ -210,7 +228,7 @@ def first_lane(context: BaseContext, builder: ir.IRBuilder, signature: Signature
 def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
     """Return a primitive that combines all the lanes, in the same order on every processor."""
 
-    def reduce(context: BaseContext, builder: ir.IRBuilder, signature: Signature, x: Any) -> Any:
+    def reduce(context: BaseContext, builder: ir.IRBuilder, signature: Signature, x: ir.Value) -> ir.Value:
         for distance in (8, 4, 2, 1):
             partners = ir.VectorType(_I32, LANES)([lane ^ distance for lane in range(LANES)])
             x = combine(builder, x, builder.shuffle_vector(x, x, partners))
@@ -227,7 +245,7 @@ greatest = _reduction(lambda builder, a, b: builder.select(builder.fcmp_ordered(
 def _shuffle(source: Callable[[int], int]) -> Any:
     """Return a primitive that gives each lane the value of its ``source``."""
 
-    def shuffle(context: BaseContext, builder: ir.IRBuilder, signature: Signature, x: Any) -> Any:
+    def shuffle(context: BaseContext, builder: ir.IRBuilder, signature: Signature, x: ir.Value) -> ir.Value:
         return builder.shuffle_vector(x, x, ir.VectorType(_I32, LANES)(list(map(source, range(LANES)))))
 
     return primitive(lambda x: x)(shuffle)
@@ -239,7 +257,9 @@ odds = _shuffle(lambda lane: 2 * lane % LANES + 1)
 
 
 @primitive(lambda word: Vector(types.uint8))
-def spread_bytes(context: BaseContext, builder: ir.IRBuilder, signature: Signature, word: Any) -> Any:
+def spread_bytes(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, word: ir.Value
+) -> ir.Value:
     """Return the eight bytes of a word, and then zeros."""
     return builder.bitcast(
         builder.insert_element(_TWO_WORDS(None), word, _I32(0)), signature.return_type.llvm
@@ -247,15 +267,20 @@ def spread_bytes(context: BaseContext, builder: ir.IRBuilder, signature: Signatu
 
 
 @primitive(lambda x: types.uint64)
-def first_bytes(context: BaseContext, builder: ir.IRBuilder, signature: Signature, x: Any) -> Any:
+def first_bytes(context: BaseContext, builder: ir.IRBuilder, signature: Signature, x: ir.Value) -> ir.Value:
     """Return the first eight lanes of bytes as a word."""
     return builder.extract_element(builder.bitcast(x, _TWO_WORDS), _I32(0))
 
 
 @primitive(lambda a, b, half: a)
 def interleave(
-    context: BaseContext, builder: ir.IRBuilder, signature: Signature, a: Any, b: Any, half: Any
-) -> Any:
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    signature: Signature,
+    a: ir.Value,
+    b: ir.Value,
+    half: ir.Value,
+) -> ir.Value:
     """Return the first (0) or second (1) half of a0, b0, a1, b1 and so on."""
     order = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
     halves = [
@@ -270,8 +295,13 @@ def _mangled(vector: Vector) -> str:
 
 @primitive(lambda address, lane, count: Vector(lane.instance_type))
 def load(
-    context: BaseContext, builder: ir.IRBuilder, signature: Signature, address: Any, _: object, count: Any
-) -> Any:
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    signature: Signature,
+    address: ir.Value,
+    _: object,
+    count: ir.Value,
+) -> ir.Value:
     """Read ``count`` lanes, or all if it is larger. The others are zero and touch no memory."""
     vector = signature.return_type
     pointer = builder.inttoptr(address, vector.llvm.as_pointer())
@@ -289,7 +319,12 @@ def load(
 
 @primitive(lambda address, x, count: types.none)
 def store(
-    context: BaseContext, builder: ir.IRBuilder, signature: Signature, address: Any, x: Any, count: Any
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    signature: Signature,
+    address: ir.Value,
+    x: ir.Value,
+    count: ir.Value,
 ) -> None:
     """Write the first ``count`` lanes, or all if it is larger."""
     pointer = builder.inttoptr(address, x.type.as_pointer())
@@ -309,7 +344,9 @@ def store(
 
 
 @primitive(lambda address, x: types.none)
-def stream(context: BaseContext, builder: ir.IRBuilder, signature: Signature, address: Any, x: Any) -> None:
+def stream(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, address: ir.Value, x: ir.Value
+) -> None:
     """Write a whole cache line past the caches. Other threads may not see it until ``fence``."""
     write = builder.store(x, builder.inttoptr(address, x.type.as_pointer()), align=64)
     write.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
@@ -322,14 +359,16 @@ def fence(context: BaseContext, builder: ir.IRBuilder, signature: Signature) -> 
 
 
 @primitive(lambda address: types.none)
-def prefetch(context: BaseContext, builder: ir.IRBuilder, signature: Signature, address: Any) -> None:
+def prefetch(context: BaseContext, builder: ir.IRBuilder, signature: Signature, address: ir.Value) -> None:
     """Start loading a cache line. Any address is safe."""
     pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
 
 
 @primitive(lambda element, count: types.CPointer(element.instance_type))
-def stack(context: BaseContext, builder: ir.IRBuilder, signature: Signature, _: object, count: Any) -> Any:
+def stack(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, _: object, count: ir.Value
+) -> ir.Value:
     """Return scratch space that lasts until the calling function returns."""
     pointer = builder.alloca(context.get_data_type(signature.return_type.dtype), size=count)
     pointer.align = 64
@@ -337,39 +376,46 @@ def stack(context: BaseContext, builder: ir.IRBuilder, signature: Signature, _: 
 
 
 @primitive(lambda pointer: types.int64)
-def address_of(context: BaseContext, builder: ir.IRBuilder, signature: Signature, pointer: Any) -> Any:
+def address_of(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, pointer: ir.Value
+) -> ir.Value:
     """Return a pointer as an integer, which is 0 for a tensor given as None."""
     return builder.ptrtoint(pointer, ir.IntType(64))
 
 
 @primitive(lambda address, element: types.CPointer(element.instance_type))
 def pointer_at(
-    context: BaseContext, builder: ir.IRBuilder, signature: Signature, address: Any, _: object
-) -> Any:
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, address: ir.Value, _: object
+) -> ir.Value:
     """Return an integer as a pointer."""
     return builder.inttoptr(address, context.get_value_type(signature.return_type))
 
 
 @primitive(lambda mask: types.int64)
-def lane_bits(context: BaseContext, builder: ir.IRBuilder, signature: Signature, mask: Any) -> Any:
+def lane_bits(context: BaseContext, builder: ir.IRBuilder, signature: Signature, mask: ir.Value) -> ir.Value:
     """Return a mask as a number, with lane 0 in its lowest bit."""
     return builder.zext(builder.bitcast(mask, ir.IntType(LANES)), ir.IntType(64))
 
 
 @primitive(lambda bits: types.int64)
-def lowest_bit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, bits: Any) -> Any:
+def lowest_bit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, bits: ir.Value) -> ir.Value:
     """Return the place of the lowest bit that is set."""
     return builder.cttz(bits, ir.IntType(1)(0))
 
 
 @primitive(lambda bits: types.int64)
-def count_bits(context: BaseContext, builder: ir.IRBuilder, signature: Signature, bits: Any) -> Any:
+def count_bits(context: BaseContext, builder: ir.IRBuilder, signature: Signature, bits: ir.Value) -> ir.Value:
     """Return how many bits are set."""
     return builder.ctpop(bits)
 
 
 def _element(
-    context: BaseContext, builder: ir.IRBuilder, signature: Signature, pointer: Any, at: Any, *values: Any
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    signature: Signature,
+    pointer: ir.Value,
+    at: ir.Value,
+    *values: ir.Value,
 ) -> list[Any]:
     """Return the address of ``pointer[at]``, and ``values`` in its type."""
     kind, (_, at_type, *given) = signature.args[0].dtype, signature.args
@@ -378,7 +424,9 @@ def _element(
 
 
 @primitive(lambda pointer, at: pointer.dtype)
-def atomic_read(context: BaseContext, builder: ir.IRBuilder, signature: Signature, *arguments: Any) -> Any:
+def atomic_read(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, *arguments: ir.Value
+) -> ir.Value:
     """Return ``pointer[at]``, which other threads may be writing."""
     (place,) = _element(context, builder, signature, *arguments)
     kind = signature.return_type
@@ -386,14 +434,18 @@ def atomic_read(context: BaseContext, builder: ir.IRBuilder, signature: Signatur
 
 
 @primitive(lambda pointer, at, value: pointer.dtype)
-def atomic_add(context: BaseContext, builder: ir.IRBuilder, signature: Signature, *arguments: Any) -> Any:
+def atomic_add(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, *arguments: ir.Value
+) -> ir.Value:
     """Add to ``pointer[at]``, and return what it was."""
     operation = "fadd" if isinstance(signature.return_type, types.Float) else "add"
     return builder.atomic_rmw(operation, *_element(context, builder, signature, *arguments), "acq_rel")
 
 
 @primitive(lambda pointer, at, expected, value: types.boolean)
-def atomic_replace(context: BaseContext, builder: ir.IRBuilder, signature: Signature, *arguments: Any) -> Any:
+def atomic_replace(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, *arguments: ir.Value
+) -> ir.Value:
     """Set ``pointer[at]`` to ``value`` if it is ``expected``, and return whether it was."""
     outcome = builder.cmpxchg(*_element(context, builder, signature, *arguments), "acq_rel", "acquire")
     return builder.extract_value(outcome, 1)

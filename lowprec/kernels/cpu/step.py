@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from numba import float32, float64, int64, uint16, uint32
@@ -17,6 +17,7 @@ from lowprec.kernels.cpu.floats import Floats, fetch, floats, read, write, write
 from lowprec.kernels.cpu.gradients import DENSE, given_at
 from lowprec.kernels.cpu.grouping import (
     Sort,
+    Sorted,
     Sorting,
     first_group,
     groups_of,
@@ -41,6 +42,7 @@ from lowprec.kernels.cpu.noise import (
 from lowprec.kernels.cpu.pointwise import AHEAD, TILE
 from lowprec.kernels.cpu.simd import (
     LANES,
+    Lanes,
     address_of,
     any_lane,
     fill,
@@ -407,7 +409,7 @@ def _advance(_first: int, _last: int, stream: Ints, _: _Step) -> None:
 
 
 @inlined
-def _slices(gradient: Any) -> int:
+def _slices(gradient: Sorted) -> int:
     return gradient.size // (gradient.partitions * _SLICE) + 1
 
 
@@ -431,7 +433,7 @@ def scatter(
 
 
 @inlined
-def _moved(u: _Update, lr: float, w: Any, g: Any, place: tuple[int, int, int]) -> Any:
+def _moved(u: _Update, lr: float, w: Lanes, g: Lanes, place: tuple[int, int, int]) -> Lanes:
     """Return up to 16 weights after a step, and update their state.
 
     ``place`` is their position, their number, and the address of their draws. A row-wise rule arrives
@@ -514,7 +516,7 @@ def _needs_noise(u: _Update, kind: int) -> bool:
 
 
 @inlined
-def _altered(u: _Update, g: Any, w: Any) -> Any:
+def _altered(u: _Update, g: Lanes, w: Lanes) -> Lanes:
     if not u.alters_gradient:
         return g
     return g * u.scalars.sign + u.scalars.l2 * w if u.scalars.l2 else g * u.scalars.sign

@@ -6,7 +6,7 @@ Victims do not depend on the ceiling, so the heap is only a cache and is never s
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numba import float64, int32, int64
 
@@ -162,7 +162,7 @@ def _unpin(header: Ints, kept: Kept, were_left_out: bool) -> None:
 
 
 @inlined
-def _list(kept: Kept, number: int) -> tuple[Any, int]:
+def _list(kept: Kept, number: int) -> tuple[Ints, int]:
     if number < 0:
         return kept.used, kept.size
     return pointer_at(kept.lists[2 * number], int64), kept.lists[2 * number + 1]

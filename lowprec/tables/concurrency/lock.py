@@ -11,7 +11,10 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from lowprec.tables.gradients.pins import Lookup
 
 _T = TypeVar("_T")
 
@@ -38,10 +41,10 @@ class Guard:
     def __init__(self) -> None:
         self._serial = next(_SERIALS)
         self._successor: Guard | None = None  # once its tables have joined others
-        self.lookups: set[weakref.ref[Any]] = set()
-        self.unclaimed: list[Any] = []  # those of them that no graph holds
+        self.lookups: set[weakref.ref[Lookup]] = set()
+        self.unclaimed: list[Lookup] = []  # those of them that no graph holds
         self.stepped_at = 0  # when a step last ended
-        self._last_steps: dict[frozenset[Any], int] = {}  # and when on each set of tables
+        self._last_steps: dict[frozenset[object], int] = {}  # and when on each set of tables
         self.rewritten_at = 0  # when rows last changed hands outside a lookup, pinned or not
         self.has_workers = False  # whether another process may see one of the tables
         self.forget_threads()
@@ -49,7 +52,9 @@ class Guard:
     def forget_threads(self) -> None:
         """Start with no lock held, as a forked child must."""
         self.mutex = threading.RLock()
-        self._visits: dict[Any, int] = {}  # a lock that each lookup holds while it runs, and its thread
+        self._visits: dict[
+            threading.Lock, int
+        ] = {}  # a lock that each lookup holds while it runs, and its thread
         self._writers: set[object] = set()
         self._step: RunningStep | None = None
 
@@ -105,7 +110,7 @@ class Guard:
         """Keep other threads out for as long as ``step`` runs."""
         self.exclusively(lambda: setattr(self.current, "_step", step))
 
-    def note_step(self, tables: frozenset[Any], time: int) -> None:
+    def note_step(self, tables: frozenset[object], time: int) -> None:
         """Note that a step on ``tables`` has ended."""
         self.stepped_at = self._last_steps[tables] = time
 

@@ -24,7 +24,7 @@ from lowprec.tables.stamps import now
 if TYPE_CHECKING:
     from lowprec.tables.zch_table import MappedTable
 
-_TABLES: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_TABLES: "weakref.WeakValueDictionary[int, MappedTable]" = weakref.WeakValueDictionary()
 _FORKING = threading.local()
 
 
@@ -95,7 +95,7 @@ def _before_fork() -> None:
         if table.shared is None and (values := table.store.values).is_cpu and values.is_shared():
             share(table)
         elif table.folder is not None and table.store.values.is_cpu:
-            table.guard.exclusively(lambda table=table: (table.stamps, _version_of(table)))
+            table.guard.exclusively(lambda table=table: (table.stamps, _version_of(table)))  # type: ignore[misc]
     while True:
         guards = sorted({table.guard for table in tables}, key=id)
         for guard in guards:

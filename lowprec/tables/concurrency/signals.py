@@ -3,6 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
@@ -19,10 +20,10 @@ def uninterrupted(work: Callable[[], _T]) -> _T:
     if threading.current_thread() is not threading.main_thread():
         return work()
     handlers: dict[int, Any] = {n: own for n in _SIGNALS if callable(own := signal.getsignal(n))}
-    arrived: list[tuple[int, Any]] = []
+    arrived: list[tuple[int, FrameType | None]] = []
     is_holding = True
 
-    def hold(number: int, frame: Any) -> None:
+    def hold(number: int, frame: FrameType | None) -> None:
         if is_holding:
             arrived.append((number, frame))
         else:  # an interrupt has kept the real handler from being put back
@@ -41,7 +42,7 @@ def uninterrupted(work: Callable[[], _T]) -> _T:
             _deliver(arrived, handlers)
 
 
-def _deliver(arrived: list[tuple[int, Any]], handlers: dict[int, Any]) -> None:
+def _deliver(arrived: list[tuple[int, FrameType | None]], handlers: dict[int, Any]) -> None:
     """Run every handler, even if an earlier one raises."""
     if arrived:
         number, frame = arrived.pop(0)

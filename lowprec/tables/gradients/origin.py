@@ -119,7 +119,7 @@ def let_go() -> None:
             _KEPT.pop(lookup, None)
 
 
-def _tables_of(lookup: Lookup) -> list[Any]:
+def _tables_of(lookup: Lookup) -> list["MappedTable"]:
     return [table for reference in lookup.numbers if (table := reference()) is not None]
 
 
@@ -182,7 +182,7 @@ def _is_weight_of(table: "MappedTable", tensor: Tensor) -> bool:
     return table is not None and shares_memory(tensor, table.store.values)
 
 
-def _pass_on(origins: list[Origin], given: list[Tensor], result: Any, is_attribute: bool) -> None:
+def _pass_on(origins: list[Origin], given: list[Tensor], result: object, is_attribute: bool) -> None:
     origin = combined(origins)
     for output in tree_leaves(result):
         if output is None and not is_attribute:  # it wrote to its first argument

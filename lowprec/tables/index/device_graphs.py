@@ -5,7 +5,7 @@ lasts only until the optimizer's step. So a graph is right if it begins where a 
 """
 
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -14,11 +14,14 @@ from lowprec.tables.index.device_map import IdMap
 from lowprec.tables.index.interface import IndexRequest
 from lowprec.tables.policies.eviction import has_clock
 
+if TYPE_CHECKING:
+    from lowprec.tables.index.device import DeviceIndex
+
 _KEPT: "weakref.WeakKeyDictionary[IdMap, set[Any]]" = weakref.WeakKeyDictionary()
 _WORDS: list[Tensor] = []  # a graph may outlive its table, so these are never freed
 
 
-def check(index: Any, request: IndexRequest) -> None:
+def check(index: "DeviceIndex", request: IndexRequest) -> None:
     """Raise unless each replay of a training lookup that is being captured would be right."""
 
     def refuse(lookup: str, replay: str) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -15,6 +15,9 @@ from lowprec.tables.index.torch_batch import DeviceBatch
 from lowprec.tables.policies import eviction
 from lowprec.tables.stamps import as_stamp
 
+if TYPE_CHECKING:
+    from lowprec.tables.index.device import DeviceIndex
+
 
 class DeviceGroup:
     """``members`` are the tables that train."""
@@ -22,7 +25,7 @@ class DeviceGroup:
     def __init__(self, members: Sequence[IndexMember]) -> None:
         self.members = members
 
-    def find(self, indexes: Sequence[Any], ids: Tensor, starts: Sequence[int]) -> "DeviceLookup":
+    def find(self, indexes: Sequence["DeviceIndex"], ids: Tensor, starts: Sequence[int]) -> "DeviceLookup":
         return DeviceLookup(self.members, indexes, ids, starts)
 
 
@@ -32,7 +35,11 @@ class DeviceLookup:
     may_miss = True
 
     def __init__(
-        self, members: Sequence[IndexMember], indexes: Sequence[Any], ids: Tensor, starts: Sequence[int]
+        self,
+        members: Sequence[IndexMember],
+        indexes: Sequence["DeviceIndex"],
+        ids: Tensor,
+        starts: Sequence[int],
     ) -> None:
         self._members, self._indexes, self._starts = members, indexes, starts
         self._has_kernels, kind = backend_of(ids.device) == "triton", DeviceBatch

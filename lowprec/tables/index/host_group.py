@@ -7,7 +7,7 @@ each table unless rows change hands.
 from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -28,6 +28,9 @@ from lowprec.tables.policies import eviction
 from lowprec.tables.policies.adaptive import LADDER
 from lowprec.tables.policies.admission import MinCount, Probability
 
+if TYPE_CHECKING:
+    from lowprec.tables.index.host import HostIndex
+
 _MISS_COST = 512
 
 
@@ -42,10 +45,10 @@ class HostGroup:
     def __reduce__(self) -> tuple[Any, ...]:
         return HostGroup, (self.members,)
 
-    def find(self, indexes: Sequence[Any], ids: Tensor, starts: Sequence[int]) -> "HostBatch":
+    def find(self, indexes: Sequence["HostIndex"], ids: Tensor, starts: Sequence[int]) -> "HostBatch":
         return HostBatch(self, indexes, ids, starts)
 
-    def programs(self, indexes: Sequence[Any]) -> "_Programs":
+    def programs(self, indexes: Sequence["HostIndex"]) -> "_Programs":
         """Return the programs for the indexes as they lie now."""
         places = [index.places() for index in indexes]
         if (programs := self._programs) is None or programs.places != places:
@@ -62,7 +65,9 @@ class HostGroup:
 class HostBatch:
     """See ``IdBatch``."""
 
-    def __init__(self, group: HostGroup, indexes: Sequence[Any], ids: Tensor, starts: Sequence[int]) -> None:
+    def __init__(
+        self, group: HostGroup, indexes: Sequence["HostIndex"], ids: Tensor, starts: Sequence[int]
+    ) -> None:
         self._group, self._indexes, self._programs = group, indexes, group.programs(indexes)
         self._ids, self.rows = ids, torch.empty_like(ids)
         self._starts, starts_at = words(starts)
@@ -116,8 +121,8 @@ class HostBatch:
             run()
         else:
             uninterrupted(partial(self._run_and_start, run, starts, targets.make(), time))
-        for index in self._programs.growing if self.may_miss else ():
-            self._indexes[index].prepare_to_grow()
+        for number in self._programs.growing if self.may_miss else ():
+            self._indexes[number].prepare_to_grow()
         return self._left_out() if self._report[kernels.LEAVES_OUT] else []
 
     def _run_and_start(
@@ -156,7 +161,7 @@ class HostBatch:
 
 class _Programs:
     def __init__(
-        self, indexes: Sequence[Any], places: list[tuple[int, int]], members: Sequence[IndexMember]
+        self, indexes: Sequence["HostIndex"], places: list[tuple[int, int]], members: Sequence[IndexMember]
     ) -> None:
         self.places = places
         self.growing = [member.number for member in members if indexes[member.number].grows_slowly]
@@ -177,7 +182,7 @@ class _Programs:
             )
 
 
-def _member_words(member: IndexMember, index: Any) -> tuple[Any, ...]:
+def _member_words(member: IndexMember, index: "HostIndex") -> tuple[Any, ...]:
     (seed, evicts, admits), (header, sketch) = index.policies, index.places()
     scoring, clock, step, _, span = eviction.advance(evicts, member.feature)
     return (
@@ -185,7 +190,11 @@ def _member_words(member: IndexMember, index: Any) -> tuple[Any, ...]:
         *(scoring, clock, step, span, index.capacity - member.spare, LADDER.buffer_info()[0]),
         derive(seed, Purpose.ADMISSION),
         1.0 - admits.p if isinstance(admits, Probability) else 0.0,
-        *((admits.n, sketch, len(index.sketch)) if isinstance(admits, MinCount) else (0, 0, 0)),
+        *(
+            admits.n if isinstance(admits, MinCount) else 0,
+            sketch,
+            0 if index.sketch is None else len(index.sketch),
+        ),
     )
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,9 @@ from torch import Tensor
 from lowprec.kernels.devices import check_not_captured
 from lowprec.tables.index.device_map import repeats
 from lowprec.tables.index.interface import Change, IndexRequest, no_room_for
+
+if TYPE_CHECKING:
+    from lowprec.tables.index.device import DeviceIndex
 
 
 class _Plan(NamedTuple):
@@ -24,7 +27,7 @@ class _Plan(NamedTuple):
 class DeviceBatch:
     """``assign`` chooses victims and rows, ``evict`` frees the former, and ``insert`` fills the latter."""
 
-    def __init__(self, indexes: Sequence[Any], ids: Tensor, starts: Sequence[int]) -> None:
+    def __init__(self, indexes: Sequence["DeviceIndex"], ids: Tensor, starts: Sequence[int]) -> None:
         self._indexes, self._spans = indexes, [slice(*span) for span in pairwise(starts)]
         found = [index.map.find(ids[span]) for index, span in zip(indexes, self._spans, strict=True)]
         self._ids, self.rows = ids, torch.cat(found) if found[1:] else found[0]

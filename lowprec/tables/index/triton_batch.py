@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -17,6 +17,9 @@ from lowprec.kernels.streams import Purpose, derive
 from lowprec.tables.index import device_graphs
 from lowprec.tables.index.interface import Change, IndexRequest, no_room_for
 from lowprec.tables.policies.admission import MinCount, sketch_keys
+
+if TYPE_CHECKING:
+    from lowprec.tables.index.device import DeviceIndex
 
 _LEAST_LISTED = 4096
 _LISTED_PER_ID = 4  # for each id of a lookup and each pinned row. It is made anew below half of that.
@@ -35,7 +38,7 @@ class Shortlist:
 class GpuBatch:
     """See ``DeviceBatch``. Only a request that must fit waits for the device."""
 
-    def __init__(self, indexes: Sequence[Any], ids: Tensor, starts: Sequence[int]) -> None:
+    def __init__(self, indexes: Sequence["DeviceIndex"], ids: Tensor, starts: Sequence[int]) -> None:
         self._indexes, self._ids, self._starts = indexes, ids, starts
         self._is_captured = is_captured(ids.device)
         are_gone = [device_graphs.watch(index.map) for index in indexes] if self._is_captured else []
@@ -89,7 +92,7 @@ class GpuBatch:
                 device_graphs.keep(index.map, shortlist)
         return work
 
-    def _part(self, index: Any, request: IndexRequest, shortlist: Shortlist) -> Part:
+    def _part(self, index: "DeviceIndex", request: IndexRequest, shortlist: Shortlist) -> Part:
         (seed, _, admission), advance = index.policies, request.tick.advance if request.tick else Advance(0)
         assert advance is not None
         needed, decline, keys = 0, 0.0, (0,) * SKETCH_HASHES
@@ -128,7 +131,7 @@ class GpuBatch:
         )
 
 
-def _shortlist(index: Any, request: IndexRequest, count: int, pinned: Tensor | None) -> Shortlist:
+def _shortlist(index: "DeviceIndex", request: IndexRequest, count: int, pinned: Tensor | None) -> Shortlist:
     """Return the table's shortlist, or a new one if that does not suit the lookup."""
     own, end = index.shortlist, index.capacity - request.withheld
     needed = count + (0 if pinned is None else len(pinned))  # no more can be wanted or kept

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import Node
+from torch.nn.parallel import DistributedDataParallel
 
 from lowprec._checks import warn
 from lowprec.integrations.autograd import (
@@ -101,7 +103,7 @@ class TableGroup:
         return F.embedding_bag(places, call.run()[0], offsets, mode="max", include_last_offset=True)
 
 
-def is_replicated(weight: Tensor, ddp: Any) -> bool:
+def is_replicated(weight: Tensor, ddp: DistributedDataParallel | None) -> bool:
     """Return whether ``ddp``, which may be None, averages the gradient of ``weight``."""
     return ddp is not None and any(weight is each for each in replicated_parameters(ddp))
 
@@ -118,7 +120,7 @@ class _Call:
     substitutes: dict[int, Tensor] | None = None
     shapes: Sequence[torch.Size] = ()
     widths: tuple[int, ...] = ()
-    ddp: Any = None
+    ddp: DistributedDataParallel | None = None
     has_vectors: bool = False  # whether the vectors that were read are saved, or else the weights
     spent: frozenset[int] = frozenset()  # the tables whose last backward pass has run
 
@@ -240,7 +242,7 @@ def _pin_to_gradient(call: _Call, lookup: Lookup, reached: frozenset[int]) -> Or
     return Origin.now(lookup.guard, [lookup])
 
 
-def _laziness(call: _Call, edges: Sequence[tuple[Any, int]]) -> list[bool]:
+def _laziness(call: _Call, edges: Sequence[tuple[Node | None, int]]) -> list[bool]:
     """Return which tables' gradients stay unbuilt.
 
     Under ``sparse_step=True`` all do. Otherwise those do that would be dense, and that go to a ``.grad``.
@@ -297,7 +299,7 @@ def _gradients(
     return gradients
 
 
-def _follow(store: RowStore, origin: Origin, node: Any) -> None:
+def _follow(store: RowStore, origin: Origin, node: Node) -> None:
     """Give ``origin`` to the plain tensor in which a gradient ends, since the engine's sums would drop it."""
     weight, this_pass = store.weight, backward_pass_id()
     try:

@@ -34,7 +34,7 @@ DTYPES = {
 }
 
 
-def checked_configs(tables: Sequence[Any], kind: type) -> list[Any]:
+def checked_configs(tables: Sequence[BaseEmbeddingConfig], kind: type) -> list[BaseEmbeddingConfig]:
     """Return copies of the configs. As in torchrec, a table with no features has one of its own name."""
     if not isinstance(tables, Sequence) or not all(isinstance(config, kind) for config in tables):
         raise TypeError(f"tables must be a list of torchrec's {kind.__name__}, got {tables!r}")
@@ -82,7 +82,7 @@ def new_tables(
     return tables
 
 
-def check_table_names(options: Mapping[str, Any], names: Iterable[str]) -> None:
+def check_table_names(options: Mapping[str, object], names: Iterable[str]) -> None:
     """Raise if an option that is a dict names a table that does not exist."""
     names = set(names)
     for option, value in options.items():
@@ -90,7 +90,7 @@ def check_table_names(options: Mapping[str, Any], names: Iterable[str]) -> None:
             raise ValueError(f"{option} names {sorted(unknown)}, but the tables are {sorted(names)}")
 
 
-def options_of(options: Mapping[str, Any], names: Sequence[str], unwrap: bool = False) -> dict[str, Any]:
+def options_of(options: Mapping[str, object], names: Sequence[str], unwrap: bool = False) -> dict[str, Any]:
     """Return the options of some tables. With ``unwrap`` there is one, and no option is left a dict."""
     own = {}
     for option, value in options.items():

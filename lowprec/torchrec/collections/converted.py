@@ -4,7 +4,7 @@ import weakref
 from typing import Any
 
 from torch import Tensor, nn
-from torchrec import EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTensor
+from torchrec import EmbeddingBagCollection, EmbeddingCollection, JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 from lowprec.integrations.in_backward import optimizers_of
 from lowprec.integrations.module_hooks import has_state_dict_hook
@@ -61,7 +61,7 @@ class GroupedForward:
             raise RuntimeError("this is a shallow copy of a collection that is gone; use copy.deepcopy")
         return type(collection).forward.__get__(collection)
 
-    def __call__(self, features: KeyedJaggedTensor) -> Any:
+    def __call__(self, features: KeyedJaggedTensor) -> KeyedTensor | dict[str, JaggedTensor]:
         if (
             can_group()
             and type(features) is KeyedJaggedTensor
@@ -72,7 +72,9 @@ class GroupedForward:
                     return result
         return self.__wrapped__(features)
 
-    def _grouped(self, collection: nn.Module, features: KeyedJaggedTensor) -> Any:
+    def _grouped(
+        self, collection: nn.Module, features: KeyedJaggedTensor
+    ) -> KeyedTensor | dict[str, JaggedTensor] | None:
         tables = registered_children(tables_of(collection))
         kind: Any = _STOCK[type(collection)]
         try:

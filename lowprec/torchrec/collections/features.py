@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -82,7 +82,7 @@ class Schema:
             raise ValueError(f"a feature appears twice in the input's keys, {keys}")
         return [places[feature] for feature in self.features]
 
-    def output(self, given: "Input", vectors: Sequence[Tensor]) -> Any:
+    def output(self, given: "Input", vectors: Sequence[Tensor]) -> KeyedTensor | dict[str, JaggedTensor]:
         """Turn each feature's vectors, or one tensor of them all, into what torchrec would return."""
         if not self.is_pooled:
             lengths = given.lengths.split_with_sizes(given.bag_counts)
@@ -108,7 +108,7 @@ class Input:
         inverse: Which bag each example has, where features have batch sizes of their own.
     """
 
-    def __init__(self, features: KeyedJaggedTensor, schema: Schema, device: Any) -> None:
+    def __init__(self, features: KeyedJaggedTensor, schema: Schema, device: torch.device) -> None:
         if not isinstance(features, KeyedJaggedTensor):
             raise TypeError(f"features must be a KeyedJaggedTensor, got {type(features).__name__}")
         keys, values, self.lengths = features.keys(), features.values(), features.lengths().flatten()

@@ -207,7 +207,7 @@ def tables_of(collection: Any) -> Any:
     return collection.embedding_bags if hasattr(collection, "embedding_bags") else collection.embeddings
 
 
-def schema_of(collection: Any) -> Schema:
+def schema_of(collection: EmbeddingBagCollection | EmbeddingCollection) -> Schema:
     """Return the schema of a collection, ours or torchrec's."""
     tables = tables_of(collection)
     if isinstance(collection, EmbeddingBagCollection):

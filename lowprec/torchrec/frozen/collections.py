@@ -152,7 +152,7 @@ class FrozenEmbeddingBagCollection(FrozenCollection):
     def _all_arrays(self) -> list[list[Tensor]]:
         return [table.arrays() for table in self.embedding_bags.values()]
 
-    def embedding_bag_configs(self) -> list[Any]:
+    def embedding_bag_configs(self) -> list[BaseEmbeddingConfig]:
         return self._configs
 
     def is_weighted(self) -> bool:
@@ -190,7 +190,7 @@ class FrozenEmbeddingCollection(FrozenCollection):
     def _all_arrays(self) -> list[list[Tensor]]:
         return [table.arrays() for table in self.embeddings.values()]
 
-    def embedding_configs(self) -> list[Any]:
+    def embedding_configs(self) -> list[BaseEmbeddingConfig]:
         return self._configs
 
     def embedding_dim(self) -> int:

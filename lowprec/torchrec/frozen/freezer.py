@@ -13,6 +13,7 @@ from lowprec.serving.freezer import Freezer, name_of
 from lowprec.serving.live_rows import TableRows, is_zch
 from lowprec.serving.spread_rows import sharded_contents
 from lowprec.torchrec.collections import guards
+from lowprec.torchrec.collections.features import Schema
 from lowprec.torchrec.collections.zch_collections import schema_of, tables_of
 from lowprec.torchrec.frozen.collections import (
     FrozenCollection,
@@ -66,7 +67,7 @@ class TorchrecFreezer(Freezer):
             return build(sharded_contents(table))
         return super().read(prefix, table, build)
 
-    def _collection(self, prefix: str, collection: nn.Module, schema: Any) -> nn.Module:
+    def _collection(self, prefix: str, collection: nn.Module, schema: Schema) -> nn.Module:
         prefix += "embedding_bags." if schema.is_pooled else "embeddings."
         live, frozen = tables_of(collection), {}
         for config in sorted(schema.configs, key=lambda config: config.name):

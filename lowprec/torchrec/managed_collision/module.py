@@ -32,6 +32,7 @@ from lowprec.tables.index.host_group import HostGroup
 from lowprec.tables.index.interface import (
     MAX_CAPACITY,
     IdIndex,
+    IndexGroup,
     IndexMember,
     Policies,
     Targets,
@@ -101,7 +102,7 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
         self._size, self._first, self._segments, self._is_shard = zch_size, 0, [0, zch_size], False
         self._eviction, self._admission, self._seed = eviction, admission, resolve_seed(seed)
         self._index: IdIndex | None = None  # made at first use, so that a meta module costs nothing
-        self._group = HostGroup([IndexMember(0)])
+        self._group: IndexGroup = HostGroup([IndexMember(0)])
         self._tables: list[CollisionTable] = []  # those that it is in front of, as far as it knows
         self._reused: list[Tensor] = []  # for `evict`, if it knows of none
         self._is_in_collection = False

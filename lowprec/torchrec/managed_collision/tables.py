@@ -183,7 +183,7 @@ class _PendingLookup:
         self._table, self.rows, self._has_misses = table, rows, has_misses
         table.lookups.add(self)
 
-    def __call__(self, _gradients: Any) -> None:
+    def __call__(self, _gradients: object) -> None:
         after_backward(functools.partial(self._finish, is_last=not keeps_graph()))
 
     def _finish(self, is_last: bool) -> None:

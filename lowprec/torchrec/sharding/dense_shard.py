@@ -91,7 +91,7 @@ class DenseShard(PlacedShard):
         __: object,
         missing: list[str],
         unexpected: list[str],
-        ___: Any,
+        ___: object,
     ) -> None:
         key, stored, spans = (
             prefix + "weight",

@@ -47,7 +47,7 @@ class Context(Multistreamable):
     finish: _Finish = list
     error: Exception | None = None
 
-    def record_stream(self, stream: Any) -> None:
+    def record_stream(self, stream: torch.Stream) -> None:
         routes = None if self.request is None else self.request.routes
         for tensor in [*(routes or ()), *(self.batch or ())[:3]]:
             if tensor is not None and not tensor.is_cpu:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed.types import ShardedModule
+from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 from torchrec.optim.fused import FusedOptimizerModule
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
 
@@ -121,7 +122,7 @@ class ShardedCollection(_Sharded):
 
         return self._exchange.request(ctx, schema.members, read)
 
-    def embedding_bag_configs(self) -> list[Any]:
+    def embedding_bag_configs(self) -> list[BaseEmbeddingConfig]:
         """Return the configs of the whole tables."""
         return self._schema.configs
 

@@ -28,7 +28,14 @@ from torchrec.distributed.sharding_plan import (
     row_wise,
     table_wise,
 )
-from torchrec.distributed.types import ModuleSharder, ShardedModule, ShardingEnv, ShardingEnv2D, ShardingPlan
+from torchrec.distributed.types import (
+    ModuleSharder,
+    ParameterSharding,
+    ShardedModule,
+    ShardingEnv,
+    ShardingEnv2D,
+    ShardingPlan,
+)
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 
@@ -250,7 +257,7 @@ def _tables(module: nn.Module) -> dict[str, Any]:
     return {"weight": module} if isinstance(module, TableModule) else dict(tables_of(module).items())
 
 
-def _holders(name: str, plan: Any, size: int) -> list[int] | None:
+def _holders(name: str, plan: ParameterSharding, size: int) -> list[int] | None:
     """Return the ranks that share a table, or None if each has the whole."""
     if plan is None or plan.sharding_type not in _KINDS:
         given = "leaves it out" if plan is None else f"says {plan.sharding_type}"
@@ -276,7 +283,7 @@ def _outline(table: Any) -> tuple[Any, ...]:
     return *form, table_of(table).start, table.padding_idx, table.on_miss, eviction.describe(evicts), admits
 
 
-def _check_same(what: str, value: Any, ranks: Ranks) -> None:
+def _check_same(what: str, value: object, ranks: Ranks) -> None:
     first, *others = ranks.gather(value)
     for rank, other in enumerate(others, 1):
         if repr(other) != repr(first):
