@@ -1,5 +1,6 @@
 """Applying a delta to a serving copy: all of it, or none."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -88,13 +89,16 @@ def _parts(model: ModelParts, delta: Mapping[str, Tensor]) -> dict[str, _Part]:
         cut = key.rfind("/" if is_tensor else ".") + 1
         groups.setdefault((key[:cut], is_tensor), {})[key[cut:]] = delta[key]
     parts, followers = {}, followers_in(model) if model.tensors else {}
+    covered: Counter[int] = Counter()
     for (prefix, is_tensor), own in sorted(groups.items()):
-        name = prefix[:-1] or "the table"
+        name, first = prefix[:-1] or "the table", model.table_aliases.get(prefix, prefix)
         if is_tensor and name in followers:
             prepare = partial(_prepare_tensor, name, followers[name], own)
             parts[name] = _Part(followers[name].position, "replaces" in own, prepare)
-        elif not is_tensor and prefix in model.tables and not isinstance(model.tables[prefix], IdShard):
-            table = table_of(model.tables[prefix])
+            covered[id(followers[name].tensor)] += 1
+        elif not is_tensor and first in model.tables and not isinstance(model.tables[first], IdShard):
+            table = table_of(model.tables[first])
+            covered[id(model.tables[first])] += 1
             prepare = partial(_prepare_table, name, table, own)
             parts[name] = _Part(Position.from_words(table.index.last_delta), "replaces" in own, prepare)
         else:
@@ -104,7 +108,21 @@ def _parts(model: ModelParts, delta: Mapping[str, Tensor]) -> dict[str, _Part]:
             )
     if not parts and (model.tables or model.tensors):
         raise ValueError("the delta is damaged: it has no table and no tensor")
+    if int(delta["delta_version"]) == DELTA_VERSION:  # older ones are of one table
+        _check_covered(model, covered)
     return parts
+
+
+def _check_covered(model: ModelParts, counts: Counter[int]) -> None:
+    """Raise unless the delta has exactly one part for each table and tensor, which are counted by id."""
+    held = {prefix[:-1]: module for prefix, module in model.tables.items()} | model.tensors
+    if left_out := [name for name, part in held.items() if not counts[id(part)]]:
+        raise ValueError(
+            f"the delta has nothing for this copy's {', '.join(left_out)}, which would go stale; build it as "
+            "the model that trains, with the same ties, or pass only the part that the log follows"
+        )
+    if tied := [name for name, part in held.items() if counts[id(part)] > 1]:
+        raise ValueError(f"{tied[0]} is tied to another part of this copy, but not in the model that trains")
 
 
 def _prepare_table(
@@ -164,6 +182,7 @@ def _prepare_tensor(
     if is_recoded or isinstance(tensor, SRTensor):
         check_values(f"the delta's {name}", *saved_rows(values), dtype)
 
+    @torch.inference_mode(target.is_inference())
     def write() -> None:
         for place, piece in pieces(values):
             if is_recoded:

@@ -86,7 +86,7 @@ class DeltaLog:
         self._follows: list[int] = []
         self._tables: dict[str, TableChanges] = defaultdict(TableChanges)
         self._tensors: dict[str, TensorChanges] = defaultdict(TensorChanges)
-        self._extra_state: dict[str, bytes] = {}  # what every copy is known to have
+        self._extra_state: dict[str, int] = {}  # digests of what every copy is known to have
 
     def _next(self, path: str | os.PathLike[str] | None) -> dict[str, Tensor]:
         parts, delta = ModelParts(self._root), dict[str, Tensor]()
@@ -100,8 +100,9 @@ class DeltaLog:
         for key, blocks in self._blocks(parts).items():
             delta |= {f"{key}/{name}": value for name, value in self._tensors[key].delta(blocks).items()}
         extra = {} if self._shard[0] else extra_state.encoded(parts)
+        digests = {key: xxhash.xxh3_64_intdigest(data) for key, data in extra.items()}
         for key, data in extra.items():
-            if data != self._extra_state.get(key):
+            if digests[key] != self._extra_state.get(key):
                 delta[key] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
         digest = _digest(delta, self._follows[0] if self._follows else self._name)
         header = {"delta_version": DELTA_VERSION, "position": [self._name, self._number], "digest": digest}
@@ -112,7 +113,7 @@ class DeltaLog:
         sent: list[TableChanges | TensorChanges] = [*self._tables.values(), *self._tensors.values()]
         for changes in sent:
             changes.mark_sent()
-        self._number, self._follows, self._extra_state = self._number + 1, [digest], extra
+        self._number, self._follows, self._extra_state = self._number + 1, [digest], digests
         return delta
 
     def _is_others(self, module: nn.Module) -> bool:
@@ -172,6 +173,8 @@ class DeltaLog:
             module = parts.tables[prefix]
             if "unsent" in own.rows and not self._is_others(module):
                 gone = torch.cat([lazy.fetched(each) for each in saved.under(f"{_GONE}{prefix}/").values()])
+                if (pad := table_of(module).options.padding_idx) is not None and _has_id(own, pad):
+                    gone = torch.cat([gone, integers([pad])])  # the load has removed it
                 if isinstance(module, IdShard):
                     gone = gone[torch.from_numpy(module._layout.owners(gone) == module._ranks.own)]
                 unsent = lazy.fetched(own.by_row("unsent")) if prefix in same else None
@@ -202,6 +205,10 @@ def _states(saved: SavedModel) -> list[list[int]]:
     found = saved.under(_STATE)
     places = [f"{number} of {len(found)}" for number in range(len(found))]
     return [lazy.fetched(found[place]).tolist() for place in places if place in found]
+
+
+def _has_id(saved: SavedTable, wanted: int) -> bool:
+    return bool(((lazy.fetched(saved.rows["ids"]) == wanted) & lazy.fetched(saved.rows["occupied"])).any())
 
 
 def _random_word() -> int:

@@ -1,9 +1,10 @@
-"""What modules' ``get_extra_state`` returns, in a delta. A server reads it without running any pickle."""
+"""Modules' extra state and sparse buffers, in a delta. A server reads them without running any pickle."""
 
 import copy
 import io
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ def encoded(parts: ModelParts) -> dict[str, bytes]:
     """Return each piece of extra state by its key in a delta, or raise if a server could not read one."""
     found = {}
     for key, value in parts.objects.items():
-        if not key.endswith(EXTRA_STATE):  # a state dict hook's note, which no module could take
+        if not (key.endswith(EXTRA_STATE) or isinstance(value, Tensor)):  # a state dict hook's note
             continue
         try:
             torch.save(value, buffer := io.BytesIO())
@@ -34,14 +35,19 @@ def encoded(parts: ModelParts) -> dict[str, bytes]:
     return found
 
 
+@torch.no_grad()
 def set_all(model: ModelParts, delta: Mapping[str, Tensor]) -> None:
     """Give each module its extra state from a delta. If one refuses, those before it take back their own."""
     keys = [key.removesuffix(SUFFIX) for key in delta if key.endswith(SUFFIX)]
-    owners = {prefix + EXTRA_STATE: module for prefix, module in walk(model.root)} if keys else {}
+    if not keys:
+        return
+    setters: dict[str, Callable[[Any], object]]
+    setters = {key: value.copy_ for key, value in model.objects.items() if isinstance(value, Tensor)}
+    setters |= {prefix + EXTRA_STATE: module.set_extra_state for prefix, module in walk(model.root)}
     states = {}
     for key in keys:
-        if key not in model.objects or key not in owners:
-            raise ValueError(f"the delta has {key!r}, for which this copy has no set_extra_state")
+        if key not in model.objects or key not in setters:
+            raise ValueError(f"the delta has {key!r}, for which this copy has no place")
         try:
             states[key] = _decoded(
                 lazy.fetched(field(delta, key + SUFFIX, torch.uint8, None)).numpy().tobytes()
@@ -51,10 +57,10 @@ def set_all(model: ModelParts, delta: Mapping[str, Tensor]) -> None:
     before = copy.deepcopy({key: model.objects[key] for key in keys})
     for number, key in enumerate(keys):
         try:
-            owners[key].set_extra_state(states[key])
+            setters[key](states[key])
         except Exception:
             for earlier in keys[:number]:
-                owners[earlier].set_extra_state(before[earlier])
+                setters[earlier](before[earlier])
             raise
 
 

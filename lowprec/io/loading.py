@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from lowprec._checks import warn
@@ -72,7 +74,9 @@ def load(
         _check_tensors(match)
         wrappers, extra = saved.named_objects("wrappers"), saved.unpickled("extra")
         optimizers.wrappers.check(wrappers)
-        restore_options = optimizers.prepare_options(saved.unpickled("options"), match.without_state, strict)
+        restore_options = optimizers.prepare_options(
+            saved.unpickled("options"), match.saved_names, match.without_state, strict
+        )
         installs = [
             _named(each.name, partial(each.prepare, match.beside(each.name), match.trainer_of(each.name)))
             for each in parameters_of(parts, optimizers.weights)
@@ -89,7 +93,7 @@ def load(
     if any(differences):
         warn(f"{differences}. The first start fresh, and the others are skipped.")
 
-    with lock_for("serving"):
+    with lock_for("serving"), _writing_to(parts):
         with ranks.together():
             optimizers.wrappers.restore(wrappers)
             followers = {key: (each, each.position) for key, each in followers_in(parts).items()}
@@ -106,6 +110,10 @@ def load(
                 mark_changed(follower.tensor)
                 follower.move_to(old.succeeded_by(position or _saved_position(saved, key)))
     if log is not None:
+        # The checkpoint's log knew a table only by the first of its names.
+        tables = {
+            p: own for p, own in tables.items() if p in saved.tables and f"{p}weight" not in saved.first_names
+        }
         log._resume(parts, saved, tables, _with_same_bytes(match, tables))
     return extra
 
@@ -128,6 +136,12 @@ def _match(
     saved = folder.read(path, ranks, parts.keys(), checks_bytes=checks_bytes)
     with ranks.together():
         return Match(saved, parts, optimizers)
+
+
+def _writing_to(parts: ModelParts) -> AbstractContextManager[object]:
+    """A model that was built under ``inference_mode`` can be written only there."""
+    is_for_inference = any(not is_sharded(t) and t.is_inference() for t in parts.tensors.values())
+    return torch.inference_mode() if is_for_inference else nullcontext()
 
 
 def _named(name: str, prepare: Callable[[], _T]) -> _T:

@@ -13,16 +13,18 @@ from lowprec.distributed.shards import Shard
 from lowprec.io import optimizer_state
 from lowprec.io.blocks import Blocks
 from lowprec.io.fields import integers, vectors_field
-from lowprec.io.formats.saved_model import FUSED, MODEL, SavedModel
+from lowprec.io.formats.saved_model import FUSED, MODEL, STOCK, SavedModel
 from lowprec.io.model_optimizers import ModelOptimizers
-from lowprec.io.model_parts import ModelParts, walk
+from lowprec.io.model_parts import ModelParts, SavedModule, walk
 from lowprec.io.position import Position
 from lowprec.io.saved_table import SavedTable
-from lowprec.tables.memory.lazy import LazyRows
+from lowprec.tables.memory.lazy import LazyRows, fetched
 from lowprec.tables.zch_table import table_of
 from lowprec.tensor.packing import saved_shape
 
 _MOST_NAMED = 50
+_MOMENTS = {"step", "exp_avg", "exp_avg_sq"}
+_STOCK_STATE = {"SGD": {"momentum_buffer"}, "Adagrad": {"step", "sum"}, "Adam": _MOMENTS, "AdamW": _MOMENTS}
 
 
 class Differences(NamedTuple):
@@ -54,6 +56,7 @@ class Match:
         tensors: This rank's blocks of each other tensor, and the saved tensor, by saved key.
         objects: The values that are no tensors, by key.
         fresh: The keys of the model's state dict that take nothing.
+        saved_names: The name under which the checkpoint has a parameter's state, if it has several names.
         without_state: The parameters whose optimizer state is not loaded.
     """
 
@@ -63,12 +66,14 @@ class Match:
         self.tensors: dict[str, tuple[Blocks, Tensor]] = {}
         self.fresh: set[str] = set()
         self.without_state: set[str] = set()
+        self.saved_names: dict[str, str] = {}
         self.new: list[str] = []
         self._unused = saved.under(MODEL)
         self._beside: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in saved.under("parameter.").items():
             name, _, rest = key.partition("/")
             self._beside[unquote(name)][rest] = tensor
+        self._adopt_stock_state()
         self._adopt_fbgemms_state()
         self._match_tables()
         self._match_tensors()
@@ -77,9 +82,8 @@ class Match:
         self.fresh |= parts.objects.keys() - objects.keys()
         self.new += [key for key in parts.objects if key not in objects]
         self._match_state()
-        self._dropped = [
-            prefix[:-1] or "a ZCH table" for prefix in saved.tables if prefix not in parts.tables
-        ]
+        prefixes = parts.tables.keys() | parts.table_aliases.keys()
+        self._dropped = [prefix[:-1] or "a ZCH table" for prefix in saved.tables if prefix not in prefixes]
         self._dropped += [*self._unused, *(key for key in objects if key not in parts.objects)]
 
     def differences(self, ranks: Ranks) -> Differences:
@@ -89,7 +93,7 @@ class Match:
 
     def beside(self, name: str) -> dict[str, Tensor]:
         """Return the noise and optimizer state of a parameter that is no ZCH table."""
-        return self._beside.get(name, {})
+        return self._beside.get(self.saved_names.get(name, name), {})
 
     def trainer_of(self, name: str) -> Optimizer | None:
         """Return the optimizer that takes a parameter's saved state."""
@@ -97,24 +101,31 @@ class Match:
 
     def _match_tables(self) -> None:
         for prefix, module in self.parts.tables.items():
-            if prefix in self.saved.tables:
-                self.tables[prefix] = self.saved.tables[prefix]
-            elif f"{prefix}weight" in self._unused:
-                self.tables[prefix] = [self._from_stock(f"{prefix}weight", module)]
+            prefixes = self.parts.prefixes_of(prefix)
+            if found := [each for each in prefixes if each in self.saved.tables]:
+                self.tables[prefix] = self.saved.tables[found[0]]
+                self._take_state_of(f"{found[0]}weight", module.weight)
+            elif found := [f"{each}weight" for each in prefixes if f"{each}weight" in self._unused]:
+                self._take_state_of(found[0], module.weight)
+                self.tables[prefix] = [self._from_stock(found[0], module)]
             else:
                 self.new.append(prefix[:-1] or "a ZCH table")
                 self.without_state.add(self.optimizers.name_of(module.weight))
         for alias in self.parts.table_aliases:
             self._unused.pop(f"{alias}weight", None)
 
-    def _from_stock(self, key: str, module: nn.Module) -> SavedTable:
+    def _take_state_of(self, key: str, weight: Tensor) -> None:
+        """Note that ``weight`` has its values from the checkpoint's ``key``."""
+        self.saved_names.setdefault(self.optimizers.name_of(weight), self.saved.first_names.get(key, key))
+
+    def _from_stock(self, key: str, module: SavedModule) -> SavedTable:
         """Return a table whose ids are its rows as a ZCH table that holds all of those ids."""
         vectors = vectors_field({key: self._unused.pop(key)}, key, None)
         count, like = len(vectors), integers([])
         ids = LazyRows(count, like, lambda first, end: torch.arange(first, end, device="cpu"))
         rows = {"vectors": vectors, "ids": ids, "occupied": torch.ones(count, dtype=torch.bool, device="cpu")}
         header = {"seed": integers(table_of(module).policies.seed), "counters": integers([0] * 5)}
-        for name, value in self.beside(key).items():
+        for name, value in self.beside(self.optimizers.name_of(module.weight)).items():
             if name.startswith(optimizer_state.PREFIX) and "/" not in name:
                 (rows if optimizer_state.is_by_row(name, value, saved_shape(vectors)) else header)[name] = (
                     value
@@ -124,10 +135,13 @@ class Match:
     def _match_tensors(self) -> None:
         kinds = nn.Embedding, nn.EmbeddingBag, Shard
         tables = {f"{p}weight" for p, module in walk(self.parts.root) if isinstance(module, kinds)}
+        weights = {id(weight) for weight in self.optimizers.weights.values()}
         for key, value in self.parts.tensors.items():
             blocks, saved = Blocks.of(value), self._unused.get(key)
             if saved is not None and saved_shape(saved) == blocks.shape:
                 self.tensors[MODEL + key] = blocks, self._unused.pop(key)
+                if id(value) in weights:
+                    self._take_state_of(key, value)
                 continue
             if saved is not None and key in tables:  # a mistake must not cost a table its training
                 raise ValueError(
@@ -136,7 +150,8 @@ class Match:
                 )
             self.new.append(key if saved is None else f"{key} of shape {blocks.shape}")
             self.fresh.add(key)
-            self.without_state.add(key)
+        self.fresh -= self.saved_names.keys()  # those have their values under another of their names
+        self.without_state |= self.fresh
 
     def _match_state(self) -> None:
         prefixes = {self.optimizers.name_of(module.weight): p for p, module in self.parts.tables.items()}
@@ -152,6 +167,23 @@ class Match:
                 self.tensors[key] = blocks, state
             elif self.optimizers.is_given and not key.startswith(tuple(f"{FUSED}{k}." for k in self.fresh)):
                 self.new.append(f"FBGEMM's optimizer state {key.removeprefix(FUSED)}")
+
+    def _adopt_stock_state(self) -> None:
+        """``dcp.save`` has an optimizer's state by parameter but not its class, so go by the names in it."""
+        states: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, value in self.saved.under(STOCK).items():
+            name, _, part = key.rpartition(".")
+            states[name][part] = value
+        for name, optimizer in self.optimizers.trainers.items():
+            key, is_ours = (
+                optimizer_state.PREFIX + type(optimizer).__name__,
+                optimizer_state.is_ours(optimizer),
+            )
+            if states[name].keys() - {"max_exp_avg_sq"} == _STOCK_STATE.get(type(optimizer).__name__):
+                own = {f"{key}.{part}.tensor": value for part, value in states[name].items()}
+                if is_ours:
+                    own[f"{key}.step.number"] = fetched(own.pop(f"{key}.step.tensor", integers(1))).long()
+                self._beside[name] = own | {key: torch.tensor(is_ours)}
 
     def _adopt_fbgemms_state(self) -> None:
         """FBGEMM's row-wise Adagrad keeps the same sums as ours, so a table that has left it keeps those."""

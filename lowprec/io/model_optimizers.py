@@ -59,10 +59,13 @@ class ModelOptimizers:
             own |= dict.fromkeys(names, tree_map_only(Tensor, Tensor.cpu, options))
         return {name: options for each in reversed(ranks.gather(own)) for name, options in each.items()}
 
-    def prepare_options(self, saved: object, skipped: set[str], strict: bool) -> Callable[[], None]:
+    def prepare_options(
+        self, saved: object, saved_names: Mapping[str, str], skipped: set[str], strict: bool
+    ) -> Callable[[], None]:
         """Return what gives each group the options of its parameters, but for the ``skipped`` ones."""
         by_name = self._by_name(saved, strict) if isinstance(saved, list) else saved or {}
         assert isinstance(by_name, Mapping)
+        by_name = {**by_name, **{own: by_name[name] for own, name in saved_names.items() if name in by_name}}
         updates = []
         for group, names in self._groups() if self.is_given and by_name else ():
             known = [name for name in names if name in by_name and name not in skipped]
@@ -108,8 +111,8 @@ class ModelOptimizers:
         for leaf in (leaf for leaf in self._leaves if not is_fused(leaf)):
             if strays := [weight for weight in weights_of(leaf) if id(weight) not in self._names]:
                 raise ValueError(
-                    f"the optimizer trains {len(strays)} parameters that are not in the model; "
-                    "make it after adapt and shard, which replace the tables"
+                    f"the optimizer trains {len(strays)} parameters that are not in the model; pass a "
+                    "module that has them all, and make the optimizer after adapt and shard"
                 )
             for name in (self._names[id(weight)] for weight in weights_of(leaf)):
                 if name not in self.weights and not self._steps_in_backward(name):

@@ -1,7 +1,7 @@
 """What a model is made of, for saving and for deltas: its ZCH tables, its other tensors, and its ranks."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -93,30 +93,32 @@ class ModelParts:
 
     Attributes:
         tables: The modules of the ZCH tables, each under the first prefix that it has.
-        table_aliases: Their other prefixes.
+        table_aliases: The first prefix, by each of the others.
         tensors: The other tensors, by key.
-        objects: What is no tensor, and whatever ``get_extra_state`` returned.
+        objects: What is no dense tensor, and whatever ``get_extra_state`` returned.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self.root = unwrapped(model)
         self._check_no_wrapper_inside()
         self.tables: dict[str, SavedModule] = {}
-        self.table_aliases: list[str] = []
+        self.table_aliases: dict[str, str] = {}
         self.tensors: dict[str, Tensor] = {}
         self.objects: dict[str, object] = {}
         self.state = dict(self.root.state_dict(destination=(apart := TablesApart()), keep_vars=True) or apart)
-        seen: set[int] = set()
+        seen: dict[int, str] = {}
         for key, value in list(self.state.items()):
             if isinstance(value, nn.Module):
-                if id(self.state.pop(key)) in seen:
-                    self.table_aliases.append(key.removesuffix("vectors"))
+                prefix = key.removesuffix("vectors")
+                if (first := seen.setdefault(id(self.state.pop(key)), prefix)) == prefix:
+                    self.tables[prefix] = cast(SavedModule, value)
                 else:
-                    self.tables[key.removesuffix("vectors")] = cast(SavedModule, value)
-                seen.add(id(value))
+                    self.table_aliases[prefix] = first
             elif any(map(is_sharded, tree_leaves(value))):
                 self.tensors |= flattened(key, value)
-            elif isinstance(value, Tensor) and not key.endswith(EXTRA_STATE):
+            elif (
+                isinstance(value, Tensor) and value.layout == torch.strided and not key.endswith(EXTRA_STATE)
+            ):
                 self.tensors[key] = value
             else:
                 self.objects[key] = value
@@ -126,6 +128,10 @@ class ModelParts:
         """Return the keys by which the model is found in a checkpoint that has more."""
         return [*self.tensors, *(prefix + name for prefix in self.tables for name in ("weight", "vectors"))]
 
+    def prefixes_of(self, table: str) -> list[str]:
+        """Return all the prefixes of the ZCH table whose first is ``table``."""
+        return [table, *(alias for alias, first in self.table_aliases.items() if first == table)]
+
     def check_real(self) -> None:
         """Raise if a part of the model has no memory."""
         weights = {f"{prefix}weight": module.weight for prefix, module in self.tables.items()}
@@ -133,7 +139,7 @@ class ModelParts:
             if not is_sharded_tensor(tensor) and tensor.is_meta:
                 raise ValueError(f"{key} is on the meta device; shard the model, or call to_empty, first")
 
-    def _take_tables_that_were_not_apart(self, seen: set[int]) -> None:
+    def _take_tables_that_were_not_apart(self, seen: Collection[int]) -> None:
         """A module's own ``state_dict`` may have dropped the destination."""
         for prefix, module in walk(self.root):
             if is_zch(module) and id(module) not in seen and prefix + "vectors" in self.state:

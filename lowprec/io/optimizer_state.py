@@ -16,14 +16,16 @@ from lowprec.tables.memory import lazy
 from lowprec.tables.memory.limits import check_fits
 from lowprec.tables.memory.paging import USE_SPARSE_STEP
 from lowprec.tables.optimizer_state import is_per_row, plain
+from lowprec.tables.step_hooks import TABLE_STEPPERS
+from lowprec.tensor.bf16_state import is_stock, keeps_16_bit_state
 from lowprec.tensor.subclass import Settings, SRTensor, wrap
 
 _T = TypeVar("_T")
 
 PREFIX = "optimizer."
 
-# Given a saved tensor's key, it sets memory aside, and returns what copies the tensor there.
-Place = Callable[[str], Callable[[], Tensor]]
+# Given a saved tensor's key and a dtype, it sets memory aside, and returns what copies the tensor there.
+Place = Callable[[str, torch.dtype], Callable[[], Tensor]]
 
 _BY_COLUMN = "col_var"  # Adafactor's. Beside a single row, its shape would pass for state by row.
 
@@ -100,14 +102,24 @@ def prepare(
     prefix, makers = f"{PREFIX}{type(optimizer).__name__}.", {}
     for key in [*by_row, *saved]:
         stem, _, form = key.rpartition(".")
-        if stem.startswith(prefix) and form not in ("rng_state", "rows"):
-            make = place(key) if key in by_row else _constant(_small_state(saved, key, optimizer, weight))
-            if form == "rounded":
-                values = by_row if key in by_row else saved
-                field(values, key, torch.bfloat16, *values[key].shape)
-                stream = field(saved, f"{stem}.rng_state", torch.int64, 4)
-                make = _rounded(cast(Callable[[], Tensor], make), stream, weight.dtype)
-            makers[stem.removeprefix(prefix)] = make
+        if not stem.startswith(prefix) or form in ("rng_state", "rows"):
+            continue
+        name, value = stem.removeprefix(prefix), by_row[key] if key in by_row else saved[key]
+        stream = None
+        if form == "rounded":
+            field({key: value}, key, torch.bfloat16, *value.shape)
+            stream = field(saved, f"{stem}.rng_state", torch.int64, 4)
+        dtype = value.dtype
+        if form != "number" and value.is_floating_point() and (value.dim() or not weight.dim()):
+            dtype, stream = _form_for(optimizer, weight, name, form, value, stream)
+        make = (
+            place(key, dtype)
+            if key in by_row
+            else _constant(_small_state(saved, key, optimizer, weight, dtype))
+        )
+        makers[name] = (
+            make if stream is None else _rounded(cast(Callable[[], Tensor], make), stream, weight.dtype)
+        )
 
     def install() -> dict[str, object]:
         state = optimizer.state[weight] = {}
@@ -134,7 +146,32 @@ def is_ours(optimizer: Optimizer) -> bool:
     return "sparse_step" in optimizer.defaults
 
 
-def _small_state(saved: Mapping[str, Tensor], key: str, optimizer: Optimizer, weight: Tensor) -> object:
+def skips_unused_rows(optimizer: Optimizer) -> bool:
+    """Return whether its steps leave alone the state of a ZCH table's rows that were never used."""
+    return is_ours(optimizer) or type(optimizer) in TABLE_STEPPERS
+
+
+def _form_for(
+    optimizer: Optimizer, weight: Tensor, name: str, form: str, value: Tensor, stream: Tensor | None
+) -> tuple[torch.dtype, Tensor | None]:
+    """Return the dtype in which ``optimizer`` keeps some state, and its noise if it is to be rounded.
+
+    The model may have had another precision when it was saved. Other libraries' state stays as it was.
+    """
+    if name == "step" or not (is_ours(optimizer) or is_stock(optimizer)):
+        return value.dtype, stream
+    if is_ours(optimizer):
+        return optimizer._dtype_of_state(weight, name), None  # type: ignore[attr-defined]
+    own = local_of(weight)
+    is_like_weight = form in ("tensor", "rounded") and value.dim() > 0 and value.shape[1:] == weight.shape[1:]
+    if is_like_weight and isinstance(own, SRTensor) and keeps_16_bit_state(own._settings):
+        return torch.bfloat16, own._stream if stream is None else stream
+    return weight.dtype, None
+
+
+def _small_state(
+    saved: Mapping[str, Tensor], key: str, optimizer: Optimizer, weight: Tensor, dtype: torch.dtype
+) -> object:
     stem, _, form = key.rpartition(".")
     if form == "number":
         return field(saved, key, saved[key].dtype).item()
@@ -143,12 +180,12 @@ def _small_state(saved: Mapping[str, Tensor], key: str, optimizer: Optimizer, we
         field(saved, key, None, None, *weight.shape[1:])
         kept = rows < len(weight)
         sparse = torch.sparse_coo_tensor(rows[kept][None], values[kept], weight.shape, check_invariants=False)
-        return sparse.to(weight.device)
+        return sparse.to(weight.device, dtype)
     groups = [group for group in optimizer.param_groups if any(weight is each for each in group["params"])]
     counts_on_device = any(group.get("fused") or group.get("capturable") for group in groups)
     # As in torch, only a count of steps that the host reads stays on the CPU.
     device = "cpu" if stem.endswith(".step") and not counts_on_device else weight.device
-    return lazy.fetched(saved[key]).to(device, copy=True)
+    return lazy.fetched(saved[key]).to(device, dtype, copy=True)
 
 
 def _sparse_parts(saved: Mapping[str, Tensor], stem: str) -> tuple[Tensor, Tensor]:

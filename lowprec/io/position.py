@@ -70,7 +70,8 @@ class Position(NamedTuple):
             if not is_whole:
                 raise ValueError(
                     f"{link.name} needs the base (delta 0) of its log and the deltas since; this copy has "
-                    f"not had them, or has been changed in another way. {_WAY_BACK}"
+                    f"not had them, or has been changed in another way, as by a lookup outside eval mode. "
+                    f"{_WAY_BACK}"
                 )
         marks[link.shard] = link.mark
         return self.succeeded_by(Position(tuple(marks)))

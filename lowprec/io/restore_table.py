@@ -158,15 +158,17 @@ def _former_ids(table: MappedTable) -> Callable[[], None]:
     return note
 
 
-def _place(table: MappedTable, optimizer: Optimizer, saved: SavedTable, key: str) -> Callable[[], Tensor]:
+def _place(
+    table: MappedTable, optimizer: Optimizer, saved: SavedTable, key: str, dtype: torch.dtype
+) -> Callable[[], Tensor]:
     weight, rows = table.store.weight, saved.by_row(key)
     shape = table.capacity, *rows.shape[1:]
-    is_large = table.folder is not None or space.is_paged(shape, rows.dtype, weight.device)
-    if is_paged := is_large and optimizer_state.is_ours(optimizer):
+    is_large = table.folder is not None or space.is_paged(shape, dtype, weight.device)
+    if is_paged := is_large and optimizer_state.skips_unused_rows(optimizer):
         used = 0 if optimizer.state.get(weight) else len(rows)
-        memory: Callable[[], Tensor] = table.new_state(shape, rows.dtype, used).detach
+        memory: Callable[[], Tensor] = table.new_state(shape, dtype, used).detach
     else:
-        memory = optimizer_state.memory_for(optimizer, weight, shape, rows.dtype)
+        memory = optimizer_state.memory_for(optimizer, weight, shape, dtype)
 
     def copy() -> Tensor:
         new = lazy.copy_rows_(memory(), rows)

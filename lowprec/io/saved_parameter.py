@@ -83,11 +83,13 @@ class SavedParameter:
 
         return install
 
-    def _place(self, optimizer: Optimizer, by_row: Mapping[str, Tensor], key: str) -> Callable[[], Tensor]:
+    def _place(
+        self, optimizer: Optimizer, by_row: Mapping[str, Tensor], key: str, dtype: torch.dtype
+    ) -> Callable[[], Tensor]:
         saved = by_row[key]
         is_full = saved.shape == self.blocks.shape
         shape = self.local.shape if is_full else (len(self.local), *saved.shape[1:])
-        memory = optimizer_state.memory_for(optimizer, self.weight, shape, saved.dtype)
+        memory = optimizer_state.memory_for(optimizer, self.weight, shape, dtype)
 
         def copy() -> Tensor:
             new = memory()

@@ -11,7 +11,7 @@ from lowprec.io.delta_log import DeltaLog
 from lowprec.io.fields import integers
 from lowprec.io.followers import followers_in
 from lowprec.io.formats import folder
-from lowprec.io.formats.saved_model import MODEL, POSITION, table_key
+from lowprec.io.formats.saved_model import MODEL, POSITION, TABLE, table_key
 from lowprec.io.model_optimizers import ModelOptimizers
 from lowprec.io.model_parts import ModelParts, place_of, ranks_of
 from lowprec.io.optimizer_wrappers import Optimizers
@@ -100,6 +100,8 @@ def _add_model(
     for prefix, saved in tables.items():
         for name, tensor in saved.tensors().items():
             entries.add(table_key(prefix, place_of(parts.tables[prefix])) + name, tensor)
+    for alias, first in parts.table_aliases.items():
+        entries.add_alias(TABLE + alias, TABLE + first)
     first_keys: dict[int, str] = {}
     for key, tensor in (
         {MODEL + key: t for key, t in parts.tensors.items()} | optimizers.fused_state

@@ -6,7 +6,7 @@ from torch.optim import Optimizer
 from lowprec._checks import positive_int
 from lowprec.integrations.tensors import no_subclass_functions
 from lowprec.io import saved_index
-from lowprec.io.optimizer_state import is_ours
+from lowprec.io.optimizer_state import skips_unused_rows
 from lowprec.io.snapshot import update_state
 from lowprec.tables.gradients.pins import lookups_in
 from lowprec.tables.gradients.row_gradient import mend_, set_origin_
@@ -52,7 +52,7 @@ def grow(table: MappedTable, capacity: int, optimizer: Optimizer | None) -> None
         optimizers = [own for each in list(store.trainers.values()) if (own := each.optimizer())]
         larger = [
             {
-                name: wider(value, is_ours(own))
+                name: wider(value, skips_unused_rows(own))
                 for name, value in own.state.get(weight, {}).items()
                 if is_per_row(value, weight.shape)
             }

@@ -17,10 +17,10 @@ from lowprec.integrations.compiler import disable_dynamo
 from lowprec.integrations.optimizer_hooks import is_step_watched
 from lowprec.integrations.tensors import no_subclass_functions
 from lowprec.kernels.rules import Scalars, Update
-from lowprec.optim.state import check_state, new_state
+from lowprec.optim.state import check_state, dtype_of_state, new_state
 from lowprec.optim.stepper import Group, State, Stepper
 from lowprec.tables import paged_state, step_hooks
-from lowprec.tables.optimizer_state import PART_OF_ROWS, is_part_of_rows
+from lowprec.tables.optimizer_state import PART_OF_ROWS, is_part_of_rows, trainer_of
 from lowprec.tables.store import RowStore, nothing
 from lowprec.tensor.dtypes import STORAGE_DTYPES, check_state_dtype
 
@@ -139,6 +139,11 @@ class FusedOptimizer(Optimizer):
                 update = self._update(group, weight, {}, 1, True)
                 own = {name: new_state(weight, group["state_dtype"], update, name) for name in update.states}
                 self.state[weight] = {"step": 0, **own}
+
+    def _dtype_of_state(self, weight: Tensor, name: str) -> torch.dtype:
+        """Return the dtype to which a load must bring some state."""
+        group = trainer_of(self, weight).group
+        return dtype_of_state(weight, group["state_dtype"], self._update(group, weight, {}, 1, True), name)
 
     def _loaded(self, group: Group, weight: Tensor, saved: State) -> State:
         state = {**saved, "step": int(saved.get("step", 1))}  # torch's SGD does not count its steps

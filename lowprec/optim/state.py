@@ -27,11 +27,7 @@ def new_state(
     """
     if saved is None:
         capturable.check_started(weight.device)
-    own = local_of(weight)
-    dtype = dtype or (own._settings.state_dtype if isinstance(own, SRTensor) else torch.float32)
-    # bf16 could not count a row's steps, and would save row-wise Adam's second moment only two bytes.
-    if dtype == torch.float32 or (update.is_rowwise(name) and update.rule != Rule.ROWWISE_ADAGRAD):
-        dtype = working_dtype(plain(own))
+    own, dtype = local_of(weight), dtype_of_state(weight, dtype, update, name)
     shape = own.shape[:1] if update.is_rowwise(name) else own.shape
     if (table := zch_table_of(weight)) is None:
         if own.is_cpu:
@@ -43,6 +39,16 @@ def new_state(
     state = table.new_state(shape, dtype, table.extent)
     state[: table.extent] = update.start
     return state
+
+
+def dtype_of_state(weight: Tensor, dtype: torch.dtype | None, update: Update, name: str) -> torch.dtype:
+    """Return the dtype of the state ``name``, given the one that was asked for, if any."""
+    own = local_of(weight)
+    dtype = dtype or (own._settings.state_dtype if isinstance(own, SRTensor) else torch.float32)
+    # bf16 could not count a row's steps, and would save row-wise Adam's second moment only two bytes.
+    if dtype == torch.float32 or (update.is_rowwise(name) and update.rule != Rule.ROWWISE_ADAGRAD):
+        return working_dtype(plain(own))
+    return dtype
 
 
 def check_state(update: Update, weight: Tensor, state: Mapping[str, Tensor]) -> None:

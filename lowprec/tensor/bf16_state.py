@@ -46,17 +46,17 @@ def _install(settings: Settings) -> None:
 
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:
-    if _is_stock(optimizer):
+    if is_stock(optimizer):
         _key_state(optimizer)
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
-    if _is_stock(optimizer):
+    if is_stock(optimizer):
         _narrow_state(optimizer)
 
 
-def _is_stock(optimizer: Optimizer) -> bool:
-    """Other optimizers may keep wide state on purpose, such as a master copy."""
+def is_stock(optimizer: Optimizer) -> bool:
+    """Return whether it is one of torch's. Others may keep wide state on purpose, such as a master copy."""
     return (type(optimizer).__module__ + ".").startswith("torch.optim.")
 
 

@@ -20,7 +20,7 @@ from lowprec.io.fields import check_version, integers
 from lowprec.io.formats import manifest
 from lowprec.io.formats.manifest import Manifest, damaged
 from lowprec.io.formats.on_disk import MOST_OPEN, Block, SavedFile, assembled
-from lowprec.io.formats.saved_model import FUSED, MODEL, SavedModel, parameter_key
+from lowprec.io.formats.saved_model import FUSED, MODEL, STOCK, SavedModel, parameter_key
 from lowprec.io.saved_table import BY_ROW, KEYS, OLD_VECTORS, ROW_NUMBERS, SKETCH, SKETCH_IN_USE, SavedTable
 from lowprec.tables.memory import lazy
 from lowprec.tensor.packing import saved_shape
@@ -66,6 +66,10 @@ def read(path: Path, model_keys: Collection[str]) -> SavedModel:
             saved.objects[key] = partial(folder.unpickled, key)
         elif name is not None and not folder.is_object(key):
             saved.tensors[name], starts[name] = folder.tensor(key)
+        if not (is_ours or folder.is_object(key)) and (rest := f".{key}".partition(".state.")[2]):
+            saved.tensors[STOCK + rest] = folder.tensor(key)[0]
+            if rest.rpartition(".")[0] in model_keys:
+                saved.tensors.pop(MODEL + key, None)  # the model's keys may have no prefix
     if is_ours:
         check_version(saved.tensors, "format_version", _NEWEST_KEYS)
     if extra_state:

@@ -19,7 +19,7 @@ from lowprec.distributed.ranks import Ranks
 from lowprec.io.formats import dcp_folder, file, manifest
 from lowprec.io.formats.manifest import damaged
 from lowprec.io.formats.on_disk import MOST_OPEN, Block, SavedFile, assembled, bytes_of
-from lowprec.io.formats.saved_model import SavedModel
+from lowprec.io.formats.saved_model import MODEL, TABLE, SavedModel
 from lowprec.io.saved_table import SavedTable
 from lowprec.tables.memory.lazy import fetched
 
@@ -47,7 +47,7 @@ class FolderEntries:
         self.add(_PICKLE + name, _as_tensor(pickle.dumps(value)))
 
     def add_alias(self, key: str, first_key: str) -> None:
-        """Note that a tensor is the one that was added under ``first_key``."""
+        """Note that a tensor or a table is the one that was added under ``first_key``."""
         self.add(_SAME + key, _as_tensor(first_key.encode()))
 
 
@@ -181,11 +181,16 @@ def _contents(tensors: Mapping[str, Tensor]) -> SavedModel:
             saved.objects[key.removeprefix(_PICKLE)] = partial(_unpickled, tensor)
         else:
             saved.tensors[key] = tensor
-    for key, first_key in saved.under(_SAME).items():
-        del saved.tensors[_SAME + key]
-        saved.tensors[key] = saved.tensors[bytes(bytes_of(fetched(first_key))).decode()]
     for prefix, parts in shards.items():
         saved.tables[prefix] = [SavedTable.from_tensors(parts[number]) for number in sorted(parts)]
+    for key in saved.under(_SAME):
+        first = bytes(bytes_of(fetched(saved.tensors.pop(_SAME + key)))).decode()
+        if key.startswith(TABLE):
+            key, first = key.removeprefix(TABLE), first.removeprefix(TABLE)
+            saved.tables[key], saved.first_names[f"{key}weight"] = saved.tables[first], f"{first}weight"
+        else:
+            saved.tensors[key] = saved.tensors[first]
+            saved.first_names[key.removeprefix(MODEL)] = first.removeprefix(MODEL)
     return saved
 
 

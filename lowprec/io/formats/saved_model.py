@@ -9,7 +9,8 @@ from torch import Tensor
 
 from lowprec.io.saved_table import SavedTable
 
-MODEL, FUSED, POSITION = "model.", "fused_optimizer.state.", "position."
+MODEL, TABLE, FUSED, POSITION = "model.", "table.", "fused_optimizer.state.", "position."
+STOCK = "stock_optimizer.state."  # only for what is read from a user's `dcp.save`
 
 
 @dataclass
@@ -19,11 +20,13 @@ class SavedModel:
     Attributes:
         tensors: All but the ZCH tables' own, each whole, by key.
         tables: The shards of each ZCH table, by its prefix in the model.
+        first_names: For each other name of a parameter, the one under which its state and options are.
         objects: What unpickles each of its other values.
     """
 
     tensors: dict[str, Tensor] = field(default_factory=dict)
     tables: dict[str, list[SavedTable]] = field(default_factory=dict)
+    first_names: dict[str, str] = field(default_factory=dict)
     objects: dict[str, Callable[[], object]] = field(default_factory=dict)
 
     def unpickled(self, name: str) -> object:
@@ -46,4 +49,4 @@ def parameter_key(name: str) -> str:
 
 def table_key(prefix: str, place: str) -> str:
     """Return what the keys of one shard of a ZCH table start with."""
-    return f"table.{quote(prefix, safe='')}/{place}/"
+    return f"{TABLE}{quote(prefix, safe='')}/{place}/"
