@@ -241,3 +241,28 @@ def test_the_state_of_a_large_table_opens_without_its_unused_rows():
     optimizer.load_state_dict(opened("paged_state.pt"))
     total = optimizer.state[table.weight]["sum"]
     assert total.shape == (10**7, 2) and first_column(total[:3]) == [1, 1, 0]
+
+
+def test_a_frozen_model_in_format_2_keeps_its_tied_layer_and_opens_its_narrow_table():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.films, self.head = torch.nn.Embedding(6, 16), torch.nn.Linear(16, 6, bias=False)
+            self.head.weight = self.films.weight
+
+        def forward(self, ids):
+            return self.head(self.films(ids))
+
+    saved, ids = torch.load(SAVED / "frozen_tied_and_narrow_2.pt"), torch.arange(6)
+    tied, narrow = Model(), torch.nn.Sequential(torch.nn.Embedding(6, 8))
+    quantize_(tied, lowprec.stochastic_rounding_config())
+    quantize_(narrow, lowprec.stochastic_rounding_config(torch.int8))
+    first, second = (lowprec.freeze(tied, dtype=torch.int4) for _ in range(2))
+    first.load_state_dict(saved["tied"])
+    second.load_state_dict(first.state_dict())
+    for each in (first, second, torch.jit.script(second)):
+        torch.testing.assert_close(each(ids), saved["logits"])
+    second.load_state_dict((newer := lowprec.freeze(tied, dtype=torch.int4)).state_dict())
+    assert torch.equal(second(ids), newer(ids))
+    (narrow := lowprec.freeze(narrow)).load_state_dict(saved["narrow"])
+    torch.testing.assert_close(narrow(ids), saved["vectors"], rtol=2**-8, atol=0)

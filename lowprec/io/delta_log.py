@@ -12,6 +12,7 @@ import xxhash
 from torch import Tensor, nn
 
 from lowprec.distributed.shards import IdShard
+from lowprec.integrations.optional import is_model_parallel
 from lowprec.io import extra_state
 from lowprec.io.blocks import Blocks
 from lowprec.io.changes import TableChanges, TensorChanges
@@ -65,7 +66,9 @@ class DeltaLog:
                     f"{prefix[:-1] or 'the model'} is a {type(module).__name__}, whose map of ids a delta "
                     "cannot carry; use a ZCH collection"
                 )
-        is_sharded = any(isinstance(module, IdShard) for module in parts.tables.values())
+        is_sharded = is_model_parallel(model) or any(
+            isinstance(each, IdShard) for each in parts.tables.values()
+        )
         is_sharded |= any(Blocks.of(tensor).is_split for tensor in parts.tensors.values())
         ranks = ranks_of(model)
         self._shard = (ranks.own, ranks.size) if is_sharded else (0, 1)

@@ -82,7 +82,8 @@ def load(
             for each in parameters_of(parts, optimizers.weights)
             if each.name not in match.fresh
         ]
-    position = position_in(saved) if log is None and has_log(saved) else None
+    is_server = not any(ranks.gather(log is not None))  # replicas must agree, though only one keeps a log
+    position = position_in(saved) if is_server and has_log(saved) else None
     tables = {}
     for prefix, shards in match.tables.items():
         module, name = parts.tables[prefix], prefix[:-1] or "the table"

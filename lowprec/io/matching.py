@@ -18,13 +18,11 @@ from lowprec.io.model_optimizers import ModelOptimizers
 from lowprec.io.model_parts import ModelParts, SavedModule, walk
 from lowprec.io.position import Position
 from lowprec.io.saved_table import SavedTable
-from lowprec.tables.memory.lazy import LazyRows, fetched
+from lowprec.tables.memory.lazy import LazyRows
 from lowprec.tables.zch_table import table_of
 from lowprec.tensor.packing import saved_shape
 
 _MOST_NAMED = 50
-_MOMENTS = {"step", "exp_avg", "exp_avg_sq"}
-_STOCK_STATE = {"SGD": {"momentum_buffer"}, "Adagrad": {"step", "sum"}, "Adam": _MOMENTS, "AdamW": _MOMENTS}
 
 
 class Differences(NamedTuple):
@@ -175,15 +173,11 @@ class Match:
             name, _, part = key.rpartition(".")
             states[name][part] = value
         for name, optimizer in self.optimizers.trainers.items():
-            key, is_ours = (
-                optimizer_state.PREFIX + type(optimizer).__name__,
-                optimizer_state.is_ours(optimizer),
-            )
-            if states[name].keys() - {"max_exp_avg_sq"} == _STOCK_STATE.get(type(optimizer).__name__):
-                own = {f"{key}.{part}.tensor": value for part, value in states[name].items()}
-                if is_ours:
-                    own[f"{key}.step.number"] = fetched(own.pop(f"{key}.step.tensor", integers(1))).long()
-                self._beside[name] = own | {key: torch.tensor(is_ours)}
+            key, own = optimizer_state.PREFIX + type(optimizer).__name__, states[name]
+            expected = optimizer_state.SHARED_STATE.get(type(optimizer).__name__, ())
+            if own and own.keys() - {"max_exp_avg_sq"} == set(expected) - {"max_exp_avg_sq"}:
+                self._beside[name] = {f"{key}.{part}.tensor": value for part, value in own.items()}
+                self._beside[name][key] = torch.tensor(False)
 
     def _adopt_fbgemms_state(self) -> None:
         """FBGEMM's row-wise Adagrad keeps the same sums as ours, so a table that has left it keeps those."""

@@ -27,6 +27,10 @@ PREFIX = "optimizer."
 # Given a saved tensor's key and a dtype, it sets memory aside, and returns what copies the tensor there.
 Place = Callable[[str, torch.dtype], Callable[[], Tensor]]
 
+_MOMENTS = "step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
+# The state that one of torch's optimizers has in common with its namesake in `lowprec.optim`.
+SHARED_STATE = {"SGD": ("momentum_buffer",), "Adagrad": ("step", "sum"), "Adam": _MOMENTS, "AdamW": _MOMENTS}
+
 _BY_COLUMN = "col_var"  # Adafactor's. Beside a single row, its shape would pass for state by row.
 
 
@@ -78,7 +82,15 @@ def mismatch(saved: Mapping[str, Tensor], optimizer: Optimizer) -> str:
     if PREFIX + kind not in saved:
         others = {key.split(".")[1] for key in saved if key.startswith(PREFIX)}
         return f"it holds the state of {others.pop()}, not that of {kind}" if others else "it holds none"
-    if (was_ours := bool(field(saved, PREFIX + kind, torch.bool))) != is_ours(optimizer):
+    was_ours = bool(field(saved, PREFIX + kind, torch.bool))
+    names = {key.split(".")[2] for key in saved if key.startswith(f"{PREFIX}{kind}.")}
+    is_namesake = (is_ours(optimizer) or is_stock(optimizer)) and names <= {
+        "step",
+        *SHARED_STATE.get(kind, ()),
+    }
+    if was_ours != is_ours(optimizer) and not (
+        is_namesake and not any(key.endswith(".sparse") for key in saved)
+    ):
         return (
             f"it holds the state of {'lowprec' if was_ours else 'torch'}.optim.{kind}, whose state_dict() "
             "its namesake can load"
@@ -173,6 +185,14 @@ def _small_state(
     saved: Mapping[str, Tensor], key: str, optimizer: Optimizer, weight: Tensor, dtype: torch.dtype
 ) -> object:
     stem, _, form = key.rpartition(".")
+    groups = [group for group in optimizer.param_groups if any(weight is each for each in group["params"])]
+    counts_on_device = any(group.get("fused") or group.get("capturable") for group in groups)
+    if stem.endswith(".step") and bool(saved[stem.removesuffix(".step")]) != is_ours(optimizer):
+        steps = int(field(saved, key, saved[key].dtype))  # from its namesake, which counts in another type
+        device = weight.device if counts_on_device else "cpu"
+        if is_ours(optimizer):
+            return torch.tensor(steps, device=device) if groups[0].get("capturable") else steps
+        return torch.tensor(steps, dtype=torch.float32, device=device)
     if form == "number":
         return field(saved, key, saved[key].dtype).item()
     if form == "sparse":
@@ -181,8 +201,6 @@ def _small_state(
         kept = rows < len(weight)
         sparse = torch.sparse_coo_tensor(rows[kept][None], values[kept], weight.shape, check_invariants=False)
         return sparse.to(weight.device, dtype)
-    groups = [group for group in optimizer.param_groups if any(weight is each for each in group["params"])]
-    counts_on_device = any(group.get("fused") or group.get("capturable") for group in groups)
     # As in torch, only a count of steps that the host reads stays on the CPU.
     device = "cpu" if stem.endswith(".step") and not counts_on_device else weight.device
     return lazy.fetched(saved[key]).to(device, dtype, copy=True)

@@ -1,6 +1,7 @@
 """Opening a checkpoint folder for ``freeze``."""
 
 import os
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +28,8 @@ def open_checkpoint(path: str | os.PathLike[str], model: nn.Module) -> Checkpoin
             owners[MODEL + prefix + EXTRA_STATE] = module
     saved = folder.read(path, Ranks(), keys | {f"{prefix}vectors" for prefix in tables})
     tensors, extra_state = saved.under(MODEL), saved.named_objects("extra_state")
+    sparse = [key for key in keys if MODEL + key in extra_state]
+    tensors |= {key: cast(Tensor, extra_state.pop(MODEL + key)) for key in sparse}
     strays = [*tensors.keys() - keys, *(f"{prefix}vectors" for prefix in saved.tables.keys() - tables)]
     if strays := [*strays, *(key.removeprefix(MODEL) for key in extra_state.keys() - owners.keys())]:
         raise ValueError(f"the model has no place for the checkpoint's {min(strays)}; is it another model's?")

@@ -8,6 +8,7 @@ import torch.fx
 from torch import Tensor, nn
 
 from lowprec.integrations.exporting import copy_of_modules
+from lowprec.io.fields import field
 from lowprec.serving import mapping, old_formats, rows
 from lowprec.serving.bank import Bank
 from lowprec.serving.lookups import contains, embedding, embedding_bag, line_of
@@ -173,7 +174,10 @@ class FrozenEmbeddingBag(FrozenTable):
 
 
 class TiedLinear(BankReader):
-    """An ``nn.Linear`` whose weight is a frozen table's rows."""
+    """An ``nn.Linear`` whose weight is a frozen table's rows.
+
+    In formats 1 and 2 the layer has a plain weight, which may be more precise. If loaded, that is used.
+    """
 
     form: Form
 
@@ -181,25 +185,40 @@ class TiedLinear(BankReader):
         super().__init__(Place(table.bank, table.number), table.form, table.output_like.dtype)
         self.in_features, self.out_features = table.form.width, size
         self.register_parameter("bias", bias)  # type: ignore[arg-type]
+        self.register_buffer("plain_weight", None, persistent=False)
 
     @property
     def weight(self) -> Tensor:
         """A decoded copy."""
+        if self.plain_weight is not None:
+            return self.plain_weight
         return self._decoded(torch.arange(self.out_features)).to(self.output_like.dtype)
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.plain_weight is not None:
+            return nn.functional.linear(input, self.plain_weight, self.bias)  # type: ignore[arg-type]
         return linear(
             self.arrays(),
             self.form,
             self.number,
             self.out_features,
             input,
-            self.bias,  # type: ignore[arg-type]
+            self.bias,
             self.output_like,
         )
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.plain_weight is not None:
+            destination[prefix + "weight"] = self.plain_weight
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        state.pop(prefix + "weight", None)  # formats 1 and 2 have a plain copy of the table
+        if prefix + "weight" in state:
+            saved = field(state, prefix + "weight", None, self.out_features, self.in_features)
+            self.plain_weight = saved.to(self.arrays()[1].device, self.output_like.dtype, copy=True)
+            del state[prefix + "weight"]
+        else:
+            self.plain_weight = None  # type: ignore[assignment]
         super()._load_from_state_dict(state, prefix, *rest)
 
 

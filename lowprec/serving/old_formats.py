@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from lowprec.io import fields
+from lowprec.kernels.reference.scaled import INT4
 from lowprec.serving.arrays import NAMES, Hashed, TablePart, joined
 from lowprec.serving.bank import FORMAT_VERSION, REMEDY, Bank
+from lowprec.tensor.packing import converted, row_form, unless_too_narrow
 
 
 def upgrade_(state: dict[str, Any], prefix: str, bank: Bank) -> None:
@@ -38,7 +40,13 @@ def _part(saved: Mapping[str, Tensor], bank: Bank, rows: int) -> TablePart:
     own = bank.arrays()
     if fields.check_version(saved, "frozen_version", 2) == 2:
         found = fields.field(saved, "row_format", torch.int64, 2).tolist()
-        if found != [bank.width, bank.bits]:
+        packed = {8: torch.int8, 4: INT4}.get(found[1])
+        if found[0] == bank.width and packed and unless_too_narrow(packed, bank.width) == own[1].dtype:
+            rows_saved = fields.field(
+                saved, "rows.stored", torch.uint8, None, row_form(packed, bank.width)[0]
+            )
+            saved = {**saved, "rows.stored": converted(rows_saved, bank.width, own[1].dtype)}
+        elif found != [bank.width, bank.bits]:
             raise ValueError(f"its rows have the width and bits {found}, not {[bank.width, bank.bits]}")
     stored = fields.field(saved, "rows.stored", own[1].dtype, rows + 1 if rows else None, own[1].shape[1])
     if ("index.ids" in saved, "index.rows" in saved) != (len(own) > 2, len(own) > 4):

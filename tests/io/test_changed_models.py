@@ -100,13 +100,14 @@ def test_a_server_that_was_built_for_inference_takes_checkpoints_and_deltas(tmp_
 
 
 def test_a_sparse_buffer_is_saved_and_sent(tmp_path):
-    model, loaded, server = (nn.Linear(2, 2) for _ in range(3))
+    model, loaded, server = (nn.Sequential(ZCHEmbedding(2, 2)) for _ in range(3))
     for scale, each in enumerate((model, loaded, server), 1):
         each.register_buffer("graph", (scale * torch.eye(3)).to_sparse())
     lowprec.save(tmp_path, model)
     lowprec.load(tmp_path, loaded)
+    frozen = lowprec.freeze(server, checkpoint=tmp_path)
     apply_delta(server, DeltaLog(model).next())
-    assert all(torch.equal(each.graph.to_dense(), torch.eye(3)) for each in (loaded, server))
+    assert all(torch.equal(each.graph.to_dense(), torch.eye(3)) for each in (loaded, frozen, server))
 
 
 def small(make, dtype=torch.float32):

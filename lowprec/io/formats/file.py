@@ -9,7 +9,8 @@ import os
 import re
 import secrets
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ _SEAL_VALUE = re.compile(rb'"lowprec\.seal (\d+) ([0-9a-f]{8})"')
 _BLANK_HASH = "0" * 16
 _MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _REREADS = 100
+_LOCKED: set[Path] = set()
 _DTYPES = {
     "BOOL": torch.bool,
     "BF16": torch.bfloat16,
@@ -168,6 +170,21 @@ def sync_folder(path: Path) -> None:
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES):
             raise
+
+
+@contextmanager
+def alone_in(folder: Path) -> Iterator[None]:
+    """Wait for any other process that is in this block for ``folder``, where the system has such locks."""
+    with ExitStack() as stack:
+        if os.name == "posix" and folder not in _LOCKED:  # a signal handler must not wait for its own process
+            import fcntl
+
+            with suppress(OSError):
+                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                stack.callback(_LOCKED.discard, folder)
+                _LOCKED.add(folder)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def _write_draft(draft: Path, tensors: Mapping[str, Tensor]) -> str:

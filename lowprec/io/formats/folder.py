@@ -78,10 +78,12 @@ def write(
         seals = dict(ranks.gather((name, seal)))
         with ranks.together():
             if ranks.own == 0:
-                _publish(draft, seals)
+                with file.alone_in(path):
+                    _publish(draft, seals)
                 shutil.rmtree(draft, ignore_errors=True)  # before any rank returns
     except OSError:
-        _check_vacant(path)  # another save, as from a signal handler, may have taken the folder
+        with file.alone_in(path):  # another process, or a signal handler, may have taken the folder
+            _check_vacant(path)
         raise
     finally:
         if ranks.own == 0 or not is_shared:  # two that removed one folder at once might both fail
@@ -126,7 +128,10 @@ def _is_finished(path: Path) -> bool:
 
 def _check_vacant(path: Path) -> None:
     if _is_finished(path):
-        raise FileExistsError(f"{path} holds a checkpoint already; save to a new folder")
+        raise FileExistsError(
+            f"{path} holds a checkpoint already; save to a new folder. If ranks save together, pass the "
+            "wrapped model and not its .module."
+        )
 
 
 def _publish(draft: Path, seals: Mapping[str, str]) -> None:

@@ -22,7 +22,7 @@ from lowprec.torchrec.frozen.collections import (
 )
 from lowprec.torchrec.managed_collision.module import ZCHManagedCollisionModule
 from lowprec.torchrec.sharding.base_shard import PlacedShard
-from lowprec.torchrec.sharding.sharded_modules import ShardedCollection, ShardedTable
+from lowprec.torchrec.sharding.sharded_modules import ReplicatedTable, ShardedCollection, ShardedTable
 from lowprec.torchrec.stock_sharders import is_ours
 
 _T = TypeVar("_T")
@@ -42,7 +42,7 @@ class TorchrecFreezer(Freezer):
 
     def replacement(self, prefix: str, module: nn.Module, group: str) -> nn.Module | None:
         name, kind = name_of(prefix), type(module).__name__
-        if isinstance(module, ShardedTable):
+        if isinstance(module, (ShardedTable, ReplicatedTable)):
             return self.table(prefix, module, module.mode, group)
         if isinstance(module, ShardedCollection):
             return self._collection(prefix, module, module._schema)
