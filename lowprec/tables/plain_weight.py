@@ -72,6 +72,8 @@ def _view(func: Callable[..., Tensor], tensor: Tensor, *args: object, **kwargs: 
     if not isinstance(tensor, PlainWeight):
         return NotImplemented
     view = func(tensor, *args, **kwargs)
+    if view.grad_fn is not None:  # it cannot be written to, and its node must stay the one that torch made
+        return view
     if (table := zch_table_behind(tensor)) is not None:
         return as_rows(view, table.store)
     return view.as_subclass(PlainWeight) if func is Tensor.detach else view  # `nn.Parameter` needs the class
@@ -86,7 +88,8 @@ def _set_data(target: Tensor, source: Tensor) -> Any:
     return NotImplemented
 
 
-_VIEWS = _GET_DATA, Tensor.detach, Tensor.view, Tensor.narrow
+_VIEWS = [_GET_DATA, Tensor.T.__get__, Tensor.detach, Tensor.view, Tensor.view_as, Tensor.narrow]  # type: ignore[attr-defined]
+_VIEWS += [Tensor.t, Tensor.transpose, Tensor.permute]
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     **weight_initialisers.WRITES,
     **{func: partial(_view, func) for func in _VIEWS},

@@ -191,8 +191,10 @@ def _copy(target: Tensor, source: object = None, *_: object, **named: object) ->
 
 
 def _set_item(target: Tensor, index: Any, value: object) -> Any:
-    if (table := _written_table(target)) is None or not _gives_view(index):
+    if (table := _written_table(target)) is None:
         return NotImplemented
+    if not _gives_view(index):
+        return _refuse_if_empty(target) if torch.as_tensor(value).any() else NotImplemented
     if _is_padding(target, index, table):
         return None
     return NotImplemented if _copy(table.alias(target[index]), value) is NotImplemented else None

@@ -217,3 +217,25 @@ def test_the_normal_quantile_is_accurate_to_the_last_draw():
     shares = torch.cat([torch.logspace(-7.2, -0.3, 500), 1 - torch.logspace(-7, -0.3, 500)])
     expected = torch.tensor([NormalDist().inv_cdf(share) for share in shares.tolist()])
     assert_close(reference.init.normal_quantile(shares), expected, rtol=0, atol=0.002)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_write_through_any_view_or_index_takes_effect_or_raises(dtype):
+    table, ids = ZCHEmbedding(50, WIDTH, dtype=dtype), torch.arange(50)
+    for write in [
+        lambda: nn.init.orthogonal_(table.weight),
+        lambda: table.weight.data.__setitem__(ids, torch.randn(50, WIDTH)),
+        lambda: table.weight.data.__setitem__([1, 2], torch.randn(2, WIDTH)),
+    ]:
+        with pytest.raises(ValueError, match="import_rows"):
+            write()
+    nn.init.normal_(table.weight.data.T, std=2)
+    assert 1.8 < table(ids).std() < 2.2
+
+
+def test_zeroing_the_paddings_gradient_leaves_every_id_its_own():
+    table, ids = ZCHEmbedding(10, WIDTH, padding_idx=0, dtype=torch.float32), ints(7, 8)
+    (before := table(ids)).sum().backward()
+    table.weight.grad[0] = 0
+    torch.optim.SGD(table.parameters(), lr=1).step()
+    assert_close(table(ids), before - 1)

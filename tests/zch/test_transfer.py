@@ -251,9 +251,21 @@ def test_another_optimizers_state_is_refused(tmp_path):
     table.save(tmp_path / "table", optimizer)
     with pytest.raises(ValueError, match="state of RowwiseAdagrad"):
         table.load(tmp_path / "table", torch.optim.Adagrad(table.parameters()))
-    table.save(tmp_path / "table", lowprec.optim.Adam(table.parameters()))
-    with pytest.raises(ValueError, match=r"lowprec\.optim\.Adam"):
-        table.load(tmp_path / "table", torch.optim.Adam(table.parameters()))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("name", "options"), [("Adam", {}), ("Adagrad", {}), ("SGD", {"momentum": 0.9})])
+def test_an_optimizer_goes_on_from_the_state_of_its_namesake(tmp_path, order, name, options):
+    runs = []
+    for library in (lowprec.optim, torch.optim)[::order]:
+        table = ZCHEmbedding(8, WIDTH, dtype=torch.float32)
+        runs.append((table, getattr(library, name)(table.parameters(), lr=0.01, **options)))
+    train(*runs[0], ints(1, 2))
+    runs[0][0].save(tmp_path / "table", runs[0][1])
+    runs[1][0].load(tmp_path / "table", runs[1][1])
+    for run in runs:
+        train(*run, ints(2, 3))
+    torch.testing.assert_close(*(table(ints(1, 2, 3)) for table, _ in runs))
 
 
 def test_another_eviction_policy_starts_its_scores_afresh_and_says_so():

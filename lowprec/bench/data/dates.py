@@ -21,6 +21,7 @@ _CLOCK = (
     r"(?P<gap>^|[ T])(?P<hours>[01]?\d|2[0-3]):(?P<minutes>[0-5]\d)"
     r"(?::(?P<seconds>[0-5]\d(?:[.,]\d+)?))?(?:[\s\x{a0}\x{202f}]*(?P<half>[aApP])\.?[mM]\.?)?"
 )
+_CLOCK_WITHOUT_COLONS = re.compile(r"\d[-/.]\d\d?[-/.]\d+[ T_-]+\d\d?[-._]\d")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 Parser = Callable[[str], datetime | None]
@@ -70,6 +71,8 @@ def dates(column: Column, date_format: str | None, notes: list[str]) -> NDArray[
 
 def parsed(text: str, order: str | None = None) -> datetime | None:
     """Return a date that has a year, or None. With ``order``, it must be three numbers in that order."""
+    if _CLOCK_WITHOUT_COLONS.search(text):  # dateutil would take its minutes for a zone, or drop them
+        return None
     first = (order or "").partition(",")[0]
     try:
         moment = dateutil.parser.parse(

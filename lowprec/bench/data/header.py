@@ -32,6 +32,14 @@ class Start(NamedTuple):
 
 def find_start(head: list[Row], wanted: Wanted, has_header: bool | None) -> Start:
     """Find the header, or name the columns of a table that has none."""
+    start = _start_of(head, wanted, has_header)
+    if start.header and start.rows and all(re.fullmatch("-{2,}", field) for field in start.rows[0].filled):
+        underlined = start.header._replace(last_line=start.rows[0].last_line)  # as databases print it
+        return start._replace(header=underlined, rows=start.rows[1:])
+    return start
+
+
+def _start_of(head: list[Row], wanted: Wanted, has_header: bool | None) -> Start:
     width = max(Counter(len(row.fields) for row in head).items(), key=lambda pair: pair[::-1])[0]
     filled = max(len(row.filled) for row in head if len(row.fields) == width)
     named = {key(name) for name in wanted.named if not name.isdecimal()}

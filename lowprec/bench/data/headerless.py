@@ -9,6 +9,7 @@ from lowprec.bench.data.events import DataError, shown
 from lowprec.bench.data.roles import CRITEO, HOW, Wanted
 
 RATINGS = ["user", "item", "rating", "timestamp"]
+AMAZON = ["item", "user", "rating", "timestamp"]  # the ratings of 2018
 TAOBAO = ["user", "item", "category", "behaviour", "timestamp"]
 
 _LEAST_TIME = 1e7  # below Unix times and dates such as 20240101, and above most counts and prices
@@ -27,7 +28,7 @@ def named_by_values(rows: list[Row], filled: int, wanted: Wanted, index: int, wi
     known = None
     if not (wanted.ids and wanted.label and all(name.isdecimal() for name in wanted.named)):
         if len(columns) == len(RATINGS) and misfit is None:
-            known = RATINGS
+            known = AMAZON if _is_amazons_item_first(columns) else RATINGS
         elif len(columns) == len(TAOBAO) and _is_taobao(columns):
             known = TAOBAO
     if known is None and not wanted.ids:
@@ -69,6 +70,13 @@ def _ratings_misfit(columns: list[list[str]], has_threshold: bool, index: int) -
     if not is_counter and not kinds.mostly(times, _may_be_time):
         return f"column {index + 4}, which starts with {shown(times[0])}, is no timestamp"
     return None
+
+
+def _is_amazons_item_first(columns: list[list[str]]) -> bool:
+    forms = r"B[0-9A-Z]{9}|\d{9}[\dX]", "A[0-9A-Z]{9,}"  # a product's number, and a reviewer's
+    return all(
+        kinds.mostly(own, re.compile(form).fullmatch) for own, form in zip(columns, forms, strict=False)
+    )
 
 
 def _is_taobao(columns: list[list[str]]) -> bool:

@@ -25,7 +25,10 @@ _THINGS = (
     "(item|product|prod|article|goods|stock|sku|listing|offer|movie|film|video|show|anime|song|track|music|"
     "book|game|app|news|story|post|content|recipe|course|job|business|venue|place|poi|hotel|restaurant|ad)"
 )
-_CONTEXTS = "(category|cat|cate|channel|type|event|review|rating|row|record|log|request|impression|store|tag)"
+_CONTEXTS = (
+    "(category|cat|cate|channel|type|event|review|rating|row|record|log|request|impression|store|tag|genre|"
+    "brand|seller|vendor|author|campaign|country|city|region|language)"
+)
 
 # Each role's names. A later pattern is tried only if no column has an earlier one.
 _USERS = (
@@ -47,7 +50,7 @@ _ITEMS = (
     f"{_THINGS}(name|title)",
     f"(artist|album|location|page){_ID}?",
 )
-_LABELS = ("rating|label|isclick|click|clicked", "overall|stars")
+_LABELS = ("(user|my)?rating|label|isclick|click|clicked", "overall|stars")
 _OTHER_RATINGS = "(.+_)?(rating|stars)|(review_)?score"
 _OTHER_CLICKS = ".+_label|is_?clicked|clk|target"
 _ACTIONS = "(behaviou?r|event|action|interaction)(type|name)?"
@@ -194,10 +197,12 @@ class _Columns:
 
     def time(self, by_values: bool) -> int | None:
         ranked = list(map(self._matching, _TIMES))
-        if by_values and not any(ranked):
+        # A column called "time" may hold how long the event took.
+        is_unsure = not any(ranked[:-1]) and not self._fitting(_TIMES[-1], kinds.is_time)
+        if by_values and is_unsure:
             times = self._fitting(_TIME_WORD, kinds.is_time) + self._fitting(_DAY_WORD, kinds.is_serial_day)
             # Without a header, there is no telling the day of an event from a birthday.
-            ranked = [sorted({*times, *self._fitting(r"(?!column_?\d+$).*", kinds.is_date)})]
+            ranked = [sorted({*ranked[-1], *times, *self._fitting(r"(?!column_?\d+$).*", kinds.is_date)})]
         return self._first(ranked, "be the time; choose with --time, or pass --file-order")
 
     def _matching(self, pattern: str) -> list[int]:

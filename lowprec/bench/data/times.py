@@ -19,6 +19,8 @@ _CHUNK = 1 << 20
 def time_order(column: Column, date_format: str | None, marks: Marks, notes: list[str]) -> NDArray[Any]:
     """Return the rows in time order, and note the first and last time, by which a misreading shows."""
     values = _times(column, date_format, marks, notes)
+    if values.dtype.kind != "M":
+        _check_one_unit(column, values)
     span = _span(np.array([values.min(), values.max()]))
     notes.append(f"Sorted by {shown(column.name)}, {span}; ties keep the file's order.")
     return _stable_order(values).astype(np.min_scalar_type(column.size))
@@ -32,9 +34,10 @@ def _times(column: Column, date_format: str | None, marks: Marks, notes: list[st
     if not column.is_typed and (row := column.find("^$")) is not None:
         column.fail(row, _NO_TIME)
     text = column.text(0)
-    if date_format is not None or is_date(text) or not re.fullmatch(r"[\d\s.,'\u2019eE+-]+", text):
+    may_be_number = re.fullmatch(r"[\d\s.,'\u2019eE+-]+", text) and not re.match(r"\d+[-.]\d\d?[-.]\d", text)
+    if date_format is not None or is_date(text) or not may_be_number:
         return dates(column, date_format, notes)
-    if column.find(r"^[0-3]?\d[0-3]\d(19|20)\d\d$", matching=False) is None:
+    if _may_have_year_last(column):
         column.fail(0, "may be a date with the year last; give its form with --date-format")
     if column.is_integer:
         return column.array(np.int64)  # exact, since nanoseconds do not fit a float
@@ -44,6 +47,26 @@ def _times(column: Column, date_format: str | None, marks: Marks, notes: list[st
     if np.isnan(values).any():
         column.fail(int(np.isnan(values).argmax()), _NO_TIME)
     return values
+
+
+def _may_have_year_last(column: Column) -> bool:
+    """Dates such as 310118 pass for ones that start with the year, until a day is too late for that."""
+    if column.find(r"^[0-3]?\d[0-3]\d(19|20)\d\d$", matching=False) is None:
+        return True
+    are_days = column.find(r"^[0-3]?\d(0[1-9]|1[0-2])\d\d$", matching=False) is None
+    return are_days and column.find(r"^3[01]\d{4}$") is not None
+
+
+def _check_one_unit(column: Column, values: NDArray[Any]) -> None:
+    least, most = UNIX_SECONDS
+    first, last = (
+        [unit for unit, scale in UNIX_UNITS.items() if least < end / scale < most]
+        for end in (values.min(), values.max())
+    )
+    if first and last and first != last:
+        column.fail(
+            int(values.argmax()), f"is a Unix time in {last[0]}, but others are in {first[0]}; use one unit"
+        )
 
 
 def _stable_order(values: NDArray[Any]) -> NDArray[np.int64]:

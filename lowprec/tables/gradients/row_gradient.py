@@ -211,6 +211,12 @@ class RowGradient(Tensor):
     def __dlpack__(self, **options: Any) -> Any:
         return self._in_memory("DLPack").__dlpack__(**options)
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """Models zero ``grad[padding_idx]``. In a ZCH table the row of that number is another id's."""
+        table = self._contents.table()
+        if table is None or type(index) is not int or index != table.options.padding_idx:
+            super().__setitem__(index, value)
+
     def share_memory_(self) -> "RowGradient":
         """Do nothing. A module shares its gradients with its weights, but no other process is sent them."""
         return self

@@ -108,3 +108,17 @@ def test_four_columns_that_only_look_like_ratings_are_refused(text, message, tmp
     (tmp_path / "log.csv").write_text(text)
     with pytest.raises(DataError, match=message):
         read(tmp_path / "log.csv")
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [
+        (["2017-07-14-03-52-00", "2017-07-14-03-10-00"], "--date-format"),
+        (["21.03.2019 13.45", "21.03.2019 13.10"], "--date-format"),
+        (["310118", "010218"], "year last"),
+        (["1500000001", "1500000000000"], "in ms, but others are in s"),
+    ],
+)
+def test_times_that_would_be_sorted_wrongly_are_refused(load, times, message):
+    with pytest.raises(DataError, match=message):
+        load("\n".join(["user,item,date", *(f"1,2,{time}" for time in times)]))

@@ -71,6 +71,9 @@ def test_the_user_item_label_and_time_need_no_flags(load, header, kinds):
         ("user_id,wine_id,winery_id", "uni", "'wine_id'.*'winery_id'.* the item; choose with --ids"),
         ("user,item,order_date,ship_date", "uidd", "'order_date'.*'ship_date'.* choose with --time"),
         ("user,item,food_rating,service_rating", "uirr", "'food_rating'.*'service_rating'.* --label"),
+        ("user,item,time,created_at", "uind", "'time'.*'created_at'.* choose with --time"),
+        ("user,item,rating,user_rating", "uirr", "'rating'.*'user_rating'.* --label"),
+        ("user_id,title,genre_id", "uwr", "cannot tell the user and item"),
         ("user_id,category_id,price", "uif", "cannot tell the user and item"),
     ],
 )
@@ -83,3 +86,15 @@ def test_the_plainest_name_wins_and_its_rival_is_mentioned(load):
     events = load(table("visitor_id,user_id,item_id", "nui"))
     assert events.features == ("user_id", "item_id")
     assert "The user is 'user_id'. To take 'visitor_id', pass --ids." in events.notes
+
+
+def test_amazons_ratings_have_their_users_first_in_either_order(load):
+    rows = [(f"A{n % 3:012}", f"B{n % 7:09}", str(1 + n % 5), str(1_500_000_000 + n)) for n in range(40)]
+    plain = load("\n".join(map(",".join, rows)))
+    swapped = load("\n".join(",".join((item, user, *rest)) for user, item, *rest in rows))
+    assert swapped.features == plain.features == ("user", "item")
+    assert (swapped.ids("user") == plain.ids("user")).all()
+
+
+def test_dashes_under_the_header_are_no_event(load):
+    assert len(load("user_id,item_id\n-------,-------\n1,2\n3,4")) == 2
