@@ -130,6 +130,18 @@ def test_a_write_that_fails_on_one_rank_raises_oserror_on_all_and_leaves_nothing
     save(path, model)
 
 
+def test_a_failed_write_keeps_its_error_while_another_rank_removes_the_folder(tmp_path):
+    with contextlib.ExitStack() as later:
+
+        def fail(*_):
+            later.enter_context(mock.patch("pathlib.Path.glob", side_effect=FileNotFoundError))
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        with mock.patch("safetensors.serialize_file", fail), pytest.raises(OSError) as caught:
+            save(tmp_path / "step", nn.Linear(1, 1))
+    assert caught.value.errno == errno.ENOSPC and not os.listdir(tmp_path)
+
+
 @pytest.mark.parametrize("size", [0, 1000, 3000, 100_000])
 def test_a_full_disk_raises_oserror_and_leaves_the_users_files(tmp_path, size):
     model = nn.Linear(300, 300)

@@ -122,7 +122,10 @@ def read(
 
 def _is_finished(path: Path) -> bool:
     """In the older formats, which have ``dcp``'s data files, its index came after the manifest."""
-    is_old = bool(dcp_folder.data_in(path)) and not any(path.glob(_FILES))
+    try:
+        is_old = bool(dcp_folder.data_in(path)) and not any(path.glob(_FILES))
+    except FileNotFoundError:  # the first rank removes it after a save that failed
+        return False
     return (path / dcp_folder.INDEX).exists() or ((path / manifest.NAME).exists() and not is_old)
 
 
