@@ -5,11 +5,13 @@ So an average that is kept through ``state_dict()`` would be wrong without a wor
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
 
+from lowprec.integrations.dtensor import local_of
 from lowprec.integrations.tensors import no_subclass_functions
 
 _ARITHMETIC = {"add", "sub", "subtract", "mul", "multiply", "div", "divide", "truediv", "true_divide"}
@@ -17,12 +19,15 @@ _ARITHMETIC |= {"lerp", "addcmul", "addcdiv", "floordiv", "floor_divide", "pow",
 _COPIES = {"copy_", "_foreach_copy_", "__setitem__"}
 _REFUSAL = (
     "this tensor is a lowprec table's, from a state dict, and arithmetic on it would not give the table the "
-    "right values; average the model with torch.optim.swa_utils.AveragedModel"
+    "right values; average the model with torch.optim.swa_utils.AveragedModel, or under FSDP keep the "
+    "average in .float() copies"
 )
 
 
 class _Watched(Tensor):
-    """A plain tensor to every library, whose class says where its values came from."""
+    """A plain tensor or ``DTensor`` to every library, whose class says where its values came from."""
+
+    _plain_class: type[Tensor] = Tensor
 
     @classmethod
     def __torch_function__(
@@ -37,17 +42,18 @@ class _Watched(Tensor):
         is_arithmetic = stem in _ARITHMETIC
         written = list(_tensors_in([args[:1] if is_in_place or name in _COPIES else (), kwargs.get("out")]))
         watched = [each for each in _tensors_in([args, list(kwargs.values())]) if isinstance(each, _Watched)]
-        is_computed = is_arithmetic or any(type(each) is Computed for each in watched)
-        if is_computed and any(type(each) is TableValues for each in written):
+        is_computed = is_arithmetic or any(isinstance(each, Computed) for each in watched)
+        if is_computed and any(isinstance(each, TableValues) for each in written):
             raise RuntimeError(_REFUSAL)
         with no_subclass_functions():
             result = func(*args, **kwargs)
             for each in written if is_computed else ():
                 if isinstance(each, _Watched):
-                    each.__class__ = Computed
+                    _mark_(each, Computed)
             for each in () if written or not watched else _tensors_in([result]):
-                if type(each) is Tensor and not any(each is given for given in _tensors_in(args)):
-                    each.__class__ = _kind_of(each, watched[0], is_computed)
+                is_new = not any(each is given for given in _tensors_in(args))
+                if is_new and _can_mark(each) and (kind := _kind_of(each, watched[0], is_computed)):
+                    _mark_(each, kind)
         return result
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
@@ -66,7 +72,11 @@ class _Watched(Tensor):
     @_is_param.setter
     def _is_param(self, _: bool) -> None:
         """``nn.Parameter`` marks a subclass so, as in ``assign=True``. It is then no state dict's."""
-        self.__class__ = nn.Parameter  # type: ignore[assignment]
+        if self._plain_class is Tensor:
+            self.__class__ = nn.Parameter  # type: ignore[assignment]
+        else:
+            self.__class__ = self._plain_class  # type: ignore[assignment]
+            self._is_param = True
 
 
 class TableValues(_Watched):
@@ -82,8 +92,8 @@ class Computed(_Watched):
 
 
 def guarded(saved: Tensor) -> Tensor:
-    """Return a view of a table's plain tensor, for a state dict."""
-    return saved.as_subclass(TableValues) if type(saved) is Tensor else saved
+    """Return a view of a table's plain tensor, or of a ``DTensor`` of one, for a state dict."""
+    return _mark_(saved.detach(), TableValues) if _can_mark(saved) else saved
 
 
 def unguarded(saved: Any) -> Any:
@@ -96,9 +106,25 @@ def unguarded(saved: Any) -> Any:
 
 def for_loading(saved: Any) -> Any:
     """As ``unguarded``, but raise for what was averaged in 16 bits or as bytes."""
-    if type(saved) is Computed and (saved.itemsize < torch.float32.itemsize or saved.dim() > 2):
+    if isinstance(saved, Computed) and (saved.itemsize < torch.float32.itemsize or saved.dim() > 2):
         raise RuntimeError(_REFUSAL)
     return unguarded(saved)
+
+
+def _can_mark(tensor: Tensor) -> bool:
+    return type(local_of(tensor)) is Tensor and not isinstance(tensor, _Watched)
+
+
+def _mark_(tensor: Tensor, kind: type[_Watched]) -> Tensor:
+    plain = tensor._plain_class if isinstance(tensor, _Watched) else type(tensor)
+    tensor.__class__ = kind if plain is Tensor else _mixed(kind, plain)
+    return tensor
+
+
+@cache
+def _mixed(kind: type[_Watched], plain: type[Tensor]) -> type[Tensor]:
+    """A ``DTensor`` does not show its ops to its local tensor, so it has to be watched itself."""
+    return type(kind.__name__, (kind, plain), {"_plain_class": plain})
 
 
 def _stem_of(name: str) -> tuple[str, bool]:
@@ -110,14 +136,16 @@ def _stem_of(name: str) -> tuple[str, bool]:
     return name.removeprefix("_foreach_").removesuffix("_"), name.endswith("_")
 
 
-def _kind_of(result: Tensor, source: Tensor, is_computed: bool) -> type[Tensor]:
+def _kind_of(result: Tensor, source: Tensor, is_computed: bool) -> type[_Watched] | None:
     """What is smaller than the table, such as a row or a norm, is no longer watched, unless it is a view."""
     is_view = result.layout == torch.strided and result.untyped_storage() is source.untyped_storage()
     is_number = result.is_floating_point() or result.dtype == source.dtype
     is_whole = result.shape[-2:] == source.shape[-2:] and result.dim() > 1
     if not (is_view or (is_number and is_whole)) or result.requires_grad:
-        return Tensor
-    return Computed if is_computed else type(source) if result.dtype == source.dtype else _Cast
+        return None
+    if is_computed:
+        return Computed
+    return TableValues if isinstance(source, TableValues) and result.dtype == source.dtype else _Cast
 
 
 def _tensors_in(values: Sequence[object]) -> Iterator[Tensor]:

@@ -88,7 +88,7 @@ def _save_plain(module: nn.Module, state: dict[str, Any], prefix: str, _: object
         # keep_vars=True asks for the parameter itself.
         if saved is not parameter and isinstance(local := local_of(saved), SRTensor):
             plain = _placeholder(local) if local.is_meta else saved_form(local)
-            state[prefix + name] = guarded(plain) if local is saved else with_local(saved, plain)
+            state[prefix + name] = guarded(with_local(saved, plain))
 
 
 def _placeholder(weight: SRTensor) -> Tensor:
@@ -102,7 +102,7 @@ def _placeholder(weight: SRTensor) -> Tensor:
 
 def _unguard(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     for name, parameter in own_parameters(module).items():
-        if isinstance(parameter, SRTensor) and prefix + name in state:
+        if isinstance(local_of(parameter), SRTensor) and prefix + name in state:
             state[prefix + name] = for_loading(state[prefix + name])
 
 

@@ -22,6 +22,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import lowprec
 from lowprec import SRTensor, dequantize_, get_rng_state, set_rng_state
 from tests.distributed.ranks import WORLD, from_all, mesh, on_every_rank
+from tests.io.test_averaging import UPDATES
 from tests.tensor.drift import (
     START,
     STORAGES,
@@ -320,3 +321,18 @@ def test_dropout_of_a_sharded_weight_is_not_rounded(rank, _):
     module = fully_shard(converted(table()), mesh=mesh(WORLD))
     kept = nn.functional.dropout(module.weight, 0.1).full_tensor().max()
     torch.testing.assert_close(kept, torch.tensor(START / 0.9))
+
+
+@on_every_rank
+def test_an_average_through_a_sharded_state_dict_raises_unless_it_is_kept_in_float32(rank, _):
+    model = fully_shard(converted(table(12, 4)), mesh=mesh(WORLD))
+    saved, before = model.state_dict()["weight"], whole(model.weight.detach())
+    for mean in (saved, saved.detach().clone(), copy.deepcopy(saved)):
+        for update in UPDATES.values():
+            with pytest.raises(RuntimeError, match="AveragedModel"):
+                update(mean, mean.clone())
+    with pytest.raises(RuntimeError, match="AveragedModel"):
+        model.load_state_dict({"weight": 0.5 * saved + 0.5 * saved})
+    assert same_bits(whole(model.weight.detach()), before)
+    model.load_state_dict({"weight": saved.float().mul_(1.5).add_(saved, alpha=0.5)})
+    assert same_bits(whole(model.weight.detach()), 2 * before)
