@@ -126,6 +126,15 @@ def test_the_state_dict_of_a_managed_collision_module_opens():
     assert module({"a": ids})["a"].values().tolist() == [1, 3, 0]
 
 
+def test_the_state_dict_of_a_managed_collision_module_keeps_its_sightings():
+    """Release 0.3 had seen 7 once."""
+    torchrec = pytest.importorskip("torchrec")
+    module = lowprec.torchrec.ZCHManagedCollisionModule(4, admission=zch.MinCount(2, counters=64))
+    module.load_state_dict(opened("managed_collision_counts.pt"))
+    ids = torchrec.JaggedTensor(ints(7, 8), lengths=ints(2))
+    assert module({"a": ids})["a"].values().tolist() == [0, 3]
+
+
 def test_an_adaptive_tables_file_keeps_what_each_row_is_worth():
     """Release 0.2 looked up 2**62 four times and then -1 once, and took no step."""
     table = ZCHEmbedding(2, 2, eviction=zch.Adaptive())

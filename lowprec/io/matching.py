@@ -134,6 +134,9 @@ class Match:
         kinds = nn.Embedding, nn.EmbeddingBag, Shard
         tables = {f"{p}weight" for p, module in walk(self.parts.root) if isinstance(module, kinds)}
         weights = {id(weight) for weight in self.optimizers.weights.values()}
+        optional = {
+            p + key for p, each in walk(self.parts.root) for key in getattr(each, "_optional_state", ())
+        }
         for key, value in self.parts.tensors.items():
             blocks, saved = Blocks.of(value), self._unused.get(key)
             if saved is not None and saved_shape(saved) == blocks.shape:
@@ -146,8 +149,11 @@ class Match:
                     f"the checkpoint's {key} has shape {saved_shape(saved)}, but the model's has "
                     f"{blocks.shape}; to start that table afresh, give it another name"
                 )
-            self.new.append(key if saved is None else f"{key} of shape {blocks.shape}")
+            if key not in optional:
+                self.new.append(key if saved is None else f"{key} of shape {blocks.shape}")
             self.fresh.add(key)
+        for key in optional:
+            self._unused.pop(key, None)
         self.fresh -= self.saved_names.keys()  # those have their values under another of their names
         self.without_state |= self.fresh
 

@@ -75,9 +75,10 @@ def test_bad_arguments_are_refused():
         ZCHManagedCollisionModule(10, eviction="lru")
 
 
-def sharded(size=120, pooled=False, sharding="row_wise"):
+def sharded(size=120, pooled=False, sharding="row_wise", admission=None):
     configs = [(EmbeddingBagConfig if pooled else EmbeddingConfig)(size, 4, "t", feature_names=["t"])]
-    maps = ManagedCollisionCollection({"t": ZCHManagedCollisionModule(size, "meta", eviction=LRU())}, configs)
+    module = ZCHManagedCollisionModule(size, "meta", eviction=LRU(), admission=admission)
+    maps = ManagedCollisionCollection({"t": module}, configs)
     tables = (EmbeddingBagCollection if pooled else EmbeddingCollection)(configs, device=torch.device("meta"))
     kind = ManagedCollisionEmbeddingBagCollection if pooled else ManagedCollisionEmbeddingCollection
     return shard(kind(tables, maps, return_remapped_features=True), sharding)
@@ -148,3 +149,35 @@ def test_sharded_by_torchrec_it_keeps_its_ids_through_a_load_of_weights_and_is_n
     assert remapped(model.eval(), [5, 6, 7, 8]) == given
     with pytest.raises(ValueError, match="only row_wise"):
         sharded(sharding="table_wise")
+
+
+def test_sightings_of_ids_without_rows_count_on_after_a_load():
+    module, resumed = (ZCHManagedCollisionModule(10, admission=MinCount(3)) for _ in range(2))
+    assert rows(module, [5, 5, 6]) == [9, 9, 9]
+    resumed.load_state_dict(module.state_dict())
+    resumed.validate_state()
+    assert rows(resumed, [5, 6]) == rows(module, [5, 6]) == [0, 9]
+
+
+@on_ranks(2, 3)
+def test_sightings_count_on_after_a_sharded_load(tmp_path):
+    model, resumed = (sharded(121, admission=MinCount(2)) for _ in range(2))
+    ids = list(range(10 * dist.get_rank(), 10 * dist.get_rank() + 10))
+    assert len(set(remapped(model, ids))) <= dist.get_world_size()  # each shard's row for misses
+    save(tmp_path, model)
+    load(tmp_path, resumed)
+    assert len(set(remapped(resumed, ids))) == len(ids)
+
+
+@pytest.mark.parametrize(
+    "admissions", [(None, MinCount(2)), (MinCount(1), None), (MinCount(1, 99), MinCount(2))]
+)
+def test_a_checkpoint_with_other_counts_or_none_still_gives_its_ids(tmp_path, admissions):
+    module, by_state, by_folder = (ZCHManagedCollisionModule(10, admission=admissions[n]) for n in (0, 1, 1))
+    rows(module, [5, 6])
+    by_state.load_state_dict(module.state_dict())
+    save(tmp_path, module)
+    load(tmp_path, by_folder)
+    for loaded in (by_state, by_folder):
+        loaded.validate_state()
+        assert rows(loaded.eval(), [6, 5]) == [1, 0]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -23,7 +24,8 @@ from lowprec.integrations.torchrec_collections import (
     fused_lookups,
 )
 from lowprec.io import saved_index
-from lowprec.io.saved_table import SavedTable
+from lowprec.io.fields import integers
+from lowprec.io.saved_table import SKETCH, SKETCH_IN_USE, SavedTable
 from lowprec.kernels.streams import resolve_seed, signed
 from lowprec.tables.checks import check_policies
 from lowprec.tables.gradients.pins import RowLists
@@ -40,7 +42,7 @@ from lowprec.tables.index.interface import (
     flat_ids,
 )
 from lowprec.tables.lookups.bags import check_ids
-from lowprec.tables.policies.admission import Admission
+from lowprec.tables.policies.admission import Admission, MinCount, sketch_size
 from lowprec.tables.policies.eviction import Adaptive, Eviction, as_saved, has_clock, read_clock
 from lowprec.tables.stamps import now
 from lowprec.torchrec.collections.zch_collections import tables_of
@@ -55,6 +57,7 @@ from lowprec.torchrec.managed_collision.tables import (
 from lowprec.zch import TTL
 
 _CPU = torch.device("cpu")
+_COUNTS = "admission_counts"
 _UNCACHED_KERNELS = ("fused", "fused_uvm")
 
 _Features = dict[str, JaggedTensor]
@@ -81,6 +84,8 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
     >>> module({"items": ids})["items"].values()
     tensor([0, 1, 0])
     """
+
+    _optional_state = (_COUNTS,)  # `lowprec.load` does not mind if only one side has it
 
     def __init__(
         self,
@@ -110,6 +115,7 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
         # torchrec shards and saves buffers that have an entry for each row. These mirror the map.
         for name, dtype in (("ids", torch.int64), ("occupied", torch.bool), ("scores", torch.float64)):
             self.register_buffer(name, torch.zeros(zch_size, dtype=dtype, device=self.device))
+        self._make_room_for_counts()
         once(register_module_module_registration_hook, _find_tables)
 
     def forward(self, features: _Features, mutate_miss_lengths: bool = True) -> _Features:
@@ -190,8 +196,12 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
             return
         own = collision_state(self)
         self._check_segments(own.segments)
-        header = saved_index.describe(empty := self._new_index()).header
+        header = dict(saved_index.describe(empty := self._new_index()).header)
         header["counters"][0] = lookups = int(own.lookups)
+        if SKETCH in header:
+            counts = self.get_buffer(_COUNTS).view(-1).cpu()
+            header[SKETCH_IN_USE] = counts[:8].view(torch.int64)[0].clone()
+            header[SKETCH] = counts[8 : 8 + len(header[SKETCH])]
         if self._eviction is not None and not isinstance(self._eviction, Adaptive):
             header["eviction_times"][0] = -math.inf if has_clock(self._eviction) else lookups
         rows = {"ids": self.ids, "occupied": self.occupied, "eviction_scores": self.scores}
@@ -220,7 +230,18 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
         )
         shard._first, shard._segments, shard._is_shard = first, list(output_segments), True
         collision_state(shard).segments[: len(output_segments)] = torch.tensor(output_segments)
+        shard._make_room_for_counts()
         return shard
+
+    def _make_room_for_counts(self) -> None:
+        """Add the buffer that saves how many of ``MinCount``'s counters are in use, and then the counters.
+
+        torchrec shards a buffer by rows, so its width must do for every shard.
+        """
+        if isinstance(self._admission, MinCount):
+            heights = [end - first for first, end in pairwise(self._segments) if end > first]
+            width = max(-(-(8 + sketch_size(self._admission, rows - 1)) // rows) for rows in heights)
+            self.register_buffer(_COUNTS, self.ids.new_zeros((self._size, width), dtype=torch.uint8))
 
     def _map(self) -> IdIndex:
         if self._index is None:
@@ -283,6 +304,9 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
             self.ids[:-1], self.occupied[:-1] = contents.ids, contents.occupied
             self.ids[-1] = self._rows_used  # the last row has no id
             own.lookups.fill_(contents.counters[0])
+            if contents.sketch is not None:
+                counts = torch.cat([integers([contents.sketch_in_use]).view(torch.uint8), contents.sketch])
+                self.get_buffer(_COUNTS).view(-1)[: len(counts)] = counts
             if contents.scores is not None:
                 self.scores[:-1] = as_saved(self._eviction, contents.scores, contents.times)[0].nan_to_num(
                     posinf=0
@@ -292,11 +316,15 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        names = collision_state(self).saved_buffers
+        names = [name for name in collision_state(self).saved_buffers if name != _COUNTS]
         absent = [name for name in names if prefix + name not in state_dict]
         if absent and absent != names:  # a part of a map means nothing, even with strict=False
             raise ValueError(f"cannot load {prefix[:-1] or 'the id map'}: the state dict lacks its {absent}")
         self._was_left_out = bool(absent)
+        counts = state_dict.pop(prefix + _COUNTS, None)
+        if not absent and (own := getattr(self, _COUNTS, None)) is not None:  # others' counts start again
+            fits = counts is not None and counts.shape == own.shape
+            state_dict[prefix + _COUNTS] = counts if fits else torch.zeros_like(own)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
