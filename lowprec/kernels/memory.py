@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,8 @@ HUGE_PAGE = 2**21  # Linux aligns a mapping to this, if its length is a multiple
 LEAST_KEPT, _MOST_KEPT = 2**20, 2**28  # bytes in a block of scratch memory
 
 _CPU = torch.device("cpu")
-_blocks: deque[tuple[Tensor, Any]] = deque(maxlen=8)  # each with a weak reference to what last used it
+_NUMPY_DTYPES = {torch.float32: np.float32, torch.int64: np.int64, torch.uint8: np.uint8}
+_blocks: deque[tuple[np.ndarray, Any]] = deque(maxlen=8)  # each with a weak reference to what last used it
 
 
 def empty_table(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
@@ -72,10 +74,10 @@ def scratch(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
             break
         _blocks.append(entry)
     else:
-        block = empty_table((size + size // 8,), torch.uint8, "cpu")
-    lent = block.numpy()[:size]
+        block = empty_table((size + size // 8,), torch.uint8, "cpu").numpy()
+    lent = np.ndarray(shape, _NUMPY_DTYPES[dtype], block)
     _blocks.append((block, weakref.ref(lent)))
-    return torch.from_numpy(lent).view(dtype).view(shape).data  # to autograd, no view
+    return torch.from_numpy(lent)
 
 
 def sent_to(numbers: Sequence[int], device: torch.device) -> Tensor:

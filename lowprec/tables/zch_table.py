@@ -338,7 +338,7 @@ class MappedTable:
 
     def check_real(self) -> torch.device:
         """Return the device of the rows, or raise if they have no memory."""
-        if (values := self.store.values).is_meta:
+        if (values := plain(self.store.weight)).is_meta:
             raise RuntimeError("the table is on the meta device; call to_empty(device=...) before using it")
         return values.device
 

@@ -131,9 +131,9 @@ def test_lasting_python_threads_stand_in_where_torch_has_no_gnu_openmp(monkeypat
 def test_a_preloaded_openmp_runtime_is_preferred_to_the_one_beside_torch(monkeypatch):
     preloaded, linked = (SimpleNamespace(GOMP_parallel=mock.Mock()) for _ in range(2))
     monkeypatch.setattr(ctypes, "CDLL", lambda path: linked if path else preloaded)
-    assert pool._openmp.__wrapped__() is preloaded.GOMP_parallel
+    assert pool._openmp.__wrapped__() is preloaded
     del preloaded.GOMP_parallel
-    assert pool._openmp.__wrapped__() is linked.GOMP_parallel
+    assert pool._openmp.__wrapped__() is linked
 
 
 @pytest.mark.parametrize(

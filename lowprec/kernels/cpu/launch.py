@@ -33,7 +33,7 @@ _WORK_PER_CLAIM = 2**15  # below this many elements, waking a second thread cost
 _CLAIMS_PER_THREAD = 16
 _SPINS = 2**14  # a thread that waits longer than this may be keeping the one that it waits for off its core
 
-_THREADS, _ARRIVED, _NUM_STAGES, _SHARED, _YIELD, _FIRST_STAGE = range(6)
+_THREADS, _ARRIVED, _NUM_STAGES, _SHARED, _YIELD, _THREAD_NUMBER, _FIRST_STAGE = range(7)
 _PARTS, _NUM_PARTS, _PART_LENGTH, _DONE, _NEXT = range(5)
 
 _ZERO = array("q", [0])
@@ -118,7 +118,7 @@ class Program:
     def __init__(self, stages: Sequence[Stage]) -> None:
         self._stages = stages  # the block points into them
         self._shared = max((each.shared for each in stages), key=lambda layout: layout.size)
-        words = [1, 0, len(stages), 0, threads.yield_address()]
+        words = [1, 0, len(stages), 0, threads.yield_address(), threads.number_address()]
         for parts, count, _ in stages:
             words += [parts.buffer_info()[0], count, len(parts) // max(count, 1), *[0] * (1 + count)]
         words[_SHARED] = len(words)
@@ -190,6 +190,8 @@ def _driver() -> tuple[Any, Any]:
 def _drive(block: Any) -> None:
     team, shared, at = block[_THREADS], address_of(block) + 8 * block[_SHARED], _FIRST_STAGE
     own_place = atomic_add(block, _ARRIVED, 1)
+    if team > 1 and block[_THREAD_NUMBER]:  # the order of arrival changes from call to call
+        own_place = _call(block[_THREAD_NUMBER], 0, 0, 0, 0) & 0xFFFFFFFF
     for stages_left in range(block[_NUM_STAGES], 0, -1):
         count, total, done = block[at + _NUM_PARTS], 0, 0
         for turn in range(count):

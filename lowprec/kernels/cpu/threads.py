@@ -26,8 +26,8 @@ def team_size() -> int:
 def run(function: Callable[[int], None], block: "array[int]", count: int) -> None:
     """Call a C ``function`` of the address of ``block`` on up to ``count`` threads, of which this is one."""
     start = block.buffer_info()[0]
-    if parallel := _openmp():
-        parallel(function, start, count, 0)
+    if runtime := _openmp():
+        runtime.GOMP_parallel(function, start, count, 0)
         return
     helpers = []
     try:
@@ -48,14 +48,21 @@ def yield_address() -> int:
 
 
 @cache
+def number_address() -> int:
+    """Return the address of a C function that gives a thread's lasting number in its team, or 0."""
+    runtime = _openmp()
+    return (runtime and ctypes.cast(runtime.omp_get_thread_num, ctypes.c_void_p).value) or 0
+
+
+@cache
 def _openmp() -> Any:
     # A preloaded runtime, such as Intel's, takes the place of the one that torch was linked with.
     for library in (lambda: None, native_library):
         with suppress(AttributeError, OSError, RuntimeError, TypeError):
-            parallel = ctypes.CDLL(library()).GOMP_parallel
-            parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-            parallel.restype = None
-            return parallel
+            runtime = ctypes.CDLL(library())
+            runtime.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+            runtime.GOMP_parallel.restype = None
+            return runtime
     return None
 
 
