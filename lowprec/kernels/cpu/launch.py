@@ -2,13 +2,16 @@
 
 A program is a list of stages, and a stage has a part for each table::
 
-    block   | threads | stages | ...  | a stage's parts, done, next item of each part | ...  | shared words |
+    block   | threads | stages | ...  | a stage's parts, done, next item of each span | ...  | shared words |
     part    | function | the table's own words |
 
 The parts last, so a call only copies the block and fills in the shared words. Every thread walks the stages,
 claiming ranges of each part's items until none is left. So threads share a large table and take small ones
 whole, and each part has the function compiled for its own codec and width. No signal handler runs during a
 call, so Python sees all of it or none.
+
+Moving a cache line between cores can cost more than the work on it. So a thread always begins at the same
+place, and helps elsewhere only afterwards. If threads outnumber the parts, those are cut into spans for that.
 """
 
 import ctypes
@@ -31,6 +34,7 @@ from lowprec.kernels.cpu.simd import address_of, atomic_add, atomic_read, pointe
 
 _WORK_PER_CLAIM = 2**15  # below this many elements, waking a second thread costs more than it saves
 _CLAIMS_PER_THREAD = 16
+_MOST_SPLITS = 16  # spans that a lone part is cut into
 _SPINS = 2**14  # a thread that waits longer than this may be keeping the one that it waits for off its core
 
 _THREADS, _ARRIVED, _NUM_STAGES, _SHARED, _YIELD, _THREAD_NUMBER, _FIRST_STAGE = range(7)
@@ -120,7 +124,8 @@ class Program:
         self._shared = max((each.shared for each in stages), key=lambda layout: layout.size)
         words = [1, 0, len(stages), 0, threads.yield_address(), threads.number_address()]
         for parts, count, _ in stages:
-            words += [parts.buffer_info()[0], count, len(parts) // max(count, 1), *[0] * (1 + count)]
+            words += [parts.buffer_info()[0], count, len(parts) // max(count, 1), 0]
+            words += [0] * max(count, _MOST_SPLITS)
         words[_SHARED] = len(words)
         self._block = array("q", words) + _ZERO * (self._shared.size // 8)
 
@@ -194,26 +199,28 @@ def _drive(block: Any) -> None:
         own_place = _call(block[_THREAD_NUMBER], 0, 0, 0, 0) & 0xFFFFFFFF
     for stages_left in range(block[_NUM_STAGES], 0, -1):
         count, total, done = block[at + _NUM_PARTS], 0, 0
-        for turn in range(count):
-            number = (turn + own_place * count // team) % count  # so that a small table keeps to one core
-            part = block[at + _PARTS] + 8 * number * block[at + _PART_LENGTH]
+        splits = max(min(team, _MOST_SPLITS) // max(count, 1), 1)
+        for turn in range(count * splits):
+            span = (turn + own_place * count * splits // team) % (count * splits)
+            part = block[at + _PARTS] + 8 * (span // splits) * block[at + _PART_LENGTH]
             items = claim = run_part(part, -1, 0, shared)
             if team > 1:
                 least = -(-_WORK_PER_CLAIM // max(1, run_part(part, -1, 1, shared)))
                 claim = max(least, items // (team * _CLAIMS_PER_THREAD))
-            while atomic_read(block, at + _NEXT + number) < items:
-                first = atomic_add(block, at + _NEXT + number, claim)
-                if first < items:
-                    run_part(part, first, min(first + claim, items), shared)
-                    done += min(claim, items - first)
-            total += items
+            start, stop = -(-items * (span % splits) // splits), -(-items * (span % splits + 1) // splits)
+            while start + atomic_read(block, at + _NEXT + span) < stop:
+                first = start + atomic_add(block, at + _NEXT + span, claim)
+                if first < stop:
+                    run_part(part, first, min(first + claim, stop), shared)
+                    done += min(claim, stop - first)
+            total += stop - start
         atomic_add(block, at + _DONE, done)
         spins = 0
         while stages_left > 1 and atomic_read(block, at + _DONE) < total:
             spins += 1
             if spins > _SPINS and block[_YIELD]:
                 _call(block[_YIELD], 0, 0, 0, 0)
-        at += _NEXT + count
+        at += _NEXT + max(count, _MOST_SPLITS)
 
 
 @intrinsic
