@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lowprec.kernels.cpu import floats, scaled
 from lowprec.kernels.cpu.compiler import Constant, Width, inlined
 from lowprec.kernels.cpu.noise import noise_lanes
-from lowprec.kernels.cpu.simd import Lanes, prefetch, store
+from lowprec.kernels.cpu.simd import Lanes, store
 from lowprec.kernels.descriptors import INT4, INT8
 
 
@@ -31,15 +31,15 @@ class Draft(NamedTuple):
 
 
 @inlined
-def fetch(table: Table, row: int, column: int, count: int) -> None:
+def fetch(table: Table, row: int, column: int, count: int, to_write: bool = False) -> None:
     """Start loading ``count`` elements of a row. Any row is safe."""
     if not is_scaled(table):
-        floats.fetch(_elements(table), row * table.width + column, count)
+        floats.fetch(_elements(table), row * table.width + column, count, to_write)
     elif column == 0:
         start, size = _start(table, row), row_bytes(table)
         for line in range(0, size, 64):
-            prefetch(start + line)
-        prefetch(start + size - 1)
+            floats.fetch_line(start + line, to_write)
+        floats.fetch_line(start + size - 1, to_write)
 
 
 @inlined

@@ -17,6 +17,7 @@ from lowprec.kernels.cpu.simd import (
     from_half,
     load,
     prefetch,
+    prefetch_to_write,
     store,
     to_half,
     view,
@@ -78,14 +79,23 @@ def write_rounded(array: Floats, at: int, count: int, x: Lanes, draws: Lanes) ->
 
 
 @inlined
-def fetch(array: Floats, at: int, count: int) -> None:
+def fetch(array: Floats, at: int, count: int, to_write: bool = False) -> None:
     """Start loading ``count`` elements from position ``at``."""
     size = element_bytes(array[1])
     first = array[0] + size * at
     for line in range(0, size * count, 64):
-        prefetch(first + line)
+        fetch_line(first + line, to_write)
     if count & (count - 1):  # other lengths divide a cache line, or are a whole number of them
-        prefetch(first + size * count - 1)
+        fetch_line(first + size * count - 1, to_write)
+
+
+@inlined
+def fetch_line(address: int, to_write: bool) -> None:
+    """Start loading a cache line."""
+    if to_write:
+        prefetch_to_write(address)
+    else:
+        prefetch(address)
 
 
 @inlined

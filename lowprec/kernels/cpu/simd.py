@@ -365,6 +365,15 @@ def prefetch(context: BaseContext, builder: ir.IRBuilder, signature: Signature, 
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
 
 
+@primitive(lambda address: types.none)
+def prefetch_to_write(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, address: ir.Value
+) -> None:
+    """As ``prefetch``, but take the line from other cores now, and not in a second trip at the write."""
+    pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(1), _I32(3), _I32(1))
+
+
 @primitive(lambda element, count: types.CPointer(element.instance_type))
 def stack(
     context: BaseContext, builder: ir.IRBuilder, signature: Signature, _: object, count: ir.Value

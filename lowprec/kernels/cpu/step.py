@@ -241,16 +241,16 @@ def _sparse(first: int, last: int, own: _Own, call: _Step) -> None:
                     rows[min(tile + i + _ROWS_AHEAD, stop - 1)],
                     grads + 4 * i * width,
                 )
-                codec.fetch(table, ahead, 0, width)
+                codec.fetch(table, ahead, 0, width, to_write=True)
                 _fetch_states(u, ahead * width, width)
                 sum_group(grad, values, groups, tile + i, given.factor)
                 if _counts_steps(u):
-                    fetch(u.b, ahead, 1)
+                    fetch(u.b, ahead, 1, to_write=True)
                     is_idle[i] = _is_zero(grad, width)
                     if is_idle[i]:
                         continue
                 if _is_rowwise(u):
-                    fetch(u.a, ahead, 1)
+                    fetch(u.a, ahead, 1, to_write=True)
                     square = _mean_square(u, table, row, grad)
                     rates[i] = _row_rate(u, row, square, row_noise(buffer, i, row, width))
 
@@ -537,8 +537,8 @@ def _mean_square(u: _Update, table: Table, row: int, grad: int) -> float:
 def _fetch_states(u: _Update, at: int, count: int) -> None:
     """Prefetch the state that has an entry for each element of the weight."""
     if u.rule != Rule.SGD and not _is_rowwise(u):
-        fetch(u.a, at, count)
+        fetch(u.a, at, count, to_write=True)
     if u.rule == Rule.ADAM or u.rule == Rule.AMSGRAD:
-        fetch(u.b, at, count)
+        fetch(u.b, at, count, to_write=True)
     if u.rule == Rule.AMSGRAD or u.rule == Rule.ROWWISE_ADAM:
-        fetch(u.c, at, count)
+        fetch(u.c, at, count, to_write=True)
