@@ -151,7 +151,7 @@ def test_every_phase_of_a_large_step_asks_for_torchs_team_and_has_work_for_it(po
         at = launch._FIRST_STAGE
         for _ in range(block[launch._NUM_STAGES]):
             items.append(block[at + launch._DONE])
-            at += launch._NEXT + block[at + launch._NUM_PARTS]
+            at += launch._NEXT + max(block[at + launch._NUM_PARTS], launch._MOST_SPLITS)
 
     monkeypatch.setattr(pool, "run", counted)
     with threads(16):
