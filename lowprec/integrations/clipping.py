@@ -1,7 +1,8 @@
-"""The two places at which torch's clipping and loss scaling can be told that gradients differ by rank."""
+"""Telling torch's clipping and loss scaling of our gradients: their class, and that they differ by rank."""
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -47,6 +48,12 @@ class AllGradients:
             torch._foreach_clamp_max_: lambda: own.clamp_(max=number),
         }
         return ops[func]() if func in ops else NotImplemented
+
+
+def allow_foreach_clipping(kind: type) -> None:
+    """Keep ``foreach`` the default of the clipping functions for gradients of this class, as DTensor does."""
+    with suppress(RuntimeError):  # without it, clipping is only slower
+        private("torch.utils._foreach_utils._foreach_supported_types", "clipping").append(kind)
 
 
 def join_gradients(join: Callable[[list[Tensor]], AllGradients | None]) -> None:

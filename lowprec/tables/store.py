@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lowprec.integrations.clipping import allow_foreach_clipping
+from lowprec.integrations.patching import once
 from lowprec.integrations.tensors import no_subclass_functions, shares_memory
 from lowprec.kernels.memory import mark_changed
+from lowprec.tables.gradients.row_gradient import RowGradient
 from lowprec.tables.optimizer_state import PART_OF_ROWS, Trainer, is_part_of_rows, plain
 
 if TYPE_CHECKING:
@@ -39,6 +42,7 @@ class RowStore:
     def __init__(self, weight: Tensor) -> None:
         if is_part_of_rows(weight):
             raise TypeError(PART_OF_ROWS)
+        once(allow_foreach_clipping, RowGradient)
         self.weight = weight
         self.stepper: Callable[[], Optimizer | None] = nothing
         self.on_gradient: Callable[[], Callable[[], None] | None] = nothing

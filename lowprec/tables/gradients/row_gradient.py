@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 
-_DETACH = aten.detach.default
+_DETACH, _NORM = aten.detach.default, aten.linalg_vector_norm.default
 
 
 class GradientParts:
@@ -446,14 +446,21 @@ def _map_values(func: Op, gradient: Tensor, *args: Any) -> Any:
         return NotImplemented
     if func.overloadpacket in _CLAMPS and func(torch.zeros(1, device="cpu"), *args).item() != 0:
         return NotImplemented
-    contents = gradient._contents
-    if func is aten.mul_.Tensor and (spread := contents.spread) and spread.factor(contents.number) == 1:
-        spread.set_factor(contents.number, float(args[0]))
+    if func is aten.mul_.Tensor and _scale_(gradient, args[0]):
         return gradient
     rows, values, *_ = _summed(gradient)
     result = gradient if is_mutable(func) else _derived(gradient, [])
     result._contents.parts, result._contents.is_summed = [Entries(rows, func(values.clone(), *args))], True
     return result
+
+
+def _scale_(gradient: RowGradient, factor: Any) -> bool:
+    """Leave ``factor`` in the gradient's record, for the step to apply. Return whether that could be done."""
+    contents = gradient._contents
+    if (spread := contents.spread) is None or spread.factor(contents.number) != 1:
+        return False
+    spread.set_factor(contents.number, float(factor))
+    return True
 
 
 def _norm(
@@ -471,12 +478,23 @@ def _norm(
 
 
 def _norms(func: Op, gradients: list[Tensor], order: Any = 2, dtype: Any = None) -> list[Tensor]:
-    return [torch.linalg.vector_norm(gradient, order, dtype=dtype) for gradient in gradients]
+    others = [each for each in gradients if not isinstance(each, RowGradient)]
+    their_norms = iter(func(others, order, dtype) if others else ())
+
+    def norm_of(gradient: RowGradient) -> Tensor:
+        norm = _norm(_NORM, gradient, order, dtype=dtype)  # to dispatch each would cost more than its norm
+        return _NORM(gradient, order, dtype=dtype) if norm is NotImplemented else norm
+
+    return [norm_of(each) if isinstance(each, RowGradient) else next(their_norms) for each in gradients]
 
 
 def _map_each(func: Op, gradients: list[Tensor], argument: Any) -> None:
+    if others := [each for each in gradients if not isinstance(each, RowGradient)]:
+        func(others, argument)
+    name = str(foreach_method(func))
     for gradient in gradients:
-        getattr(gradient, str(foreach_method(func)))(argument)
+        if isinstance(gradient, RowGradient) and not (name == "mul_" and _scale_(gradient, argument)):
+            getattr(gradient, name)(argument)
 
 
 def _zero_each(func: Op, gradients: list[Tensor]) -> None:
@@ -510,7 +528,7 @@ _BY_ROWS: dict[Any, Callable[..., Any]] = {
     aten.clamp_.default: _map_values,
     aten.clamp_min_.default: _map_values,
     aten.clamp_max_.default: _map_values,
-    aten.linalg_vector_norm.default: _norm,
+    _NORM: _norm,
     aten_op("_foreach_norm.Scalar"): _norms,
     aten_op("_foreach_zero_.default"): _zero_each,
     aten_op("_foreach_mul_.Tensor"): _map_each,
