@@ -119,6 +119,25 @@ def test_clipping_sees_the_summed_rows(clip, foreach):
     del optimizer
 
 
+def test_clipping_a_mix_of_gradients_gives_each_its_own_norm_and_factor():
+    tables = [converted(nn.Embedding(ROWS, WIDTH)) for _ in range(3)]
+    ids, scales = torch.randint(9, (30,)), [1.0, 2.0, 3.0, 4.0]
+    ours, twins = tables, [fp32_twin(table) for table in tables]
+    norms = []
+    for modules in (ours, twins):
+        modules.insert(1, nn.Embedding.from_pretrained(torch.ones(ROWS, WIDTH), freeze=False))
+        for module, scale in zip(modules, scales, strict=True):
+            (scale * module(ids)).sum().backward()
+        modules[2].weight.grad[0] = 7  # which builds it
+        modules[3].weight.grad.mul_(0.5)
+        grads = [module.weight.grad for module in modules]
+        norms.append(torch._foreach_norm(grads))
+        nn.utils.clip_grad_norm_([module.weight for module in modules], 0.5)
+    torch.testing.assert_close(*norms)
+    for own, twin in zip(ours, twins, strict=True):
+        torch.testing.assert_close(own.weight.grad.to_dense(), twin.weight.grad)
+
+
 def test_grad_scaler_unscales_and_skips_an_overflow(device):
     table = lowprec.ZCHEmbedding(ROWS, WIDTH, dtype=torch.float32, init_range=(0, 0))
     optimizer, scaler = (
