@@ -10,17 +10,18 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
-from numba import float32, float64, int64
+from numba import float32, float64, int64, uint8
 from torch import Tensor
 
 from lowprec.kernels.cpu.compiler import Constant, Ints, Reals, Width, inlined
 from lowprec.kernels.cpu.launch import Kernel, Program, address, packed, stage, words
 from lowprec.kernels.cpu.lookup import LEAST_STREAMED, OutputPlace, places_of, put, span_of
-from lowprec.kernels.cpu.simd import LANES, address_of, fence, load, pointer_at, prefetch, store
+from lowprec.kernels.cpu.simd import LANES, address_of, atomic_read, fence, load, pointer_at, prefetch, store
 from lowprec.kernels.descriptors import Batch, Entries, Layout
 from lowprec.kernels.memory import scratch
 
 _ROWS, _COUNT, _VALUES, _NUM_VALUES, _SOURCES, _SCALES, _FACTOR, _RECORD_WORDS = range(8)
+_LEAST_BROUGHT, _MOST_BROUGHT = 2**17, 2**22  # bytes: fewer are still in the cache, and more would not stay
 _ONE = 0x3FF << 52  # as a float64
 DENSE = -1  # `num_values` of a record that has no entries, and whose values are the whole gradient
 
@@ -169,6 +170,14 @@ def given_at(record: int) -> Given:
     sources, scales = pointer_at(own[_SOURCES], int64), pointer_at(own[_SCALES], float32)
     rows, factor = pointer_at(own[_ROWS], int64), float32(pointer_at(record, float64)[_FACTOR])
     return Given(rows, own[_COUNT], own[_VALUES], own[_NUM_VALUES], sources, scales, factor)
+
+
+@inlined
+def bring_in(given: Given, row_bytes: int) -> None:
+    """Read a gradient's values in order, which is quicker than to miss each of them at random."""
+    size = given.num_values * row_bytes
+    for at in range(0, size if _LEAST_BROUGHT <= size <= _MOST_BROUGHT else 0, 64):
+        atomic_read(pointer_at(given.values + at, uint8), 0)  # LLVM would drop a plain read
 
 
 @Kernel

@@ -14,7 +14,7 @@ from lowprec.kernels.cpu import codec
 from lowprec.kernels.cpu.codec import Draft, Table
 from lowprec.kernels.cpu.compiler import Constant, Ints, inlined
 from lowprec.kernels.cpu.floats import Floats, fetch, floats, read, write, write_rounded
-from lowprec.kernels.cpu.gradients import DENSE, given_at
+from lowprec.kernels.cpu.gradients import DENSE, bring_in, given_at
 from lowprec.kernels.cpu.grouping import (
     Sort,
     Sorted,
@@ -224,6 +224,8 @@ def _sparse(first: int, last: int, own: _Own, call: _Step) -> None:
     counters, buffer = stack(int64, blocks), address_of(stack(uint16, PER_BLOCK * blocks))
     grads, rates = address_of(stack(float32, per_tile * width)), stack(float32, LANES)
     is_idle = stack(int64, LANES)
+    if first == 0:
+        bring_in(given, codec.row_bytes(values))
     for partition in range(first // slices, (last - 1) // slices + 1):
         groups = groups_of(gradient, partition)
         rows, size = groups.rows, groups.size
