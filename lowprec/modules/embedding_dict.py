@@ -1,5 +1,6 @@
 """Many tables that run as one group, for models that have no torchrec."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
@@ -69,9 +70,10 @@ class EmbeddingDict(nn.ModuleDict):
         """Return the output of each table that ``inputs`` names.
 
         Each input is that table's ids, or a tuple of its arguments, such as ``(ids, offsets, weights)``.
-        ``insert`` goes to the ZCH tables.
+        ``insert`` goes to the ZCH tables, and to the modules that hold them, whose ``forward`` must take it.
         """
         given = checked_inputs(self, inputs)
+        readers = set() if insert else {name for name in given if _takes_insert(name, self[name])}
         outputs = {}
         if not torch.compiler.is_compiling():
             outputs = self._grouped(given, insert)
@@ -79,7 +81,7 @@ class EmbeddingDict(nn.ModuleDict):
             outputs = _between_graphs(self, given, insert)
         for name, arguments in given.items():
             if name not in outputs:
-                options = {"insert": False} if not insert and isinstance(self[name], TableModule) else {}
+                options = {"insert": False} if name in readers else {}
                 outputs[name] = self[name](*arguments, **options)
         return {name: outputs[name] for name in inputs}
 
@@ -111,6 +113,20 @@ def checked_inputs(tables: nn.ModuleDict, inputs: Mapping[str, Arguments]) -> di
     if unknown := [name for name in inputs if name not in tables]:
         raise KeyError(f"there are no tables called {unknown}; the tables are {list(tables)}")
     return {name: _as_tuple(inputs[name]) for name in tables if name in inputs}
+
+
+def _takes_insert(name: str, module: nn.Module) -> bool:
+    """Return whether ``module`` must be told not to insert ids, or raise if it cannot be."""
+    if isinstance(module, TableModule):
+        return True
+    if not any(isinstance(each, TableModule) and each.training for each in module.modules()):
+        return False
+    if "insert" not in inspect.signature(module.forward).parameters:
+        raise TypeError(
+            f"insert=False cannot reach the ZCH table inside {name!r}, since {type(module).__name__}.forward "
+            "does not take insert; put the table itself in the dict, or pass the argument on"
+        )
+    return True
 
 
 class _Call(NamedTuple):

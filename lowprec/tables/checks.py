@@ -1,5 +1,7 @@
 """Refusing the options, and the uses, that a ZCH table cannot serve."""
 
+from numbers import Integral
+
 import torch
 
 from lowprec._checks import int_at_least
@@ -52,3 +54,18 @@ def check_on_miss(on_miss: str, admission: Admission | None) -> None:
         raise ValueError(f"on_miss must be 'zeros', 'fallback' or 'error', got {on_miss!r}")
     if admission is not None and on_miss == "error":
         raise ValueError("admission makes new ids miss, so it cannot go with on_miss='error'; choose 'zeros'")
+
+
+def names_padding(index: object, padding_idx: int | None) -> bool:
+    """Return whether ``matrix[index]`` is how models reach the pad's row, to zero it.
+
+    In a ZCH table the pad has no row, and the one of that number is another id's.
+    """
+    first, *rest = index if type(index) is tuple and index else (index,)
+    is_whole_row = all(part is Ellipsis or (type(part) is slice and part == slice(None)) for part in rest)
+    return is_whole_number(first) and first == padding_idx and is_whole_row
+
+
+def is_whole_number(value: object) -> bool:
+    """Return whether ``value`` is an integer, Python's or NumPy's, and no bool."""
+    return isinstance(value, Integral) and not isinstance(value, bool)

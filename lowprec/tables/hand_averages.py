@@ -1,8 +1,9 @@
 """Refusing an average of a ZCH table that was made by hand, once its rows have come to mix two ids.
 
-Such an average is a deep copy whose weight is written row by row. That is right only while both tables have
+Such an average is a copy whose weight is written row by row. That is right only while both tables have
 the same id in each row. So as the original's rows change hands, a few of the copy's are noted, and the copy
-is refused if they change after that.
+is refused if they change after that. A clone of the weight alone notes its time, and cannot be copied back
+once a row has gone to another id.
 """
 
 from collections.abc import Callable
@@ -12,11 +13,16 @@ import torch
 from torch import Tensor
 
 from lowprec.tables.gradients.pins import Reference
+from lowprec.tables.optimizer_state import plain
+from lowprec.tables.stamps import now
+from lowprec.tables.store import zch_table_behind
 
 if TYPE_CHECKING:
     from lowprec.tables.zch_table import MappedTable
 
 _SAMPLE = 16
+_CLONED = "cloned_from"  # on a clone's storage, which its views share: its table, and the time
+_USE_AVERAGED_MODEL = "average with torch.optim.swa_utils.AveragedModel, which copies the ids too"
 
 
 class Original:
@@ -59,12 +65,48 @@ class Original:
             return
         raise RuntimeError(
             "this is a copy of a ZCH table whose weight has been written to, as an average is, after the "
-            "original gave rows to other ids; average with torch.optim.swa_utils.AveragedModel, which copies "
-            "the ids too"
+            f"original gave rows to other ids; {_USE_AVERAGED_MODEL}"
         )
 
     def _bytes_of(self, rows: Tensor) -> Tensor:
         return self._copy().store.read(rows).cpu().view(torch.uint8)
+
+
+def mark_as_clone(clone: Tensor, table: "MappedTable | None") -> Tensor:
+    """Note that ``clone`` has the present rows of ``table``, if there is one, and return it."""
+    if table is not None:
+        setattr(plain(clone).untyped_storage(), _CLONED, (table.reference, now()))
+    return clone
+
+
+def is_clone(tensor: Tensor) -> bool:
+    """Return whether ``tensor`` was cloned from a table's weight, however it has changed since."""
+    return tensor.layout == torch.strided and hasattr(plain(tensor).untyped_storage(), _CLONED)
+
+
+def check_not_outdated(table: "MappedTable", source: Tensor) -> None:
+    """Raise if ``source`` was cloned from ``table`` before some of its rows went to other ids."""
+    if is_clone(source) and zch_table_behind(source) is None:
+        reference, time = getattr(plain(source).untyped_storage(), _CLONED)
+        if reference() is table and table.may_have_changed_hands(time):
+            raise RuntimeError(
+                "this was cloned from a ZCH table's weight before some of its rows went to other ids, which "
+                "would now get the former ids' vectors; keep a snapshot as a state dict, or "
+                f"{_USE_AVERAGED_MODEL}"
+            )
+
+
+def check_same_ids(table: "MappedTable", other: "MappedTable | None") -> None:
+    """Raise unless the weights of two tables can be combined row by row."""
+    if (
+        other is not None
+        and other is not table
+        and other.original is None
+        and not have_same_ids(table, other)
+    ):
+        raise RuntimeError(
+            f"this would mix two ZCH tables whose rows have different ids; {_USE_AVERAGED_MODEL}"
+        )
 
 
 def have_same_ids(*tables: "MappedTable") -> bool:

@@ -13,6 +13,7 @@ from lowprec.integrations.patching import once
 from lowprec.integrations.tensors import no_subclass_functions
 from lowprec.kernels.descriptors import PLAIN_TYPES
 from lowprec.tables import paged_state, weight_initialisers
+from lowprec.tables.hand_averages import mark_as_clone
 from lowprec.tables.store import RowStore, zch_table_behind
 
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
@@ -38,7 +39,7 @@ class PlainWeight(Tensor):
         return self._ordinary().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
-        return weight_initialisers.mark_as_copy(copy.deepcopy(self._ordinary(), memo))
+        return mark_as_clone(copy.deepcopy(self._ordinary(), memo), zch_table_behind(self))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._ordinary())
@@ -54,9 +55,12 @@ class PlainWeight(Tensor):
 
 def as_rows(view: Tensor, store: RowStore) -> Tensor:
     """Return a view of an fp32 table's weight as a ``PlainWeight``."""
-    rows = view.as_subclass(PlainWeight)
-    rows._store = store.reference
-    return rows
+    if view.grad_fn is None:
+        view = view.as_subclass(PlainWeight)
+    else:  # its node must stay the one that torch made
+        view.__class__ = PlainWeight
+    vars(view)["_store"] = store.reference
+    return view
 
 
 def watch_weight(store: RowStore) -> None:
@@ -72,15 +76,9 @@ def _view(func: Callable[..., Tensor], tensor: Tensor, *args: object, **kwargs: 
     if not isinstance(tensor, PlainWeight):
         return NotImplemented
     view = func(tensor, *args, **kwargs)
-    if view.grad_fn is not None:  # it cannot be written to, and its node must stay the one that torch made
-        return view
     if (table := zch_table_behind(tensor)) is not None:
         return as_rows(view, table.store)
     return view.as_subclass(PlainWeight) if func is Tensor.detach else view  # `nn.Parameter` needs the class
-
-
-def _clone(tensor: Tensor, **options: Any) -> Tensor:
-    return weight_initialisers.mark_as_copy(tensor.clone(**options))
 
 
 def _set_data(target: Tensor, source: Tensor) -> Any:
@@ -93,7 +91,6 @@ _VIEWS += [Tensor.t, Tensor.transpose, Tensor.permute]
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     **weight_initialisers.WRITES,
     **{func: partial(_view, func) for func in _VIEWS},
-    **dict.fromkeys([Tensor.clone, torch.clone], _clone),
     _SET_DATA: _set_data,
     torch.full_like: paged_state.full_like,
 }

@@ -14,19 +14,21 @@ import torch
 from torch import Tensor, nn
 
 from lowprec.kernels.streams import SEED
+from lowprec.tables.checks import is_whole_number, names_padding
+from lowprec.tables.hand_averages import check_not_outdated, check_same_ids, is_clone, mark_as_clone
 from lowprec.tables.optimizer_state import plain
 from lowprec.tables.start_distribution import Start
 from lowprec.tables.store import zch_table_behind
 
 _SAMPLE = 256  # rows that are compared
-_ENDS, _IS_COPY = "_asked_for_scalars", "is_copy_of_rows"
+_ENDS = "_asked_for_scalars"
 _USE_IMPORT = (
     "a ZCH table's rows are not in id order, so a matrix that is copied into its weight would not reach its "
     "ids; use table.import_rows(ids, vectors). To write rows in the table's own order, index the weight "
     "with a tensor of row numbers."
 )
 _USE_A_FILL = (
-    "this write to the weight of a ZCH table would be lost, since its rows have no ids yet; give the whole "
+    "this write to the weight of a ZCH table would be lost for the ids that are yet to come; give the whole "
     "weight a uniform, normal or constant fill, or use table.import_rows(ids, vectors)"
 )
 
@@ -45,19 +47,14 @@ def check_copy(target: Tensor, source: object) -> None:
         if _is_empty(table) and source.any() and not torch.equal(target.detach() + 0, source):
             raise ValueError(_USE_IMPORT)
         return
+    check_not_outdated(table, source)
     is_plain = type(plain(source)) in (Tensor, nn.Parameter)
     if is_plain and not _is_from_a_table(target, source) and not _are_alike(target, source, table):
         raise ValueError(_USE_IMPORT)
 
 
-def mark_as_copy(clone: Tensor) -> Tensor:
-    """Let a plain clone of a weight be copied back, however far training has gone."""
-    setattr(clone.untyped_storage(), _IS_COPY, True)
-    return clone
-
-
 def _is_from_a_table(target: Tensor, source: Tensor) -> bool:
-    if zch_table_behind(source) is not None or hasattr(plain(source).untyped_storage(), _IS_COPY):
+    if zch_table_behind(source) is not None or is_clone(source):
         return True
     streams = [vars(each).get("_stream") for each in (target, source)]  # a copy has its original's key
     return streams[0] is not None and streams[1] is not None and bool(streams[0][SEED] == streams[1][SEED])
@@ -73,9 +70,10 @@ def _are_alike(target: Tensor, source: Tensor, table: "MappedTable") -> bool:
     rows = torch.cat([first, count - 1 - first]).unique()
     old, new = (each[rows.to(each.device)].cpu().double() for each in (target, source))
     is_kept = ~((old - new).norm(dim=1) > old.norm(dim=1) / 16)
-    if is_kept.all() or _is_empty(table):
+    if is_kept.all() or _is_empty(table) or table.is_just_filled:
         return bool(is_kept.all())
-    if is_kept.sum() > 1 or _correlation(old, new) > 0.5:
+    is_zero = ~old.any(1)  # any matrix may have a few such rows
+    if is_kept[~is_zero].sum() > 1 or is_kept[is_zero].double().mean() > 0.9 or _correlation(old, new) > 0.5:
         return True
     grad = table.store.weight.grad if target.shape == table.store.weight.shape else None
     # A step that leaves no trace of the old values leaves the gradient's.
@@ -156,10 +154,8 @@ def _rescale(
     line: Callable[[float], tuple[float, float]], tensor: Tensor, other: Any, alpha: float = 1
 ) -> Any:
     """Follow ``normal_().mul_(0.02)`` and the like. ``line`` gives the factor and the shift."""
-    if (table := _written_table(tensor)) is None or not (
-        isinstance(other, Real) and _is_whole(tensor, table)
-    ):
-        return _refuse_after_fill(tensor)
+    if (table := _written_table(tensor)) is None or not (_is_number(other) and _is_whole(tensor, table)):
+        return _other_write(tensor, other)
     if not (table.is_just_filled or _is_empty(table)) or table.original is not None:
         return NotImplemented
     table.restart(table.start.scaled(*line(alpha * float(other))))
@@ -172,10 +168,25 @@ def _refuse_if_empty(tensor: Tensor, *_: object, **__: object) -> Any:
     return NotImplemented
 
 
-def _refuse_after_fill(tensor: Tensor, *_: object, **__: object) -> Any:
-    """Any other op is a part of the initialiser if it comes straight after a fill."""
-    is_after = (table := _written_table(tensor)) is not None and table.is_just_filled
-    return _refuse_if_empty(tensor) if is_after else NotImplemented
+def _other_write(tensor: Tensor, *args: object, **kwargs: object) -> Any:
+    """Any other op is a part of the initialiser if it comes straight after a fill, unless it brings rows."""
+    if (table := _written_table(tensor)) is None or table.original is not None:
+        return NotImplemented
+    operands = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each.dim()]
+    for operand in operands:
+        check_same_ids(table, zch_table_behind(operand))
+    if table.is_just_filled and (_is_empty(table) or (_is_whole(tensor, table) and not operands)):
+        raise ValueError(_USE_A_FILL)
+    return NotImplemented
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) or (type(value) is Tensor and value.dim() == 0)
+
+
+def _clone(tensor: Tensor, **options: Any) -> Any:
+    table = zch_table_behind(tensor)
+    return NotImplemented if table is None else mark_as_clone(tensor.clone(**options), table)
 
 
 def _refuse_out(*_: object, out: Tensor | None = None, **__: object) -> Any:
@@ -187,6 +198,8 @@ def _copy(target: Tensor, source: object = None, *_: object, **named: object) ->
     if isinstance(source, Real) or (isinstance(source, Tensor) and source.numel() == 1):
         return _fill(_constant, target, source)
     check_copy(target, source)
+    if isinstance(source, Tensor) and is_clone(target) and (table := zch_table_behind(source)) is not None:
+        mark_as_clone(target, table)  # it is up to date again
     return NotImplemented
 
 
@@ -208,17 +221,17 @@ def _get_item(tensor: Tensor, index: Any) -> Any:
     return table.alias(tensor[index])
 
 
+def _select(tensor: Tensor, dim: object = None, index: object = None) -> Any:
+    return _get_item(tensor, index) if dim == 0 and tensor.dim() == 2 else NotImplemented
+
+
 def _gives_view(index: object) -> bool:
     parts = index if type(index) is tuple else [index]
-    return all(part is Ellipsis or type(part) in (slice, int) for part in parts)
+    return all(part is Ellipsis or type(part) is slice or is_whole_number(part) for part in parts)
 
 
 def _is_padding(tensor: Tensor, index: Any, table: "MappedTable") -> bool:
-    """Models zero ``weight[padding_idx]``. The pad has no row, and the one of that number is another id's."""
-    first = index[0] if type(index) is tuple and index[1:] in ((), (slice(None),)) else index
-    return (
-        type(first) is int and first == table.options.padding_idx and tensor.shape == table.store.weight.shape
-    )
+    return tensor.shape == table.store.weight.shape and names_padding(index, table.options.padding_idx)
 
 
 class _Shown:
@@ -252,7 +265,7 @@ _IN_PLACE = sorted(set(_IN_PLACE) - {"detach_", "requires_grad_", "share_memory_
 
 # By torch function. A handler takes its arguments, and `NotImplemented` leaves the call to torch.
 WRITES: dict[Any, Callable[..., Any]] = {
-    **_methods(" ".join(_IN_PLACE), _refuse_after_fill),
+    **_methods(" ".join(_IN_PLACE), _other_write),
     **_methods("uniform_", partial(_fill, _uniform)),
     **_methods("normal_", partial(_fill, _normal)),
     **_methods("fill_ zero_", partial(_fill, _constant)),
@@ -266,6 +279,8 @@ WRITES: dict[Any, Callable[..., Any]] = {
     **_methods("copy_", _copy),
     **_methods("__setitem__", _set_item),
     **_methods("__getitem__", _get_item),
+    **_methods("select", _select),
+    **dict.fromkeys([Tensor.clone, torch.clone], _clone),
     **_methods("new_tensor", _note_scalar),
     **dict.fromkeys([torch.zero_, torch.fill_], partial(_fill, _constant)),
     **dict.fromkeys([torch.normal, torch.rand, torch.randn, torch.eye], _refuse_out),

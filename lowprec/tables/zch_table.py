@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
+import xxhash
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -29,7 +30,7 @@ from lowprec.tables.index.interface import COUNTERS, IdIndex, Policies, find
 from lowprec.tables.memory import space
 from lowprec.tables.memory.disk import Folder
 from lowprec.tables.memory.limits import check_fits
-from lowprec.tables.memory.paging import mapping_of, untouched
+from lowprec.tables.memory.paging import mapping_of, pieces, untouched
 from lowprec.tables.optimizer_state import plain
 from lowprec.tables.stamps import Stamps, now
 from lowprec.tables.start_distribution import Start
@@ -92,7 +93,9 @@ class MappedTable:
 
     spare = 0  # how many of a shard's rows are beyond an even share of the whole table's
     withheld = 0  # how many of its last rows it may not give out for now
-    _filled_at = -1, 0  # its revision and the time, when an initialiser last filled it
+    _as_filled: tuple[tuple[int, int], int] | None = (
+        None  # what an initialiser last left: see `is_just_filled`
+    )
     was_last_captured = False  # whether its last training lookup was captured in a CUDA graph
 
     def __init__(
@@ -251,14 +254,25 @@ class MappedTable:
             self.take_start(start)
         else:
             self.rewrite(refill)
-        self._filled_at = self.revision, now()
+        self._as_filled = self._history(), self._digest()
 
     @property
     def is_just_filled(self) -> bool:
-        """Whether the rows are still as an initialiser has left them."""
-        revision, time = self._filled_at
-        stamped = self.stamps.latest[0] if "stamps" in vars(self) else 0
-        return revision == self.revision and max(stamped, self.guard.stepped_at) < time
+        """Whether the rows are still as an initialiser has left them, with no training lookup since."""
+        left = self._as_filled
+        if left is not None and (left[0] != self._history() or left[1] != self._digest()):
+            self._as_filled = None
+        return self._as_filled is not None
+
+    def _history(self) -> tuple[int, int]:
+        return self.revision, self.index.counters[0] if "index" in vars(self) else 0
+
+    def _digest(self) -> int:
+        """A write through ``weight.data`` leaves no other trace."""
+        digest, values = xxhash.xxh3_64(), self.store.values
+        for _, piece in () if values.is_meta else pieces(values, self.extent):
+            digest.update(piece.cpu().contiguous().view(torch.uint8).numpy().data)
+        return digest.intdigest()
 
     def alias(self, view: Tensor) -> Tensor:
         """Return a view of the weight as one whose writes the table hears of."""

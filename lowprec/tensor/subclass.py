@@ -14,6 +14,8 @@ from lowprec.kernels import ops
 from lowprec.kernels.rules import working_dtype
 from lowprec.kernels.streams import new_stream, resolve_seed
 from lowprec.tables import weight_initialisers
+from lowprec.tables.hand_averages import mark_as_clone
+from lowprec.tables.store import zch_table_behind
 from lowprec.tensor import noise, pickling
 from lowprec.tensor.dtypes import REPORTED_DTYPES, STORAGE_DTYPES, Rounding, check_state_dtype, is_nearest
 from lowprec.tensor.fsdp import GatheredAsStored
@@ -163,7 +165,7 @@ class SRTensor(GatheredAsStored, Tensor):
         return _rebuild, pickling.parts_of(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SRTensor":
-        return pickling.deep_copy(self, memo, wrap)
+        return cast(SRTensor, mark_as_clone(pickling.deep_copy(self, memo, wrap), zch_table_behind(self)))
 
     @property
     def data(self) -> Tensor:

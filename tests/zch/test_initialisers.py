@@ -239,3 +239,81 @@ def test_zeroing_the_paddings_gradient_leaves_every_id_its_own():
     table.weight.grad[0] = 0
     torch.optim.SGD(table.parameters(), lr=1).step()
     assert_close(table(ids), before - 1)
+
+
+@pytest.mark.parametrize(
+    "zero",
+    [
+        lambda matrix: matrix[0].zero_(),
+        lambda matrix: matrix.data[np.int64(0)].fill_(0),
+        lambda matrix: matrix.__setitem__((0, slice(None)), 0),
+        lambda matrix: matrix.__setitem__((0, ...), 0),
+    ],
+)
+def test_each_way_to_zero_the_paddings_row_spares_the_id_that_has_it(zero):
+    table, ids = ZCHEmbedding(10, WIDTH, padding_idx=0, dtype=torch.float32), ints(7, 8)
+    table.import_rows(ids, torch.full((2, WIDTH), 3.0))
+    table(ids).sum().backward()
+    zero(table.weight.data), zero(table.weight.grad), table.weight.data.select(0, 0).zero_()
+    torch.optim.SGD(table.parameters(), lr=1).step()
+    assert table(ids).eq(2).all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_scaling_keeps_what_has_been_written_since_a_fill(dtype):
+    table, ids = ZCHEmbedding(10, WIDTH, dtype=dtype), ints(7, 8)
+    table.import_rows(ids, torch.ones(2, WIDTH))
+    snapshot = table.weight.detach().clone()
+    table.weight.data.zero_().add_(snapshot).add_(snapshot).div_(4)
+    assert table.eval()(ids).eq(0.5).all()
+    nn.init.zeros_(table.weight)
+    torch._foreach_add_([table.weight.data], 4)
+    table.weight.data.mul_(0.5)
+    assert table(ids).eq(2).all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_table_that_has_ids_follows_an_initialiser_or_refuses_it(dtype):
+    table = ZCHEmbedding(CAPACITY, WIDTH, dtype=dtype)
+    table(ints(1, 2, 3))
+    for init in (lambda w: w.data.normal_().clamp_(-1, 1), partial(nn.init.trunc_normal_, a=1, b=2)):
+        with pytest.raises(ValueError, match="import_rows"):
+            init(table.weight)
+    nn.init.normal_(table.weight.T)
+    table.weight.data.mul_(torch.tensor(0.02))
+    assert 0.019 < table(torch.arange(CAPACITY)).std() < 0.021
+
+
+def test_zero_rows_do_not_pass_a_pretrained_matrix_off_as_the_tables_own():
+    table, matrix = ZCHEmbedding(CAPACITY, WIDTH), torch.randn(CAPACITY, WIDTH)
+    nn.init.zeros_(table.weight)
+    table(ints(7, 3, 5))
+    matrix[100:103] = 0
+    with pytest.raises(ValueError, match="import_rows"):
+        table.weight.data.copy_(matrix)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("clone", [lambda weight: weight.detach().clone(), copy.deepcopy])
+def test_a_clone_cannot_be_copied_back_once_a_row_has_gone_to_another_id(dtype, clone):
+    table = ZCHEmbedding(4, WIDTH, dtype=dtype, eviction=lowprec.zch.LRU())
+    table.import_rows(torch.arange(4), torch.full((4, WIDTH), 100.0))
+    with torch.no_grad():
+        shadow, new = clone(table.weight), table(ints(10))
+        with pytest.raises(RuntimeError, match="AveragedModel"):
+            table.weight.copy_(shadow.lerp_(table.weight, 0.5))
+        table.weight.copy_(shadow.copy_(table.weight))
+        assert torch.equal(table(ints(10)), new)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_two_tables_are_combined_only_while_their_rows_have_the_same_ids(dtype):
+    table, twin = (ZCHEmbedding(4, WIDTH, dtype=dtype, eviction=lowprec.zch.LRU()) for _ in "ab")
+    table.import_rows(torch.arange(4), torch.ones(4, WIDTH))
+    twin.load_state_dict(table.state_dict())
+    with torch.no_grad():
+        twin.weight.add_(table.weight)
+        table(ints(10))
+        with pytest.raises(RuntimeError, match="AveragedModel"):
+            twin.weight.add_(table.weight)
+    assert twin.eval()(torch.arange(4)).eq(2).all()

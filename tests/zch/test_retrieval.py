@@ -133,3 +133,11 @@ def test_bad_arguments_are_named():
         with pytest.raises((TypeError, ValueError), match=message):
             call()
     assert vectors(table) == before
+
+
+def test_insert_reaches_a_table_in_an_inner_dict_or_raises_before_any_lookup():
+    table, ids = lowprec.ZCHEmbedding(4, 4), torch.arange(4)
+    lowprec.EmbeddingDict({"outer": lowprec.EmbeddingDict({"a": table})})({"outer": {"a": ids}}, insert=False)
+    with pytest.raises(TypeError, match=r"Sequential\.forward does not take insert"):
+        lowprec.EmbeddingDict({"a": torch.nn.Sequential(table)})({"a": ids}, insert=False)
+    assert table.num_ids == 0

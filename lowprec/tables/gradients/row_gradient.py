@@ -29,6 +29,7 @@ from lowprec.kernels import ops
 from lowprec.kernels.descriptors import Entries
 from lowprec.kernels.devices import backend_of
 from lowprec.kernels.groups import Gradients, cpu_record_of, fill_rows_
+from lowprec.tables.checks import names_padding
 from lowprec.tables.gradients.entries import as_dense, as_sparse, is_among, joined, summed
 from lowprec.tables.gradients.origin import Origin, combined, keep, of_sum, origin_of, stamp_
 
@@ -211,11 +212,19 @@ class RowGradient(Tensor):
     def __dlpack__(self, **options: Any) -> Any:
         return self._in_memory("DLPack").__dlpack__(**options)
 
+    def __getitem__(self, index: Any) -> Tensor:
+        if self._is_padding(index):
+            return torch.zeros(self.shape[1], dtype=self.dtype, device=self.device)
+        return super().__getitem__(index)
+
     def __setitem__(self, index: Any, value: Any) -> None:
-        """Models zero ``grad[padding_idx]``. In a ZCH table the row of that number is another id's."""
-        table = self._contents.table()
-        if table is None or type(index) is not int or index != table.options.padding_idx:
+        if not self._is_padding(index):
             super().__setitem__(index, value)
+
+    def _is_padding(self, index: object) -> bool:
+        return (table := self._contents.table()) is not None and names_padding(
+            index, table.options.padding_idx
+        )
 
     def share_memory_(self) -> "RowGradient":
         """Do nothing. A module shares its gradients with its weights, but no other process is sent them."""
