@@ -24,6 +24,7 @@ from lowprec.integrations.tensors import tree_leaves
 from lowprec.tables.zch_table import MappedTable
 
 if TYPE_CHECKING:
+    from torch.distributed.fsdp import FSDPModule
     from torch.distributed.tensor import DTensor
 
 
@@ -71,6 +72,9 @@ def ranks_of(model: nn.Module) -> Ranks:
     for module in root.modules():
         if isinstance(ranks := vars(module).get("_ranks"), Ranks):
             return ranks
+    for module in root.modules():
+        if is_a(module, "torch.distributed.fsdp.FSDPModule"):  # a forward pass leaves the root's gathered
+            cast("FSDPModule", module).reshard()
     for weight in root.parameters():
         if local_of(weight) is not weight and (mesh := cast("DTensor", weight).device_mesh).size() > 1:
             return Ranks(mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD, weight.device)

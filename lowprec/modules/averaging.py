@@ -21,11 +21,28 @@ class Averaged(nn.Module):
     """The part of a table's module that keeps an average from mixing up ids."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        once(wrap_method, AveragedModel, "update_parameters", _with_ids, "averaging a ZCH table")
+        watch_averages()
         new = memo[id(self)] = type(self).__new__(type(self))
         new.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         table_of(new).original = Original(table_of(new), table_of(self))
         return new
+
+
+class AveragedMap(nn.Module):
+    """A module that maps ids to the rows of another's table, and so has no weight of its own to average."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        watch_averages()
+        super().__setstate__(state)
+
+    def _prepare_to_follow(self, name: str, own: Self) -> Callable[[], None]:
+        """Return what gives this copy the ids of ``own``, or raise if its rows would then mix two ids."""
+        raise NotImplementedError
+
+
+def watch_averages() -> None:
+    """Have ``AveragedModel`` keep ids in step with the weights."""
+    once(wrap_method, AveragedModel, "update_parameters", _with_ids, "averaging a ZCH table")
 
 
 def _with_ids(update_parameters: Callable[..., None]) -> Callable[..., None]:
@@ -40,6 +57,11 @@ def _with_ids(update_parameters: Callable[..., None]) -> Callable[..., None]:
         ]
         for name, average, own in stale:
             _check_can_follow(name or "the model", average, own)
+        maps = zip(
+            _tables(self.module, AveragedMap).items(), _tables(model, AveragedMap).values(), strict=False
+        )
+        for follow in [average._prepare_to_follow(name, own) for (name, average), own in maps]:
+            follow()
         used: dict[int, int] = {}
         for (_, average), own in pairs:
             extent = min(max(table_of(average).extent, table_of(own).extent), average.capacity)
@@ -76,13 +98,17 @@ class _UsedRows:
             yield weight.detach()[: self._used[id(weight)]] if is_part else weight
 
 
-def _check_can_follow(name: str, average: Any, own: Any) -> None:
-    # Frameworks swap the average into the model by row, at any time after its last update.
-    if table_of(own).policies.eviction is not None:
+def check_keeps_rows(name: str, eviction: object) -> None:
+    """Raise if a table evicts. Frameworks swap an average into the model by row, at any later time."""
+    if eviction is not None:
         raise RuntimeError(
             f"cannot average {name}: its eviction policy gives rows to other ids between updates; "
             "average only the other modules, or put the table in eval mode before the average is made"
         )
+
+
+def _check_can_follow(name: str, average: Any, own: Any) -> None:
+    check_keeps_rows(name, table_of(own).policies.eviction)
     if average.capacity != own.capacity:
         raise RuntimeError(
             f"cannot average {name}: it has capacity {own.capacity:,} but its average has "
@@ -102,5 +128,5 @@ def _follow(average: Any, own: Any, extent: int) -> None:
     restore_table.prepare(table, new)()
 
 
-def _tables(model: nn.Module) -> dict[str, Any]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, Averaged)}
+def _tables(model: nn.Module, kind: type[nn.Module] = Averaged) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, kind)}

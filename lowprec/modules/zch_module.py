@@ -237,7 +237,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
         """
         table = table_of(self)
         table.check_owned()
-        state = {name: for_loading(value) for name, value in file.read(source).items()}
+        state = {name: for_loading(value, has_ids=True) for name, value in file.read(source).items()}
         restore_table.prepare(table, SavedTable.from_tensors(state), optimizer)()
 
     def grow(self, capacity: int, optimizer: Optimizer | None = None) -> None:
@@ -372,7 +372,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         local_metadata, _, missing_keys, *_ = rest
         if prefix + "vectors" in state_dict:  # hooks look for a parameter's values under its name
-            state_dict[prefix + OLD_VECTORS] = for_loading(state_dict.pop(prefix + "vectors"))
+            state_dict[prefix + OLD_VECTORS] = for_loading(state_dict.pop(prefix + "vectors"), has_ids=True)
         with without_load_hooks(self) as hooks:
             for hook in hooks:
                 hook(state_dict, prefix, *rest)
@@ -380,7 +380,7 @@ class TableModule(Averaged, LoadsPretrained, MovableModule):
             is_own = {
                 name: name in KEYS or name == OLD_VECTORS or name.startswith("optimizer.") for name in given
             }
-            own = {name: for_loading(value) for name, value in given.items() if is_own[name]}
+            own = {name: for_loading(value, has_ids=True) for name, value in given.items() if is_own[name]}
             self._load_own(own, prefix.rstrip("."), local_metadata.get("assign_to_params_buffers", False))
             # torch loads what a subclass adds, and lists unexpected keys.
             others = {prefix + name: value for name, value in given.items() if not is_own[name]}

@@ -16,7 +16,7 @@ from lowprec.serving import rows
 from lowprec.serving.arrays import NAMES
 
 FORMAT_VERSION = 3
-REMEDY = "freeze the model with the tables, widths, dtype and on_miss that the saved one had"
+REMEDY = "freeze the model with the tables, widths, dtype and on_miss that the saved one had, and its padding"
 
 
 class Bank(nn.Module):
@@ -24,6 +24,7 @@ class Bank(nn.Module):
 
     Attributes:
         tables: The name of each table within its collection, and its rows if its ids are row numbers.
+        paddings: The number and the padding id of each ZCH table that has one.
         most_ids: How many ids any of its tables may have, with tensors of these shapes.
         saved_under: Its prefix in the last state dict that it was put in.
     """
@@ -34,13 +35,15 @@ class Bank(nn.Module):
         super().__init__()
         self.width, self.bits, self.most_ids, self.saved_under = width, bits, 0, ""
         self.tables: list[tuple[str, int]] = []
+        self.paddings: list[tuple[int, int]] = []
         self._last_load: tuple[list[str] | None, list[str]] = None, []  # its missing keys, and ours
         self._prepare_exporters()
 
     @property
     def facts(self) -> list[int]:
         """What a saved bank must agree in: the width, the bits, and a signature of those and the tables."""
-        return [self.width, self.bits, zlib.crc32(repr((self.width, self.bits, self.tables)).encode())]
+        signed = self.width, self.bits, self.tables, *self.paddings
+        return [self.width, self.bits, zlib.crc32(repr(signed).encode())]
 
     @torch.jit.export
     def arrays(self) -> list[Tensor]:
@@ -145,6 +148,6 @@ class Bank(nn.Module):
         if layout[-1, 6] != self.facts[2]:
             names = [name for name, _ in self.tables]
             raise ValueError(
-                f"it has other tables than {names}, or they have other numbers of rows; {REMEDY}"
+                f"it has other tables than {names}, or they have other padding or numbers of rows; {REMEDY}"
             )
         return [layout, *rest]

@@ -28,8 +28,7 @@ def frozen_part(
     if not is_zch(table):
         return TablePart(_rows(name, table, contents, dtype, contents.num_rows, None))
     count = sum(len(ids) for _, ids in contents.ids())
-    if count > (room := count if capacity is None else capacity):
-        raise ValueError(f"{name} holds {count:,} ids but capacity is {room:,}; pass capacity >= {count:,}")
+    room = max(count, capacity or 0)
     rows, ids, first = scratch(count, torch.int32), scratch(count, torch.int64), 0
     for some_rows, their_ids in contents.ids():
         some, first = slice(first, first + len(their_ids)), first + len(their_ids)

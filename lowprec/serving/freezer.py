@@ -1,6 +1,7 @@
 """Copying a model, with a frozen table in the place of each of lowprec's."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
@@ -44,6 +45,10 @@ class Freezer:
         self._replaced: dict[int, nn.Module] = {}
         self._layers: list[tuple[str, nn.Linear]] = []  # they may be tied to tables that come later
         self._names: set[str] = set()
+        self._paths: dict[int, list[str]] = defaultdict(list)  # a module may have several
+        for path, module in model.named_modules(remove_duplicate=False):
+            self._paths[id(module)].append(path)
+        self._too_large: list[tuple[int, str, int]] = []  # each such table's ids, name and capacity
         self._by_weight: dict[Any, tuple[FrozenTable, torch.dtype | None]] = {}
         self._banks: dict[Any, tuple[Bank, list[TablePart]]] = {}
 
@@ -55,6 +60,7 @@ class Freezer:
         for prefix, layer in self._layers:
             self._tie(prefix, layer)
         self._check_names()
+        self._check_capacities()
         self._fill_banks()
         if not any(isinstance(each, FrozenTable) for each in self._copies.values()):
             warn("freeze found no ZCH or converted table, so it only copied the model")
@@ -115,8 +121,8 @@ class Freezer:
 
     def table(self, prefix: str, table: Any, mode: str | None, group: str) -> FrozenTable:
         """Return ``table`` frozen. Tables of one ``group`` may share a bank, and tied ones share rows."""
-        key, dtype = _rows_key(table), self._choice(self.dtype, prefix)
-        capacity = self._choice(self.capacity, prefix)
+        key, dtype = _rows_key(table), self._choice(self.dtype, prefix, table)
+        capacity = self._choice(self.capacity, prefix, table)
         first, first_dtype = self._by_weight.get(key, (None, dtype))
         if dtype != first_dtype:
             raise ValueError(f"{name_of(prefix)} shares its weight with another table; give both one dtype")
@@ -125,12 +131,17 @@ class Freezer:
 
         def build(contents: TableRows) -> tuple[TablePart, torch.dtype]:
             own = dtype or contents.dtype
-            return building.frozen_part(name_of(prefix), table, contents, own, capacity), own
+            part = building.frozen_part(name_of(prefix), table, contents, own, capacity)
+            if part.hashed and capacity is not None and part.hashed.size > capacity:
+                self._too_large.append((part.hashed.size, name_of(prefix), capacity))
+            return part, own
 
         if first is None:
             place = self._place(
                 group, prefix[len(group) : -1], table.weight.shape[1], *self.read(prefix, table, build)
             )
+            if is_zch(table) and table.padding_idx is not None:
+                place.bank.paddings.append((place.number, table.padding_idx))
         else:
             place = Place(first.bank, first.number)
         frozen = building.frozen_table(table, place, mode)
@@ -159,10 +170,25 @@ class Freezer:
             )
         return None
 
-    def _choice(self, option: ByTable[_T], prefix: str) -> _T | None:
-        """Return an option for one table. A dict names it by its path, or by the last part of that."""
-        self._names |= {path := prefix[:-1], name := path.rpartition(".")[2]}
-        return option.get(path, option.get(name)) if isinstance(option, Mapping) else option
+    def _choice(self, option: ByTable[_T], prefix: str, table: nn.Module) -> _T | None:
+        """Return an option for one table. A dict names it by any of its paths, or by the last part of one."""
+        last_parts = {path: path.rpartition(".")[2] for path in (prefix[:-1], *self._paths[id(table)])}
+        self._names |= {*last_parts, *last_parts.values()}
+        if not isinstance(option, Mapping):
+            return option
+        choices = {option.get(path, option.get(name)) for path, name in last_parts.items()} - {None}
+        if len(choices) > 1:
+            raise ValueError(f"{sorted(last_parts)} are one table; give it one dtype and one capacity")
+        return choices.pop() if choices else None
+
+    def _check_capacities(self) -> None:
+        """Name the largest table first, since its capacity would do for all."""
+        problems = [
+            f"{name} holds {count:,} ids but capacity is {capacity:,}; pass capacity >= {count:,}"
+            for count, name, capacity in sorted(self._too_large, reverse=True)
+        ]
+        if problems:
+            raise ValueError(". ".join(problems if isinstance(self.capacity, Mapping) else problems[:1]))
 
     def _check_names(self) -> None:
         for option, value in {"dtype": self.dtype, "capacity": self.capacity}.items():

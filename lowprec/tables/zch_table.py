@@ -361,6 +361,7 @@ class MappedTable:
         old, stamps = vars(self).get("index"), vars(self).pop("stamps", None)
         if type(old) is type(index) and (old.capacity, old.device) == (index.capacity, index.device):
             old.take_over(index)
+            old.last_delta = index.last_delta
         else:
             self.index = index
         if stamps is not None:

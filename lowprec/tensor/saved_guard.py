@@ -16,7 +16,7 @@ from lowprec.integrations.tensors import no_subclass_functions
 
 _ARITHMETIC = {"add", "sub", "subtract", "mul", "multiply", "div", "divide", "truediv", "true_divide"}
 _ARITHMETIC |= {"lerp", "addcmul", "addcdiv", "floordiv", "floor_divide", "pow", "neg", "mean", "sum"}
-_COPIES = {"copy_", "_foreach_copy_", "__setitem__"}
+_COPIES = {"copy_", "_foreach_copy_", "__setitem__", "__set__"}  # the last is `tensor.data = ...`
 _REFUSAL = (
     "this tensor is a lowprec table's, from a state dict, and arithmetic on it would not give the table the "
     "right values; average the model with torch.optim.swa_utils.AveragedModel, or under FSDP keep the "
@@ -39,7 +39,7 @@ class _Watched(Tensor):
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         stem, is_in_place = _stem_of(name)
-        is_arithmetic = stem in _ARITHMETIC
+        is_arithmetic = stem in _ARITHMETIC or (is_in_place and stem.startswith(("clamp", "clip")))
         written = list(_tensors_in([args[:1] if is_in_place or name in _COPIES else (), kwargs.get("out")]))
         watched = [each for each in _tensors_in([args, list(kwargs.values())]) if isinstance(each, _Watched)]
         is_computed = is_arithmetic or any(isinstance(each, Computed) for each in watched)
@@ -104,9 +104,14 @@ def unguarded(saved: Any) -> Any:
         return saved.detach()
 
 
-def for_loading(saved: Any) -> Any:
-    """As ``unguarded``, but raise for what was averaged in 16 bits or as bytes."""
-    if isinstance(saved, Computed) and (saved.itemsize < torch.float32.itemsize or saved.dim() > 2):
+def for_loading(saved: Any, has_ids: bool = False) -> Any:
+    """As ``unguarded``, but raise for what was averaged in 16 bits or as bytes.
+
+    If the table ``has_ids``, any average may have mixed them.
+    """
+    if isinstance(saved, Computed) and (
+        has_ids or saved.itemsize < torch.float32.itemsize or saved.dim() > 2
+    ):
         raise RuntimeError(_REFUSAL)
     return unguarded(saved)
 
@@ -140,7 +145,9 @@ def _kind_of(result: Tensor, source: Tensor, is_computed: bool) -> type[_Watched
     """What is smaller than the table, such as a row or a norm, is no longer watched, unless it is a view."""
     is_view = result.layout == torch.strided and result.untyped_storage() is source.untyped_storage()
     is_number = result.is_floating_point() or result.dtype == source.dtype
-    is_whole = result.shape[-2:] == source.shape[-2:] and result.dim() > 1
+    is_whole = (
+        result.shape[-2:] == source.shape[-2:] and result.dim() > 1
+    ) or result.numel() == source.numel()
     if not (is_view or (is_number and is_whole)) or result.requires_grad:
         return None
     if is_computed:

@@ -336,3 +336,13 @@ def test_an_average_through_a_sharded_state_dict_raises_unless_it_is_kept_in_flo
     assert same_bits(whole(model.weight.detach()), before)
     model.load_state_dict({"weight": saved.float().mul_(1.5).add_(saved, alpha=0.5)})
     assert same_bits(whole(model.weight.detach()), 2 * before)
+
+
+@on_every_rank
+def test_an_fsdp_model_is_saved_whole_straight_after_a_validation_pass(rank, folder):
+    model, ids = fully_shard(converted(table(12, 4)), mesh=mesh(WORLD)), torch.arange(12)
+    with torch.no_grad():
+        expected = model(ids)
+    lowprec.save(path := f"{folder}/validated", model)
+    lowprec.load(path, alone := converted(nn.Embedding(12, 4)))
+    assert torch.equal(alone(ids), expected)

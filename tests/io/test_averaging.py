@@ -18,6 +18,9 @@ UPDATES = {
     "operator": lambda mean, new: mean.__isub__(0.1 * (mean - new)),
     "copy_": lambda mean, new: mean.copy_(0.9 * mean + 0.1 * new),
     "data": lambda mean, new: mean.data.copy_(0.9 * mean.float() + 0.1 * new.float()),
+    "assigning data": lambda mean, new: setattr(mean, "data", 0.9 * mean.data + 0.1 * new.data),
+    "flattened": lambda mean, new: mean.copy_((0.9 * mean.flatten() + 0.1 * new.flatten()).view_as(mean)),
+    "clamp_": lambda mean, new: mean.clamp_(0, 1),
     "foreach": lambda mean, new: torch._foreach_lerp_([mean], [new], 0.1),
 }
 
@@ -45,3 +48,10 @@ def test_a_state_dict_is_saved_copied_and_loaded_as_plain_tensors_are(dtype, ass
         other = Model(dtype=dtype, seed=1)
         other.load_state_dict(each, assign=assign)
         assert answers(other) == answers(model)
+
+
+def test_a_zch_table_refuses_vectors_that_were_averaged_in_float32_too(dtype):
+    model = Model(dtype=dtype)
+    state, key = model.state_dict(), "tables.a.vectors"
+    with pytest.raises(RuntimeError, match="AveragedModel"):
+        model.load_state_dict(state | {key: (state[key].float() + state[key].float()) / 2})

@@ -162,3 +162,12 @@ def test_a_module_that_refuses_its_extra_state_leaves_the_server_as_it_was():
 def test_extra_state_that_needs_a_pickle_is_refused_by_name():
     with pytest.raises(TypeError, match=r"cannot carry 0\._extra_state"):
         DeltaLog(nn.Sequential(Vocabulary(range(3)))).next()
+
+
+def test_a_server_that_has_forgotten_its_ids_refuses_the_next_delta():
+    table, server = lowprec.ZCHEmbedding(64, 8), lowprec.ZCHEmbedding(64, 8).eval()
+    table(ints(1, 2))
+    apply_delta(server, (log := DeltaLog(table)).next())
+    server.reset_parameters()
+    with pytest.raises(ValueError, match="needs the base"):
+        apply_delta(server, log.next())

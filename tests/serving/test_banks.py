@@ -358,3 +358,23 @@ def test_each_table_of_a_dict_keeps_its_output_dtype_and_loads_from_the_meta_dev
     worker, request = freeze(live).to("meta").to_empty(device="cpu"), dict.fromkeys("ab", torch.arange(9))
     worker.load_state_dict(freeze(live).state_dict())
     assert_close(worker(request), live(request))
+
+
+def test_a_capacity_that_is_too_small_is_refused_with_one_that_does_for_every_table():
+    tables = EmbeddingDict({name: ZCHEmbedding(64, 8) for name in "ab"})
+    tables({"a": torch.arange(10), "b": torch.arange(50)})
+    with pytest.raises(ValueError, match="capacity >= 50"):
+        freeze(tables, capacity=5)
+
+
+def test_a_shared_table_takes_its_dtype_under_any_of_its_names():
+    model = nn.ModuleDict(dict.fromkeys(["query", "doc"], filled(ZCHEmbedding(64, 64), KNOWN)))
+    assert nbytes(freeze(model, dtype={"query": torch.int8})) == nbytes(freeze(model, dtype=torch.int8))
+    with pytest.raises(ValueError, match="are one table"):
+        freeze(model, dtype={"query": torch.int8, "doc": torch.int4})
+
+
+def test_a_freeze_with_another_padding_id_is_refused():
+    first, second = (freeze(ZCHEmbedding(64, 8, padding_idx=pad)) for pad in (0, None))
+    with pytest.raises(ValueError, match="padding"):
+        first.load_state_dict(second.state_dict())

@@ -181,3 +181,18 @@ def test_a_checkpoint_with_other_counts_or_none_still_gives_its_ids(tmp_path, ad
     for loaded in (by_state, by_folder):
         loaded.validate_state()
         assert rows(loaded.eval(), [6, 5]) == [1, 0]
+
+
+@pytest.mark.parametrize("eviction", [None, LRU()])
+def test_an_averaged_model_follows_the_map_unless_it_evicts(eviction):
+    configs = [EmbeddingBagConfig(10, 4, "t", feature_names=["t"])]
+    maps = ManagedCollisionCollection({"t": ZCHManagedCollisionModule(10, eviction=eviction)}, configs)
+    model = ManagedCollisionEmbeddingBagCollection(EmbeddingBagCollection(configs), maps)
+    average, features = torch.optim.swa_utils.AveragedModel(model), ones(t=[5, 6, 7])
+    expected = model(features)[0].values()
+    if eviction is None:
+        average.update_parameters(model)
+        assert expected.all() and torch.equal(average.eval()(features)[0].values(), expected)
+    else:
+        with pytest.raises(RuntimeError, match="cannot average"):
+            average.update_parameters(model)

@@ -7,7 +7,7 @@ import io
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -160,9 +160,21 @@ class Delimited:
         except csv.Error as error:
             kind = DataError if lines.read(1) else Unfinished
             raise kind(f"line {starts[-1]}: a quoted field is not closed properly ({error})") from None
-        spanning = int((np.diff(starts) > 1).sum())
-        self.file.tally["rows with a quoted field that runs over several lines"] += spanning
+        spanning, each = np.flatnonzero(np.diff(starts) > 1), text.split("\n")
+        for row in spanning:
+            self._check_hides_no_row(each[starts[row] - first : starts[row + 1] - first], starts[row])
+        self.file.tally["rows with a quoted field that runs over several lines"] += len(spanning)
         return np.array(starts)
+
+    def _check_hides_no_row(self, lines: list[str], first: int) -> None:
+        """Raise if the ``lines`` of one row begin alike and have its fields, as rows of their own would."""
+        beginnings = {re.sub(r"\d+", "0", line.partition(self.delimiter)[0]) for line in lines}
+        least = lines[0].partition('"')[0].count(self.delimiter)
+        if len(beginnings) == 1 and least and all(line.count(self.delimiter) >= least for line in lines):
+            raise DataError(
+                f"line {first}: a quote mark opens a field that takes in the lines up to "
+                f"{first + len(lines) - 1}, which look like rows; if it is a plain character, remove it"
+            )
 
     def _mended(self, row: Any, line: int, shape: Shape) -> str:
         width, text = shape.width, row.text.rstrip(self.delimiter + " \t\u00a0")
@@ -182,14 +194,31 @@ class Delimited:
         is_filler = np.zeros(len(columns[0]), bool)
         if pc.all(pc.ascii_is_decimal(columns[0])).as_py() and not "".join(header[:1]).isdecimal():
             return is_filler
-        trimmed = functools.cache(lambda place: pc.utf8_trim_whitespace(columns[place]))
-        for what, fields in ((BLANK, [""] * len(columns)), ("repeats of the header skipped", header)):
-            matches = np.full(len(is_filler), bool(fields))
-            for place, field in enumerate(fields):
+        folded = functools.cache(lambda place: pc.utf8_lower(pc.utf8_trim_whitespace(columns[place])))
+        names = [name.lower() for name in header]
+
+        def rows_where(count: int, test: Callable[[Any, int], Any]) -> Any:
+            matches = np.full(len(is_filler), count > 0)
+            for place in range(count):
                 if matches.any():
-                    matches &= np.asarray(pc.equal(trimmed(place), field))
+                    matches &= np.asarray(test(folded(place), place))
+            return matches
+
+        kinds = {
+            BLANK: rows_where(len(columns), lambda own, _: pc.equal(own, "")),
+            "repeats of the header skipped": rows_where(len(names), lambda own, at: pc.equal(own, names[at])),
+        }
+        if (is_repeat := kinds["repeats of the header skipped"]).any():
+            is_dashes = rows_where(len(names), lambda own, _: pc.match_substring_regex(own, "^-{2,}$"))
+            kinds["lines under those"] = is_dashes & np.roll(is_repeat, 1)
+        for what, matches in kinds.items():
             self.file.tally[what] += int(matches.sum())
             is_filler |= matches
+        words = [] if any(map(str.isdecimal, names)) else names
+        if (rows_where(len(words), lambda own, _: pc.is_in(own, pa.array(words))) & ~is_filler).any():
+            raise DataError(
+                "the header comes again with its columns in another order; give all rows one order"
+            )
         return is_filler
 
 

@@ -49,6 +49,11 @@ class Lists:
 
     def blocks(self, places: Sequence[int]) -> Iterator[Block]:
         """Yield an event for each item."""
+        if any(row.fields[:3] == ["", "0", "1"] for row in self.titles):
+            raise DataError(
+                "the first column is pandas' index, which may or may not be the user; save the lists with "
+                "the user first and index=False"
+            )
 
         def parse(text: str, line: int) -> Block:
             if self._has_spaces and self._table.delimiter != " ":

@@ -33,7 +33,10 @@ class Start(NamedTuple):
 def find_start(head: list[Row], wanted: Wanted, has_header: bool | None) -> Start:
     """Find the header, or name the columns of a table that has none."""
     start = _start_of(head, wanted, has_header)
-    if start.header and start.rows and all(re.fullmatch("-{2,}", field) for field in start.rows[0].filled):
+    if start.names[0] == "#" and start.header and all(len(r.filled) < len(start.names) for r in start.rows):
+        names = start.names[1:]  # NumPy writes its header as a comment
+        start = start._replace(names=names, header=start.header._replace(fields=names))
+    if start.header and start.rows and all(re.fullmatch("-[-+]+", field) for field in start.rows[0].filled):
         underlined = start.header._replace(last_line=start.rows[0].last_line)  # as databases print it
         return start._replace(header=underlined, rows=start.rows[1:])
     return start

@@ -13,6 +13,7 @@ from lowprec.bench.data.events import Feature, shown, taken
 
 ABSENT = r"(?i)^(|na|n/a|#n/a|nan|null|none|\\n|<na>)$"
 _ROUNDED = r"^-?\d([.,]\d+[eE]\+?|[eE]\+)\d+$"
+_LIST = re.compile(r"\[[^][]*\]|\d+([,|] ?\d+)+")
 _TOTAL = re.compile("((grand )?totals?|sum):?", re.IGNORECASE)
 
 
@@ -30,14 +31,29 @@ class Ids(NamedTuple):
         return Feature.of(taken(self.codes, order), self.size, self.kept)
 
 
-def read_ids(column: Column, keep_ids: bool, is_user: bool) -> Ids:
-    """Give each distinct id a code."""
-    codes, distinct = column.encoded()
+def read_ids(column: Column, keep_ids: bool, place: int) -> Ids:
+    """Give each distinct id a code. At ``place`` 0 are the users, and at 1 the items."""
+    (codes, distinct), is_user = column.encoded(), place == 0
     if column.is_integer:
         return Ids(column.name, codes, len(distinct), distinct.to_numpy() if keep_ids else None, [])
     if is_user and _TOTAL.fullmatch(column.text(column.size - 1)) and (codes == codes[-1]).sum() == 1:
         column.fail(column.size - 1, "starts a row of totals, which is no event; remove it")
+    if (
+        is_user
+        and column.text(column.size - 1).startswith(("(", "#"))
+        and not column.text(0).startswith(("(", "#"))
+    ):
+        column.fail(column.size - 1, "starts a footer, which is no event; remove it")
+    if place < 2:
+        _check_are_no_lists(column, distinct[:1000].to_pylist())
     return _merged(column, codes, distinct, keep_ids)
+
+
+def _check_are_no_lists(column: Column, texts: list[str]) -> None:
+    """An id of several parts always has as many. Lists differ in length."""
+    lengths = [len(re.split("[,|]", text)) for text in texts if _LIST.fullmatch(text)]
+    if 2 * len(lengths) > len(texts) and len(set(lengths)) > 2:
+        column.refuse("holds lists of ids; write each id in a row of its own")
 
 
 def _merged(column: Column, codes: NDArray[np.int32], texts: Any, keep_ids: bool) -> Ids:

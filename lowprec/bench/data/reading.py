@@ -93,7 +93,7 @@ def read(
             files.append(_load(Path(test), wanted, options, stack))
             _check_alike(*files)
         columns = map(Column.joined, zip(*(file.ids for file in files), strict=True))
-        with _prefetched(read_ids(own, keep_ids, place == 0) for place, own in enumerate(columns)) as coded:
+        with _prefetched(read_ids(own, keep_ids, place) for place, own in enumerate(columns)) as coded:
             return _events(files, coded, wanted, date_format)
 
 

@@ -1,9 +1,10 @@
 """Our id map behind torchrec's ``ManagedCollisionModule``, for those who keep FBGEMM's tables."""
 
+import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +28,7 @@ from lowprec.io import saved_index
 from lowprec.io.fields import integers
 from lowprec.io.saved_table import SKETCH, SKETCH_IN_USE, SavedTable
 from lowprec.kernels.streams import resolve_seed, signed
+from lowprec.modules.averaging import AveragedMap, check_keeps_rows
 from lowprec.tables.checks import check_policies
 from lowprec.tables.gradients.pins import RowLists
 from lowprec.tables.index import new_index
@@ -63,7 +65,7 @@ _UNCACHED_KERNELS = ("fused", "fused_uvm")
 _Features = dict[str, JaggedTensor]
 
 
-class ZCHManagedCollisionModule(ManagedCollisionModule):
+class ZCHManagedCollisionModule(ManagedCollisionModule, AveragedMap):
     """Maps any int64 id to a row of its own, in a torchrec ``ManagedCollisionCollection``.
 
     The table stays torchrec's. In a ``ManagedCollisionEmbeddingBagCollection`` or
@@ -85,6 +87,10 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
     tensor([0, 1, 0])
     """
 
+    device: torch.device
+    ids: Tensor
+    occupied: Tensor
+    scores: Tensor
     _optional_state = (_COUNTS,)  # `lowprec.load` does not mind if only one side has it
 
     def __init__(
@@ -242,6 +248,16 @@ class ZCHManagedCollisionModule(ManagedCollisionModule):
             heights = [end - first for first, end in pairwise(self._segments) if end > first]
             width = max(-(-(8 + sketch_size(self._admission, rows - 1)) // rows) for rows in heights)
             self.register_buffer(_COUNTS, self.ids.new_zeros((self._size, width), dtype=torch.uint8))
+
+    def _prepare_to_follow(self, name: str, own: Self) -> Callable[[], None]:
+        ours, theirs = self._map().contents(), own._map().contents()
+        if not (torch.equal(ours.occupied, theirs.occupied) and torch.equal(ours.ids, theirs.ids)):
+            check_keeps_rows(name, own._eviction)
+
+        def follow() -> None:
+            self._index, self._rows_used = copy.deepcopy(own._index), own._rows_used
+
+        return follow
 
     def _map(self) -> IdIndex:
         if self._index is None:

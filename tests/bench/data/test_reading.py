@@ -201,3 +201,16 @@ def test_a_log_of_sessions_is_read_once_its_columns_are_named(load):
 @pytest.mark.parametrize("rows", ["u1,i7\nu2,i8\nu3,i9\n", "ann,pen\nbo,ink\nann,ink\n"])
 def test_a_first_row_of_words_is_not_taken_for_a_header(load, rows):
     assert len(load(rows, ids=["1", "2"])) == len(load("who,what\n" + rows, ids=["1", "2"])) == 3
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "user,item\n1,2\nUser,ITEM\n3,4\n5,6\n",
+        "user item\n---- ----\n1 2\n\nuser item\n---- ----\n3 4\n5 6\n",
+        " user | item\n------+------\n 1 | 2\n 3 | 4\n 5 | 6\n",
+        "# user item\n1 2\n3 4\n5 6\n",
+    ],
+)
+def test_headers_as_databases_and_numpy_write_them_are_no_events(load, text):
+    assert len(load(text)) == 3

@@ -24,6 +24,10 @@ BROKEN = {
     "line 3, .* '1/31/2024' is not a date like": "user,item,date\n1,2,31/1/2024\n1,2,1/31/2024",
     "line 2, .* known form of date": "user,item,date\n1,2,31 Jan 2024 10:00 IST",
     "line 2, column 'when': an empty field": "user,item,when\n1,2,\n" + 9 * "1,2,2024-01-31\n",
+    "line 2: a quote mark opens a field .* up to 4": 'user,item,title\n1,2,"Odd\n1,3,b\n14,4,12"\n1,5,c\n',
+    "header comes again with its columns in another order": "user,item\n1,2\n3,4\nitem,user\n5,6\n",
+    "line 4, .* starts a footer": "user item\n1 2\n3 4\n(2 rows)\n",
+    "'item' holds lists of ids": 'user,item\n1,"[1, 2]"\n2,"[3]"\n3,"[4, 5, 6]"\n',
     "found no separator": "user\n1\n2\n",
     "line 42, column 'rating': 'good' is not a number": with_line(40, "\n\n1,2,good,4"),
     "line 41, column 'rating': an empty field": with_line(39, '1,"a\nb",3,4\n1,2,,4'),
@@ -122,3 +126,8 @@ def test_four_columns_that_only_look_like_ratings_are_refused(text, message, tmp
 def test_times_that_would_be_sorted_wrongly_are_refused(load, times, message):
     with pytest.raises(DataError, match=message):
         load("\n".join(["user,item,date", *(f"1,2,{time}" for time in times)]))
+
+
+def test_lists_beside_pandas_index_are_refused(load):
+    with pytest.raises(DataError, match="pandas' index"):
+        load(",0,1,2\n0,7,1,2\n1,8,3,\n2,9,4,5\n", grouped=True)
