@@ -315,13 +315,22 @@ def test_an_average_that_copied_the_weight_but_not_the_ids_says_so():
     table, unrelated = ZCHEmbedding(4, WIDTH), ZCHEmbedding(4, WIDTH)
     average = copy.deepcopy(table)
     table(ints(1))
+    before = unrelated.weight.detach().clone()
     with torch.no_grad():
-        for each in (average, unrelated):
-            each.weight.lerp_(table.weight, 0.5)
+        average.weight.lerp_(table.weight, 0.5)
+        with pytest.raises(RuntimeError, match="mix two ZCH tables"):
+            unrelated.weight.lerp_(table.weight, 0.5)
+    assert torch.equal(unrelated.weight, before)
     with pytest.raises(RuntimeError, match="AveragedModel"):
         average.eval()(ints(1))
+
+
+def test_a_table_with_a_written_weight_and_no_ids_warns():
+    table = ZCHEmbedding(4, WIDTH)
+    with torch.no_grad():
+        table.weight.lerp_(torch.ones(table.weight.shape), 0.5)
     with pytest.warns(UserWarning, match="holds no ids"):
-        unrelated.eval()(ints(1))
+        table.eval()(ints(1))
 
 
 @pytest.mark.parametrize("name", ["capacity", "embedding_dim", "virtual_size", "init_range", "num_ids"])
