@@ -162,6 +162,14 @@ def _rescale(
     return tensor
 
 
+def _shift(sign: int, tensor: Tensor, other: Any, alpha: float = 1) -> Any:
+    """An update of an empty table adds zeros, so anything else was meant for the ids to come."""
+    is_plain = type(other) in (Tensor, nn.Parameter) and other.dim() and not other.is_meta
+    if is_plain and (table := _written_table(tensor)) is not None and _is_empty(table) and other.any():
+        raise ValueError(_USE_A_FILL)
+    return _rescale(lambda x: (1, sign * x), tensor, other, alpha)
+
+
 def _refuse_if_empty(tensor: Tensor, *_: object, **__: object) -> Any:
     if (table := _written_table(tensor)) is not None and _is_empty(table):
         raise ValueError(_USE_A_FILL)
@@ -273,8 +281,8 @@ WRITES: dict[Any, Callable[..., Any]] = {
     **_methods("gt __gt__", partial(_truncate, "high")),
     **_methods("mul_ __imul__", partial(_rescale, lambda x: (x, 0))),
     **_methods("div_ __itruediv__", partial(_rescale, lambda x: (1 / x, 0))),
-    **_methods("add_ __iadd__", partial(_rescale, lambda x: (1, x))),
-    **_methods("sub_ __isub__", partial(_rescale, lambda x: (1, -x))),
+    **_methods("add_ __iadd__", partial(_shift, 1)),
+    **_methods("sub_ __isub__", partial(_shift, -1)),
     **_methods("bernoulli_ cauchy_ exponential_ geometric_ log_normal_ random_", _refuse_if_empty),
     **_methods("copy_", _copy),
     **_methods("__setitem__", _set_item),

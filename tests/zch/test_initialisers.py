@@ -144,7 +144,10 @@ def test_a_pretrained_matrix_is_refused_and_import_rows_takes_it(dtype, is_train
 def test_another_write_that_would_be_lost_is_refused(dtype):
     table = ZCHEmbedding(50, WIDTH, dtype=dtype)
     weight = table.weight
+    weight.data.add_(torch.zeros(50, WIDTH), alpha=-0.1)  # a step by hand, before any id has come
     for write in [
+        lambda: weight.data.add_(torch.randn(50, WIDTH)),
+        lambda: weight.data.sub_(torch.ones(WIDTH), alpha=0.1),
         weight.data.exponential_,
         weight.data[1:].normal_,
         lambda: weight.data.uniform_(-1, 1).erfinv_(),
