@@ -94,7 +94,7 @@ def load(
     if any(differences):
         warn(f"{differences}. The first start fresh, and the others are skipped.")
 
-    with lock_for("serving"), _writing_to(parts):
+    with lock_for("serving"), _between_requests(parts), _writing_to(parts):
         with ranks.together():
             optimizers.wrappers.restore(wrappers)
             followers = {key: (each, each.position) for key, each in followers_in(parts).items()}
@@ -139,6 +139,11 @@ def _match(
         return Match(saved, parts, optimizers)
 
 
+def _between_requests(parts: ModelParts) -> AbstractContextManager[object]:
+    """A frozen model's ``load_state_dict`` is a gate, which keeps its requests apart from its loads."""
+    return getattr(parts.root.load_state_dict, "closed", nullcontext)()
+
+
 def _writing_to(parts: ModelParts) -> AbstractContextManager[object]:
     """A model that was built under ``inference_mode`` can be written only there."""
     is_for_inference = any(not is_sharded(t) and t.is_inference() for t in parts.tensors.values())
@@ -180,13 +185,13 @@ def _prepare_table(
 
 def _run_load_hooks(match: Match) -> None:
     """The tensors have been filled in place. Modules now see a load, and take what is no tensor."""
-    state = {}
+    state: dict[str, object] = {}
     for key, value in match.parts.state.items():
         if key in match.objects:
             state[key] = match.objects[key]
         elif key not in match.fresh:
             state[key] = saved_form(value) if isinstance(value, Tensor) and not is_sharded(value) else value
-    match.parts.root.load_state_dict(state, strict=False)
+    match.parts.root.load_state_dict(state | match.resized, strict=False)
 
 
 def _saved_position(saved: SavedModel, key: str) -> Position:

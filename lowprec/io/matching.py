@@ -1,7 +1,7 @@
 """Pairing the parts of a model with those of a checkpoint, by name."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 from urllib.parse import unquote
 
 import torch
@@ -52,6 +52,7 @@ class Match:
     Attributes:
         tables: The saved shards of each ZCH table, by prefix.
         tensors: This rank's blocks of each other tensor, and the saved tensor, by saved key.
+        resized: The saved tensors that replace a frozen table's, whatever their shapes, by key.
         objects: The values that are no tensors, by key.
         fresh: The keys of the model's state dict that take nothing.
         saved_names: The name under which the checkpoint has a parameter's state, if it has several names.
@@ -62,6 +63,7 @@ class Match:
         self.saved, self.parts, self.optimizers = saved, parts, optimizers
         self.tables: dict[str, list[SavedTable]] = {}
         self.tensors: dict[str, tuple[Blocks, Tensor]] = {}
+        self.resized: dict[str, Tensor] = {}
         self.fresh: set[str] = set()
         self.without_state: set[str] = set()
         self.saved_names: dict[str, str] = {}
@@ -74,6 +76,7 @@ class Match:
         self._adopt_stock_state()
         self._adopt_fbgemms_state()
         self._match_tables()
+        self._match_resizable()
         self._match_tensors()
         objects = {k.removeprefix(MODEL): value for k, value in saved.named_objects("extra_state").items()}
         self.objects = {key: value for key, value in objects.items() if key in parts.objects}
@@ -130,6 +133,14 @@ class Match:
                 )
         return SavedTable(header | Position().saved(), rows)
 
+    def _match_resizable(self) -> None:
+        for prefix, module in walk(self.parts.root):
+            if (own := getattr(module, "_resizable", None)) is None:
+                continue
+            if saved := self.saved.under(MODEL + prefix + own):
+                cast(Any, module)._check_resizable(saved, prefix)
+                self.resized |= {prefix + own + name: self._unused.pop(prefix + own + name) for name in saved}
+
     def _match_tensors(self) -> None:
         kinds = nn.Embedding, nn.EmbeddingBag, Shard
         tables = {f"{p}weight" for p, module in walk(self.parts.root) if isinstance(module, kinds)}
@@ -138,6 +149,8 @@ class Match:
             p + key for p, each in walk(self.parts.root) for key in getattr(each, "_optional_state", ())
         }
         for key, value in self.parts.tensors.items():
+            if key in self.resized:
+                continue
             blocks, saved = Blocks.of(value), self._unused.get(key)
             if saved is not None and saved_shape(saved) == blocks.shape:
                 self.tensors[MODEL + key] = blocks, self._unused.pop(key)

@@ -108,18 +108,20 @@ class Bank(nn.Module):
         if not saved:
             missing_keys += self._last_load[1]
             return
-        try:  # rows without their index mean nothing, so a part is an error even with strict=False
-            arrays = self._checked(saved)
-        except ValueError as error:
-            raise ValueError(
-                f"cannot load {prefix.removesuffix('bank.')[:-1] or 'the table'}: {error}"
-            ) from None
+        arrays = self.checked(saved, prefix.removesuffix("bank."))
         if not metadata.get("assign_to_params_buffers", False):
             devices = [own.device for own in self.arrays()]
             arrays = [
                 empty_table(x.shape, x.dtype, to).copy_(x) for x, to in zip(arrays, devices, strict=True)
             ]
         self.take(arrays)
+
+    def checked(self, saved: Mapping[str, Tensor], prefix: str) -> list[Tensor]:
+        """Return a saved bank's tensors, or raise in the name of the table under ``prefix``."""
+        try:  # rows without their index mean nothing, so a part is an error even with strict=False
+            return self._checked(saved)
+        except ValueError as error:
+            raise ValueError(f"cannot load {prefix[:-1] or 'the table'}: {error}") from None
 
     def _checked(self, saved: Mapping[str, Tensor]) -> list[Tensor]:
         own = registered_buffers(self)

@@ -1,5 +1,6 @@
 """The modules that stand for tables in a frozen model. Everything that ``forward`` reaches is scriptable."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
@@ -29,6 +30,8 @@ class Place(NamedTuple):
 
 class BankReader(nn.Module):
     """A module that reads table ``number`` of its ``bank``. A state dict has each bank once."""
+
+    _resizable = "bank."  # `lowprec.load` hands over the tensors under this prefix in any shape
 
     form: Form
     bank: Bank
@@ -69,6 +72,10 @@ class BankReader(nn.Module):
         if "bank" in vars(self):
             self.bank.load_if_saved(state, f"{prefix}bank.", *rest)
         super()._load_from_state_dict(state, prefix, *rest)
+
+    def _check_resizable(self, saved: Mapping[str, Tensor], prefix: str) -> None:
+        """``lowprec.load`` calls this with what is saved under ``_resizable``, before it changes anything."""
+        self.bank.checked(saved, prefix)
 
     def _decoded(self, ids: Tensor) -> Tensor:
         """Return what each id would read, with no error and no padding."""

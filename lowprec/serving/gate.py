@@ -4,12 +4,15 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 from lowprec.integrations.exporting import copy_of_modules
+from lowprec.serving.undo import undone_on_error
 from lowprec.tables.concurrency.lock import PAUSE
 
 
@@ -35,10 +38,16 @@ class Gate:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self._owner()
+        with self.closed(), undone_on_error(model, is_in_place=not kwargs.get("assign")):
+            return type(model).load_state_dict(model, *args, **kwargs)
+
+    @contextmanager
+    def closed(self) -> Iterator[None]:
+        """Wait for other threads' requests, and keep their next ones waiting."""
         with self._current_turn():
             while self._serving - {threading.get_ident()}:
                 time.sleep(PAUSE)
-            return type(model).load_state_dict(model, *args, **kwargs)
+            yield
 
     def enter(self, *_: object) -> None:
         """Begin a request."""
@@ -63,9 +72,9 @@ class Gate:
         return model
 
     def _open(self) -> None:
-        self._process, self._turn, self._serving = os.getpid(), threading.Lock(), set[int]()
+        self._process, self._turn, self._serving = os.getpid(), threading.RLock(), set[int]()
 
-    def _current_turn(self) -> threading.Lock:
+    def _current_turn(self) -> "threading.RLock":
         if self._process != os.getpid():  # a fork has none of its parent's other threads
             self._open()
         return self._turn

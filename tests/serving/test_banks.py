@@ -228,6 +228,67 @@ def test_a_failed_load_or_request_blocks_nothing():
     assert not thread.is_alive()
 
 
+def unlike_versions():
+    old, new, _ = versions()
+    new.top.weight.mul_(-2)
+    return old, new
+
+
+@pytest.mark.parametrize("assign", [True, False])
+@pytest.mark.parametrize("lost", ["films.bank.ids", "top.weight"])
+def test_a_refused_load_changes_nothing(lost, assign):
+    worker, new = unlike_versions()
+    before, state = copy.deepcopy(worker.state_dict()), new.state_dict()
+    answer = worker(*REQUEST)
+    with pytest.raises((ValueError, RuntimeError), match=lost.partition(".")[0]):
+        worker.load_state_dict({key: state[key] for key in state if key != lost}, assign=assign)
+    with pytest.raises(RuntimeError, match="Unexpected key"):
+        worker.load_state_dict(state | {"other": torch.zeros(1)}, assign=assign)
+    assert_close(worker.state_dict(), before, rtol=0, atol=0)
+    assert_close(worker(*REQUEST), answer, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("has_parent", [False, True])
+def test_a_folder_resizes_a_frozen_model(tmp_path, strict, has_parent):
+    worker, new = unlike_versions()
+    whole = nn.Sequential if has_parent else lambda model: model
+    lowprec.save(tmp_path / "new", whole(new))
+    assert not any(lowprec.compare(tmp_path / "new", whole(worker)))
+    lowprec.load(tmp_path / "new", whole(worker), strict=strict)
+    shutil.rmtree(tmp_path / "new")
+    assert_close(worker.state_dict(), new.state_dict(), rtol=0, atol=0)
+    assert_close(worker(*REQUEST), new(*REQUEST), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_folder_of_another_precision_changes_nothing_in_a_frozen_model(tmp_path, strict):
+    new, worker = unlike_versions()[1], freeze(Recommender([3, 9]), dtype={"films": torch.bfloat16})
+    before = copy.deepcopy(worker.state_dict())
+    lowprec.save(tmp_path / "new", new)
+    with pytest.raises(ValueError, match=r"cannot load .*freeze the model with"):
+        lowprec.load(tmp_path / "new", worker, strict=strict)
+    assert_close(worker.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_folder_loads_into_a_frozen_table_and_its_tied_layer(tmp_path):
+    first, second, ids = freeze(tied()), freeze(tied()), torch.tensor([5])
+    lowprec.save(tmp_path / "whole", first)
+    lowprec.load(tmp_path / "whole", second)
+    assert torch.equal(second(ids), first(ids))
+    lowprec.save(tmp_path / "lone", freeze(live := filled(ZCHEmbedding(50, 8), KNOWN)))
+    lowprec.load(tmp_path / "lone", lone := freeze(ZCHEmbedding(50, 8)))
+    assert torch.equal(lone(IDS), live.eval()(IDS))
+
+
+def test_a_hook_may_warm_the_model_up_after_a_load():
+    (worker, new), found = unlike_versions(), []
+    worker.register_load_state_dict_post_hook(lambda model, _: found.append(model(*REQUEST)))
+    (thread := threading.Thread(target=worker.load_state_dict, args=[new.state_dict()], daemon=True)).start()
+    thread.join(60)
+    assert_close(found, [new(*REQUEST)])
+
+
 def test_each_table_may_have_its_own_dtype():
     frozen = freeze(Recommender([3, 9]), dtype={"t1": torch.int8, "tables.embedding_bags.t0": torch.float16})
     tables = *frozen.tables.embedding_bags.values(), frozen.films
