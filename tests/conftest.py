@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +16,9 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 HAS_GPU = torch.cuda.is_available() and not INTERPRETING
+
+# Test workers run side by side, so a thread that spins while it waits takes the other's core.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 # Kernels compile on first use, so no example can have a deadline.
 settings.register_profile(
@@ -38,6 +42,12 @@ def pytest_configure(config):
         stand_in.install()
     else:
         config.pluginmanager.register(worker)
+
+
+def pytest_collection_finish():
+    """The modules and the tests last to the end, and each full collection would walk all of them."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):
