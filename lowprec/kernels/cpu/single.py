@@ -7,6 +7,7 @@ from lowprec.kernels import reference
 from lowprec.kernels.cpu import grouping, init, lookup, step
 from lowprec.kernels.cpu.gradients import Spread, record_of
 from lowprec.kernels.cpu.launch import address, packed
+from lowprec.kernels.cpu.scatter import scatter
 from lowprec.kernels.descriptors import Batch, Entries, NewRows, describe, forms_of, lone_layout
 from lowprec.kernels.reference.scaled import is_scaled
 from lowprec.kernels.rules import Rule, Scalars
@@ -65,7 +66,7 @@ def scatter_(table: Tensor, rows: Tensor, values: Tensor, stream: Tensor, start:
     elif count := rows.numel():
         _check_rows(rows := _indices(rows), table)
         inputs = *target, rows.data_ptr(), *source[:2], *key_and_step(stream), start, nearest
-        step.scatter(count, 2 * values.shape[1], *inputs)
+        scatter(count, 2 * values.shape[1], *inputs)
 
 
 def sum_rows(

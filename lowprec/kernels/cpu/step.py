@@ -1,13 +1,12 @@
-"""Optimizer steps: one pass over a weight and its state. ``reference.update`` defines them."""
+"""Optimizer steps: one pass over a weight and its state. ``update`` has their arithmetic."""
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
-from numba import float32, float64, int64, uint16, uint32
+from numba import float32, int64, uint16, uint32
 from torch import Tensor
 
 from lowprec.kernels.cpu import codec
@@ -35,28 +34,24 @@ from lowprec.kernels.cpu.noise import (
     blocks_per_row,
     draw_rows,
     draw_run,
-    hashed_with,
     noise_lanes,
     row_noise,
 )
 from lowprec.kernels.cpu.pointwise import AHEAD, TILE
-from lowprec.kernels.cpu.simd import (
-    LANES,
-    Lanes,
-    address_of,
-    any_lane,
-    fill,
-    first_lane,
-    load,
-    sqrt,
-    stack,
-    store,
-    total,
-    view,
-    where,
+from lowprec.kernels.cpu.simd import LANES, address_of, any_lane, fill, load, stack, store, view
+from lowprec.kernels.cpu.update import (
+    KernelUpdate,
+    counts_steps,
+    fetch_states,
+    is_at_rest,
+    is_rowwise,
+    mean_square,
+    moved,
+    needs_noise,
+    row_rate,
 )
 from lowprec.kernels.descriptors import FORMATS, FP32, INT8, Form, described
-from lowprec.kernels.rules import STATE_MULTIPLIERS, Rule, Scalars
+from lowprec.kernels.rules import Rule, Scalars
 from lowprec.kernels.streams import SEED, STEP, TABLE, Purpose, key_and_step
 
 MAX_WIDTH = 8192  # a row's scratch space is on the stack
@@ -64,20 +59,6 @@ MAX_WIDTH = 8192  # a row's scratch space is on the stack
 _ROWS_AHEAD = 20
 _SLICE = 256  # entries in an item of the sparse step
 _NO_STATE = (0, FP32)
-_A, _B, _C = STATE_MULTIPLIERS
-
-
-class _Update(NamedTuple):
-    """A step, inside a kernel. ``a``, ``b`` and ``c`` are the rule's state tensors, in order."""
-
-    rule: Constant
-    scalars: Scalars
-    alters_gradient: Constant
-    nearest: Constant
-    key: Key
-    a: Floats
-    b: Floats
-    c: Floats
 
 
 def step_all_(
@@ -197,11 +178,11 @@ class _Sweep(NamedTuple):
 
 
 @Kernel
-def _dense(first: int, last: int, update: _Update, weight: Floats, grad: Floats, size: int) -> None:
+def _dense(first: int, last: int, update: KernelUpdate, weight: Floats, grad: Floats, size: int) -> None:
     noise = buffer = address_of(stack(uint16, TILE + 2 * PER_CALL))
     for tile in range(first * TILE, last * TILE, TILE):
         count = min(TILE, size - tile)
-        if _needs_noise(update, weight.kind):
+        if needs_noise(update, weight.kind):
             noise = draw_run(buffer, tile, count, update.key)
         _move_run(update, weight, grad, (tile, tile), count, noise)
 
@@ -233,7 +214,7 @@ def _sparse(first: int, last: int, own: _Own, call: _Step) -> None:
         stop = size * min(last - partition * slices, slices) // slices
         for tile in range(start, stop, per_tile):
             count = min(per_tile, stop - tile)
-            if _needs_noise(u, table.codec):
+            if needs_noise(u, table.codec):
                 draw_rows(buffer, counters, rows, tile, count, width, u.key)
 
             # Rows are handled in two sweeps, so that one row's root and division overlap the next's sums.
@@ -244,27 +225,27 @@ def _sparse(first: int, last: int, own: _Own, call: _Step) -> None:
                     grads + 4 * i * width,
                 )
                 codec.fetch(table, ahead, 0, width, to_write=True)
-                _fetch_states(u, ahead * width, width)
+                fetch_states(u, ahead * width, width)
                 sum_group(grad, values, groups, tile + i, given.factor)
-                if _counts_steps(u):
+                if counts_steps(u):
                     fetch(u.b, ahead, 1, to_write=True)
                     is_idle[i] = _is_zero(grad, width)
                     if is_idle[i]:
                         continue
-                if _is_rowwise(u):
+                if is_rowwise(u):
                     fetch(u.a, ahead, 1, to_write=True)
-                    square = _mean_square(u, table, row, grad)
-                    rates[i] = _row_rate(u, row, square, row_noise(buffer, i, row, width))
+                    square = mean_square(u, table, row, grad)
+                    rates[i] = row_rate(u, row, square, row_noise(buffer, i, row, width))
 
             for i in range(count):
-                if _counts_steps(u) and is_idle[i]:
+                if counts_steps(u) and is_idle[i]:
                     continue
-                row, lr = rows[tile + i], rates[i] if _is_rowwise(u) else u.scalars.lr
+                row, lr = rows[tile + i], rates[i] if is_rowwise(u) else u.scalars.lr
                 draft = Draft(grads + 4 * i * width, row_noise(buffer, i, row, width), u.nearest)
                 _move_row(u, table, row, lr, draft.scratch, draft)
 
             for i in range(count if codec.is_scaled(table) else 0):
-                if _counts_steps(u) and is_idle[i]:
+                if counts_steps(u) and is_idle[i]:
                     continue
                 row = rows[tile + i]
                 codec.commit(
@@ -304,7 +285,7 @@ def _sweep(first: int, last: int, own: _Own, call: _Sweep) -> None:
                 sum_group(sums + 4 * (groups.rows[group] - tile) * width, values, groups, group, given.factor)
                 group += 1
             is_dense = given.num_values == DENSE
-            if is_dense or group > before or not _is_at_rest(u, tile * width, count * width):
+            if is_dense or group > before or not is_at_rest(u, tile * width, count * width):
                 grads = given.values + 4 * tile * width if is_dense else sums
                 _move_tile(u, table, tile, count, grads, (buffer, spare))
             if group > before:
@@ -312,12 +293,14 @@ def _sweep(first: int, last: int, own: _Own, call: _Sweep) -> None:
 
 
 @inlined
-def _move_tile(u: _Update, table: Table, first: int, count: int, grads: int, room: tuple[int, int]) -> None:
+def _move_tile(
+    u: KernelUpdate, table: Table, first: int, count: int, grads: int, room: tuple[int, int]
+) -> None:
     """Step a run of rows. ``room`` has the addresses of space for their draws, and for one row's values."""
     (noise, spare), width = room, table.width
-    if _needs_noise(u, table.codec):
+    if needs_noise(u, table.codec):
         noise = draw_run(noise, first * width, count * width, u.key)
-    if not (codec.is_scaled(table) or _is_rowwise(u)):
+    if not (codec.is_scaled(table) or is_rowwise(u)):
         _move_run(
             u,
             Floats(table.address, table.codec),
@@ -329,28 +312,28 @@ def _move_tile(u: _Update, table: Table, first: int, count: int, grads: int, roo
         return
     for i in range(count):
         row, grad, draft = first + i, grads + 4 * i * width, Draft(spare, noise + 2 * i * width, u.nearest)
-        if not (_counts_steps(u) and _is_zero(grad, width)):
+        if not (counts_steps(u) and _is_zero(grad, width)):
             lr = (
-                _row_rate(u, row, _mean_square(u, table, row, grad), draft.noise)
-                if _is_rowwise(u)
+                row_rate(u, row, mean_square(u, table, row, grad), draft.noise)
+                if is_rowwise(u)
                 else u.scalars.lr
             )
-            _fetch_states(u, row * width + AHEAD, width)
+            fetch_states(u, row * width + AHEAD, width)
             _move_row(u, table, row, lr, grad, draft)
             codec.commit(table, row, draft, False)
 
 
 @inlined
 def _move_run(
-    u: _Update, weight: Floats, grad: Floats, starts: tuple[int, int], count: int, noise: int
+    u: KernelUpdate, weight: Floats, grad: Floats, starts: tuple[int, int], count: int, noise: int
 ) -> None:
     """Step ``count`` elements, whatever rows they are in, from these positions in the weight and gradient."""
     for lane in range(0, count, LANES):
         at, left, draws = starts[0] + lane, count - lane, noise + 2 * lane
         fetch(grad, starts[1] + lane + AHEAD, 1)
         fetch(weight, at + AHEAD, 1)
-        _fetch_states(u, at + AHEAD, 1)
-        w = _moved(
+        fetch_states(u, at + AHEAD, 1)
+        w = moved(
             u, u.scalars.lr, read(weight, at, left), read(grad, starts[1] + lane, left), (at, left, draws)
         )
         if u.nearest:
@@ -360,28 +343,13 @@ def _move_run(
 
 
 @inlined
-def _move_row(u: _Update, table: Table, row: int, lr: float, grad: int, draft: Draft) -> None:
+def _move_row(u: KernelUpdate, table: Table, row: int, lr: float, grad: int, draft: Draft) -> None:
     """Step a row, which the caller then commits."""
     for column in range(0, table.width, LANES):
         left = table.width - column
         place = row * table.width + column, left, draft.noise + 2 * column
-        w = _moved(u, lr, codec.decode(table, row, column), load(grad + 4 * column, float32, left), place)
+        w = moved(u, lr, codec.decode(table, row, column), load(grad + 4 * column, float32, left), place)
         codec.put(table, row, column, w, draft)
-
-
-@inlined
-def _is_at_rest(u: _Update, at: int, count: int) -> bool:
-    """Return whether a step with no gradient would leave these elements, and their state, as they are."""
-    if u.scalars.l2 != 0 or u.scalars.shrink != 1 or _is_rowwise(u) or u.rule == Rule.SGD:
-        return False
-    has_squares = u.rule == Rule.ADAM or u.rule == Rule.AMSGRAD
-    for lane in range(0, count, LANES):
-        bits = view(read(u.a, at + lane, count - lane), uint32)
-        if has_squares:
-            bits = bits | view(read(u.b, at + lane, count - lane), uint32)
-        if any_lane(bits > 0):
-            return False
-    return True
 
 
 @inlined
@@ -396,9 +364,9 @@ def _clear(values: int, count: int) -> None:
 
 
 @inlined
-def _update_of(own: _Own, scalars: Scalars) -> _Update:
+def _update_of(own: _Own, scalars: Scalars) -> KernelUpdate:
     key = Key(mix(mix(mix(own.stream[SEED]) + own.stream[TABLE]) + Purpose.ROUNDING.value), own.stream[STEP])
-    return _Update(own.rule, scalars, own.alters_gradient, own.nearest, key, own.a, own.b, own.c)
+    return KernelUpdate(own.rule, scalars, own.alters_gradient, own.nearest, key, own.a, own.b, own.c)
 
 
 def _once(_: Ints, call: _Step) -> tuple[int, int]:
@@ -415,132 +383,9 @@ def _slices(gradient: Sorted) -> int:
     return gradient.size // (gradient.partitions * _SLICE) + 1
 
 
-@Kernel
-def scatter(
-    first: int, last: int, table: Table, rows: Ints, values: Floats, key: Key, start: int, nearest: Constant
-) -> None:
-    """Write given values to rows."""
-    width = table.width
-    scratch, buffer = address_of(stack(float32, width)), address_of(stack(uint16, width + 2 * PER_CALL))
-    for i in range(first, last):
-        draft = Draft(
-            scratch, 0 if nearest else draw_run(buffer, start + rows[i] * width, width, key), nearest
-        )
-        for column in range(0, width, LANES):
-            x, own = read(values, i * width + column, width - column), draft.noise + 2 * column
-            if not nearest:
-                store(own, hashed_with(own, x), LANES)
-            codec.put(table, rows[i], column, x, draft)
-        codec.commit(table, rows[i], draft, False)
-
-
-@inlined
-def _moved(u: _Update, lr: float, w: Lanes, g: Lanes, place: tuple[int, int, int]) -> Lanes:
-    """Return up to 16 weights after a step, and update their state.
-
-    ``place`` is their position, their number, and the address of their draws. A row-wise rule arrives
-    here with the row's own rate.
-    """
-    rule, s, (at, count, noise) = u.rule, u.scalars, place
-    direction = g = _altered(u, g, w)
-    if rule == Rule.ADAGRAD:
-        squares = read(u.a, at, count) + g * g
-        write_rounded(u.a, at, count, squares, noise_lanes(noise, _A))
-        direction = g / (sqrt(squares) + s.eps)
-    elif _counts_steps(u):
-        if rule == Rule.ROWWISE_ADAM:
-            direction = s.keep * read(u.c, at, count) + s.gain * g
-            write_rounded(u.c, at, count, direction, noise_lanes(noise, _C))
-        w = w * s.shrink
-    elif rule != Rule.SGD and rule != Rule.ROWWISE_ADAGRAD:
-        mean = s.keep * read(u.a, at, count) + s.gain * g
-        write_rounded(u.a, at, count, mean, noise_lanes(noise, _A))
-        direction = g + s.keep * mean if rule == Rule.NESTEROV else mean
-        if rule == Rule.ADAM or rule == Rule.AMSGRAD:
-            square = read(u.b, at, count)
-            square = square + s.square_gain * (g * g - square)
-            write_rounded(u.b, at, count, square, noise_lanes(noise, _B))
-            if rule == Rule.AMSGRAD:
-                peak = read(u.c, at, count)
-                square = where(peak > square, peak, square)
-                write_rounded(u.c, at, count, square, noise_lanes(noise, _C))
-            direction = mean / (sqrt(square) * s.root_scale + s.eps)
-            w = w * s.shrink
-    return w - lr * direction
-
-
-@inlined
-def _row_rate(u: _Update, row: int, mean_square: float, noise: int) -> float:
-    """Update the state that a row-wise rule has for a row, and return the row's learning rate."""
-    s, square = u.scalars, read(u.a, row, 1)
-    if u.rule == Rule.ROWWISE_ADAGRAD:
-        square = square + mean_square
-        write_rounded(u.a, row, 1, square, noise_lanes(noise, _A))
-        return s.lr / (math.sqrt(first_lane(square)) + s.eps)
-    square, steps = square + s.square_gain * (mean_square - square), read(u.b, row, 1) + 1
-    write_rounded(u.a, row, 1, square, noise_lanes(noise, _A))
-    write_rounded(u.b, row, 1, steps, noise_lanes(noise, _B))
-    first, second = _bias_corrections(s, int64(first_lane(steps)))
-    return s.lr / (first * (math.sqrt(first_lane(square) / second) + s.eps))
-
-
-@inlined
-def _bias_corrections(s: Scalars, steps: int) -> tuple[float, float]:
-    """Return ``1 - beta ** steps`` for both of Adam's betas, by squaring."""
-    beta1, beta2, first, second = 1 - float64(s.gain), 1 - float64(s.square_gain), 1.0, 1.0
-    while steps > 0:
-        first, second = first * (beta1 if steps & 1 else 1.0), second * (beta2 if steps & 1 else 1.0)
-        beta1, beta2, steps = beta1 * beta1, beta2 * beta2, steps >> 1
-    return float32(1 - first), float32(1 - second)
-
-
-@inlined
-def _is_rowwise(u: _Update) -> bool:
-    return u.rule == Rule.ROWWISE_ADAGRAD or _counts_steps(u)
-
-
-@inlined
-def _counts_steps(u: _Update) -> bool:
-    return u.rule == Rule.ROWWISE_ADAM or u.rule == Rule.ROWWISE_RMSPROP
-
-
 @inlined
 def _is_zero(values: int, count: int) -> bool:
     bits = fill(0, uint32)
     for at in range(0, count, LANES):
         bits = bits | view(load(values + 4 * at, float32, count - at), uint32)
     return not any_lane(bits << 1 > 0)
-
-
-@inlined
-def _needs_noise(u: _Update, kind: int) -> bool:
-    return (kind != FP32 and not u.nearest) or u.a.kind != FP32 or u.b.kind != FP32 or u.c.kind != FP32
-
-
-@inlined
-def _altered(u: _Update, g: Lanes, w: Lanes) -> Lanes:
-    if not u.alters_gradient:
-        return g
-    return g * u.scalars.sign + u.scalars.l2 * w if u.scalars.l2 else g * u.scalars.sign
-
-
-@inlined
-def _mean_square(u: _Update, table: Table, row: int, grad: int) -> float:
-    squares = fill(-0.0, float32)
-    for column in range(0, table.width, LANES):
-        g = _altered(
-            u, load(grad + 4 * column, float32, table.width - column), codec.decode(table, row, column)
-        )
-        squares = squares + g * g
-    return total(squares) / float32(table.width)
-
-
-@inlined
-def _fetch_states(u: _Update, at: int, count: int) -> None:
-    """Prefetch the state that has an entry for each element of the weight."""
-    if u.rule != Rule.SGD and not _is_rowwise(u):
-        fetch(u.a, at, count, to_write=True)
-    if u.rule == Rule.ADAM or u.rule == Rule.AMSGRAD:
-        fetch(u.b, at, count, to_write=True)
-    if u.rule == Rule.AMSGRAD or u.rule == Rule.ROWWISE_ADAM:
-        fetch(u.c, at, count, to_write=True)
