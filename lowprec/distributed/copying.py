@@ -1,6 +1,5 @@
 """Copying one rank's tables over the others', in place, and telling whether the copies are alike."""
 
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol, cast
 
@@ -8,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lowprec.distributed.ranks import Ranks
-from lowprec.kernels.memory import CHUNK_ELEMENTS, mark_changed
+from lowprec.kernels.memory import mark_changed
+from lowprec.tables.memory.paging import digest_of
 from lowprec.tables.optimizer_state import plain
 from lowprec.tables.policies.eviction import TTL, Eviction
 from lowprec.tables.zch_table import MappedTable, table_of
@@ -31,7 +31,7 @@ class Checksums(NamedTuple):
     vectors: int
 
 
-def is_zch(module: nn.Module) -> bool:
+def is_whole_zch(module: nn.Module) -> bool:
     """Return whether ``module`` is a whole ZCH table, and not a shard of one."""
     table = vars(module).get("_held")
     return isinstance(table, MappedTable) and table.options.has_every_id
@@ -53,7 +53,7 @@ def describe_weight(name: str, weight: Tensor) -> str:
 def describe_table(name: str, module: nn.Module) -> str:
     """Return what must be the same on every rank before a table is copied."""
     weight = describe_weight(name, module.get_parameter("weight"))
-    if not is_zch(module):
+    if not is_whole_zch(module):
         return f"{weight}, max_norm={getattr(module, 'max_norm', None)}"
     table = table_of(module)
     _, eviction, admission = table.policies
@@ -124,15 +124,7 @@ def checksums_of(module: nn.Module) -> Checksums:
 
 def _checksums(table: MappedTable, state: Mapping[str, Tensor]) -> Checksums:
     vectors = table.store.values[: len(state["ids"])]
-    return Checksums(_crc32([state[key] for key in sorted(state)]), _crc32([vectors]))
-
-
-def _crc32(tensors: list[Tensor]) -> int:
-    total = 0
-    for tensor in tensors:
-        for chunk in tensor.reshape(-1).split(CHUNK_ELEMENTS) if tensor.numel() else ():
-            total = zlib.crc32(chunk.cpu().contiguous().view(torch.uint8).numpy().data, total)
-    return total
+    return Checksums(digest_of(*[state[key] for key in sorted(state)]), digest_of(vectors))
 
 
 def _describe_eviction(policy: Eviction | None) -> str:

@@ -21,7 +21,7 @@ def watch_ddp() -> None:
 def _take_tables(wrapping: Wrapping) -> Replicas | None:
     _refuse_shards(wrapping)
     ranks, tables = Ranks(wrapping.group, wrapping.device), _tables_of(wrapping)
-    if wrapping.obstacle and ranks.size > 1 and any(map(copying.is_zch, tables.values())):
+    if wrapping.obstacle and ranks.size > 1 and any(map(copying.is_whole_zch, tables.values())):
         raise RuntimeError(
             "DistributedDataParallel cannot keep a ZCH table the same on every rank with "
             f"{wrapping.obstacle}; leave that out, or shard the table with lowprec.torchrec.shard"
@@ -47,7 +47,7 @@ def _tables_of(wrapping: Wrapping) -> dict[str, nn.Module]:
 
 def _is_table(module: nn.Module) -> bool:
     if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        return copying.is_zch(module)
+        return copying.is_whole_zch(module)
     weight = dict(module.named_parameters(recurse=False)).get("weight")
     if weight is None or copying.noise_of(weight) is None or not weight.numel():
         return False

@@ -61,7 +61,7 @@ class Replicas:
     def __init__(self, tables: Mapping[str, nn.Module], ranks: Ranks) -> None:
         self.ranks, self.has_inputs, self.num_rounds = ranks, True, 0
         self._tables = dict(tables)
-        self._zch = {name: module for name, module in tables.items() if copying.is_zch(module)}
+        self._zch = {name: module for name, module in tables.items() if copying.is_whole_zch(module)}
         self._admission = JointAdmission([table_of(module) for module in self._zch.values()], ranks)
         self._rescaled = RescaledRows(list(tables.values()), ranks)
         self._token: Token | None = None  # set during a forward pass

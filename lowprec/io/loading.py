@@ -184,7 +184,7 @@ def _prepare_table(
 
 
 def _run_load_hooks(match: Match) -> None:
-    """The tensors have been filled in place. Modules now see a load, and take what is no tensor."""
+    """Modules now see a load, and take what was not filled in place: objects, and frozen tables."""
     state: dict[str, object] = {}
     for key, value in match.parts.state.items():
         if key in match.objects:

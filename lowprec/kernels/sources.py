@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 @cache
-def source_digest() -> str:
-    """Return a name that changes whenever any file of this package does."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+def source_digest(folder: Path = Path(__file__).parent) -> str:
+    """Return a name that changes whenever any file under ``folder`` does."""
+    sources = sorted(folder.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]

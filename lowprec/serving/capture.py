@@ -39,6 +39,11 @@ def guarded(value: Tensor, faults: Tensor) -> Tensor:
     return value + zero.view(1).long()
 
 
+def numbers_beside(values: list[int], like: Tensor) -> Tensor:
+    """Return ``values`` as an int64 tensor on the device of ``like``."""
+    return torch.tensor(values, dtype=torch.int64, device=like.device)
+
+
 def after_zero(values: Tensor) -> Tensor:
     """Return ``values`` with a zero in front. Inductor's code for ``F.pad`` crashes on an empty tensor."""
     return torch.cat([values.new_zeros([1]), values])

@@ -11,7 +11,7 @@ from torch import Tensor
 from lowprec.integrations.exporting import has_forward_hooks
 from lowprec.integrations.module_internals import has_global_hooks
 from lowprec.modules.embedding_dict import Arguments, EmbeddingDict, checked_inputs
-from lowprec.serving.capture import is_captured, repeated, runs_of
+from lowprec.serving.capture import is_captured, numbers_beside, repeated, runs_of
 from lowprec.serving.frozen_tables import FrozenEmbedding, FrozenEmbeddingBag
 from lowprec.serving.lookups import look_up
 from lowprec.serving.mapping import lines_of
@@ -85,7 +85,7 @@ def _together(calls: Sequence[_Call]) -> Sequence[Tensor]:
     _, table, _, offsets, weights = calls[0]
     arrays, form = table.arrays(), table.form
     ids, sizes = _joined([call.ids for call in calls]).long(), [call.ids.numel() for call in calls]
-    starts, bounds, faults = _numbers([0, *accumulate(sizes)], ids), None, None
+    starts, bounds, faults = numbers_beside([0, *accumulate(sizes)], ids), None, None
     is_closed = offsets is not None and table.include_last_offset
     if form.mode:
         sizes = [(call.ids if call.offsets is None else call.offsets).size(0) for call in calls]
@@ -93,7 +93,7 @@ def _together(calls: Sequence[_Call]) -> Sequence[Tensor]:
         if faults is not None and not is_captured() and faults:
             return ()
         weights = None if weights is None else _joined([call.weights for call in calls])
-    numbers = repeated(_numbers([call.table.number for call in calls], ids), starts, ids.size(0))
+    numbers = repeated(numbers_beside([call.table.number for call in calls], ids), starts, ids.size(0))
     vectors = look_up(arrays, form, lines_of(arrays, form, numbers, ids, faults), ids, bounds, weights)
     vectors = vectors.to(table.output_like.dtype)
     if is_closed:  # each table's last offset has begun an empty bag
@@ -111,11 +111,11 @@ def _bounds(
     calls: Sequence[_Call], starts: Tensor, sizes: list[int], is_closed: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Return where each bag starts among all the ids, and how many faults those offsets have."""
-    firsts = _numbers([0, *accumulate(sizes)], starts)
+    firsts = numbers_beside([0, *accumulate(sizes)], starts)
     tables = runs_of(firsts, sum(sizes))
     if calls[0].offsets is None:
         places = torch.arange(sum(sizes), device=starts.device) - firsts.gather(0, tables)
-        own = places * _numbers([call.ids.size(1) for call in calls], starts).gather(0, tables)
+        own = places * numbers_beside([call.ids.size(1) for call in calls], starts).gather(0, tables)
         return torch.cat([own + starts.gather(0, tables), starts[-1:]]), None
     bounds = torch.cat([_joined([call.offsets for call in calls]) + starts.gather(0, tables), starts[-1:]])
     faults = (bounds[1:] < bounds[:-1]).sum() + (bounds.gather(0, firsts) != starts).sum()
@@ -127,7 +127,3 @@ def _bounds(
 
 def _joined(tensors: Sequence[Any]) -> Tensor:
     return torch.cat([tensor if tensor.dim() == 1 else tensor.flatten() for tensor in tensors])
-
-
-def _numbers(values: list[int], like: Tensor) -> Tensor:
-    return torch.tensor(values, dtype=torch.int64, device=like.device)

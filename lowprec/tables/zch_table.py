@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
-import xxhash
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -30,7 +29,7 @@ from lowprec.tables.index.interface import COUNTERS, IdIndex, Policies, find
 from lowprec.tables.memory import space
 from lowprec.tables.memory.disk import Folder
 from lowprec.tables.memory.limits import check_fits
-from lowprec.tables.memory.paging import mapping_of, pieces, untouched
+from lowprec.tables.memory.paging import digest_of, mapping_of, untouched
 from lowprec.tables.optimizer_state import plain
 from lowprec.tables.stamps import Stamps, now
 from lowprec.tables.start_distribution import Start
@@ -269,10 +268,8 @@ class MappedTable:
 
     def _digest(self) -> int:
         """A write through ``weight.data`` leaves no other trace."""
-        digest, values = xxhash.xxh3_64(), self.store.values
-        for _, piece in () if values.is_meta else pieces(values, self.extent):
-            digest.update(piece.cpu().contiguous().view(torch.uint8).numpy().data)
-        return digest.intdigest()
+        values = self.store.values
+        return digest_of(values[: 0 if values.is_meta else self.extent])
 
     def alias(self, view: Tensor) -> Tensor:
         """Return a view of the weight as one whose writes the table hears of."""

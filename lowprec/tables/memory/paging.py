@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+import xxhash
 from torch import Tensor
 
 from lowprec.kernels.memory import HUGE_PAGE
@@ -101,6 +102,15 @@ def pieces(tensor: Tensor, end: int | None = None) -> Iterator[tuple[slice, Tens
     size, end = piece_length(tensor), len(tensor) if end is None else min(end, len(tensor))
     for first in range(0, end, size):
         yield (place := slice(first, min(first + size, end))), tensor[place]
+
+
+def digest_of(*tensors: Tensor) -> int:
+    """Return a hash of the bytes of some plain tensors, which are read a piece at a time."""
+    digest = xxhash.xxh3_64()
+    for tensor in tensors:
+        for _, piece in pieces(torch.atleast_1d(tensor)) if tensor.numel() else ():
+            digest.update(piece.cpu().contiguous().view(torch.uint8).numpy().data)
+    return digest.intdigest()
 
 
 def _mappings() -> list[Mapping]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
-from lowprec.serving.capture import after_zero, guarded, is_captured, repeated
+from lowprec.serving.capture import after_zero, guarded, is_captured, numbers_beside, repeated
 from lowprec.serving.lookups import flat_ids, look_up
 from lowprec.serving.mapping import Form, lines_of
 
@@ -85,7 +85,7 @@ def _vectors(
     numbers = [0 for _ in order]
     for feature, place in enumerate(order):
         numbers[place] = run.numbers[feature]
-    tables = _numbers(numbers, own.ids)
+    tables = numbers_beside(numbers, own.ids)
     if len(numbers) > 1:
         tables = repeated(tables, own.offsets.gather(0, own.firsts), own.ids.size(0))
     return look_up(
@@ -106,11 +106,11 @@ def by_example(
         and order == list(range(len(order)))
     ):
         return vectors.reshape(1, -1)
-    firsts = own.firsts.gather(0, _numbers(order, vectors))
+    firsts = own.firsts.gather(0, numbers_beside(order, vectors))
     if inverse is not None:
-        places = _numbers([_place(inverse[0], own.keys[place]) for place in order], vectors)
+        places = numbers_beside([_place(inverse[0], own.keys[place]) for place in order], vectors)
         bags = inverse[1].index_select(0, places).t()
-        sizes = own.firsts.gather(0, _numbers(order, vectors) + 1) - firsts
+        sizes = own.firsts.gather(0, numbers_beside(order, vectors) + 1) - firsts
         if not is_captured() and bool(((bags < 0) | (bags >= sizes)).any()):
             raise ValueError("inverse_indices must pick among the bags of each feature")
     elif batch is None:
@@ -149,7 +149,7 @@ def share(given: Bags, features: list[str]) -> tuple[Bags, list[int]]:
     places = [_place(given.keys, feature) for feature in features]
     if sorted(places) == list(range(len(given.keys))):
         return given, places
-    chosen, device, batch = _numbers(places, given.ids), given.ids.device, given.batch
+    chosen, device, batch = numbers_beside(places, given.ids), given.ids.device, given.batch
     if batch is None:
         bags, firsts = _picked(given.firsts, chosen)
     else:
@@ -182,7 +182,7 @@ def bags_of(features: KeyedJaggedTensor, is_weighted: bool) -> Bags:
     batch: int | None = None
     if features.variable_stride_per_key():
         strides = features.stride_per_key()
-        firsts = after_zero(_numbers(strides, ids)).cumsum(0)
+        firsts = after_zero(numbers_beside(strides, ids)).cumsum(0)
         batch = strides[0] if min(strides) == max(strides) else None
     else:
         size = lengths.size(0) // count
@@ -201,10 +201,6 @@ def bags_of(features: KeyedJaggedTensor, is_weighted: bool) -> Bags:
             f"{ids.size(0)}; its {lengths.size(0)} lengths add up to {int(offsets[-1])}"
         )
     return Bags(keys, ids, _weights(features) if is_weighted else None, offsets, firsts, batch)
-
-
-def _numbers(values: list[int], like: Tensor) -> Tensor:
-    return torch.tensor(values, dtype=torch.int64, device=like.device)
 
 
 def checked(features: Any) -> KeyedJaggedTensor:
